@@ -1,0 +1,71 @@
+"""The errors that cross layers, and how an error is put into words."""
+
+import errno
+from collections.abc import Iterator
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+OBSERVER_NOTE = "in observer "
+
+
+class InputError(ValueError):
+    """The study file, an argument or the function's signature is wrong. Nothing was written."""
+
+
+class SearchError(RuntimeError):
+    """The search cannot go on. What it had finished is stored."""
+
+
+class DatabaseError(SearchError):
+    """The database stayed out of reach, or would not take a write."""
+
+
+class Notice(UserWarning):
+    """A warning of ours. A worker passes it on, so that it is not only in `output.log`."""
+
+
+class Abort(BaseException):
+    """Leaves the training function without ending the trial; `except Exception` lets it by."""
+
+
+class Interrupted(Abort):
+    """The worker was asked to stop."""
+
+
+class LeaseLost(Abort):
+    """The trial is no longer this worker's."""
+
+
+class StartOver(Abort):
+    """The checkpoint does not fit the function, which must run again without it."""
+
+
+class TrialTimeout(BaseException):
+    """The trial ran past `trial_timeout`."""
+
+
+def describe(error: BaseException) -> str:
+    """The error in one short line: a failed trial's `reason`."""
+    message = " ".join(str(error).split())
+    if len(message) > 500:
+        message = message[:499] + "…"
+    line = f"{type(error).__name__}: {message}" if message else type(error).__name__
+    places = [note for note in getattr(error, "__notes__", ()) if note.startswith(OBSERVER_NOTE)]
+    return f"{line} ({places[0]})" if places else line
+
+
+def outage(error: BaseException) -> str | None:
+    """The cause, if the machine is at fault and not the trial: a full disk, a lost database."""
+    for cause in _chain(error):
+        if isinstance(cause, DatabaseError):
+            return str(cause)
+        if isinstance(cause, OSError) and cause.errno in DISK_FULL:
+            return f"the disk is full ({cause}); free some space"
+    return None
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__

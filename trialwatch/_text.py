@@ -1,0 +1,52 @@
+"""Small helpers for what is shown to people."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+# Control characters, bidirectional overrides, and what UTF-8 or XML cannot carry.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_URL_PASSWORD = re.compile(r"(://[^:/\s]*:)\S*@")
+_QUERY_PASSWORD = re.compile(r"((?:password|passwd|pwd)=)[^&\s]*", re.IGNORECASE)
+
+
+def did_you_mean(word: object, known: Iterable[object]) -> str:
+    """A sentence that names the nearest known word, or all of them if none is near."""
+    names = {str(name).lower(): str(name) for name in known}
+    near = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
+    if near:
+        return f"Did you mean '{names[near[0]]}'?"
+    return f"Choose from: {', '.join(names.values())}." if names else ""
+
+
+def printable(text: object) -> str:
+    """One line that cannot steer a terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(printable(line.rstrip("\r").expandtabs(4)) for line in text.split("\n"))
+
+
+def without_passwords(text: str) -> str:
+    return _QUERY_PASSWORD.sub(r"\1***", _URL_PASSWORD.sub(r"\1***@", text))
+
+
+def short(value: object) -> str:
+    """A value for the eye: floats to four significant digits."""
+    if isinstance(value, float):
+        return f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    return printable(value)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.3g}ms"
+    if seconds < 60:
+        return f"{seconds:.3g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
