@@ -1,0 +1,58 @@
+import os
+import shutil
+
+import optuna
+import pytest
+from hypothesis import HealthCheck, settings
+
+from benchmarks.postgres import Postgres
+from tests.support import Project, needed
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path):
+    made = Project(tmp_path)
+    yield made
+    made.stop_all()
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    needed(Postgres.programs(), "PostgreSQL")
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    """The URL of an empty database."""
+    return postgres_server.new_database()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def location(request, tmp_path):
+    return (
+        tmp_path / "study.db" if request.param == "sqlite" else request.getfixturevalue("postgres")
+    )
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = needed(shutil.which("chromium") or shutil.which("chromium-browser"), "Chromium")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    quiet += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=quiet)

@@ -1,0 +1,117 @@
+import time
+from dataclasses import replace
+
+import pytest
+import sqlalchemy
+from optuna.study import StudyDirection
+from optuna.trial import TrialState
+
+from tests.support import plain_storage, wait_for
+from trialwatch._errors import LeaseLost
+from trialwatch._storage import schema, worker_storage
+from trialwatch._storage.claims import Idle
+from trialwatch._storage.database import Database
+from trialwatch._storage.leases import Owner
+from trialwatch._storage.optuna_private import trial_id
+from trialwatch._storage.storage import Storage
+from trialwatch._storage.worker_storage import WorkerStorage
+
+
+@pytest.fixture
+def worker(location):
+    schema.ensure(Database(location))
+    study_id = Storage(Database(location)).create_new_study([StudyDirection.MINIMIZE], "s")
+    made = []
+
+    def make(launch, **owner):
+        owner = replace(Owner.supervised_here(launch, 60), **owner)
+        made.append(WorkerStorage(Database(location), study_id, owner))
+        return made[-1]
+
+    yield make
+    for storage in made:
+        storage.let_go()
+        storage.database.close()
+
+
+def claim(storage, total=1):
+    return storage.claim(total, lambda: True)
+
+
+def test_the_budget_counts_running_trials_and_not_failed_ones(worker):
+    one, other = worker("a"), worker("b")
+    first = claim(one)
+    assert claim(other) is Idle.WAIT
+    one.set_trial_state_values(trial_id(first), TrialState.FAIL)
+    second = claim(other)
+    other.set_trial_state_values(trial_id(second), TrialState.PRUNED)
+    assert (second.number, claim(one)) == (1, Idle.DONE)
+
+
+def test_a_worker_given_up_for_dead_can_write_nothing(worker, location):
+    old, new = worker("a", machine="elsewhere", seconds=0.2), worker("b")
+    with old.database.lock:  # which keeps its heartbeat from running
+        trial = claim(old)
+        time.sleep(0.3)
+        taken = claim(new)
+    assert (taken.number, taken.user_attrs) == (0, trial.user_attrs)
+    with pytest.raises(LeaseLost):
+        old.set_trial_intermediate_value(trial_id(trial), 0, 1.0)
+        old.set_trial_state_values(trial_id(trial), TrialState.COMPLETE, [1.0])
+    with pytest.raises(LeaseLost):
+        old.guard()
+    stored = plain_storage(location).get_trial(trial_id(trial))
+    assert (stored.state, stored.intermediate_values) == (TrialState.RUNNING, {})
+
+
+def test_a_live_workers_lease_is_renewed(worker):
+    holder = worker("a", machine="elsewhere", seconds=2)
+    claim(holder)
+    time.sleep(2.5)
+    assert claim(worker("b")) is Idle.WAIT
+
+
+def test_a_reused_process_id_does_not_keep_a_trial(worker):
+    claim(worker("a", born=-100.0))
+    assert claim(worker("b")).number == 0
+
+
+def test_a_write_arrives_without_a_commit(worker, location):
+    storage = worker("a")
+    trial = claim(storage)
+    storage.set_trial_user_attr(trial_id(trial), "late", 1)
+    plain = plain_storage(location)
+    assert wait_for(lambda: plain.get_trial(trial_id(trial)).user_attrs.get("late"), 10) == 1
+
+
+def test_an_epoch_takes_at_most_one_transaction(worker, monkeypatch):
+    import optuna
+
+    import trialwatch
+    from trialwatch._run import life
+    from trialwatch._storage.optuna_private import open_trial
+    from trialwatch._tuning.leased_record import LeasedRecord
+
+    monkeypatch.setattr(worker_storage, "SHARED_COMMIT", -1)  # as if every epoch were long
+    monkeypatch.setattr(worker_storage, "LATEST_WRITE", 99)
+    storage, statements, per_epoch = worker("a"), [], []
+    claimed = claim(storage)
+    study = optuna.Study("s", storage, pruner=optuna.pruners.MedianPruner())
+    sqlalchemy.event.listen(
+        storage.database._sql.connection,
+        "before_cursor_execute",
+        lambda *a: statements.append(a[2]),
+    )
+
+    def train(run):
+        for epoch in run.epochs(6):
+            per_epoch.append(statements.count("COMMIT"))
+            statements.clear()
+            run.batch("train", 2, loss=1 / (epoch + 1), acc=epoch)
+            run.trial.set_user_attr("mine", epoch)
+
+    objective = trialwatch.watch(train, metric="train/loss")._for_study(study)
+    record = LeasedRecord(open_trial(study, trial_id(claimed)), claimed, storage)
+    run = objective.new_run(record, "uid", 0, {}, None)
+    life.conduct(run, lambda: objective.call(run))
+    assert per_epoch[1:] == [1] * 5

@@ -1,0 +1,1 @@
+"""The storage layer: Optuna's schema through SQLAlchemy, with claims and leases."""

@@ -1,0 +1,167 @@
+"""One connection to SQLite or PostgreSQL, with transactions that are tried again."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
+
+from trialwatch._errors import DatabaseError, InputError
+from trialwatch._text import without_passwords
+
+Result = TypeVar("Result")
+
+PATIENCE = 300.0  # seconds for which a database that was there may be away, or locked
+_POSTGRES = {
+    "connect_timeout": 10,
+    "tcp_user_timeout": 20_000,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+}
+# A host that vanishes in a transaction must not keep its locks.
+_POSTGRES_SESSION = "SET TIME ZONE 'UTC'; SET idle_in_transaction_session_timeout = '20s'"
+
+
+class Sql:
+    """Runs statements that are written once for both databases, with `?` for each value."""
+
+    def __init__(self, connection: sqlalchemy.Connection) -> None:
+        self.connection = connection
+        self.postgres = connection.dialect.name == "postgresql"
+
+    def rows(self, statement: str, *values: Any) -> Sequence[Any]:
+        return self._execute(statement, values).fetchall()
+
+    def value(self, statement: str, *values: Any) -> Any:
+        rows = self.rows(statement, *values)
+        return rows[0][0] if rows else None
+
+    def run(self, statement: str, *values: Any) -> int:
+        """Return the number of rows changed."""
+        return self._execute(statement, values).rowcount
+
+    def insert(self, into: str, rows: Sequence[tuple[Any, ...]], conflict: str = "") -> None:
+        """Many rows a statement: one trip to the server, not one a row."""
+        for start in range(0, len(rows), 500):
+            chunk = rows[start : start + 500]
+            marks = ",".join([f"({','.join('?' * len(chunk[0]))})"] * len(chunk))
+            values = tuple([value for row in chunk for value in row])
+            self._execute(f"INSERT INTO {into} VALUES {marks} {conflict}", values)
+
+    def _execute(self, statement: str, values: tuple[Any, ...]) -> sqlalchemy.CursorResult[Any]:
+        if self.postgres:
+            statement = statement.replace("?", "%s")
+        return self.connection.exec_driver_sql(statement, values or None)
+
+
+class Database:
+    def __init__(self, location: str | Path) -> None:
+        """`location` is a SQLite file or a PostgreSQL URL. Nothing is opened until it is used."""
+        self.location = location
+        self.file = location if isinstance(location, Path) else None
+        self.name = without_passwords(str(location))
+        self.lock = threading.RLock()
+        self.patience = 0.0  # until the first connection: a wrong address fails at once
+        self.hurry = False  # set when the user is waiting for the process to end
+        self._sql: Sql | None = None
+        self._sync_level: str | None = None
+        self._engine = _engine(location)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Database, (self.location,)
+
+    def read(self, work: Callable[[Sql], Result]) -> Result:
+        """Outside any transaction, so that a reader holds nobody up."""
+        started, pause = time.monotonic(), 0.02
+        while True:
+            with self.lock:
+                try:
+                    return work(self._sql or self._connect())
+                except DBAPIError as error:
+                    passing = self._may_pass(error)
+                    self.close()
+                    patience = min(self.patience, 2) if self.hurry else self.patience
+                    if not passing or time.monotonic() - started >= patience:
+                        raise DatabaseError(f"{self.name}: {self._cause(error)}") from None
+            time.sleep(pause)
+            pause = min(1.0, pause * 2)
+
+    def write(self, work: Callable[[Sql], Result], *, durable: bool = True) -> Result:
+        """One transaction, which may be run again. It survives a power cut if `durable`."""
+
+        def transaction(sql: Sql) -> Result:
+            if not sql.postgres:
+                self._set_sync_level(sql, durable)
+            try:
+                sql.run("BEGIN" if sql.postgres else "BEGIN IMMEDIATE")
+                result = work(sql)
+                sql.run("COMMIT")
+            except DBAPIError:
+                raise  # `read` closes the connection, which rolls back
+            except BaseException:
+                self.close()
+                raise
+            return result
+
+        return self.read(transaction)
+
+    def close(self) -> None:
+        with self.lock:
+            if self._sql is not None:
+                sql, self._sql, self._sync_level = self._sql, None, None
+                with suppress(DBAPIError):
+                    sql.connection.close()
+
+    def _connect(self) -> Sql:
+        self._sql = Sql(self._engine.connect())
+        self.patience = self.patience or PATIENCE
+        if self._sql.postgres:
+            self._sql.run(_POSTGRES_SESSION)
+        return self._sql
+
+    def _set_sync_level(self, sql: Sql, durable: bool) -> None:
+        if self._sync_level is None:
+            self._wal = sql.value("PRAGMA journal_mode") == "wal"
+        level = "NORMAL" if self._wal and not durable else "FULL"  # NORMAL is safe only in WAL
+        if level != self._sync_level:
+            sql.run(f"PRAGMA synchronous = {level}")
+            self._sync_level = level
+
+    def _may_pass(self, error: DBAPIError) -> bool:
+        if self.file is not None:
+            return "locked" in str(error.orig)
+        code = getattr(error.orig, "sqlstate", None)
+        lost = isinstance(error, (OperationalError, InterfaceError)) or error.connection_invalidated
+        return lost and code != "53100"  # a full disk does not mend itself
+
+    def _cause(self, error: DBAPIError) -> str:
+        cause = " ".join(str(error.orig).split())
+        password = self._engine.url.password
+        return without_passwords(cause.replace(f'"{password}"', '"***"') if password else cause)
+
+
+def sqlalchemy_url(location: str | Path) -> sqlalchemy.URL:
+    if isinstance(location, Path):
+        return sqlalchemy.URL.create("sqlite", database=str(location))
+    try:
+        return sqlalchemy.make_url(location).set(drivername="postgresql+psycopg")
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        raise InputError("storage is not a URL like postgresql://user@host:5432/name.") from None
+
+
+def _engine(location: str | Path) -> sqlalchemy.Engine:
+    url = sqlalchemy_url(location)
+    options: dict[str, Any] = {"timeout": 2, "check_same_thread": False}
+    if not isinstance(location, Path):
+        options = {name: value for name, value in _POSTGRES.items() if name not in url.query}
+    try:
+        return sqlalchemy.create_engine(
+            url, connect_args=options, isolation_level="AUTOCOMMIT", poolclass=sqlalchemy.NullPool
+        )
+    except ImportError:
+        raise InputError("PostgreSQL needs its driver: pip install 'psycopg[binary]'") from None

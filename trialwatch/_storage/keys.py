@@ -1,0 +1,35 @@
+"""The attributes that trialwatch adds to Optuna's. They are part of the stored format."""
+
+import os
+import re
+
+FORMAT_VERSION = 1
+
+# A study's user attributes: the dashboard's rename drops system attributes.
+FORMAT = "trialwatch:format"
+SEED = "trialwatch:seed"
+LAUNCH = "trialwatch:launch:"  # + the launch's number
+
+# A trial's system attributes.
+LEASE = "trialwatch:lease"
+PARAMS = "trialwatch:params"  # as the function got them, constants too
+RUN_SEED = "trialwatch:seed"
+LAST_STEP = "trialwatch:last_step"  # the step at which the current loop plans to end
+PACE = "trialwatch:pace"  # [epochs planned, samples a second], for the live view
+CURVE = "trialwatch:curve:"  # + step: the reports of a multi-objective trial
+RERUN = "trialwatch:rerun"  # {uid, repeat, params} of the trial that it repeats
+
+# Optuna's own. Their names are private to it, so a test holds them to its behaviour.
+FIXED_PARAMS = "fixed_params"
+METRIC_NAMES = "study:metric_names"
+RUNG = "completed_rung_"
+ARTIFACT = "artifacts:"
+
+
+def new_uid(number: int) -> str:
+    return f"{number:04d}-{os.urandom(4).hex()}"  # not `random`, which the run's seed fixes
+
+
+def is_uid(text: object, number: int) -> bool:
+    """Whether it is a uid of ours for this trial, and so safe as a folder's name."""
+    return re.fullmatch(rf"{number:04d}-[0-9a-f]{{8}}", str(text)) is not None

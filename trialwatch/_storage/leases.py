@@ -1,0 +1,132 @@
+"""Who is running a trial, and how it is taken from a worker that is gone."""
+
+import json
+import os
+import socket
+import zlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trialwatch._errors import InputError
+from trialwatch._storage import keys, writes
+from trialwatch._storage.database import Sql
+from trialwatch._storage.reads import id_list
+
+Lease = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A worker. It counts as alive while its supervisor is, which answers for its death."""
+
+    worker: str
+    launch: str
+    machine: str
+    pid: int
+    born: float
+    seconds: float
+
+    @classmethod
+    def supervised_here(cls, launch: str, seconds: float) -> "Owner":
+        pid = os.getpid()
+        return cls(os.urandom(6).hex(), launch, _machine(), pid, _born(pid) or 0.0, seconds)
+
+    def lease(self, earlier: Lease) -> dict[str, Any]:
+        return {**earlier, **vars(self), "attempt": earlier.get("attempt", 0) + 1}
+
+
+def lease_seconds() -> float:
+    text = os.environ.get("TRIALWATCH_LEASE", "60")
+    with suppress(ValueError):
+        if 1 <= float(text) < 1e6:
+            return float(text)
+    raise InputError(f"TRIALWATCH_LEASE must be a number of seconds, 1 or more, not {text!r}.")
+
+
+def abandoned(sql: Sql, leases: Mapping[int, Lease]) -> list[int]:
+    """The trials whose supervisor is dead on this machine, or has been silent for too long."""
+    if not leases:
+        return []
+    age = (
+        "extract(epoch FROM localtimestamp - heartbeat)"
+        if sql.postgres
+        else "(julianday('now') - julianday(heartbeat)) * 86400"
+    )
+    among = f"WHERE trial_id IN ({id_list(leases)})"
+    silence = dict(map(tuple, sql.rows(f"SELECT trial_id, {age} FROM trial_heartbeats {among}")))
+    return [
+        trial_id
+        for trial_id, lease in leases.items()
+        if silence.get(trial_id, 0) > lease["seconds"] or _died_here(lease)
+    ]
+
+
+def beat(sql: Sql, trial_ids: Collection[int]) -> None:
+    now = "localtimestamp" if sql.postgres else "strftime('%Y-%m-%d %H:%M:%f', 'now')"
+    rows = ",".join(f"({trial_id}, {now})" for trial_id in sorted(trial_ids))
+    sql.run(
+        f"INSERT INTO trial_heartbeats (trial_id, heartbeat) VALUES {rows} "
+        "ON CONFLICT (trial_id) DO UPDATE SET heartbeat = excluded.heartbeat"
+    )
+
+
+def beat_for(sql: Sql, study_id: int, launch: str) -> None:
+    """Renew every lease of one launch."""
+    rows = sql.rows(
+        "SELECT trial_id, value_json FROM trials JOIN trial_system_attributes USING (trial_id) "
+        "WHERE study_id = ? AND state = 'RUNNING' AND key = ?",
+        *(study_id, keys.LEASE),
+    )
+    if ours := [trial_id for trial_id, text in rows if json.loads(text)["launch"] == launch]:
+        beat(sql, ours)
+
+
+def move_if_held(sql: Sql, trial_id: int, lease: Lease, state: str) -> bool:
+    """Move a running trial to `state` if this lease is still its lease."""
+    # The row is locked first, so that the lease read next cannot change before the commit.
+    if not writes.move(sql, trial_id, "RUNNING", "RUNNING"):
+        return False
+    stored = json.loads(
+        sql.value(
+            "SELECT value_json FROM trial_system_attributes WHERE trial_id = ? AND key = ?",
+            *(trial_id, keys.LEASE),
+        )
+        or "{}"
+    )
+    if (stored.get("worker"), stored.get("attempt")) != (lease["worker"], lease["attempt"]):
+        return False
+    return state == "RUNNING" or writes.move(sql, trial_id, "RUNNING", state)
+
+
+def _died_here(lease: Lease) -> bool:
+    if lease["machine"] != _machine():
+        return False
+    born = _born(lease["pid"])
+    return born is None or abs(born - lease["born"]) > 1.5  # else the pid is another's by now
+
+
+def _born(pid: int) -> float | None:
+    """Seconds from boot to the start of a live process: the wall clock may be set meanwhile."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return round(process.create_time() - psutil.boot_time(), 2)
+    except psutil.Error:
+        return None
+
+
+@cache
+def _machine() -> str:
+    """The same for two processes only if they see the same process ids."""
+    marks = b""
+    with suppress(OSError):
+        marks += os.readlink("/proc/self/ns/pid").encode()
+        marks += Path("/etc/machine-id").read_bytes()
+    return f"{socket.gethostname()}/{zlib.crc32(marks):08x}"

@@ -1,0 +1,191 @@
+"""Reads studies and trials as plain values. It does not import Optuna, so it starts quickly."""
+
+import json
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache
+from sys import intern
+from typing import Any
+
+from trialwatch._errors import InputError
+from trialwatch._storage import keys
+from trialwatch._storage.database import Sql
+
+UNFINISHED = ("RUNNING", "WAITING")
+NON_FINITE = {"INF_POS": math.inf, "INF_NEG": -math.inf, "NAN": math.nan}
+_TRIALS = "SELECT trial_id, number, state, datetime_start, datetime_complete FROM trials"
+
+
+@dataclass(slots=True)
+class StoredStudy:
+    id: int
+    name: str
+    directions: list[str]  # MINIMIZE or MAXIMIZE
+    attrs: dict[str, Any]
+    hidden: dict[str, Any]  # system attributes
+
+    @property
+    def metrics(self) -> list[str] | None:
+        return self.hidden.get(keys.METRIC_NAMES)
+
+    @property
+    def launches(self) -> list[dict[str, Any]]:
+        found = {k: v for k, v in self.attrs.items() if k.startswith(keys.LAUNCH)}
+        return [found[key] for key in sorted(found, key=lambda key: (len(key), key))]
+
+    def check_format(self) -> None:
+        if (version := self.attrs.get(keys.FORMAT, 0)) > keys.FORMAT_VERSION:
+            raise InputError(
+                f"The study '{self.name}' is in format {version}, newer than this trialwatch "
+                f"reads ({keys.FORMAT_VERSION}), and is left as it is. Upgrade trialwatch."
+            )
+
+
+@dataclass(slots=True)
+class StoredTrial:
+    id: int
+    number: int
+    state: str
+    started: datetime | None  # naive, in UTC
+    ended: datetime | None
+    drawn: dict[str, tuple[float, str]] = field(default_factory=dict)  # value, distribution JSON
+    values: list[float] = field(default_factory=list)
+    reports: dict[int, float] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
+    hidden: dict[str, Any] = field(default_factory=dict)  # system attributes
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """As the function got them."""
+        written = dict(self.hidden.get(keys.PARAMS, {}))
+        for name, (value, distribution) in self.drawn.items():
+            if name not in written:
+                kind, attributes = parse_distribution(distribution)
+                if "choices" in attributes:
+                    written[name] = attributes["choices"][int(value)]
+                else:
+                    written[name] = int(value) if kind.startswith("Int") else value
+        return written
+
+    @property
+    def uid(self) -> str:
+        return str(self.attrs.get("uid", f"{self.number:04d}"))  # plain Optuna's trials have none
+
+
+@lru_cache(maxsize=4096)
+def parse_distribution(text: str) -> tuple[str, dict[str, Any]]:
+    parsed = json.loads(text)
+    return parsed["name"], parsed["attributes"]
+
+
+def find_study(sql: Sql, name: str) -> StoredStudy | None:
+    study_id = sql.value("SELECT study_id FROM studies WHERE study_name = ?", name)
+    return None if study_id is None else read_study(sql, study_id)
+
+
+def read_study(sql: Sql, study_id: int) -> StoredStudy:
+    name = sql.value("SELECT study_name FROM studies WHERE study_id = ?", study_id)
+    if name is None:
+        raise KeyError(f"There is no study with the id {study_id}.")
+    directions = sql.rows(
+        "SELECT direction FROM study_directions WHERE study_id = ? ORDER BY objective", study_id
+    )
+    attrs, hidden = (
+        {
+            key: json.loads(text)
+            for key, text in sql.rows(
+                f"SELECT key, value_json FROM study_{kind}_attributes WHERE study_id = ?", study_id
+            )
+        }
+        for kind in ("user", "system")
+    )
+    return StoredStudy(study_id, name, [row[0] for row in directions], attrs, hidden)
+
+
+def read_trial(sql: Sql, trial_id: int) -> StoredTrial:
+    rows = sql.rows(f"{_TRIALS} WHERE trial_id = ?", trial_id)
+    if not rows:
+        raise KeyError(f"There is no trial with the id {trial_id}.")
+    return _filled(sql, rows)[0]
+
+
+def running_trials(sql: Sql, study_id: int) -> list[StoredTrial]:
+    return _filled(sql, sql.rows(f"{_TRIALS} WHERE study_id = ? AND state = 'RUNNING'", study_id))
+
+
+class TrialFeed:
+    """Gives a study's trials as they change. A finished trial is read once."""
+
+    def __init__(self, study_id: int, *, reports: bool = True) -> None:
+        self.study_id = study_id
+        self._reports = reports
+        self._newest = -1  # trials are created under the study's lock, so ids arrive in order
+        self._open: dict[int, str] = {}
+
+    def read(self, sql: Sql, skip: Collection[int] = ()) -> list[StoredTrial]:
+        query = f"{_TRIALS} WHERE study_id = ? AND trial_id > ?"
+        if ids := [trial_id for trial_id in self._open if trial_id not in skip]:
+            query += f" UNION ALL {_TRIALS} WHERE trial_id IN ({id_list(ids)})"
+        rows = [
+            row
+            for row in sql.rows(query, self.study_id, self._newest)
+            if not row[2] == self._open.get(row[0]) == "WAITING"
+        ]
+        trials = _filled(sql, rows, self._reports)
+        for trial in trials:
+            self.saw(trial.id, trial.state)
+        return trials
+
+    def saw(self, trial_id: int, state: str) -> None:
+        self._newest = max(self._newest, trial_id)
+        if state in UNFINISHED:
+            self._open[trial_id] = state
+        else:
+            self._open.pop(trial_id, None)
+
+
+def id_list(ids: Iterable[int]) -> str:
+    return ",".join(map(str, ids))
+
+
+def _filled(sql: Sql, rows: Iterable[Any], reports: bool = True) -> list[StoredTrial]:
+    """The states are read before the rest, so a trial that is seen as finished is whole."""
+    trials = [
+        StoredTrial(trial_id, number, intern(state), _time(started), _time(ended))
+        for trial_id, number, state, started, ended in sorted(rows, key=lambda row: row[0])
+    ]
+    for start in range(0, len(trials), 500):
+        by_id = {trial.id: trial for trial in trials[start : start + 500]}
+        among = f"WHERE trial_id IN ({id_list(by_id)})"
+        for trial_id, name, value, distribution in sql.rows(
+            "SELECT trial_id, param_name, param_value, distribution_json "
+            f"FROM trial_params {among} ORDER BY param_id"
+        ):
+            value = math.nan if value is None else value
+            by_id[trial_id].drawn[intern(name)] = (value, intern(distribution))
+        for trial_id, value, kind in sql.rows(
+            f"SELECT trial_id, value, value_type FROM trial_values {among} ORDER BY objective"
+        ):
+            by_id[trial_id].values.append(
+                NON_FINITE.get(kind, math.nan) if value is None else value
+            )
+        if reports:
+            for trial_id, step, value, kind in sql.rows(
+                "SELECT trial_id, step, intermediate_value, intermediate_value_type "
+                f"FROM trial_intermediate_values {among} ORDER BY trial_id, step"
+            ):
+                by_id[trial_id].reports[step] = NON_FINITE[kind] if value is None else value
+        for table, target in (("user", "attrs"), ("system", "hidden")):
+            found = sql.rows(
+                f"SELECT trial_id, key, value_json FROM trial_{table}_attributes {among}"
+            )
+            values = json.loads(f"[{','.join([row[2] for row in found])}]")  # one parse, not many
+            for (trial_id, key, _), value in zip(found, values, strict=True):
+                getattr(by_id[trial_id], target)[intern(key)] = value
+    return trials
+
+
+def _time(stored: datetime | str | None) -> datetime | None:
+    return datetime.fromisoformat(stored) if isinstance(stored, str) else stored
