@@ -1,0 +1,1 @@
+"""The run layer: knows an Optuna trial, and nothing of study files or processes."""

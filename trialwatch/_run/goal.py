@@ -1,0 +1,22 @@
+"""What a study wants of a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trialwatch._words import direction
+
+
+@dataclass(frozen=True)
+class Goal:
+    metrics: tuple[str, ...] = ()
+    maximize: tuple[bool, ...] = ()
+    report_every: int | None = None
+    patience: int | None = None
+    plain: bool = False  # a plain Optuna objective, which reports and prunes by itself
+
+
+def parse_best(best: Mapping[str, str] | None) -> dict[str, bool]:
+    """From `{key: direction}` to whether each key is maximised."""
+    if not isinstance(best or {}, Mapping):
+        raise TypeError("`best` maps keys to directions, such as {'val/acc': 'maximize'}.")
+    return {key: direction(word) == "maximize" for key, word in (best or {}).items()}

@@ -1,0 +1,118 @@
+"""A trial's whole life."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import optuna
+from optuna.trial import TrialState
+
+from trialwatch._errors import Abort, TrialTimeout, describe, outage
+from trialwatch._files import LOG
+from trialwatch._run import epoch, score
+from trialwatch._run.checkpoint import save_best
+from trialwatch._run.meters import Meters
+from trialwatch._run.rows import Row
+from trialwatch._run.tally import Tally
+from trialwatch.observers import Pruning
+
+if TYPE_CHECKING:
+    from trialwatch._run.run import Run
+
+
+def conduct(run: Run, function: Callable[[], Any]) -> float | Sequence[float] | None:
+    """Run the function as one trial. Return its value, or raise why it has none."""
+    run._managed = True
+    try:
+        if run._given_params:
+            run._announce()
+        returned = function()
+        final = _close_what_is_open(run)
+        value = score.trial_value(run, returned, final)
+        save_best(run)
+        run._end_training()
+    except BaseException as error:
+        end_early(run, error)
+        raise
+    try:
+        run._observers.call("on_end_trial", run, TrialState.COMPLETE, value)
+    except Exception as error:
+        _record_cause(run, error)
+        raise
+    if run._stopped:
+        run._record.set("reason", run._stopped)
+    return value
+
+
+def end_early(run: Run, error: BaseException) -> None:
+    """End a pruned or failed trial. One that is only interrupted does not end."""
+    goes_on_later = isinstance(error, KeyboardInterrupt) or outage(error)
+    if isinstance(error, Abort) or (run._record.resumable and goes_on_later):
+        return
+    pruned = isinstance(error, (optuna.TrialPruned, TrialTimeout))
+    if run._loop is not None:
+        run._loop = None  # its open epoch is not whole
+    elif run._loop_starts:
+        _store_final(run, run._final.merge(run._tally.combined()))
+    _record_cause(run, error)
+    if not run._record.resumable:  # a launch keeps only the best complete trials' weights
+        save_best(run)
+    later: list[Exception] = []
+    for hook in (run._announce, run._end_training):
+        try:
+            hook()
+        except Exception as another:
+            later.append(another)
+    state = TrialState.PRUNED if pruned and not later else TrialState.FAIL
+    try:
+        value = score.last_report(run) if state == TrialState.PRUNED else None
+        run._observers.call("on_end_trial", run, state, value)
+    except Exception as another:
+        later.append(another)
+    if later and pruned:
+        _record_cause(run, later[0])
+        raise later[0]
+    for another_error in later:
+        error.add_note(f"Then, while the trial was ending: {describe(another_error)}")
+
+
+def _close_what_is_open(run: Run) -> Row:
+    epoch.close_open_loop(run)
+    run._prepare()
+    if run._checkpoints:
+        run._checkpoints.restore(run, 0)  # one that no loop has used makes the trial start over
+    if not run._epoch and not run._loop_starts:
+        epoch.close(run, last=True)
+    if run._goal.report_every and not run.rank:
+        run._observers.find(Pruning)._report_remainder(run)
+    final = Meters()
+    for meters in run._ranks.gather(run._final.merge(run._tally.combined())):
+        final.merge(meters)
+    run._final, run._tally = Meters(), Tally()
+    run._raise_if_pruned()
+    return _store_final(run, final)
+
+
+def _store_final(run: Run, meters: Meters) -> Row:
+    final = Row({f"final/{key}": mean for key, mean in meters.means().items()})
+    for key, mean in final.items():
+        if math.isfinite(mean):
+            run._record.set(key, mean)
+    return final
+
+
+def _record_cause(run: Run, error: BaseException) -> None:
+    if isinstance(error, optuna.TrialPruned):
+        reason = run._pruned[0] if run._pruned else "pruned"
+        text = f"{reason}: {error}\n" if str(error) else f"{reason}\n"
+    else:
+        reason = "timeout" if isinstance(error, TrialTimeout) else describe(error)
+        text = "".join(traceback.format_exception(error))
+    run._record.set("reason", reason)
+    if run.directory is not None and not (run.rank and isinstance(error, optuna.TrialPruned)):
+        with suppress(OSError), (run.directory / LOG).open("ab") as log:
+            log.write(text.encode(errors="replace"))

@@ -1,0 +1,112 @@
+"""The base class of everything that watches a run.
+
+class StopWhenSlow(trialwatch.Observer):
+    def on_new_epoch(self, task, epoch, context):
+        if context["time/epoch"] > 60:
+            task.stop()
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from optuna.trial import TrialState
+
+    from trialwatch._run.run import Run
+
+SETTINGS = ("frequency_new_trial", "frequency_new_epoch", "frequency_new_batch", "priority")
+
+
+class Observer:
+    """Override the hooks that you need; the others cost nothing.
+
+    A frequency of N calls its hook every Nth time, and 0 never. A higher priority goes first.
+    """
+
+    frequency_new_trial: int = 1
+    frequency_new_epoch: int = 1
+    frequency_new_batch: int = 1
+    priority: float = 0
+
+    def __init__(
+        self,
+        *,
+        frequency_new_trial: int | None = None,
+        frequency_new_epoch: int | None = None,
+        frequency_new_batch: int | None = None,
+        priority: float | None = None,
+    ) -> None:
+        self.every(trial=frequency_new_trial, epoch=frequency_new_epoch, batch=frequency_new_batch)
+        if priority is not None:
+            self.priority = priority
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        # So that @dataclass takes the four settings as keywords, with this class's defaults.
+        super().__init_subclass__(**options)
+        fields = dict(inspect.get_annotations(cls))
+        if not any("KW_ONLY" in str(kind) for kind in fields.values()):
+            fields["_"] = KW_ONLY
+        cls.__annotations__ = fields | {name: int for name in SETTINGS if name not in fields}
+
+    def every(
+        self, *, epoch: int | None = None, batch: int | None = None, trial: int | None = None
+    ) -> Self:
+        """Set the frequencies that are given, and return this observer."""
+        for name, frequency in {"epoch": epoch, "batch": batch, "trial": trial}.items():
+            if frequency is not None:
+                object.__setattr__(self, f"frequency_new_{name}", frequency)
+                checked_frequency(self, name)
+        return self
+
+    def on_new_trial(self, task: Run, step: int, parameters: dict[str, Any], uid: str) -> None:
+        """Called first, and once a trial."""
+
+    def on_start_train(self, task: Run, step: int) -> None:
+        """Called before the first epoch."""
+
+    def on_new_batch(self, task: Run, step: int, input: Any, context: Mapping[str, float]) -> None:
+        """Called after a "train" batch."""
+
+    def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
+        """Called when an epoch closes, with its row so far."""
+
+    def on_end_train(self, task: Run, step: int) -> None:
+        """Called after the last epoch, however the trial ends."""
+
+    def on_end_trial(self, task: Run, state: TrialState, value: Any) -> None:
+        """Called last."""
+
+    def value(self) -> Mapping[str, Any]:
+        """Keys that join every row."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """What goes into the checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+
+Metric = Observer
+
+
+class BuiltIn(Observer):
+    """An observer of ours. It is reset for each run, so it carries nothing between trials."""
+
+    def _reset(self, task: Run) -> None:
+        pass
+
+
+def checked_frequency(observer: Observer, name: str) -> int:
+    frequency = getattr(observer, f"frequency_new_{name}")
+    if isinstance(frequency, bool) or not isinstance(frequency, int) or frequency < 0:
+        raise ValueError(
+            f"{type(observer).__name__}: frequency_new_{name} must be a whole number "
+            f"(N for every Nth time, 0 for never), not {frequency!r}."
+        )
+    return frequency

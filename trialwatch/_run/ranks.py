@@ -1,0 +1,28 @@
+"""The processes of one trial under torch.distributed. With one process, these do nothing."""
+
+import sys
+from typing import Any, TypeVar
+
+Thing = TypeVar("Thing")
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self._distributed: Any = sys.modules.get("torch.distributed")
+        self.rank, self.size = 0, 1
+        if (group := self._distributed) and group.is_available() and group.is_initialized():
+            self.rank, self.size = group.get_rank(), group.get_world_size()
+
+    def gather(self, own: Thing) -> list[Thing]:
+        """What each rank gave, on every rank."""
+        everyone = [own] * self.size
+        if self.size > 1:
+            self._distributed.all_gather_object(everyone, own)
+        return everyone
+
+    def share(self, own: Thing) -> Thing:
+        """What rank 0 gave, on every rank."""
+        box = [own]
+        if self.size > 1:
+            self._distributed.broadcast_object_list(box, src=0)
+        return box[0]

@@ -1,0 +1,76 @@
+"""Files that `torch.load(weights_only=True)` opens, with NumPy values and deques in them too."""
+
+import copy
+import zipfile
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trialwatch._files import replacing
+
+_TAG = "trialwatch:type"
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, complex})
+
+
+class Unsavable(TypeError):
+    """A state holds an object that only an unsafe load could bring back."""
+
+
+def save(content: Any, path: Path, guard: Callable[[], None]) -> None:
+    import torch
+
+    encoded = _encode(content, "")
+    with replacing(path, durable=True, guard=guard) as file:
+        torch.save(encoded, file)
+
+
+def load(path: Path) -> Any:
+    import torch
+
+    with zipfile.ZipFile(path) as archive:  # torch does not check the checksums itself
+        if damaged := archive.testzip():
+            raise ValueError(f"{damaged} fails its checksum")
+    return _decode(torch.load(path, map_location="cpu", weights_only=True))
+
+
+def _encode(value: Any, where: str) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    import torch
+
+    if isinstance(value, (torch.Tensor, torch.dtype, torch.device)):
+        return value
+    if isinstance(value, dict):
+        twin = copy.copy(value) if type(value) in (OrderedDict, Counter) else {}
+        twin.clear()
+        for key, inner in value.items():
+            twin[_encode(key, where)] = _encode(inner, f"{where}/{key}")
+        return twin
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return {_TAG: "ndarray", "items": torch.from_numpy(value.copy())}
+    if isinstance(value, deque):
+        return {_TAG: "deque", "items": _encode(list(value), where), "maxlen": value.maxlen}
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            return kind(_encode(inner, where) for inner in value)
+    if isinstance(value, float):
+        return float(value)
+    raise Unsavable(f"'{where.lstrip('/')}' is a {type(value).__name__}")
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, dict):
+        if value.get(_TAG) == "ndarray":
+            return value["items"].numpy()
+        if value.get(_TAG) == "deque":
+            return deque(_decode(value["items"]), value["maxlen"])
+        for key, inner in value.items():
+            value[key] = _decode(inner)
+    elif type(value) in (list, tuple):
+        return type(value)(map(_decode, value))
+    return value

@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from trialwatch._files import PARAMS, replacing
+from trialwatch._run.observer import BuiltIn
+from trialwatch._storage import keys
+
+if TYPE_CHECKING:
+    from optuna.trial import TrialState
+
+    from trialwatch._run.run import Run
+
+
+class Parameters(BuiltIn):
+    """Records a trial's parameters and uid, in the database and in `params.json`."""
+
+    priority = 100
+
+    def _reset(self, task: Run) -> None:
+        self._names: set[str] | None = None
+
+    def on_new_trial(self, task: Run, step: int, parameters: dict[str, Any], uid: str) -> None:
+        self._names = set(parameters)
+        number = task.trial.number if task.trial else 0
+        record = {"uid": uid, "number": number, "params": parameters, "seed": task.seed}
+        text = json.dumps(record, default=_plain, ensure_ascii=False)
+        task._record.set("uid", uid)
+        task._record.set_hidden(keys.PARAMS, json.loads(text)["params"])
+        if task.directory is not None:
+            with replacing(task.directory / PARAMS) as file:
+                file.write(f"{text}\n".encode(errors="backslashreplace"))
+
+    def on_end_trial(self, task: Run, state: TrialState, value: Any) -> None:
+        # suggest_* may have drawn more since.
+        if self.frequency_new_trial == 1 and (parameters := task.params).keys() != self._names:
+            Parameters.on_new_trial(self, task, task.step, parameters, task.uid)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
