@@ -1,0 +1,201 @@
+import os
+import sqlite3
+import time
+
+import psutil
+import pytest
+
+from tests.support import wait_for
+
+COUNTED = """
+import os, time
+def train(run, x):
+    with open("ran", "a") as file:
+        print(run.trial.number, os.getpid(), os.environ.get("OMP_NUM_THREADS"), file=file)
+    for epoch in run.epochs(3):
+        time.sleep(0.03)
+        run.log("val", loss=x + 1 / (epoch + 1))
+"""
+
+
+def test_launches_that_start_together_share_an_exact_total(project, location):
+    queue = [{"x": index / 100} for index in range(20)]
+    project.write(COUNTED, storage=location, trials=50, workers=2, enqueue=queue, pruner="median")
+    for process in [project.start(), project.start()]:
+        project.finish(process)
+    project.run()
+    trials = project.trials()
+    assert len(trials) == len({trial.params["x"] for trial in trials}) == 50
+    assert set(project.states()) == {"COMPLETE", "PRUNED"}
+    ran = [line.split() for line in project.lines("ran")]
+    assert sorted(int(number) for number, _, _ in ran) == list(range(50))
+    assert 2 <= len({pid for _, pid, _ in ran}) <= 4
+
+
+def test_a_small_space_is_used_up_and_not_retrained(project, location):
+    project.write(
+        COUNTED, storage=location, trials=50, workers=3, space={"x": {"low": 1, "high": 14}}
+    )
+    assert "Every point" in project.run().stderr
+    assert sorted(trial.params["x"] for trial in project.trials()) == list(range(1, 15))
+
+
+def test_a_grid_tries_failed_points_again_at_the_next_launch(project):
+    code = "import os\ndef train(run, x):\n  assert x != 2 or os.path.exists('mended')\n  return x"
+    project.write(code, sampler="grid", trials=None, space={"x": [1, 2, 3]}).run()
+    (project.folder / "mended").touch()
+    project.run()
+    seen = [(trial.params["x"], trial.state.name) for trial in project.trials()]
+    assert seen == [(1, "COMPLETE"), (2, "FAIL"), (3, "COMPLETE"), (2, "COMPLETE")]
+
+
+def test_a_search_repeats_exactly_across_launches(project):
+    code = """
+    import random, numpy
+    def train(run, x):
+        return (x - 0.3) ** 2 + random.random() / 99 + numpy.random.rand() / 99
+    """
+    project.write(code, trials=14).run("study.yaml", "name=whole", "output=runs/study")
+    project.run("study.yaml", "trials=11")
+    project.run()
+    assert [t.value for t in project.trials()] == [t.value for t in project.trials("whole")]
+
+
+def test_torch_is_seeded_even_if_the_function_imports_it(project):
+    code = "def train(run, x):\n  import torch\n  return float(torch.initial_seed() == run.seed)"
+    project.write(code, trials=2).run()
+    assert [trial.value for trial in project.trials()] == [1, 1]
+
+
+def test_every_kind_of_failure_stays_inside_its_trial(project):
+    code = """
+    import ctypes, os, signal, sys, time
+    def train(run, how):
+        print("about to", how)
+        for epoch in run.epochs(2):
+            run.log("val", loss=5)
+            if epoch:
+                time.sleep(0.8)
+                if how == "raise": raise ValueError("bad")
+                if how == "exit": sys.exit(3)
+                if how == "vanish": os._exit(0)
+                if how == "segfault": ctypes.string_at(0)
+                if how == "memory": bytearray(1 << 60)
+                if how == "killed": os.kill(os.getpid(), signal.SIGKILL)
+                if how == "deaf": signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+                if how in ("hang", "deaf"): time.sleep(999)
+    """
+    expected = {
+        "raise": ("FAIL", "ValueError: bad"),
+        "exit": ("FAIL", "SystemExit: 3"),
+        "vanish": ("FAIL", "its process exited with status 0"),
+        "segfault": ("FAIL", "killed by SIGSEGV"),
+        "memory": ("FAIL", "MemoryError"),
+        "killed": ("FAIL", "killed by SIGKILL 3 times without progress (out of memory?)"),
+        "hang": ("PRUNED", "timeout"),
+        "deaf": ("PRUNED", "timeout"),
+        "fine": ("COMPLETE", None),
+    }
+    options = {"sampler": "grid", "trials": None, "trial_timeout": "3s", "max_failures": 9}
+    project.write(code, space={"how": list(expected)}, workers=3, **options).run()
+    trials = {trial.params["how"]: trial for trial in project.trials()}
+    assert {h: (t.state.name, t.user_attrs.get("reason")) for h, t in trials.items()} == expected
+    for how, trial in trials.items():
+        assert trial.user_attrs["best/val/loss"] == 5
+        assert f"about to {how}" in (project.directory(trial) / "output.log").read_text()
+    assert "train.py" in (project.directory(trials["segfault"]) / "output.log").read_text()
+
+
+def test_the_sampler_keeps_away_from_where_trials_fail(project):
+    code = "def train(run, x):\n  assert x < 0.5\n  return 1 - x / 1000 if x > 0.1 else 0.5 + x"
+    project.write(code, trials=40, max_failures=99).run()
+    late = project.trials()[20:]
+    assert sum(trial.state.name == "FAIL" for trial in late) < 0.35 * len(late)
+
+
+def test_no_process_outlives_a_killed_supervisor(project):
+    code = """
+    import subprocess, time
+    def train(run, x):
+        subprocess.Popen(["sleep", "999"])
+        print(file=open("started", "a"))
+        time.sleep(999)
+    """
+    process = project.write(code, workers=2).start()
+    wait_for(lambda: len(project.lines("started")) == 2)
+    family = psutil.Process(process.pid).children(recursive=True)
+    assert sum(child.name() == "sleep" for child in family) == 2
+    process.kill()
+
+    def is_gone(child):
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_for(lambda: all(map(is_gone, family)), 10)
+
+
+def test_a_slow_reader_does_not_stop_a_search(project):
+    project.write(COUNTED, trials=1).run()
+    reader = sqlite3.connect(project.location, isolation_level=None)
+    reader.execute("BEGIN")
+    assert reader.execute("SELECT count(*) FROM trials").fetchone() == (1,)
+    project.run("study.yaml", "trials=6", "workers=2")
+    reader.close()
+    assert project.states() == {"COMPLETE": 6}
+
+
+def test_a_postgres_crash_loses_nothing(project, postgres, postgres_server):
+    process = project.write(COUNTED, storage=postgres, trials=30, workers=2).start()
+    wait_for(lambda: len(project.lines("ran")) > 5)
+    postgres_server.stop()
+    time.sleep(1)
+    postgres_server.start()
+    project.finish(process)
+    assert project.states() == {"COMPLETE": 30}
+    assert all(len(trial.intermediate_values) == 3 for trial in project.trials())
+
+
+@pytest.mark.parametrize("limit", [20_000, 400_000])
+def test_a_full_disk_stops_cleanly_and_loses_nothing(project, limit):
+    code = f"""
+    import os, resource
+    def train(run, x):
+        if run.trial.number == 2 and not os.path.exists("room"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
+        run.trial.set_user_attr("bulk", "x" * 100_000)
+        for epoch in run.epochs(400):
+            run.log("val", loss=x)
+    """
+    error = project.write(code, trials=9).run(status=1).stderr
+    assert "disk" in error
+    assert "Traceback" not in error
+    (project.folder / "room").touch()
+    project.run()
+    assert project.states() == {"COMPLETE": 9}
+    assert all(len(project.history(trial)) == 400 for trial in project.trials())
+
+
+def test_a_trial_ended_in_the_dashboard_is_let_go(project):
+    code = """
+    import time
+    def train(run, x):
+        for epoch in run.epochs(1 if run.trial.number else 9999):
+            print(file=open("started", "a"))
+            time.sleep(0.05)
+            run.log("val", loss=x)
+    """
+    process = project.write(code).start()
+    wait_for(lambda: project.lines("started"))
+    project.study().tell(0, 7.0)
+    assert "let go" in project.finish(process).stderr
+    assert (project.states(), project.trials()[0].value) == ({"COMPLETE": 3}, 7)
+
+
+def test_threads_are_shared_out(project, monkeypatch):
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    project.write(COUNTED, workers=2).run()
+    share = max(1, len(os.sched_getaffinity(0)) // 2)
+    assert {line.split()[2] for line in project.lines("ran")} == {str(share)}

@@ -1,0 +1,93 @@
+"""Reads the arguments and turns errors into exit statuses. It imports little, for `--help`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from trialwatch import __version__
+from trialwatch._errors import InputError, SearchError
+from trialwatch._text import did_you_mean, printable_lines, without_passwords
+
+COMMANDS = {
+    "run": "run the study, or go on with it (the default)",
+    "check": "check the file and the function, and print the settings as understood",
+    "best": "print the best trials",
+    "dashboard": "open the study in optuna-dashboard",
+}
+_EPILOG = """\
+`trialwatch study.yaml` is `trialwatch run study.yaml`. Every command takes key=value
+overrides after the file, such as trials=100 or space.lr.high=0.01.
+
+exit status: 0 done; 1 stopped by failures, or no trial succeeded; 2 bad input, with
+nothing written; 130 and 143 after SIGINT and SIGTERM."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+        from trialwatch._cli import commands
+        from trialwatch._tuning import study_file
+
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(errors="backslashreplace")
+        study = study_file.load(arguments.study, arguments.overrides)
+        status: int = getattr(commands, arguments.command)(study, arguments)
+        sys.stdout.flush()
+        return status
+    except (InputError, SearchError) as error:
+        print(f"error: {printable_lines(without_passwords(str(error)))}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="trialwatch",
+        description="Watch the trials of a hyperparameter search.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"trialwatch {__version__}")
+    choices = parser.add_subparsers(metavar="COMMAND study.yaml", required=True, prog="trialwatch")
+    parsers = {name: choices.add_parser(name, help=text) for name, text in COMMANDS.items()}
+    for name, sub in parsers.items():
+        sub.description = COMMANDS[name]
+        sub.add_argument("study", metavar="study.yaml", help="the study file")
+        sub.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+        sub.set_defaults(command=name)
+    _add_options(parsers)
+    if not words or words[0] in ("-h", "--help", "--version"):
+        parser.parse_args(words)
+    if words[0] in COMMANDS:
+        return parsers[words[0]].parse_intermixed_args(words[1:])
+    if len(words) > 1 and words[0].isalpha() and not os.path.isfile(words[0]):
+        raise InputError(f"'{words[0]}' is not a command. {did_you_mean(words[0], COMMANDS)}")
+    return parsers["run"].parse_intermixed_args(words)
+
+
+def _add_options(parsers: dict[str, argparse.ArgumentParser]) -> None:
+    parsers["run"].add_argument(
+        "-v", "--verbose", action="store_true", help="show what trials print"
+    )
+    parsers["best"].add_argument("-n", type=_between(1), help="how many (default: 5, or the front)")
+    parsers["best"].add_argument("--json", action="store_true", help="print JSON")
+    parsers["dashboard"].add_argument(
+        "--port", type=_between(0, 65535), default=8080, help="on 127.0.0.1 (default: 8080)"
+    )
+
+
+def _between(least: int, most: int = 10**9) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a whole number from {least} to {most}"
+            )
+        return int(text)
+
+    return read

@@ -1,0 +1,33 @@
+"""`trialwatch.search`: what the command does, from Python."""
+
+import os
+import signal
+from collections.abc import Mapping
+from typing import Any
+
+import optuna
+
+from trialwatch._errors import SearchError
+from trialwatch._storage.database import Database
+from trialwatch._storage.storage import Storage
+from trialwatch._tuning import imports, study_file
+from trialwatch._tuning.launch import launch
+from trialwatch._views.lines import Lines
+
+
+def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) -> optuna.Study:
+    """Run a study to its total, or go on with it. `study` is a file's path, or its keys.
+
+    Raises `InputError` for bad input, and `SearchError` if failures stop the search.
+    """
+    imports.stop_if_importing()
+    loaded = study_file.load(study, overrides)
+    outcome = launch(loaded, Lines(loaded))
+    if outcome.signal == signal.SIGINT:
+        raise KeyboardInterrupt
+    if outcome.signal is not None:
+        signal.raise_signal(outcome.signal)  # now that the trials are safe, as the caller set it
+        raise SystemExit(128 + outcome.signal)
+    if outcome.error is not None:
+        raise SearchError(outcome.error)
+    return optuna.load_study(study_name=loaded.name, storage=Storage(Database(loaded.location)))

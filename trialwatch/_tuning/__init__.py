@@ -1,0 +1,1 @@
+"""The tuning layer: from a study file to running workers."""

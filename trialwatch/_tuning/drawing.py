@@ -1,0 +1,143 @@
+"""Draws a claimed trial's parameters, and never trains the same discrete point twice."""
+
+import random
+from collections.abc import Collection
+from typing import Any
+
+import optuna
+from optuna.samplers import RandomSampler
+from optuna.trial import FrozenTrial, TrialState
+
+from trialwatch._run.randomness import derive_seed
+from trialwatch._storage import keys, optuna_private
+from trialwatch._storage.worker_storage import WorkerStorage
+from trialwatch._tuning.parameters import Constant
+from trialwatch._tuning.samplers import Samplers
+from trialwatch._tuning.space import Point, Space
+
+SAMPLER_TRIES = 3  # then a repeat is replaced by a point drawn at random
+RANDOM_TRIES = 100
+
+
+class Drawing:
+    def __init__(
+        self,
+        study: optuna.Study,
+        storage: WorkerStorage,
+        space: Space,
+        samplers: Samplers,
+        seed: int,
+        is_grid: bool,
+        failed_before: Collection[int],
+    ) -> None:
+        self._study, self._storage, self._space = study, storage, space
+        self._samplers, self._seed, self._is_grid = samplers, seed, is_grid
+        self._failed_before = failed_before  # their points may be tried again in this launch
+        self._searched = space.searched
+        self._kinds = {name: kind.distribution() for name, kind in self._searched.items()}
+        self._size = space.size() if self._searched or is_grid else None
+        self._grid = space.points() if is_grid else iter(())
+        self._grid_at: Point | None = None
+        self._tried: set[Point] = set()
+        self._counted = 0
+        self._can_repeat = bool(self._searched) and all(
+            kind.size is not None or name in space.conditions
+            for name, kind in self._searched.items()
+        )
+
+    def points_left(self) -> bool:
+        if self._size is None:
+            return True
+        open_points, undrawn = self._taken()
+        return len(self._tried) + len(open_points - self._tried) + undrawn < self._size
+
+    def draw(self, claimed: FrozenTrial) -> tuple[optuna.Trial, dict[str, Any]]:
+        hidden = claimed.system_attrs
+        free = not claimed.params and keys.FIXED_PARAMS not in hidden
+        trial = self._open(claimed, 0)
+        if keys.RERUN in hidden:
+            return trial, hidden[keys.RERUN]["params"]
+        if free and self._can_repeat:
+            for attempt in range(1, 0 if self._is_grid else SAMPLER_TRIES + 1):
+                if not self._is_repeat(self._space.draw(trial), claimed):
+                    break
+                self._storage.set_drawn({}, {})
+                trial = self._open(claimed, attempt)
+            self._storage.settle(lambda: self._replace_repeat(claimed))
+        params = self._space.draw(trial)
+        # A resumed trial keeps the constants that it began with.
+        for name, value in hidden.get(keys.PARAMS, {}).items():
+            kept = isinstance(self._space.parameters.get(name), Constant)
+            if kept and name in params and _is_plain(params[name]):
+                params[name] = value
+        return trial, params
+
+    def _open(self, claimed: FrozenTrial, attempt: int) -> optuna.Trial:
+        self._study.sampler = self._samplers.for_trial(self._seed, claimed.number, attempt)
+        return optuna_private.open_trial(self._study, optuna_private.trial_id(claimed))
+
+    def _replace_repeat(self, claimed: FrozenTrial) -> None:
+        if claimed.params and not self._is_repeat(self._space.as_written(claimed.params), claimed):
+            return
+        if (params := self._untried(claimed)) is not None:
+            stored = {name: self._searched[name].stored(value) for name, value in params.items()}
+            self._storage.set_drawn(stored, self._kinds)
+
+    def _untried(self, claimed: FrozenTrial) -> dict[str, Any] | None:
+        open_points, _ = self._taken(claimed)
+
+        def is_new(point: Point | None) -> bool:
+            return point not in self._tried and point not in open_points
+
+        if self._is_grid:
+            if self._grid_at is None or not is_new(self._grid_at):
+                self._grid_at = next(filter(is_new, self._grid), None)
+            return None if self._grid_at is None else self._space.at(self._grid_at)
+        seed = derive_seed(self._seed, "redraw", claimed.number)
+        sampler = RandomSampler(seed)
+        for _ in range(RANDOM_TRIES):
+            params = self._space.as_written(
+                {
+                    name: sampler.sample_independent(self._study, claimed, name, kind)
+                    for name, kind in self._kinds.items()
+                }
+            )
+            if is_new(self._space.point(params)):
+                return self._space.active_part(params)
+        left = list(filter(is_new, self._space.points())) if self._size else []
+        return self._space.at(random.Random(seed).choice(left)) if left else None
+
+    def _is_repeat(self, params: dict[str, Any], claimed: FrozenTrial) -> bool:
+        point, (open_points, _) = self._space.point(params), self._taken(claimed)
+        return point in self._tried or point in open_points
+
+    def _taken(self, besides: FrozenTrial | None = None) -> tuple[set[Point], int]:
+        """Update the tried points. Return the unfinished trials' points, and how many have none."""
+        mirror = self._storage.mirror
+        for trial in mirror.finished[self._counted :]:
+            may_retry = trial.state == TrialState.FAIL and trial.number in self._failed_before
+            if not may_retry and (point := self._point(trial)) is not None:
+                self._tried.add(point)
+        self._counted = len(mirror.finished)
+        others = [trial for trial in mirror.unfinished.values() if trial is not besides]
+        points = [self._point(trial) for trial in others]
+        undrawn = sum(
+            point is None and not trial.params and keys.LEASE in trial.system_attrs
+            for point, trial in zip(points, others, strict=True)
+        )
+        return {point for point in points if point is not None}, undrawn
+
+    def _point(self, trial: FrozenTrial) -> Point | None:
+        stored = trial.params or trial.system_attrs.get(keys.FIXED_PARAMS, {})
+        if not self._is_grid and not stored.keys() <= self._searched.keys():
+            return None  # the function draws more by itself, so this point is not used up
+        return self._space.point(self._space.as_written(stored))
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether JSON brings it back as it was."""
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain(inner) for key, inner in value.items())
+    if type(value) is list:
+        return all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str)

@@ -1,0 +1,66 @@
+"""What a supervisor and its workers say to each other. Results go through the database."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Plan:
+    """To a worker that is ready: the study is open, so begin."""
+
+    study_id: int
+    study_name: str
+    seed: int
+    total: int | None
+    folder: Path
+    failed_before: frozenset[int] = frozenset()
+    is_rerun: bool = False  # only what is queued, with no pruning
+
+
+@dataclass(frozen=True)
+class Ready:
+    findings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Refused:
+    text: str
+
+
+@dataclass(frozen=True)
+class Began:
+    uid: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    """After a failure, the worker waits to be told that it may go on."""
+
+    state: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Broke:
+    """One rank left its trial early. The others may be stuck, so the supervisor ends the trial."""
+
+    state: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Fatal:
+    text: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The worker has no more to do: DONE, USED_UP, STOPPED, or SIGINT."""
+
+    why: str

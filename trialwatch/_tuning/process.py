@@ -1,0 +1,104 @@
+"""A worker's hold on its own process: its output, its signals and its memory."""
+
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from trialwatch._errors import Interrupted, Notice, TrialTimeout
+
+_HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
+
+
+class Process:
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        self.signal: int | None = None  # the one that asked it to stop
+        self._timing = False
+        self._own_output = os.dup(2)
+        faulthandler.enable()  # so that a segmentation fault leaves a traceback
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+        self._listen()
+        os.register_at_fork(after_in_child=_default_signals)
+        show = warnings.showwarning
+
+        def pass_on(message: Any, category: type[Warning], *rest: Any, **named: Any) -> None:
+            if issubclass(category, Notice):
+                print(f"warning: {message}", file=sys.stderr)
+                notify(str(message))
+            else:
+                show(message, category, *rest, **named)
+
+        warnings.showwarning = pass_on
+        warnings.simplefilter("always", Notice)
+
+    @contextmanager
+    def writing_to(self, log: Path) -> Iterator[None]:
+        """By file descriptor, so that C code and child processes are caught too."""
+        descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        _redirect(descriptor)
+        os.close(descriptor)
+        try:
+            yield
+        finally:
+            _redirect(self._own_output)
+
+    @contextmanager
+    def limited_to(self, seconds: float | None) -> Iterator[None]:
+        self._listen()  # an earlier trial's framework may have taken the signals
+        if seconds:
+            self._timing = True
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            yield
+        finally:
+            if seconds:
+                self._timing = False
+                signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _listen(self) -> None:
+        for number in _HANDLED:
+            signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number == signal.SIGALRM:
+            if self._timing:
+                raise TrialTimeout("the trial ran past trial_timeout")
+        elif self.signal is None:
+            self.signal = number
+            raise Interrupted
+
+
+def free_memory(after_failure: bool) -> bool:
+    """Give back what the last trial held. False if it has spoilt the CUDA context."""
+    torch = sys.modules.get("torch")
+    on_gpu = torch is not None and torch.cuda.is_initialized()
+    if after_failure or on_gpu:
+        gc.collect()
+    if torch is not None and on_gpu:
+        try:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        except RuntimeError:
+            return False
+    return True
+
+
+def _redirect(descriptor: int) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+
+
+def _default_signals() -> None:
+    with suppress(ValueError):  # forked from another thread
+        for number in _HANDLED:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,55 @@
+"""Builds the study's sampler afresh for each trial, seeded by the trial's number alone."""
+
+import importlib.util
+import inspect
+import warnings
+from typing import Any
+
+from optuna import samplers
+from optuna.samplers import BaseSampler
+
+from trialwatch._run.randomness import derive_seed
+from trialwatch._storage import optuna_private
+from trialwatch._tuning import imports
+from trialwatch._tuning.study_file import StudyFile
+from trialwatch.pruning._hindsight import Hindsight, InformedSampler
+
+_KNOWN: dict[str, type[BaseSampler]] = {
+    "tpe": samplers.TPESampler,
+    "random": samplers.RandomSampler,
+    "grid": samplers.RandomSampler,  # for what a function draws beyond the grid
+    "qmc": samplers.QMCSampler,
+    "cmaes": samplers.CmaEsSampler,
+    "gp": samplers.GPSampler,
+    "nsga2": samplers.NSGAIISampler,
+}
+_PACKAGES = {"qmc": ["scipy"], "cmaes": ["cmaes"], "gp": ["scipy", "torch"]}
+
+
+class Samplers:
+    def __init__(self, study: StudyFile) -> None:
+        name, options = study.settings.sampler
+        word = name if isinstance(name, str) else ""
+        for package in _PACKAGES.get(word, ()):
+            if importlib.util.find_spec(package) is None:
+                study.document.refuse(("sampler",), f"{word} needs: pip install {package}")
+        self._kind: Any = _KNOWN.get(word) or imports.resolve(name, study, ("sampler",))
+        self._options = dict(options)
+        with warnings.catch_warnings(action="ignore"):  # Optuna's, of what is experimental
+            self._first = imports.instance(self._kind, options, BaseSampler, study, ("sampler",))
+        # One that cannot be seeded is kept, with whatever state it has.
+        self._seeded = callable(self._kind) and "seed" in inspect.signature(self._kind).parameters
+        self._hindsight = Hindsight(pruned_by_best=False)
+
+    def for_trial(self, study_seed: int, number: int, attempt: int = 0) -> BaseSampler:
+        sampler = self._first
+        if self._seeded:
+            base = study_seed if self._options.get("seed") is None else self._options["seed"]
+            options = self._options | {"seed": derive_seed(base, "sampler", number, attempt)}
+            with warnings.catch_warnings(action="ignore"):
+                sampler = self._kind(**options)
+            if isinstance(sampler, samplers.QMCSampler):
+                optuna_private.pin_qmc(sampler, derive_seed(base, "qmc"), number)
+        if type(sampler) is samplers.RandomSampler:
+            return sampler  # it reads no trials
+        return InformedSampler(sampler, self._hindsight)

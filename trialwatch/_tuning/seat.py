@@ -1,0 +1,127 @@
+"""One process's part in a trial. Rank 0 is the worker; any other ranks follow it."""
+
+import json
+import os
+import signal
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+import optuna
+from optuna.trial import TrialState
+
+from trialwatch._errors import (
+    Abort,
+    Interrupted,
+    SearchError,
+    StartOver,
+    TrialTimeout,
+    describe,
+    outage,
+)
+from trialwatch._files import LOG
+from trialwatch._run import life
+from trialwatch._run.checkpoint import Checkpoints
+from trialwatch._run.randomness import seed_everything
+from trialwatch._run.ranks import Ranks
+from trialwatch._run.record import Record
+from trialwatch._run.run import Run
+from trialwatch._tuning.messages import Broke, Plan
+from trialwatch._tuning.prepare import Prepared
+from trialwatch._tuning.process import Process
+from trialwatch._tuning.study_file import StudyFile
+from trialwatch.observers import History
+
+WAIT = "wait"  # to the other ranks, so that they do not time out while there is no work
+
+
+class Seat:
+    def __init__(
+        self,
+        study: StudyFile,
+        prepared: Prepared,
+        plan: Plan,
+        process: Process,
+        channel: Connection,
+    ) -> None:
+        self.study, self.prepared, self.plan = study, prepared, plan
+        self.process, self.channel = process, channel
+        self.ranks = Ranks()
+        self.halt: SearchError | None = None  # why no further trial should run
+        self._run: Run | None = None
+
+    def follow(self) -> None:
+        """The life of a rank other than 0."""
+        while (order := self.ranks.share(None)) is not None:
+            if order != WAIT:
+                uid, seed, params = order
+                (self.plan.folder / uid).mkdir(parents=True, exist_ok=True)
+                with self.process.writing_to(self.plan.folder / uid / LOG):
+                    self.train(Record(), uid, seed, params)
+
+    def train(
+        self, record: Record, uid: str, seed: int, params: dict[str, Any]
+    ) -> tuple[TrialState, list[float] | None]:
+        """Run the function. Whatever it does wrong stays inside its trial."""
+        if not self.ranks.rank:
+            self.ranks.share((uid, seed, params))
+        try:
+            with self.process.limited_to(self.study.settings.trial_timeout):
+                try:
+                    value = self._attempt(record, uid, seed, params)
+                except StartOver:
+                    value = self._attempt(record, uid, seed, params)
+        except (Abort, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            return self._judge(error, record), None
+        finally:
+            self._run = None
+        return TrialState.COMPLETE, value if isinstance(value, list) else [value]
+
+    def break_ranks(self, state: str, reason: str) -> None:
+        """With several ranks, hand the trial to the supervisor, which ends them all."""
+        if self.ranks.size > 1:
+            self.channel.send(Broke(state, reason))
+            while True:  # alive, so that the others raise no errors of their own
+                time.sleep(60)
+
+    def _attempt(self, record: Record, uid: str, seed: int, params: dict[str, Any]) -> Any:
+        objective, directory = self.prepared.objective, self.plan.folder / uid
+        checkpoints = Checkpoints(directory, self.study.settings.checkpoint_every)
+        if record.resumed:
+            checkpoints.look(params)
+        found = checkpoints.found = self.ranks.share(checkpoints.found)
+        seed_everything(seed)
+        run = self._run = objective.new_run(record, uid, seed, params, directory)
+        run._checkpoints = checkpoints
+        if record.resumed:
+            record.rewind(json.loads(found["record"]) if found else {})
+            for observer in run._observers.observers:
+                if isinstance(observer, History):
+                    observer._rewind(json.loads(found["history"]) if found else [])
+        return life.conduct(run, lambda: objective.call(run))
+
+    def _judge(self, error: BaseException, record: Record) -> TrialState:
+        if self.process.signal is not None:  # the error is only how the interruption showed
+            raise Interrupted from None
+        if cause := outage(error):
+            raise SearchError(cause) from None
+        if "DataLoader worker" in str(error) and "signal: Killed" in str(error):
+            os.kill(os.getpid(), signal.SIGKILL)  # killed from outside, so the trial goes on
+        if self._run is None:
+            traceback.print_exception(error)
+            record.set("reason", describe(error))
+        if isinstance(error, SearchError):
+            self.halt = error
+        if isinstance(error, optuna.TrialPruned):
+            if self._run is None or not self._run._pruned:  # the function's own, on this rank
+                self.break_ranks("PRUNED", "pruned")
+            return TrialState.PRUNED
+        if isinstance(error, TrialTimeout):
+            self.break_ranks("PRUNED", "timeout")
+            return TrialState.PRUNED
+        if self.halt is None:
+            self.break_ranks("FAIL", describe(error))
+        return TrialState.FAIL

@@ -1,0 +1,1 @@
+"""Pruning and sampling that save epochs, for any Optuna study."""
