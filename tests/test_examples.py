@@ -1,0 +1,33 @@
+import pytest
+
+from tests.support import ROOT
+
+
+@pytest.fixture
+def example(project):
+    def run(name, *overrides):
+        file = ROOT / "studies" / f"{name}.yaml"
+        project.run(file, f"output={project.location.parent}", *overrides)
+        return project.study(name)
+
+    return run
+
+
+def test_digits(example):
+    study = example("digits", "trials=14")
+    assert study.best_trial.user_attrs["best/val/acc"] > 0.96
+    assert any(trial.state.name == "PRUNED" for trial in study.trials)
+    lines = (ROOT / "examples/digits.py").read_text().splitlines()
+    assert sum("trialwatch" in line or "run." in line for line in lines) <= 5
+
+
+def test_retrieval(example):
+    attrs = example("retrieval", "trials=1").best_trial.user_attrs
+    assert attrs["best/val/at5/i2t_recall"] > 0.25  # chance is 0.025
+    assert attrs["best/val/at5/t2i_recall"] > 0.25
+
+
+def test_a_custom_observer(example):
+    attrs = example("overfitting", "trials=1").best_trial.user_attrs
+    assert attrs["reason"] == "stopped"
+    assert attrs["at_best/gap"] == attrs["at_best/val/loss"] - attrs["at_best/train/loss"]
