@@ -1,0 +1,167 @@
+"""Kills a search at random moments, and checks that it ends as if nothing had happened.
+
+python -m benchmarks.chaos --kills 200 --database sqlite
+"""
+
+import argparse
+import json
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import optuna
+import psutil
+
+import trialwatch
+from benchmarks.postgres import Postgres
+from trialwatch._storage.database import sqlalchemy_url
+
+WORKERS, EPOCHS = 4, 12
+FAILS_BY_DESIGN = "killed by SIGKILL 3 times"
+OBJECTIVE = f"""
+import os, random, time
+import torch  # here, so that a worker is ready to save checkpoints before it takes a trial
+
+class Walk:
+    position = 0.0
+    def state_dict(self): return {{"position": self.position}}
+    def load_state_dict(self, state): self.position = state["position"]
+
+def train(run, x):
+    open(f"busy/{{os.getpid()}}", "w").close()
+    walk = Walk()
+    for epoch in run.epochs({EPOCHS}, walk=walk):
+        time.sleep(0.06)
+        walk.position += random.random() - 0.5
+        run.log("val", loss=x + walk.position)
+"""
+
+
+def chaos(folder: Path, location: Path | str, kills: int, seed: int) -> dict[str, Any]:
+    (folder / "busy").mkdir()
+    (folder / "train.py").write_text(OBJECTIVE)
+    settings = {
+        "objective": "train.py:train",
+        "metric": "val/loss",
+        "direction": "minimize",
+        "space": {"x": {"low": 0.0, "high": 1.0}},
+        "pruner": "median",
+        "workers": WORKERS,
+        "seed": seed,
+        "storage": str(location),
+    }
+    (folder / "study.yaml").write_text(json.dumps(settings))
+    dice, dealt = random.Random(seed), Counter[str]()
+    seen: dict[int, tuple[Any, ...]] = {}
+
+    def launch(trials: int) -> psutil.Popen:
+        command = [sys.executable, "-m", "trialwatch", "study.yaml", f"trials={trials}"]
+        with (folder / "launches.log").open("a") as log:
+            return psutil.Popen(command, cwd=folder, stdout=log, stderr=subprocess.STDOUT)
+
+    supervisor, study = launch(10**6), None
+    try:
+        while dealt.total() < kills:
+            workers = _busy_workers(supervisor, folder)
+            study = study or _load(location)
+            time.sleep(dice.uniform(0, 0.8))
+            seen |= _finished(study)
+            blow = dice.choices(["worker", "SIGKILL", "SIGTERM", "SIGINT"], [88, 6, 3, 3])[0]
+            if blow == "worker":
+                dice.choice(workers).kill()
+            else:
+                supervisor.send_signal(getattr(signal, blow))
+                supervisor.wait(60)
+                supervisor = launch(10**6)
+            dealt[blow] += 1
+    finally:
+        supervisor.kill()
+        supervisor.wait()
+    study = study or _load(location)
+    total = sum(trial.state.name != "FAIL" for trial in study.trials) + 2 * WORKERS
+    assert launch(total).wait(600) == 0, (folder / "launches.log").read_text()[-2000:]
+    return {"kills": dict(dealt), "total": total, **_audit(study, seen, folder)}
+
+
+def _busy_workers(supervisor: psutil.Popen, folder: Path) -> list[psutil.Process]:
+    """Wait until a worker has begun a trial: most kills would otherwise only hit an import."""
+    for _ in range(6000):
+        assert supervisor.poll() is None, (folder / "launches.log").read_text()[-2000:]
+        with suppress(psutil.Error):
+            alive = [c for c in supervisor.children() if c.status() != psutil.STATUS_ZOMBIE]
+            if busy := [c for c in alive if (folder / "busy" / str(c.pid)).exists()]:
+                return busy
+        time.sleep(0.05)
+    raise TimeoutError("no worker began a trial")
+
+
+def _load(location: Path | str) -> optuna.Study:
+    url = sqlalchemy_url(location).render_as_string(hide_password=False)
+    return optuna.load_study(study_name="study", storage=url)
+
+
+def _finished(study: optuna.Study) -> dict[int, tuple[Any, ...]]:
+    return {
+        trial.number: (trial.state, trial.params, trial.value, trial.user_attrs)
+        for trial in study.get_trials(deepcopy=False)
+        if trial.state.is_finished()
+    }
+
+
+def _audit(study: optuna.Study, seen: dict[int, tuple[Any, ...]], folder: Path) -> dict[str, Any]:
+    trials, final = study.trials, _finished(study)
+    faults = Counter(lost=sum(final.get(number) != was for number, was in seen.items()))
+    faults["unfinished"] = len(trials) - len(final)
+    faults["repeated draws"] = len(trials) - len({trial.params.get("x") for trial in trials})
+    for trial in trials:
+        if trial.state.name == "FAIL":
+            faults["failed otherwise"] += FAILS_BY_DESIGN not in trial.user_attrs["reason"]
+            continue
+        directory = folder / "runs/study/trials" / trial.user_attrs["uid"]
+        curve = [(row["epoch"], row["val/loss"]) for row in trialwatch.read_history(directory)]
+        faults["database and CSV disagree"] += (
+            curve != sorted(trial.intermediate_values.items())
+            or trial.user_attrs["epochs"] != len(curve)
+            or trial.user_attrs["best/val/loss"] != min(loss for _, loss in curve)
+        )
+        dice = random.Random(json.loads((directory / "params.json").read_text())["seed"])
+        position, undisturbed = 0.0, []
+        for epoch in range(EPOCHS if trial.state.name == "COMPLETE" else len(curve)):
+            position += dice.random() - 0.5
+            undisturbed.append((epoch, trial.params["x"] + position))
+        faults["curve is not the undisturbed one"] += curve != undisturbed
+    resumed = sum(trial.system_attrs["trialwatch:lease"]["attempt"] > 1 for trial in trials)
+    states = Counter(trial.state.name for trial in trials)
+    return {"states": dict(states), "resumed": resumed, "faults": dict(faults)}
+
+
+def passed(result: dict[str, Any]) -> bool:
+    finished = result["states"].get("COMPLETE", 0) + result["states"].get("PRUNED", 0)
+    return finished == result["total"] and not any(result["faults"].values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--database", choices=["sqlite", "postgres"], default="sqlite")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        location: Path | str = folder / "study.db"
+        if arguments.database == "postgres":
+            location = stack.enter_context(Postgres()).url()
+        result = chaos(folder, location, arguments.kills, arguments.seed)
+    print(json.dumps(result, indent=2))
+    return 0 if passed(result) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,7 @@
+from benchmarks.chaos import chaos, passed
+
+
+def test_a_short_chaos_run(tmp_path, location):
+    result = chaos(tmp_path, location, kills=4, seed=0)
+    assert passed(result), result
+    assert result["resumed"] > 0
