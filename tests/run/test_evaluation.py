@@ -150,3 +150,16 @@ def test_fifty_thousand_pairs_fit_in_a_gigabyte():
     recall, kilobytes = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert float(recall) == 1
     assert int(kilobytes) < 1_000_000
+
+
+def test_labels_of_other_shapes():
+    def scores(logits, labels):
+        return evaluate(lambda x: x, [(torch.tensor(logits), torch.tensor(labels))], classification)
+
+    assert scores([3.0, -3.0], [0.9, 0.2]).metrics["acc"] == 1
+    assert scores(3.0, [1]).metrics["acc"] == 1
+    assert scores([[0.0, 1, 0]], [[1]]).metrics["acc"] == 1
+    ignored = scores([[0.0, 1, 0]] * 2, [1, -100])
+    assert (ignored.metrics["acc"], list(ignored.outputs["labels"])) == (1, [1])
+    with pytest.raises(ValueError, match="several labels"):
+        scores([[0.0, 1, 1]], [[0, 1, 1]])

@@ -1,5 +1,7 @@
 import json
 import math
+import pickle
+from dataclasses import replace
 
 import numpy as np
 import optuna
@@ -7,6 +9,7 @@ import pytest
 import torch
 from optuna.pruners import ThresholdPruner
 from optuna.trial import TrialState
+from tqdm import tqdm
 
 import trialwatch
 from tests.support import one_trial
@@ -261,3 +264,110 @@ def test_a_plain_objective_runs_unchanged(tmp_path):
     assert [row["value"] for row in trialwatch.read_history(folder)] == [3, 2, 9]
     assert json.loads((folder / "params.json").read_text())["params"] == trial.params
     assert trial.user_attrs["best/value"] == 2
+
+
+def test_a_break_is_seen_behind_a_progress_bar():
+    run = Run(best={"loss": "min"})
+    bar = tqdm(run.epochs(5), disable=False)
+    for _ in bar:
+        run.log(loss=4)
+        break
+    run.log(loss=0)
+    assert (bar.total, run.best) == (5, {"loss": 4})
+
+
+def test_reading_the_run_in_a_finally_commits_no_broken_epoch():
+    def train(run):
+        try:
+            for _ in run.epochs(2):
+                run.log(loss=1)
+                raise KeyError
+        finally:
+            assert run.epoch == 0
+
+    assert "best/loss" not in one_trial(train, catch=KeyError, metric="loss").user_attrs
+
+
+def test_a_second_metric_that_is_logged_once_is_a_constant():
+    def train(run):
+        run.log(size=100)
+        curve(4, 1, 2)(run)
+
+    trial = one_trial(train, ["minimize"] * 2, metric=["val/loss", "size"])
+    assert (trial.values, trial.user_attrs["at_best/size"]) == ([1, 100], 100)
+
+
+def test_fine_tuning_replaces_final_values_and_can_load_the_best():
+    model = torch.nn.Linear(1, 1)
+
+    def train(run):
+        for loss, parameters in ((1, [model.bias]), (2, model.parameters())):
+            for _ in run.epochs(1, model=model, optimizer=torch.optim.SGD(parameters)):
+                model.bias.data.fill_(loss)
+                run.log(loss=loss)
+            run.log(test=loss)
+        run.load_best()
+        return model.bias
+
+    trial = one_trial(train, metric="loss")
+    assert (trial.value, trial.user_attrs["final/test"]) == (1, 2)
+
+
+def test_what_a_hook_meters_belongs_to_its_epoch():
+    class Evaluates(trialwatch.Observer):
+        def on_new_epoch(self, task, epoch, context):
+            task.log("val", loss=3 - epoch)
+
+        def on_end_train(self, task, step):
+            task.log(last=7)
+
+    trial = one_trial(curve(None, None), metric="val/loss", observers=[Evaluates])
+    assert (trial.intermediate_values, trial.user_attrs["final/last"]) == ({0: 3, 1: 2}, 7)
+
+
+def test_a_plain_objectives_trial_can_be_pickled():
+    assert one_trial(lambda trial: pickle.loads(pickle.dumps(trial)).number).value == 0
+
+
+def test_a_best_key_that_is_never_logged_warns():
+    with pytest.warns(UserWarning, match="Did you mean 'val/loss'"):
+        one_trial(curve(1), metric="val/loss", best={"val/los": "min"})
+
+
+def with_report_every(train, metric, every):
+    watched = trialwatch.watch(train, metric=metric)
+    watched.objective.goal = replace(watched.objective.goal, report_every=every)
+    study = optuna.create_study()
+    study.optimize(watched, n_trials=1)
+    return study.trials[0]
+
+
+@pytest.mark.filterwarnings("ignore:run.epochs was given")
+@pytest.mark.parametrize("best", [1, 3])
+def test_with_report_every_an_evaluation_keeps_its_own_weights(best):
+    model = torch.nn.Linear(1, 1)
+
+    def step(model, loss):
+        return {"batch_size": 1, "loss": loss}
+
+    def train(run):
+        for epoch in run.epochs(4, model=model):
+            for _ in range(4):
+                model.bias.data.fill_(epoch)
+                run.batch("train", 1)
+            run.evaluate(model, [99], step)
+            run.evaluate(model, [abs(epoch - best)], step)
+        run.load_best()
+
+    attrs = with_report_every(train, "val/loss", 4).user_attrs
+    assert (attrs["best/val/loss"], attrs["at_best/val/loss"]) == (0, 0)
+    assert attrs["best_epoch/val/loss"] == model.bias.item() == best
+
+
+def test_with_report_every_a_nan_after_the_last_report_still_prunes():
+    def train(run):
+        for _ in run.epochs(1):
+            for loss in (1, 1, math.nan):
+                run.batch("train", 1, loss=loss)
+
+    assert with_report_every(train, "train/loss", 2).user_attrs["reason"] == "diverged"

@@ -74,6 +74,7 @@ def write(tmp_path, monkeypatch):
         ("storage: mysql://u:hunter2@h/d", 4, "not supported"),
         ("seed: !!python/object/apply:os.getpid []", 4, "plain data"),
         ("space:\n\tx: 1", 5, "tabs"),
+        ("space:\xa0\n  x: 1", 5, "no-break space"),
         ("space: &a {x: *a}", 4, "no anchor"),
         ("space: " + "[" * 5000, 4, "nested"),
         ("---\na: 1", 5, "one YAML document"),

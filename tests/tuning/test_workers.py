@@ -199,3 +199,57 @@ def test_threads_are_shared_out(project, monkeypatch):
     project.write(COUNTED, workers=2).run()
     share = max(1, len(os.sched_getaffinity(0)) // 2)
     assert {line.split()[2] for line in project.lines("ran")} == {str(share)}
+
+
+@pytest.mark.parametrize("handler", ["", "signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))"])
+def test_a_function_that_hides_a_signal_gives_no_false_result(project, handler):
+    code = f"""
+    import signal, sys, time
+    def train(run, x):
+        {handler}
+        try:
+            print(file=open("started", "a"))
+            time.sleep(999)
+        except:
+            return 999
+    """
+    process = project.write(code).start()
+    wait_for(lambda: project.lines("started"))
+    process.terminate()
+    project.finish(process, 143)
+    assert project.states() == {"WAITING": 1}
+    project.run("study.yaml", "trials=1", "trial_timeout=0.3", status=1)
+    assert project.trials()[0].user_attrs["reason"] == "timeout"
+
+
+def test_a_run_of_bad_points_does_not_block_a_grid(project):
+    code = "def train(run, x):\n  assert x > 2\n  return x"
+    project.write(code, sampler="grid", trials=None, max_failures=2, space={"x": [1, 2, 3]})
+    project.run(status=1)
+    project.run(status=1)
+    assert [trial.params["x"] for trial in project.trials()] == [1, 2, 3, 1, 2]
+
+
+def test_a_partly_enqueued_point_is_no_repeat(project):
+    queue = [{"a": 1, "b": 1}, {"a": 1, "b": 2}, {"a": 1}]
+    space = {"a": [1, 2], "b": [1, 2, 3]}
+    project.write(
+        "def train(run): return 0", sampler="grid", trials=None, enqueue=queue, space=space
+    )
+    project.run()
+    points = [(trial.params["a"], trial.params["b"]) for trial in project.trials()]
+    assert points == [(a, b) for a in (1, 2) for b in (1, 2, 3)]
+
+
+def test_study_stop_ends_every_worker(project):
+    code = COUNTED + "    if run.trial.number == 2: run.trial.study.stop()"
+    assert "study.stop()" in project.write(code, trials=500, workers=2).run().stderr
+    assert project.states()["COMPLETE"] < 100
+
+
+def test_trouble_outside_the_function_stops_the_launch_with_its_cause(project):
+    assert "keep dying" in project.write("import os\nos._exit(0)").run(status=1).stderr
+    sampler = {"name": "tpe", "n_startup_trials": 1, "n_ei_candidates": 0}
+    assert "(in the sampler)" in project.write(sampler=sampler).run(status=1).stderr
+    for storage in ("train.py", "train.py/a.db", "postgresql:/me:hunter 2@host/db"):
+        assert "hunter" not in project.run("study.yaml", f"storage={storage}", status=2).stderr

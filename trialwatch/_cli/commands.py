@@ -40,8 +40,12 @@ def check(study: StudyFile, arguments: Namespace) -> int:
     from trialwatch._tuning.prepare import prepare
     from trialwatch._tuning.resources import gpu_shares
 
-    with redirect_stdout(sys.stderr):
-        findings = prepare(study).findings
+    words, sys.argv = sys.argv, sys.argv[:1]  # as in a worker, should the file parse arguments
+    try:
+        with redirect_stdout(sys.stderr):
+            findings = prepare(study).findings
+    finally:
+        sys.argv = words
     gpu_shares(study, study.settings.workers)
     if not isinstance(study.location, str) and study.location.exists():
         from trialwatch._storage.database import Database

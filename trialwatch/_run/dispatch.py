@@ -52,13 +52,16 @@ class Dispatch:
         due = [observer for observer, every in self.per_batch if step % every == 0]
         _call_all(due, "on_new_batch", (task, step, input, context))
 
-    def new_epoch(self, task: Any, epoch: int, row: Row) -> None:
+    def new_epoch(
+        self, task: Any, epoch: int, row: Row, after_hook: Callable[[Any, Row], None]
+    ) -> None:
         errors: list[Exception] = []
         for observer, every, has_value in self._per_epoch:
             hook = "on_new_epoch"
             try:
                 if every and (epoch + 1) % every == 0:
                     observer.on_new_epoch(task, epoch, row)
+                    after_hook(task, row)
                 if has_value:
                     hook = "value"
                     _join(task, row, observer.value() or {})

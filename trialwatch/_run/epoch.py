@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -28,7 +29,29 @@ class Loop:
         return self.first + self.length
 
 
-def loop(run: Run, length: int) -> Iterator[int]:
+class Epochs:
+    """What `run.epochs` returns.
+
+    Each `for` gets a generator that only it holds, so a `break` is seen even when a progress bar
+    or a variable holds this object.
+    """
+
+    def __init__(self, run: Run, length: int) -> None:
+        self._run, self._length = run, length
+        self._by_hand: Iterator[int] | None = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        return self._by_hand or _loop(self._run, self._length)
+
+    def __next__(self) -> int:
+        self._by_hand = iter(self)
+        return next(self._by_hand)
+
+
+def _loop(run: Run, length: int) -> Iterator[int]:
     close_open_loop(run)
     this = _begin_loop(run, length)
     try:
@@ -63,11 +86,14 @@ def _begin_loop(run: Run, length: int) -> Loop:
     run._raise_if_pruned()
     before, this = run._tally, Loop(run._epoch, length)
     if run._epoch:
-        run._final.merge(before.combined())
+        if run._stateful.carried_over:  # the same model trains on, so later values replace these
+            run._final.defaults.overwrite(before.combined())
+        else:
+            run._final.meters.merge(before.combined())
+        run._stop_reason = run._stopped = None
         if run._checkpoints:
             run._checkpoints.end()  # locals from the earlier loop cannot be brought back
     run._window.clear()
-    run._stop_reason = run._stopped = None
     run._loop_starts.append(this.first)
     resume(run, length)
     run._loop, run._tally, run._ready = this, Tally(run._echoes), True
@@ -86,6 +112,12 @@ def _end_loop(run: Run) -> None:
 def close_if_left(run: Run) -> None:
     if run._loop is not None and run._loop.left:
         close_open_loop(run)
+
+
+def close_to_be_read(run: Run) -> None:
+    """As `close_if_left`; but a `finally` that reads the run must not commit a broken epoch."""
+    if sys.exception() is None:
+        close_if_left(run)
 
 
 def close_open_loop(run: Run) -> None:
@@ -108,7 +140,7 @@ def after_step(run: Run, input: Any, context: BatchValues | None) -> None:
     every = run._goal.report_every
     reporting = every is not None and run.step % every == 0
     if reporting and run.world_size > 1:
-        windows = run._ranks.gather(run._window)
+        windows = run._ranks.gather(Meter().merge(run._window))
         merged = Meter()
         for window in windows:
             merged.merge(window)
@@ -129,9 +161,10 @@ def close(run: Run, last: bool = False) -> None:
     tally, run._tally = run._tally, Tally(run._echoes)
     row = _row(run, tally)
     run._closing, run._may_prune = tally, not last
+    run._window.mark(run)
     run._record.set("epochs", run._epoch + 1)
     try:
-        run._observers.new_epoch(run, run._epoch, row)
+        run._observers.new_epoch(run, run._epoch, row, join_what_a_hook_metered)
     except optuna.TrialPruned as pruned:
         run._pruned = ("pruned", str(pruned))
     finally:
@@ -169,6 +202,17 @@ def _row(run: Run, tally: Tally) -> Row:
         row.setdefault(key, extreme)
     row["epoch"], row["step"] = run._epoch, run.step
     return row
+
+
+def join_what_a_hook_metered(run: Run, row: Row) -> None:
+    """It belongs to the epoch that is closing, and not to the next."""
+    if run._tally.meters.by_key or run._tally.evaluations:
+        meters, run._tally = run._tally.combined(), Tally(run._echoes)
+        means = {key: mean for key, mean in meters.means().items() if key not in ("epoch", "step")}
+        row.update(means)
+        run._closing.logged += means
+        for key, up in meters.higher_is_better.items():
+            run._maximize.setdefault(key, up)
 
 
 def _share_verdict(run: Run, row: Row | None = None, save: bool = False) -> bool:

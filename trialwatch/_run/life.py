@@ -31,10 +31,10 @@ def conduct(run: Run, function: Callable[[], Any]) -> float | Sequence[float] | 
         if run._given_params:
             run._announce()
         returned = function()
-        final = _close_what_is_open(run)
-        value = score.trial_value(run, returned, final)
-        save_best(run)
+        _close_what_is_open(run)
         run._end_training()
+        value = score.trial_value(run, returned, _store_final(run, run._ranks.gather))
+        save_best(run)
     except BaseException as error:
         end_early(run, error)
         raise
@@ -57,7 +57,7 @@ def end_early(run: Run, error: BaseException) -> None:
     if run._loop is not None:
         run._loop = None  # its open epoch is not whole
     elif run._loop_starts:
-        _store_final(run, run._final.merge(run._tally.combined()))
+        _store_final(run, lambda own: [own])
     _record_cause(run, error)
     if not run._record.resumable:  # a launch keeps only the best complete trials' weights
         save_best(run)
@@ -80,24 +80,23 @@ def end_early(run: Run, error: BaseException) -> None:
         error.add_note(f"Then, while the trial was ending: {describe(another_error)}")
 
 
-def _close_what_is_open(run: Run) -> Row:
+def _close_what_is_open(run: Run) -> None:
     epoch.close_open_loop(run)
     run._prepare()
     if run._checkpoints:
         run._checkpoints.restore(run, 0)  # one that no loop has used makes the trial start over
-    if not run._epoch and not run._loop_starts:
+    if not run._epoch:
         epoch.close(run, last=True)
     if run._goal.report_every and not run.rank:
         run._observers.find(Pruning)._report_remainder(run)
-    final = Meters()
-    for meters in run._ranks.gather(run._final.merge(run._tally.combined())):
-        final.merge(meters)
-    run._final, run._tally = Meters(), Tally()
-    run._raise_if_pruned()
-    return _store_final(run, final)
 
 
-def _store_final(run: Run, meters: Meters) -> Row:
+def _store_final(run: Run, gather: Callable[[Meters], list[Meters]]) -> Row:
+    run._final.meters.merge(run._tally.combined())
+    own, meters = run._final.combined(), Meters()
+    run._final, run._tally = Tally(), Tally()
+    for theirs in gather(own):
+        meters.merge(theirs)
     final = Row({f"final/{key}": mean for key, mean in meters.means().items()})
     for key, mean in final.items():
         if math.isfinite(mean):

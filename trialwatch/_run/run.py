@@ -9,7 +9,7 @@ def train(run, lr):
 
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
@@ -19,10 +19,10 @@ import optuna
 from trialwatch._run import epoch, life
 from trialwatch._run.checkpoint import Checkpoints
 from trialwatch._run.dispatch import Dispatch, ObserverLike
-from trialwatch._run.epoch import Loop
+from trialwatch._run.epoch import Epochs, Loop
 from trialwatch._run.evaluation import EvalStep, Evaluation, measure
 from trialwatch._run.goal import Goal, parse_best
-from trialwatch._run.meters import Meter, Meters
+from trialwatch._run.meters import Meters
 from trialwatch._run.observer import BuiltIn
 from trialwatch._run.ranks import Ranks
 from trialwatch._run.record import Record
@@ -30,6 +30,7 @@ from trialwatch._run.rows import BatchValues, Row
 from trialwatch._run.stateful import Stateful
 from trialwatch._run.tally import Tally
 from trialwatch._run.values import weight_of
+from trialwatch._run.window import Window
 from trialwatch._storage.keys import new_uid
 from trialwatch.observers import Best, History, Parameters, Progress, Pruning, Throughput
 
@@ -75,14 +76,13 @@ class Run:
         self._reports: list[float] = []  # the first metric, as Optuna was told it
         self._stateful = Stateful()
         self._checkpoints: Checkpoints | None = None
-        # With report_every, the metric's values since the last report.
-        self._window = Meter()
+        self._window = Window()
         names = (
             (goal.metrics[0], goal.metrics[0].removesuffix("/mean")) if goal.report_every else ()
         )
         self._echoes = dict.fromkeys(names, self._window)
         self._tally = self._closing = Tally(self._echoes)
-        self._final = Meters()
+        self._final = Tally()  # what was metered between loops
         self._loop: Loop | None = None
         self._loop_starts: list[int] = []
         self._managed = False  # whether someone will tell the run that the function has ended
@@ -109,19 +109,19 @@ class Run:
     @property
     def epoch(self) -> int:
         """The epochs closed so far, over all loops: the index of the one that is open."""
-        epoch.close_if_left(self)
+        epoch.close_to_be_read(self)
         return self._epoch
 
     @property
     def history(self) -> list[Row]:
         """A row for each closed epoch."""
-        epoch.close_if_left(self)
+        epoch.close_to_be_read(self)
         return self._history
 
     @property
     def best(self) -> dict[str, float]:
         """The best value so far of each key that has a direction."""
-        epoch.close_if_left(self)
+        epoch.close_to_be_read(self)
         return Row(self._best)
 
     @property
@@ -129,13 +129,13 @@ class Run:
         """For loops that use `end_epoch`: whether `stop` or `patience` has asked for the end."""
         return bool(self._stop_reason or self._stopped)
 
-    def epochs(self, n: int, /, **stateful: Any) -> Iterator[int]:
+    def epochs(self, n: int, /, **stateful: Any) -> Epochs:
         """Yield 0..n-1, closing each epoch. `stateful` objects are checkpointed and restored."""
         if not hasattr(n, "__index__") or n < 0:
             raise TypeError(f"run.epochs needs a whole number of epochs, 0 or more, not {n!r}.")
         epoch.close_open_loop(self)
         self._stateful.name(stateful)
-        return epoch.loop(self, operator.index(n))
+        return Epochs(self, operator.index(n))
 
     def end_epoch(self) -> None:
         """Close an epoch by hand, in a loop that is not `run.epochs`."""
@@ -154,8 +154,7 @@ class Run:
         tally, now = self._tally, perf_counter()
         if phase != "train":
             tally.meters.add(_checked(phase), values, size)
-            tally.eval_seconds += now - tally.last_batch
-            tally.last_batch = now
+            tally.count_other_batch(now)
             return
         context = BatchValues(phase, values) if self._observers.per_batch else None
         if context is None:
@@ -164,6 +163,8 @@ class Run:
             tally.meters.add(None, context.scalars, size)
         self.step += 1
         tally.steps += 1
+        if tally.other_batches:
+            tally.resume_training()
         tally.samples = tally.samples + size
         tally.last_batch = now
         if self._stateful.optimizers:
@@ -199,7 +200,8 @@ class Run:
         named = tally.evaluations[_checked(phase)] = Meters()
         named.overwrite(meters, f"{phase}/")
         for key in named.by_key.keys() & self._echoes.keys():
-            self._window.merge(named.by_key[key])
+            if self._loop is not None or not self._loop_starts:
+                self._window.add_evaluation(self, named.by_key[key])
         tally.last_batch = perf_counter()
         tally.eval_seconds += tally.last_batch - started
         return result

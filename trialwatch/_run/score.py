@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from trialwatch._errors import SearchError
+from trialwatch._errors import Notice, SearchError
 from trialwatch._run.rows import Row
 from trialwatch._text import count, did_you_mean
 
@@ -15,6 +16,13 @@ if TYPE_CHECKING:
 
 
 def trial_value(run: Run, returned: Any, final: Row) -> float | Sequence[float] | None:
+    run._raise_if_pruned()
+    for key in run._maximize if run.rank == 0 and run._history else ():
+        if key not in run._goal.metrics and not any(key in row for row in run._history):
+            hint = did_you_mean(key, run._history[-1])
+            warnings.warn(
+                f"No epoch logged '{key}', so it has no best. {hint}", Notice, stacklevel=2
+            )
     if run.trial is None:
         return None
     values = _from_metrics(run, final) if returned is None else _from_return(run, returned)
@@ -53,9 +61,13 @@ def _from_metrics(run: Run, final: Row) -> list[float]:
             "The function returned None, so the trial has no value. Return one"
             + ("." if run._goal.plain else ", or name a logged key as the study's `metric`.")
         )
-    first, *others = per_epoch = [key for key in metrics if key not in final] or [""]
+    first, *others = [key for key in metrics if key not in final] or [""]
     if not first:
         return [final[key] for key in metrics]
+    if first not in run.best and run._goal.report_every and any(first in row for row in history):
+        raise SearchError(
+            f"report_every needs a metric from run.batch, log or evaluate: not '{first}'."
+        )
     if first not in run.best:
         _never_logged(run, first, final)
     loops = {
@@ -67,16 +79,14 @@ def _from_metrics(run: Run, final: Row) -> list[float]:
             "score. Return the trial's value, such as the mean over the folds."
         )
     values = {first: run.best[first]}
-    if others:
-        rows = [row for row in history if all(key in row for key in per_epoch)]
-        for key in others if not rows else ():
-            if not any(key in row for row in history):
-                _never_logged(run, key, final)
-        if not rows:
-            raise SearchError(f"No epoch logged all of {', '.join(per_epoch)}. Log them together.")
-        pick = max if run._maximize[first] else min
-        best = pick(rows, key=lambda row: row[first])
-        values = {key: best[key] for key in per_epoch}
+    for key in others:
+        best = next(row for row in history if row.get(first) == values[first])
+        logged = [row[key] for row in history if key in row]
+        if not logged:
+            _never_logged(run, key, final)
+        if key not in best and len(logged) > 1:  # logged once, it is a constant such as a size
+            raise SearchError(f"'{first}' was best in an epoch without '{key}'. Log them together.")
+        values[key] = best.get(key, logged[0])
     return [values[key] if key in values else final[key] for key in metrics]
 
 

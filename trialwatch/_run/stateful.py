@@ -19,6 +19,8 @@ class Stateful:
         # (k-fold): one fold's weights must not be loaded into the next.
         self.best: tuple[float, States] | None = None
         self._best_of_these: tuple[float, States] | None = None
+        self._best_owners: dict[str, Any] = {}
+        self.carried_over = False  # whether this loop names an object that the last one did
         self.last_offer: float | None = None  # for the other ranks to repeat
 
     def name(self, objects: dict[str, Any]) -> None:
@@ -30,7 +32,8 @@ class Stateful:
                     "with state_dict and load_state_dict, or a torch.Generator."
                 )
         objects = {name: unwrapped(thing) for name, thing in objects.items()}
-        if not any(self.objects.get(name) is thing for name, thing in objects.items()):
+        self.carried_over = any(self.objects.get(n) is thing for n, thing in objects.items())
+        if not self.carried_over:
             self._best_of_these = None
         self.objects = objects
         self.optimizers = {n: o for n, o in objects.items() if hasattr(o, "param_groups")}
@@ -64,7 +67,7 @@ class Stateful:
             self.restore_best((score, _copied(self.states())))
 
     def restore_best(self, best: tuple[float, States] | None) -> None:
-        self._best_of_these = best
+        self._best_of_these, self._best_owners = best, self.objects
         if best is not None and (self.best is None or best[0] < self.best[0]):
             self.best = best
 
@@ -76,7 +79,8 @@ class Stateful:
                 "No epoch is best yet. Log the study's metric in the loop, or name a key with "
                 "best={'val/loss': 'minimize'}."
             )
-        self.load({n: state for n, state in self._best_of_these[1].items() if n in self.objects})
+        same = [n for n, thing in self.objects.items() if self._best_owners.get(n) is thing]
+        self.load({name: self._best_of_these[1][name] for name in same})
 
     def rates(self) -> list[Scalar]:
         return [

@@ -16,28 +16,37 @@ def classification(model: Any, batch: Any) -> dict[str, Any]:
     from torch.nn import functional
 
     logits, labels = _forward(model, batch)
-    if logits.ndim == 1 or logits.shape[1] == 1:
-        logits = logits.reshape(-1)
-        logits, labels = torch.stack([torch.zeros_like(logits), logits], 1), labels.reshape(-1)
+    if logits.numel() == labels.numel() == len(labels):
+        logits, positive = logits.reshape(-1), labels.reshape(-1)
+        logits = torch.stack([torch.zeros_like(logits), logits], 1)
+        labels = (
+            torch.stack([1 - positive, positive], 1) if labels.is_floating_point() else positive
+        )
+    if labels.ndim == logits.ndim and labels.shape[1] == 1:
+        labels = labels.squeeze(1)
     soft = labels.shape == logits.shape
+    if soft and ((labels.sum(1) - 1).abs() > 0.01).any():
+        raise ValueError(
+            "A sample has several labels, or none. For that, write your own eval_step."
+        )
     loss_target = labels.to(logits.dtype) if soft else labels.long()
     labels = labels.argmax(1) if soft else loss_target
     predictions = logits.argmax(1)
     counted = labels != -100  # cross_entropy's mark for "no label"
-    size = counted.sum()
+    size = int(counted.sum())
+    kept = slice(None) if labels.ndim == 1 and size == len(labels) else counted
 
     def share(hits: Any) -> dict[str, Any]:
-        total = hits.sum() if hits.is_mps else hits.sum(dtype=torch.float64)
-        return {"value": total / size, "higher_is_better": True}
+        return {"value": int(hits.sum()) / max(size, 1), "higher_is_better": True}
 
     result = {
         "batch_size": size,
         "loss": functional.cross_entropy(logits, loss_target),
         "acc": share(predictions == labels),
         "output": {
-            "probabilities": logits.softmax(1),
-            "predictions": predictions,
-            "labels": labels,
+            "probabilities": logits.softmax(1).movedim(1, -1)[kept],
+            "predictions": predictions[kept],
+            "labels": labels[kept],
         },
     }
     if logits.shape[1] > 5:

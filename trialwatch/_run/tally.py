@@ -18,7 +18,20 @@ class Tally:
         self.started = self.last_batch = perf_counter()
         self.seconds: float | None = None
         self.eval_seconds = 0.0
+        self.other_batches = 0  # since the last train batch
+        self._other_seconds = 0.0
         self.logged: list[str] = []  # the row's keys that hold the user's own values
+
+    def count_other_batch(self, now: float) -> None:
+        self._other_seconds, self.last_batch = now - self.last_batch, now
+        self.eval_seconds += self._other_seconds
+        self.other_batches += 1
+
+    def resume_training(self) -> None:
+        # A lone batch of another phase is part of the step, as a discriminator's is.
+        if self.other_batches == 1:
+            self.eval_seconds = max(0.0, self.eval_seconds - self._other_seconds)
+        self.other_batches = 0
 
     def restart_clock(self) -> None:
         self.started = self.last_batch = perf_counter()

@@ -37,7 +37,11 @@ def leaves(key: str, value: Any) -> Iterator[tuple[str, Scalar]]:
     elif isinstance(value, tuple) and value:
         yield from leaves(key, value[0])
     elif callable(value):
-        yield from leaves(key, value())
+        try:
+            result = value()
+        except TypeError as error:
+            raise TypeError(f"'{key}' is a function, and calling it failed: {error}") from error
+        yield from leaves(key, result)
     else:
         raise TypeError(
             f"'{key}' cannot be metered: it is a {type(value).__name__}. Log a real number, a "

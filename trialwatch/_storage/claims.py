@@ -13,7 +13,7 @@ from trialwatch._storage.writes import Changes, to_json
 
 
 class Idle(enum.Enum):
-    WAIT = "another launch is running trials, and may yet leave some"
+    WAIT = "others are running trials, and may yet leave some"
     DONE = "the total is reached"
     USED_UP = "every point of the space has been tried"
 
@@ -36,7 +36,7 @@ def claim(
         if waiting.state == TrialState.WAITING and writes.move(sql, trial_id, "WAITING", "RUNNING"):
             return _lease(sql, reads.read_trial(sql, trial_id), owner)
     if not may_create():
-        return Idle.WAIT if elsewhere else Idle.USED_UP
+        return Idle.WAIT if running else Idle.USED_UP  # a running trial may yet free its point
     number, now = len(mirror.trials), writes.now()
     trial_id = writes.insert_trial(sql, study_id, "RUNNING", now, number=number)
     started = datetime.fromisoformat(str(now))

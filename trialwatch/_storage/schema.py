@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trialwatch._errors import InputError
+from trialwatch._errors import DatabaseError, InputError
 from trialwatch._storage.database import Database, Sql
 
 REVISION = "v3.2.0.a"  # the one that our statements are written and tested for
@@ -26,7 +26,14 @@ def exists(database: Database) -> bool:
     """Whether the schema is there. One that we do not know is refused. Writes nothing."""
     if database.file is not None and not database.file.exists():
         return False
-    return database.read(lambda sql: _check(sql, database.name))
+    try:
+        return database.read(lambda sql: _check(sql, database.name))
+    except DatabaseError as error:
+        if database.file and (database.file.is_dir() or "not a database" in str(error)):
+            raise InputError(
+                f"{database.name} is not a database. Name another `storage`."
+            ) from None
+        raise
 
 
 def ensure(database: Database) -> str | None:

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from trialwatch._tuning import process_group
+from trialwatch._tuning.messages import STOP
 
 # Waits for the supervisor's end of a pipe to close, however it dies, and then kills its group.
 _GUARD = "trap '' INT TERM HUP; read line; kill -s KILL 0"
@@ -97,6 +98,7 @@ class Crew:
         return [process.poll() for process in self._processes]
 
     def ask_to_stop(self) -> None:
+        self.tell(STOP)
         for process in self._processes:
             process.terminate()
 

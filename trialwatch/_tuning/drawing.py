@@ -1,7 +1,7 @@
 """Draws a claimed trial's parameters, and never trains the same discrete point twice."""
 
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import optuna
@@ -36,7 +36,7 @@ class Drawing:
         self._searched = space.searched
         self._kinds = {name: kind.distribution() for name, kind in self._searched.items()}
         self._size = space.size() if self._searched or is_grid else None
-        self._grid = space.points() if is_grid else iter(())
+        self._grid = self._grid_points()
         self._grid_at: Point | None = None
         self._tried: set[Point] = set()
         self._counted = 0
@@ -53,7 +53,8 @@ class Drawing:
 
     def draw(self, claimed: FrozenTrial) -> tuple[optuna.Trial, dict[str, Any]]:
         hidden = claimed.system_attrs
-        free = not claimed.params and keys.FIXED_PARAMS not in hidden
+        fixed = hidden.get(keys.FIXED_PARAMS, {})
+        free = not claimed.params and not (fixed and self._point(claimed) is not None)
         trial = self._open(claimed, 0)
         if keys.RERUN in hidden:
             return trial, hidden[keys.RERUN]["params"]
@@ -72,6 +73,13 @@ class Drawing:
                 params[name] = value
         return trial, params
 
+    def _grid_points(self) -> Iterator[Point]:
+        """Those that failed before come last, or a run of them would stop every launch."""
+        trials = self._storage.mirror.trials
+        failed = {self._point(trial) for trial in trials if trial.number in self._failed_before}
+        yield from (point for point in self._space.points() if point not in failed)
+        yield from (point for point in self._space.points() if point in failed)
+
     def _open(self, claimed: FrozenTrial, attempt: int) -> optuna.Trial:
         self._study.sampler = self._samplers.for_trial(self._seed, claimed.number, attempt)
         return optuna_private.open_trial(self._study, optuna_private.trial_id(claimed))
@@ -89,7 +97,8 @@ class Drawing:
         def is_new(point: Point | None) -> bool:
             return point not in self._tried and point not in open_points
 
-        if self._is_grid:
+        fixed = self._space.as_written(claimed.system_attrs.get(keys.FIXED_PARAMS, {}))
+        if self._is_grid and not fixed:
             if self._grid_at is None or not is_new(self._grid_at):
                 self._grid_at = next(filter(is_new, self._grid), None)
             return None if self._grid_at is None else self._space.at(self._grid_at)
@@ -102,9 +111,10 @@ class Drawing:
                     for name, kind in self._kinds.items()
                 }
             )
+            params |= {name: value for name, value in fixed.items() if name in params}
             if is_new(self._space.point(params)):
                 return self._space.active_part(params)
-        left = list(filter(is_new, self._space.points())) if self._size else []
+        left = list(filter(is_new, self._space.points())) if self._size and not fixed else []
         return self._space.at(random.Random(seed).choice(left)) if left else None
 
     def _is_repeat(self, params: dict[str, Any], claimed: FrozenTrial) -> bool:

@@ -18,6 +18,12 @@ class Plan:
     is_rerun: bool = False  # only what is queued, with no pruning
 
 
+# To a worker that is at work.
+GO_ON = "go on"  # after a failure
+WIND_DOWN = "wind down"  # finish this trial, and claim no other
+STOP = "stop"  # sent beside SIGTERM, which the function's own handler may hide
+
+
 @dataclass(frozen=True)
 class Ready:
     findings: dict[str, Any]

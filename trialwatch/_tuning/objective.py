@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,20 +87,24 @@ class Objective:
         if not self.goal.plain:
             return self.function(run, **params)
         assert run.trial is not None
-        _record_reports(run.trial, run)
+        run.trial.report = _Report(run.trial, run)  # type: ignore[method-assign]
         return self.function(run.trial, **params)
 
 
-def _record_reports(trial: optuna.Trial, run: Run) -> None:
-    """Make each of a plain objective's reports a row."""
-    steps = set()
+class _Report:
+    """`trial.report` for a plain objective: each report also becomes a row."""
 
-    def report(value: float, step: int) -> None:
-        optuna.Trial.report(trial, value, step)
-        if step not in steps:  # Optuna ignores a step's second report
-            steps.add(step)
-            run.step = int(step)
-            run.log(value=float(value))
-            run.end_epoch()
+    def __init__(self, trial: optuna.Trial, run: Run) -> None:
+        self._trial, self._run = trial, run
+        self._steps: set[int] = set()
 
-    trial.report = report  # type: ignore[method-assign]
+    def __call__(self, value: float, step: int) -> None:
+        optuna.Trial.report(self._trial, value, step)
+        if int(step) not in self._steps:  # Optuna ignores a step's second report
+            self._steps.add(int(step))
+            self._run.step = int(step)
+            self._run.log(value=float(value))
+            self._run.end_epoch()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (optuna.Trial.report, self._trial)  # a pickled trial is Optuna's own

@@ -1,6 +1,7 @@
 """Creates the study or joins it, in one transaction, and puts the launch on record."""
 
 import json
+import os
 import platform
 import secrets
 import socket
@@ -25,6 +26,13 @@ def check_stored(study: StudyFile, findings: dict[str, Any], database: Database)
         stored = reads.find_study(sql, study.name)
         return Edits(sql, study, stored, findings).warnings if stored else []
 
+    for key, path in (
+        ("output", study.trials_folder),
+        ("storage", database.file and database.file.parent),
+    ):
+        nearest = path and next(folder for folder in (path, *path.parents) if folder.exists())
+        if nearest and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            study.document.refuse((key,), f"{nearest} is not a folder that can be written to.")
     return database.read(check) if schema.exists(database) else []
 
 
@@ -32,10 +40,7 @@ def open_study(
     study: StudyFile, findings: dict[str, Any], database: Database
 ) -> tuple[Plan, list[str]]:
     warnings = check_stored(study, findings, database)
-    try:
-        study.trials_folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        study.document.refuse(("output",), f"cannot create {study.output}: {error.strerror}.")
+    study.trials_folder.mkdir(parents=True, exist_ok=True)
     if warning := schema.ensure(database):
         warnings.append(warning)
     record, drawn_seed = _launch_record(study, findings), secrets.randbits(31)

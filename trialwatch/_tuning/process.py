@@ -19,7 +19,7 @@ _HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 class Process:
     def __init__(self, notify: Callable[[str], None]) -> None:
         self.signal: int | None = None  # the one that asked it to stop
-        self._timing = False
+        self._timing = self.timed_out = False
         self._own_output = os.dup(2)
         faulthandler.enable()  # so that a segmentation fault leaves a traceback
         for stream in (sys.stdout, sys.stderr):
@@ -52,6 +52,7 @@ class Process:
     @contextmanager
     def limited_to(self, seconds: float | None) -> Iterator[None]:
         self._listen()  # an earlier trial's framework may have taken the signals
+        self.timed_out = False
         if seconds:
             self._timing = True
             signal.setitimer(signal.ITIMER_REAL, seconds)
@@ -62,6 +63,9 @@ class Process:
                 self._timing = False
                 signal.setitimer(signal.ITIMER_REAL, 0)
 
+    def hears_sigterm(self) -> bool:
+        return bool(signal.getsignal(signal.SIGTERM) == self._on_signal)
+
     def _listen(self) -> None:
         for number in _HANDLED:
             signal.signal(number, self._on_signal)
@@ -69,6 +73,7 @@ class Process:
     def _on_signal(self, number: int, frame: object) -> None:
         if number == signal.SIGALRM:
             if self._timing:
+                self.timed_out = True
                 raise TrialTimeout("the trial ran past trial_timeout")
         elif self.signal is None:
             self.signal = number

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 import traceback
 from multiprocessing.connection import Connection
@@ -27,12 +28,13 @@ from trialwatch._run.randomness import seed_everything
 from trialwatch._run.ranks import Ranks
 from trialwatch._run.record import Record
 from trialwatch._run.run import Run
-from trialwatch._tuning.messages import Broke, Plan
+from trialwatch._tuning.messages import GO_ON, STOP, WIND_DOWN, Broke, Plan
 from trialwatch._tuning.prepare import Prepared
 from trialwatch._tuning.process import Process
 from trialwatch._tuning.study_file import StudyFile
 from trialwatch.observers import History
 
+SLOW_ORDER = 0.25  # seconds for a supervisor to pass on a signal that reached us both
 WAIT = "wait"  # to the other ranks, so that they do not time out while there is no work
 
 
@@ -49,6 +51,7 @@ class Seat:
         self.process, self.channel = process, channel
         self.ranks = Ranks()
         self.halt: SearchError | None = None  # why no further trial should run
+        self.winding_down = False
         self._run: Run | None = None
 
     def follow(self) -> None:
@@ -101,7 +104,28 @@ class Seat:
             for observer in run._observers.observers:
                 if isinstance(observer, History):
                     observer._rewind(json.loads(found["history"]) if found else [])
-        return life.conduct(run, lambda: objective.call(run))
+        return life.conduct(run, lambda: self._call(run))
+
+    def _call(self, run: Run) -> Any:
+        """What a function returns or raises after swallowing an interruption is no result."""
+        try:
+            return self.prepared.objective.call(run)
+        finally:
+            self.take_orders(0 if self.process.hears_sigterm() else SLOW_ORDER)
+            if self.process.timed_out and not isinstance(sys.exception(), TrialTimeout):
+                raise TrialTimeout("the trial ran past trial_timeout")
+
+    def take_orders(self, wait: float | None = 0) -> None:
+        """Hear the supervisor out; with `None`, until it says to go on. Raise if it says stop."""
+        while self.process.signal is None and self.channel.poll(wait):
+            order = self.channel.recv()
+            self.winding_down |= order == WIND_DOWN
+            if order == STOP:
+                self.process.signal = signal.SIGTERM
+            elif order == GO_ON:
+                break
+        if self.process.signal is not None:
+            raise Interrupted
 
     def _judge(self, error: BaseException, record: Record) -> TrialState:
         if self.process.signal is not None:  # the error is only how the interruption showed

@@ -57,6 +57,8 @@ def read_enqueued(
             if not _admits(parameter, value):
                 document.refuse(keys, f"{as_text(value)} is not in {as_text(parameter.written())}.")
             for parent, allowed in space.conditions.get(name, {}).items():
+                if parent not in entry and space.parameters[parent].size != 1:
+                    document.refuse(keys, f"it depends on {parent}, so give {parent} here too.")
                 if parent in entry and space.parameters[parent].index(entry[parent]) not in allowed:
                     document.refuse(keys, f"it is not used when {parent} is {entry[parent]}.")
             if not isinstance(parameter, Constant):

@@ -163,6 +163,8 @@ def _location(written: str | None, folder: Path, document: Document) -> Path | s
     scheme, is_url, rest = url.partition("://")
     dialect = scheme.partition("+")[0].lower()
     if not is_url:
+        if re.search(r"^[\w+]+:|password=|host=", url):
+            document.refuse(("storage",), "write a file, or postgresql://user@host:5432/name.")
         return _path(folder, url)
     if dialect in ("postgresql", "postgres"):
         return url

@@ -157,11 +157,13 @@ class Supervisor:
                 place.deadline = place.cause = None
                 self._count(place.trial, state, reason)
                 if state == "FAIL":
-                    place.crew.tell("go on", everyone=False)
+                    place.crew.tell(messages.GO_ON, everyone=False)
             case messages.Finished(why):
                 place.finished = True
                 self.why = why if self.why in (None, "DONE") or why == "SIGINT" else self.why
                 self._end_in(place, GRACE, Broke("WAITING", "stopped"))
+                for other in self._places if why == "STOPPED" else ():
+                    other.crew.tell(messages.WIND_DOWN, everyone=False)
 
     def _end_in(self, place: Place, seconds: float, cause: Broke) -> None:
         place.deadline, place.cause = time.monotonic() + seconds, cause
@@ -192,9 +194,9 @@ class Supervisor:
             if cause.state == KILLED and fate.state == "WAITING":
                 self._listener.note(f"A worker was {fate.reason}. Trial {uid} goes on.")
             self._count(uid, fate.state, fate.reason)
-        elif not place.finished and deaths:
+        elif not place.finished and (deaths or not place.ready):
             self._count_stillbirth(cause, cause.state == KILLED)
-        if not place.finished:
+        if not place.finished and self.why != "STOPPED":
             crew = self._new_crew(place.environment, self._settings.ranks)
             self._places.append(fresh := Place(place.environment, crew, self._new_owner()))
             crew.tell((self._pickled, fresh.owner))

@@ -37,7 +37,7 @@ class Watched:
         objective = self._for_study(trial.study)
         uid = keys.new_uid(trial.number)
         directory = self.directory and self.directory / uid
-        _convert_attributes(trial)
+        trial.set_user_attr = functools.partial(_set_attr, trial)  # type: ignore[method-assign]
         params = objective.space.draw(trial)
         run = objective.new_run(Record(trial), uid, derive_seed(uid), params, directory)
         return life.conduct(run, lambda: objective.call(run))
@@ -81,12 +81,14 @@ def watch(  # type: ignore[misc]
     return wrap if fn is None else wrap(fn)
 
 
-def _convert_attributes(trial: optuna.Trial) -> None:
+def _set_attr(trial: optuna.Trial, key: str, value: Any) -> None:
     """Optuna's own storages cannot take a NumPy or torch value as an attribute."""
+    optuna.Trial.set_user_attr(trial, key, _plain(value))
 
-    def set_user_attr(key: str, value: Any) -> None:
-        optuna.Trial.set_user_attr(
-            trial, key, value.tolist() if hasattr(value, "tolist") else value
-        )
 
-    trial.set_user_attr = set_user_attr  # type: ignore[method-assign]
+def _plain(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _plain(inner) for key, inner in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,11 +1,12 @@
 """A worker: it claims, runs and finishes trials by itself, as a peer on the database."""
 
 import time
+import traceback
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._errors import LeaseLost
+from trialwatch._errors import LeaseLost, describe, outage
 from trialwatch._files import BEST, CHECKPOINT, LOG
 from trialwatch._run.randomness import derive_seed
 from trialwatch._storage import keys, optuna_private
@@ -44,6 +45,9 @@ class Worker:
     def work(self) -> str:
         """Run trials until none is left, and return why."""
         while not optuna_private.stop_requested(self._study):
+            self._seat.take_orders()
+            if self._seat.winding_down:
+                break
             claimed = self.storage.claim(self._plan.total, self._may_create)
             if claimed is Idle.WAIT:
                 self._seat.ranks.share(WAIT)
@@ -71,10 +75,11 @@ class Worker:
         usable = free_memory(after_failure=state == TrialState.FAIL)
         channel.send(Ended(state.name, claimed.user_attrs.get("reason")))
         if state == TrialState.FAIL:
-            channel.recv()
+            self._seat.take_orders(None)
         if self._seat.halt is not None:
             raise self._seat.halt
-        if not usable:
+        # The timer's exception may have struck anywhere, in the storage too.
+        if not usable or self._seat.process.timed_out:
             raise SystemExit(0)  # the supervisor starts a fresh worker
 
     def _train_and_tell(self, claimed: FrozenTrial) -> TrialState:
@@ -82,11 +87,23 @@ class Worker:
         directory = self._plan.folder / uid
         directory.mkdir(parents=True, exist_ok=True)
         with self._seat.process.writing_to(directory / LOG):
-            trial, params = self._drawing.draw(claimed)
+            try:
+                trial, params = self._drawing.draw(claimed)
+            except Exception as error:
+                if outage(error):
+                    raise
+                return self._fail_undrawn(claimed, error)
             record = LeasedRecord(trial, claimed, self.storage)
             state, values = self._seat.train(record, uid, self._seed(claimed, record), params)
             optuna_private.tell(trial, state, values)
         return state
+
+    def _fail_undrawn(self, claimed: FrozenTrial, error: Exception) -> TrialState:
+        traceback.print_exception(error)
+        trial_id = optuna_private.trial_id(claimed)
+        self.storage.set_trial_user_attr(trial_id, "reason", f"{describe(error)} (in the sampler)")
+        self.storage.set_trial_state_values(trial_id, TrialState.FAIL)
+        return TrialState.FAIL
 
     def _seed(self, claimed: FrozenTrial, record: LeasedRecord) -> int:
         hidden = claimed.system_attrs

@@ -19,7 +19,7 @@ from trialwatch._errors import (
     outage,
 )
 from trialwatch._tuning import process_group
-from trialwatch._tuning.messages import Fatal, Finished, Note, Ready, Refused
+from trialwatch._tuning.messages import Fatal, Finished, Note, Plan, Ready, Refused
 from trialwatch._tuning.prepare import prepare
 from trialwatch._tuning.process import Process
 from trialwatch._tuning.seat import Seat
@@ -55,7 +55,9 @@ def _serve(channel: Connection, process: Process) -> str:
     channel.send(Ready(prepared.findings))
     from trialwatch._tuning.worker import Worker  # now, while the supervisor opens the study
 
-    seat = Seat(study, prepared, channel.recv(), process, channel)
+    if not isinstance(plan := channel.recv(), Plan):
+        return "DONE"
+    seat = Seat(study, prepared, plan, process, channel)
     if seat.ranks.rank:
         seat.follow()
         return "DONE"

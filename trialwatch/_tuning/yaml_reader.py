@@ -57,6 +57,8 @@ def parse(text: str, source: str, numbered: bool = True) -> Document:
         if (context := getattr(error, "context_mark", None)) and context.line != line:
             problem += f" ({getattr(error, 'context', '')} that starts on line {context.line + 1})"
         hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        if "\xa0" in "".join(text.split("\n")[max(0, line - 1) : line + 1]):
+            hint = " There is a no-break space on or just above this line: type a plain one."
         builder.refuse(line, f"this is not valid YAML: {problem}.{hint}")
     except (ValueError, AssertionError, OverflowError) as error:  # ruamel, on odd escapes and such
         builder.refuse(builder.line, f"this is not valid YAML: {error}.")

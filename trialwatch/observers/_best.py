@@ -31,20 +31,22 @@ class Best(BuiltIn):
             if self._lead is None and (not metrics or wanted == metrics[0]):
                 self._lead = key
             if not (task._goal.report_every and key == self._lead):  # then its reports count
-                self._consider(task, key, row[key], maximize, epoch)
+                self._consider(task, key, row[key], maximize, epoch, True)
         if self._lead is not None and self._epochs.get(self._lead) == epoch:
             self._keep_at_best(task, row)
 
-    def _consider_report(self, task: Run, value: float, epoch: int) -> None:
+    def _consider_report(self, task: Run, value: float, epoch: int, current: bool) -> None:
         self._lead = self._lead or task._goal.metrics[0].removesuffix("/mean")
-        self._consider(task, self._lead, value, task._goal.maximize[0], epoch)
+        self._consider(task, self._lead, value, task._goal.maximize[0], epoch, current)
         if epoch < task._epoch and self._epochs.get(self._lead) == epoch:  # already closed
             self._keep_at_best(task, task._history[epoch])
 
-    def _consider(self, task: Run, key: str, value: Any, maximize: bool, epoch: int) -> None:
+    def _consider(
+        self, task: Run, key: str, value: Any, maximize: bool, epoch: int, current: bool
+    ) -> None:
         if isinstance(value, str) or not math.isfinite(value):
             return
-        if key == self._lead:
+        if key == self._lead and current:  # the weights are still those that scored this
             task._stateful.offer(-value if maximize else value)
         best = self._values.get(key)
         if best is None or (value > best if maximize else value < best):
@@ -53,13 +55,14 @@ class Best(BuiltIn):
             task._record.set(f"best_epoch/{key}", epoch)
 
     def _keep_at_best(self, task: Run, row: Row) -> None:
-        kept = [key for key in task._closing.logged if math.isfinite(row[key])]
+        kept = [key for key in task._closing.logged if math.isfinite(row.get(key, math.nan))]
         for key in self._at_best:
             if key not in kept:
                 task._record.remove(f"at_best/{key}")
         for key in kept:
             task._record.set(f"at_best/{key}", row[key])
-        self._at_best = kept
+        # What was logged before the loop holds at every epoch, so it is never removed.
+        self._at_best = [key for key in kept if key not in task._closing.defaults.by_key]
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -1,9 +1,11 @@
 from __future__ import annotations
 
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trialwatch._errors import Notice
 from trialwatch._run.history_file import HistoryFile, read_history
 from trialwatch._run.observer import BuiltIn
 
@@ -33,6 +35,9 @@ class History(BuiltIn):
             self._path = (task.directory or Path()) / name
             if name.parent.name:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
+        elif self.filename != "history":
+            advice = "Give the run a directory, or History an absolute path."
+            warnings.warn(f"{name} is not written. {advice}", Notice, stacklevel=2)
         # In a resumed trial's own folder, what the file has is this trial's, and may be undone.
         self._keeps = self.append and (name.is_absolute() or not task._record.resumed)
 

@@ -37,13 +37,13 @@ class Pruning(BuiltIn):
 
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
         goal = task._goal
+        values = [context.get(metric) for metric in goal.metrics]
         if goal.report_every:
+            self._check_finite(task, task.step, values)
             self._left_over = Meter().merge(self._window)  # values after the loop must not join it
             if task._loop is not None:
                 self._plan(task, task.step + task._closing.steps * (task._loop.end - epoch - 1))
-            return
-        values = [context.get(metric) for metric in goal.metrics]
-        if goal.plain:
+        elif goal.plain:
             self._reports += [value for value in values if value is not None]
         elif values and None not in values:
             if task._loop is not None:
@@ -57,17 +57,21 @@ class Pruning(BuiltIn):
         # A few leftover training batches are no fair report, unless there is no other.
         fair = not task._goal.metrics[0].startswith("train/") or not self._reports
         if fair and self._left_over.weight:
+            marked = self._window.marked
             self._window.clear()
             self._window.merge(self._left_over)
+            self._window.marked = marked
             task._may_prune = False
             step = task.step if self._last_step is None else max(task.step, self._last_step + 1)
             self._report_window(task, step, task._epoch - 1)
 
     def _report_window(self, task: Run, step: int, epoch: int) -> None:
-        value = self._window.mean
+        value, marked = self._window.mean, self._window.marked_epoch
         self._window.clear()
         self._left_over = Meter()
-        task._observers.find(Best)._consider_report(task, value, epoch)
+        task._observers.find(Best)._consider_report(
+            task, value, epoch if marked is None else marked, marked is None
+        )
         self._report(task, step, [value])
 
     def _plan(self, task: Run, last_step: int) -> None:
@@ -109,7 +113,7 @@ class Pruning(BuiltIn):
     def state_dict(self) -> dict[str, Any]:
         return {
             "reports": self._reports[-1:],
-            "window": self._window.sums(),
+            "window": (self._window.sums(), self._window.marked),
             "steps": (self._last_step, self._planned),
             "patience": (self._loops, self._lowest, self._waited),
         }
@@ -117,7 +121,8 @@ class Pruning(BuiltIn):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._reports[:] = state["reports"]
         self._window.clear()
-        self._window.merge(Meter.of(*state["window"]))
+        self._window.merge(Meter.of(*state["window"][0]))
+        self._window.marked = state["window"][1]
         self._last_step, self._planned = state["steps"]
         self._loops, self._lowest, self._waited = state["patience"]
 
