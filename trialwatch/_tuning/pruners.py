@@ -7,9 +7,10 @@ from optuna.pruners import BasePruner
 
 from trialwatch._tuning import imports
 from trialwatch._tuning.study_file import StudyFile
+from trialwatch.pruning import OutlookPruner
 
 KNOWN: dict[str, type[BasePruner]] = {
-    "auto": pruners.MedianPruner,
+    "auto": OutlookPruner,
     "none": pruners.NopPruner,
     "median": pruners.MedianPruner,
     "percentile": pruners.PercentilePruner,

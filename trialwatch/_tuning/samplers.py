@@ -12,6 +12,7 @@ from trialwatch._run.randomness import derive_seed
 from trialwatch._storage import optuna_private
 from trialwatch._tuning import imports
 from trialwatch._tuning.study_file import StudyFile
+from trialwatch.pruning import OutlookSampler
 from trialwatch.pruning._hindsight import Hindsight, InformedSampler
 
 _KNOWN: dict[str, type[BaseSampler]] = {
@@ -39,7 +40,8 @@ class Samplers:
             self._first = imports.instance(self._kind, options, BaseSampler, study, ("sampler",))
         # One that cannot be seeded is kept, with whatever state it has.
         self._seeded = callable(self._kind) and "seed" in inspect.signature(self._kind).parameters
-        self._hindsight = Hindsight(pruned_by_best=False)
+        self._for_auto = study.settings.pruner.name == "auto"
+        self._hindsight = Hindsight(pruned_by_best=self._for_auto)
 
     def for_trial(self, study_seed: int, number: int, attempt: int = 0) -> BaseSampler:
         sampler = self._first
@@ -47,9 +49,15 @@ class Samplers:
             base = study_seed if self._options.get("seed") is None else self._options["seed"]
             options = self._options | {"seed": derive_seed(base, "sampler", number, attempt)}
             with warnings.catch_warnings(action="ignore"):
+                if self._for_auto and self._kind is samplers.TPESampler:
+                    outlook = OutlookSampler(**options)
+                    outlook._hindsight = self._hindsight  # which remembers the earlier trials
+                    return outlook
                 sampler = self._kind(**options)
             if isinstance(sampler, samplers.QMCSampler):
                 optuna_private.pin_qmc(sampler, derive_seed(base, "qmc"), number)
         if type(sampler) is samplers.RandomSampler:
             return sampler  # it reads no trials
+        if isinstance(sampler, InformedSampler):
+            return sampler
         return InformedSampler(sampler, self._hindsight)

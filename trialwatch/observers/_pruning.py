@@ -9,6 +9,7 @@ from trialwatch._run.observer import BuiltIn
 from trialwatch._storage import keys, optuna_private
 from trialwatch._text import short
 from trialwatch.observers._best import Best
+from trialwatch.pruning import OutlookPruner
 
 if TYPE_CHECKING:
     import optuna
@@ -130,8 +131,8 @@ class Pruning(BuiltIn):
 def _ask_pruner(trial: optuna.Trial, values: list[float]) -> str | None:
     """Why the trial is pruned, if it is."""
     pruner = trial.study.pruner
-    if hasattr(pruner, "explain"):
-        return pruner.explain(trial.study, optuna_private.frozen(trial))  # type: ignore[no-any-return]
+    if isinstance(pruner, OutlookPruner):
+        return pruner.explain(trial.study, optuna_private.frozen(trial))
     if len(values) == 1 and trial.should_prune():
         return f"{type(pruner).__name__} judged {short(values[0])} not good enough"
     return None

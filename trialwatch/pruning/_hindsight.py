@@ -8,10 +8,13 @@ from typing import Any
 from optuna import Study
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, TPESampler
-from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from trialwatch._ranking import losses
 from trialwatch._storage import optuna_private
+from trialwatch.pruning._curve import Curve, maximized
+
+_CANNOT_COMPLETE = ("diverged", "timeout")
 
 
 class Hindsight:
@@ -19,19 +22,39 @@ class Hindsight:
 
     def __init__(self, pruned_by_best: bool) -> None:
         self._pruned_by_best = pruned_by_best
+        self._known: dict[int, FrozenTrial | None] = {}  # by number; None for a failure
+        self._same_scale = True  # whether trials return what they report
 
     def recast(
         self, study: Study, trials: list[FrozenTrial], ranks_pruned: bool
     ) -> list[FrozenTrial]:
-        failed = [i for i, t in enumerate(trials) if t.state == TrialState.FAIL and t.params]
-        worst = None if ranks_pruned or not failed else _worst(study, trials)
-        seen = list(trials)
-        for position in failed:
-            if ranks_pruned:  # TPE puts a pruned trial with no reports last of all
-                seen[position] = _as(trials[position], TrialState.PRUNED, None)
-            elif worst:
-                seen[position] = _as(trials[position], TrialState.COMPLETE, worst)
-        return seen
+        maximize, known = maximized(study), self._known
+        for trial in trials:
+            if trial.number not in known and trial.state.is_finished():
+                known[trial.number] = self._judged(trial, maximize)
+        seen = [known.get(trial.number, trial) for trial in trials]
+        if not self._same_scale:
+            seen = [new and old for new, old in zip(seen, trials, strict=True)]
+        # TPE puts a pruned trial with no reports last of all; other samplers need a value.
+        worst = None if ranks_pruned or all(seen) else _worst(seen, maximize)
+        bad = TrialState.COMPLETE if worst else TrialState.PRUNED
+        return [new or _as(old, bad, worst) for new, old in zip(seen, trials, strict=True)]
+
+    def _judged(self, trial: FrozenTrial, maximize: list[bool]) -> FrozenTrial | None:
+        if trial.state == TrialState.FAIL:
+            return None if trial.params else trial
+        if not self._pruned_by_best:
+            return trial
+        curve = Curve(trial, maximize)
+        if trial.state == TrialState.COMPLETE:
+            for loss, *reported in zip(losses(trial.values, maximize), *curve.values, strict=True):
+                slack = max(reported) - min(reported) if len(reported) > 1 else math.inf
+                if reported and not min(reported) - slack <= loss <= max(reported) + slack:
+                    self._same_scale = False
+            return trial
+        if not curve.steps or curve.diverged or trial.user_attrs.get("reason") in _CANNOT_COMPLETE:
+            return None if trial.params else trial
+        return _as(trial, TrialState.COMPLETE, list(losses(curve.point, maximize)))
 
 
 class InformedSampler(BaseSampler):
@@ -40,6 +63,9 @@ class InformedSampler(BaseSampler):
     def __init__(self, sampler: BaseSampler, hindsight: Hindsight) -> None:
         self._sampler, self._hindsight = sampler, hindsight
         self._view: tuple[int, Study] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_view": None}
 
     def _seen(self, study: Study, trial: FrozenTrial) -> Study:
         if (view := self._view) is None or view[0] != trial.number:
@@ -88,15 +114,14 @@ def _as(trial: FrozenTrial, state: TrialState, values: list[float] | None) -> Fr
     return twin
 
 
-def _worst(study: Study, trials: list[FrozenTrial]) -> list[float] | None:
+def _worst(trials: list[FrozenTrial | None], maximize: list[bool]) -> list[float] | None:
     """A little worse than any complete trial."""
-    rows = [t.values for t in trials if t.state == TrialState.COMPLETE]
+    rows = [t.values for t in trials if t and t.state == TrialState.COMPLETE]
     rows = [row for row in rows if all(map(math.isfinite, row))]
     if not rows:
         return None
     worst = []
-    for column, direction in zip(zip(*rows, strict=True), study.directions, strict=True):
+    for column, up in zip(zip(*rows, strict=True), maximize, strict=True):
         margin = 0.1 * (max(column) - min(column)) or 0.1 * abs(column[0]) or 1.0
-        up = direction == StudyDirection.MAXIMIZE
         worst.append(min(column) - margin if up else max(column) + margin)
     return worst

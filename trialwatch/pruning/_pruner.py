@@ -1,0 +1,93 @@
+"""`pruner: auto`: stop a trial when even a hopeful outlook would not beat the best so far."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from optuna import Study
+from optuna.pruners import BasePruner
+from optuna.trial import FrozenTrial
+
+from trialwatch._ranking import Losses, covers, losses
+from trialwatch._text import short
+from trialwatch.pruning._curve import Curve, maximized
+from trialwatch.pruning._rivals import Rivals
+
+EARLIEST = 0.03  # of a trial's steps, and two reports, before it is judged
+OF_ITS_SLOPE = 0.3
+OF_THE_LEADERS_GAIN = 1.05  # over 1, so that a flat start, as in a warm-up, decides nothing
+OF_ITS_JITTER = 0.5
+
+
+class OutlookPruner(BasePruner):
+    """Stops a trial whose outlook cannot beat the study's leader. It has no settings."""
+
+    def __init__(self) -> None:
+        self._rivals: WeakKeyDictionary[Study, Rivals] = WeakKeyDictionary()
+        self._lock = threading.Lock()  # for study.optimize(n_jobs=…)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def prune(self, study: Study, trial: FrozenTrial) -> bool:
+        return self.explain(study, trial) is not None
+
+    def explain(self, study: Study, trial: FrozenTrial) -> str | None:
+        """Why the trial should stop, in one line; `None` if it should go on."""
+        with self._lock:
+            if (rivals := self._rivals.get(study)) is None:
+                rivals = self._rivals[study] = Rivals(maximized(study))
+            curve = rivals.update(study.get_trials(deepcopy=False), trial)
+            return _verdict(curve, rivals)
+
+
+def _verdict(curve: Curve, rivals: Rivals) -> str | None:
+    def shown(point: Losses) -> str:
+        return ", ".join(map(short, losses(point, rivals.maximize)))
+
+    if curve.diverged:
+        return "its latest report is not finite"
+    if len(curve.steps) < 2:
+        return None
+    step = curve.steps[-1]
+    for rival, guide in _to_beat(curve, rivals):
+        end = max(curve.planned or rivals.longest, guide.end)
+        if step == end or step + 1 < EARLIEST * (end + 1):
+            continue
+        hope = _outlook(curve, guide, end if step < end else 2 * step)
+        if covers(rival.point, hope):
+            return (
+                f"its best is {shown(curve.bests[-1])} and its outlook {shown(hope)}, which does "
+                f"not beat trial {rival.number}'s {shown(rival.point)}"
+            )
+    return None
+
+
+def _to_beat(curve: Curve, rivals: Rivals) -> Iterator[tuple[Curve, Curve]]:
+    """Each rival, with the curve that shows how much may yet be gained."""
+    running = [other for other in rivals.running.values() if other.steps and not other.diverged]
+    if len(rivals.maximize) > 1:
+        yield from ((rival, rival) for rival in rivals.front)
+        return
+    leader = min(rivals.front + sorted(running, key=lambda c: c.number), key=lambda c: c.point)
+    if leader is curve:
+        return
+    if rivals.front:
+        yield leader, rivals.front[0]
+    elif leader.planned and leader.steps[-1] >= leader.planned / 3:  # else it shows too little
+        yield leader, leader
+
+
+def _outlook(curve: Curve, guide: Curve, end: int) -> Losses:
+    step = curve.steps[-1]
+    same_point = (step + 1) * min(1, (guide.end + 1) / (end + 1)) - 1  # in a shorter training
+    return tuple(
+        best
+        - max(
+            OF_ITS_SLOPE * curve.slope(objective) * (end - step),
+            OF_THE_LEADERS_GAIN * guide.gain_after(same_point, objective),
+        )
+        - OF_ITS_JITTER * curve.jitter(objective)
+        for objective, best in enumerate(curve.bests[-1])
+    )

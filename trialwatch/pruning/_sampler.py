@@ -1,0 +1,86 @@
+"""The sampler that goes with `OutlookPruner`: TPE, kept from closing in on one spot."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from optuna import Study
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.samplers import RandomSampler, TPESampler
+from optuna.trial import FrozenTrial
+
+from trialwatch.pruning._hindsight import Hindsight, InformedSampler
+
+NEAR = 0.7  # of the distance that a random point has from its nearest trial
+PROBES = 8
+PROPOSALS = 3
+LARGE_STUDY = 1000  # trials, from which one proposal costs more than a short trial
+REFINE_EVERY = 4  # these trials are plain TPE, so that the best spot is still refined
+
+Space = dict[str, BaseDistribution]
+
+
+class OutlookSampler(InformedSampler):
+    """TPE that sees pruned trials by their best value, and avoids the spots already tried.
+
+    `options` are those of `optuna.samplers.TPESampler`.
+    """
+
+    def __init__(self, *, seed: int | None = None, **options: Any) -> None:
+        super().__init__(TPESampler(seed=seed, **options), Hindsight(pruned_by_best=True))
+        self._random = RandomSampler(None if seed is None else (seed + 1) % 2**32)
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: Space
+    ) -> dict[str, Any]:
+        proposal = super().sample_relative(study, trial, search_space)
+        if not proposal or trial.number % REFINE_EVERY == 0:
+            return proposal
+        space = {name: search_space[name] for name in proposal}
+        tried = [
+            other.params
+            for other in self._seen(study, trial).get_trials(deepcopy=False)
+            if all(other.distributions.get(name) == kind for name, kind in space.items())
+        ]
+        if not tried:
+            return proposal
+        probes = [
+            {n: self._random.sample_independent(study, trial, n, kind) for n, kind in space.items()}
+            for _ in range(PROBES)
+        ]
+        places = _Places(tried, space)
+        near = NEAR * np.mean([places.distance(probe) for probe in probes])
+        for _ in range(PROPOSALS - 1 if len(tried) < LARGE_STUDY else 0):
+            if places.distance(proposal) >= near:
+                break
+            proposal = super().sample_relative(study, trial, search_space)
+        return proposal if places.distance(proposal) >= near else probes[0]
+
+    def reseed_rng(self) -> None:
+        super().reseed_rng()
+        self._random.reseed_rng()
+
+
+class _Places:
+    """Parameter sets as points of the unit cube. Two choices are 0 or 1 apart."""
+
+    def __init__(self, tried: Sequence[Mapping[str, Any]], space: Space) -> None:
+        self._space = space
+        self._is_choice = [isinstance(kind, CategoricalDistribution) for kind in space.values()]
+        self._points = self._in_cube(tried)
+
+    def distance(self, params: Mapping[str, Any]) -> float:
+        """To the nearest point."""
+        gaps = self._points - self._in_cube([params])
+        return float(np.sqrt(np.where(self._is_choice, gaps != 0, gaps**2).sum(axis=1).min()))
+
+    def _in_cube(self, sets: Sequence[Mapping[str, Any]]) -> np.ndarray:
+        return np.column_stack([_scaled([s[n] for s in sets], k) for n, k in self._space.items()])
+
+
+def _scaled(values: list[Any], kind: Any) -> np.ndarray:
+    if isinstance(kind, CategoricalDistribution):
+        return np.array([kind.to_internal_repr(value) for value in values], dtype=float)
+    column = np.array([kind.low, kind.high, *values], dtype=float)
+    column = np.log(column) if kind.log else column
+    return np.asarray((column[2:] - column[0]) / (column[1] - column[0]))
