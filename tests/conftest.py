@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.postgres import Postgres
-from tests.support import Project, needed
+from tests.support import NASTY, Project, needed
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -56,3 +56,25 @@ def browser():
     quiet += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=quiet)
+
+
+AWKWARD = f"""
+def train(run, lr, kind):
+    if run.trial.number == 1:
+        raise ValueError({NASTY!r})
+    for epoch in run.epochs(8):
+        run.batch("train", 4, loss=0.5 / (epoch + 1))
+        run.log("val", loss=1 / (epoch + 1) + 1 / lr + run.seed % 10 / 1000)
+        run.log(**{{{NASTY!r}: epoch}})
+"""
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """A study with a winner at an edge, pruned trials, a failure, and awkward texts."""
+    project = Project(tmp_path_factory.mktemp("finished"))
+    space = {"lr": {"low": 0.1, "high": 10.0, "log": True}, "kind": [NASTY, [1, 2]]}
+    first = [{"lr": lr, "kind": NASTY} for lr in (1.0, 2.0, 10.0)]
+    project.write(AWKWARD, space=space, enqueue=first, pruner="auto", trials=12).run()
+    (project.folder / "train.py").write_text("raise SystemExit('a reader imported the objective')")
+    return project

@@ -16,6 +16,7 @@ import trialwatch
 from trialwatch._storage.database import sqlalchemy_url
 
 ROOT = Path(__file__).parent.parent
+NASTY = '=1+1,"[bold]\x1b[2J<img src=x onerror=window.hacked=1></script>'
 SIMPLE = """
 def train(run, x):
     for epoch in run.epochs(3):

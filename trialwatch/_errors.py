@@ -1,6 +1,8 @@
 """The errors that cross layers, and how an error is put into words."""
 
 import errno
+import os
+import traceback
 from collections.abc import Iterator
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -51,6 +53,14 @@ def describe(error: BaseException) -> str:
     line = f"{type(error).__name__}: {message}" if message else type(error).__name__
     places = [note for note in getattr(error, "__notes__", ()) if note.startswith(OBSERVER_NOTE)]
     return f"{line} ({places[0]})" if places else line
+
+
+def their_traceback(error: BaseException) -> str:
+    """From the user's function on: the frames of ours that led to it explain nothing."""
+    ours, frames = os.path.dirname(__file__) + os.sep, error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
 
 
 def outage(error: BaseException) -> str | None:

@@ -12,7 +12,7 @@ from trialwatch._storage.database import Database
 from trialwatch._storage.storage import Storage
 from trialwatch._tuning import imports, study_file
 from trialwatch._tuning.launch import launch
-from trialwatch._views.lines import Lines
+from trialwatch._views.progress import progress_view
 
 
 def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) -> optuna.Study:
@@ -22,7 +22,7 @@ def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) 
     """
     imports.stop_if_importing()
     loaded = study_file.load(study, overrides)
-    outcome = launch(loaded, Lines(loaded))
+    outcome = launch(loaded, progress_view(loaded))
     if outcome.signal == signal.SIGINT:
         raise KeyboardInterrupt
     if outcome.signal is not None:

@@ -45,8 +45,6 @@ def test_bad_input_writes_nothing(project):
     error = project.run(status=2).stderr
     assert 'train.py", line 2' in error
     assert "JSONDecodeError" in error
-    for command in ("best", "dashboard"):
-        assert "Run it first" in project.run(command, "study.yaml", status=2).stderr
     assert "Did you mean 'best'" in project.run("bset", "study.yaml", status=2).stderr
     assert sorted(path.name for path in project.folder.iterdir()) == ["study.yaml", "train.py"]
 

@@ -3,10 +3,11 @@ import math
 import numpy as np
 import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.samplers import TPESampler
 from optuna.trial import TrialState
 
 from trialwatch.pruning import OutlookSampler
-from trialwatch.pruning._hindsight import Hindsight
+from trialwatch.pruning._hindsight import Hindsight, InformedSampler
 
 
 def trial(state, curve, value=None):
@@ -42,15 +43,50 @@ def test_reports_are_not_mixed_with_values_of_another_scale():
     assert seen([trial("COMPLETE", [2, 1], 100), trial("PRUNED", [4, 3], 3)])[1] == ("PRUNED", 3)
 
 
-def test_it_explores_more_than_tpe_and_still_finds_the_optimum():
-    def spread_and_best(sampler):
-        study = optuna.create_study(sampler=sampler)
-        study.optimize(lambda t: sum((t.suggest_float(n, 0, 1) - 0.3) ** 2 for n in "xy"), 80)
-        return np.median([t.value for t in study.trials[40:]]), study.best_value
+def bowl(trial, names="xy"):
+    """Pruned wherever it is no new best."""
+    loss = sum((trial.suggest_float(name, 0, 1) - 0.3) ** 2 for name in names)
+    trial.report(loss, 0)
+    if trial.number and loss > trial.study.best_value:
+        raise optuna.TrialPruned
+    return loss
 
-    ours = spread_and_best(OutlookSampler(seed=0))
-    assert ours[0] > 2 * spread_and_best(optuna.samplers.TPESampler(seed=0))[0]
-    assert ours[1] < 0.005
+
+def searched(sampler, objective=bowl):
+    study = optuna.create_study(sampler=sampler)
+    study.enqueue_trial({"x": 0.0, "y": 0.0})
+    study.optimize(objective, 80, catch=MemoryError)
+    return study
+
+
+def distance_from_earlier_trials(study):
+    points = np.array([list(trial.params.values()) for trial in study.trials])
+    return np.mean([np.linalg.norm(points[:i] - points[i], axis=1).min() for i in range(40, 80)])
+
+
+def test_it_explores_more_than_tpe_and_still_finds_the_optimum():
+    samplers = OutlookSampler(seed=0), InformedSampler(TPESampler(seed=0), Hindsight(True))
+    ours, tpe = (searched(sampler, lambda trial: bowl(trial, "uvwxyz")) for sampler in samplers)
+    assert distance_from_earlier_trials(ours) > 1.3 * distance_from_earlier_trials(tpe)
+    assert ours.best_value < 0.05
+
+
+def test_it_does_not_explore_where_trials_fail():
+    def objective(trial):
+        if trial.suggest_float("x", 0, 1) + 0 * trial.suggest_float("y", 0, 1) > 0.5:
+            raise MemoryError
+        return bowl(trial)
+
+    late = searched(OutlookSampler(seed=0), objective).trials[30:]
+    assert sum(trial.state == TrialState.FAIL for trial in late) < len(late) / 5
+
+
+def test_it_is_plain_tpe_while_nothing_is_pruned():
+    def values(sampler):
+        study = searched(sampler, lambda t: t.suggest_float("x", 0, 1) + t.suggest_float("y", 0, 1))
+        return [trial.value for trial in study.trials]
+
+    assert values(OutlookSampler(seed=0)) == values(TPESampler(seed=0))
 
 
 def test_it_takes_every_kind_of_parameter_and_repeats_under_a_seed():
@@ -65,7 +101,8 @@ def test_it_takes_every_kind_of_parameter_and_repeats_under_a_seed():
         study = optuna.create_study(sampler=OutlookSampler(seed=1))
         for _ in range(25):
             asked = study.ask(kinds)
-            study.tell(asked, asked.params["rate"])
+            asked.report(asked.params["rate"], 0)
+            study.tell(asked, state=TrialState.PRUNED)
         return [t.params for t in study.trials]
 
     assert draws() == draws()

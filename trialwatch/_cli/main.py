@@ -1,9 +1,11 @@
 """Reads the arguments and turns errors into exit statuses. It imports little, for `--help`."""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from trialwatch import __version__
 from trialwatch._errors import InputError, SearchError
@@ -12,8 +14,13 @@ from trialwatch._text import did_you_mean, printable_lines, without_passwords
 COMMANDS = {
     "run": "run the study, or go on with it (the default)",
     "check": "check the file and the function, and print the settings as understood",
+    "status": "count the trials, and list those that are running or failed",
     "best": "print the best trials",
+    "export": "print CSV: a row a trial, or a row an epoch",
     "dashboard": "open the study in optuna-dashboard",
+    "report": "write one self-contained HTML page",
+    "rerun": "train the best trials again under new seeds",
+    "replay": "show what other pruners would have saved and lost",
 }
 _EPILOG = """\
 `trialwatch study.yaml` is `trialwatch run study.yaml`. Every command takes key=value
@@ -26,13 +33,14 @@ nothing written; 130 and 143 after SIGINT and SIGTERM."""
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-        from trialwatch._cli import commands
         from trialwatch._tuning import study_file
 
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")
         study = study_file.load(arguments.study, arguments.overrides)
+        home = "running" if arguments.command in ("run", "check", "rerun") else "reading"
+        commands = importlib.import_module(f"trialwatch._cli.{home}")
         status: int = getattr(commands, arguments.command)(study, arguments)
         sys.stdout.flush()
         return status
@@ -72,14 +80,20 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def _add_options(parsers: dict[str, argparse.ArgumentParser]) -> None:
-    parsers["run"].add_argument(
-        "-v", "--verbose", action="store_true", help="show what trials print"
+    add = {name: parser.add_argument for name, parser in parsers.items()}
+    for name in ("run", "rerun"):
+        add[name]("-v", "--verbose", action="store_true", help="show what trials print")
+    for name in ("status", "best", "rerun", "replay"):
+        add[name]("--json", action="store_true", help="print JSON")
+    add["best"]("-n", type=_between(1), help="how many (default: 5, or the front)")
+    add["export"]("--epochs", action="store_true", help="a row an epoch")
+    add["dashboard"]("--port", type=_between(0, 65535), default=8080, help="(default: 8080)")
+    add["report"](
+        "-o", "--output", type=Path, metavar="FILE", help="(default: <output>/report.html)"
     )
-    parsers["best"].add_argument("-n", type=_between(1), help="how many (default: 5, or the front)")
-    parsers["best"].add_argument("--json", action="store_true", help="print JSON")
-    parsers["dashboard"].add_argument(
-        "--port", type=_between(0, 65535), default=8080, help="on 127.0.0.1 (default: 8080)"
-    )
+    add["rerun"]("-n", type=_between(1), default=3, help="how many trials (default: 3)")
+    add["rerun"]("--seeds", type=_between(1, 1000), default=5, help="for each (default: 5)")
+    add["replay"]("-n", type=_between(1), default=100, help="the first N trials (default: 100)")
 
 
 def _between(least: int, most: int = 10**9) -> Callable[[str], int]:

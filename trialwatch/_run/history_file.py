@@ -26,6 +26,18 @@ def read_history(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     ]
 
 
+def raw_cells(file: Path) -> tuple[list[str], list[list[str]]]:
+    """A history's column names, and each row's cells as they are written."""
+    with open(file, encoding="utf-8-sig", errors="replace", newline="") as opened:
+        text = opened.read()
+    if '"' in text or "\r" in text:
+        rows = read_history(file)
+        names = list(_columns(rows))
+        return names, [[csv_line([row.get(name)])[:-1] for name in names] for row in rows]
+    header, *lines = [line.split(",") for line in text.split("\n")[:-1]] or [[]]
+    return [name.removeprefix("'") for name in header], lines
+
+
 class HistoryFile:
     """Appends a row in one write. A row with a new column rewrites the file, atomically."""
 
@@ -41,7 +53,7 @@ class HistoryFile:
         if not row.keys() <= self._columns.keys():
             self._rewrite([*(read_history(self._path) if self._columns else []), row])
             return
-        line = _line(dict.get(row, name) for name in self._columns).encode(errors="replace")
+        line = csv_line(dict.get(row, name) for name in self._columns).encode(errors="replace")
         descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
         try:
             while line:
@@ -58,15 +70,15 @@ class HistoryFile:
 def as_csv(rows: list[dict[str, Any]], first: Iterable[str] = ()) -> str:
     """A header with every key, then the rows."""
     columns = dict.fromkeys(first) | _columns(rows)
-    lines = [_line(dict.get(row, name) for name in columns) for row in rows]
-    return _line(columns) + "".join(lines)
+    lines = [csv_line(dict.get(row, name) for name in columns) for row in rows]
+    return csv_line(columns) + "".join(lines)
 
 
 def _columns(rows: Iterable[Mapping[str, Any]]) -> dict[str, None]:
     return {name: None for row in rows for name in row}
 
 
-def _line(cells: Iterable[Any]) -> str:
+def csv_line(cells: Iterable[Any]) -> str:
     return ",".join([repr(cell) if type(cell) is float else _cell(cell) for cell in cells]) + "\n"
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import optuna
 from optuna.trial import TrialState
 
-from trialwatch._errors import Abort, TrialTimeout, describe, outage
+from trialwatch._errors import Abort, TrialTimeout, describe, outage, their_traceback
 from trialwatch._files import LOG
 from trialwatch._run import epoch, score
 from trialwatch._run.checkpoint import save_best
@@ -110,7 +109,7 @@ def _record_cause(run: Run, error: BaseException) -> None:
         text = f"{reason}: {error}\n" if str(error) else f"{reason}\n"
     else:
         reason = "timeout" if isinstance(error, TrialTimeout) else describe(error)
-        text = "".join(traceback.format_exception(error))
+        text = their_traceback(error)
     run._record.set("reason", reason)
     if run.directory is not None and not (run.rank and isinstance(error, optuna.TrialPruned)):
         with suppress(OSError), (run.directory / LOG).open("ab") as log:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Mapping
+from typing import Any
 
 FORMAT_VERSION = 1
 
@@ -24,6 +26,12 @@ FIXED_PARAMS = "fixed_params"
 METRIC_NAMES = "study:metric_names"
 RUNG = "completed_rung_"
 ARTIFACT = "artifacts:"
+NOTE = ("dashboard:{}:note_ver", "dashboard:{}:note_str:0")  # of a study; {} is a trial's id
+
+
+def curve_in(system_attrs: Mapping[str, Any]) -> dict[int, list[float]]:
+    found = [(key, value) for key, value in system_attrs.items() if key.startswith(CURVE)]
+    return dict(sorted((int(key.removeprefix(CURVE)), value) for key, value in found))
 
 
 def new_uid(number: int) -> str:

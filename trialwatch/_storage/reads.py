@@ -14,6 +14,7 @@ from trialwatch._storage import keys
 from trialwatch._storage.database import Sql
 
 UNFINISHED = ("RUNNING", "WAITING")
+STATES = (*UNFINISHED, "COMPLETE", "PRUNED", "FAIL")
 NON_FINITE = {"INF_POS": math.inf, "INF_NEG": -math.inf, "NAN": math.nan}
 _TRIALS = "SELECT trial_id, number, state, datetime_start, datetime_complete FROM trials"
 
@@ -70,6 +71,18 @@ class StoredTrial:
         return written
 
     @property
+    def curve(self) -> dict[int, list[float]]:
+        """Its reports by step, for one objective or several."""
+        if self.reports:
+            return {step: [value] for step, value in self.reports.items()}
+        return keys.curve_in(self.hidden)
+
+    @property
+    def epochs(self) -> int:
+        closed = self.attrs.get("epochs")  # plain Optuna's trials have none, or their own
+        return closed if type(closed) is int else len(self.reports)
+
+    @property
     def uid(self) -> str:
         return str(self.attrs.get("uid", f"{self.number:04d}"))  # plain Optuna's trials have none
 
@@ -118,7 +131,8 @@ def running_trials(sql: Sql, study_id: int) -> list[StoredTrial]:
 class TrialFeed:
     """Gives a study's trials as they change. A finished trial is read once."""
 
-    def __init__(self, study_id: int, *, reports: bool = True) -> None:
+    def __init__(self, study_id: int, *, reports: Collection[str] = STATES) -> None:
+        """`reports` names the states in which a trial's reports are read too."""
         self.study_id = study_id
         self._reports = reports
         self._newest = -1  # trials are created under the study's lock, so ids arrive in order
@@ -150,7 +164,7 @@ def id_list(ids: Iterable[int]) -> str:
     return ",".join(map(str, ids))
 
 
-def _filled(sql: Sql, rows: Iterable[Any], reports: bool = True) -> list[StoredTrial]:
+def _filled(sql: Sql, rows: Iterable[Any], reports: Collection[str] = STATES) -> list[StoredTrial]:
     """The states are read before the rest, so a trial that is seen as finished is whole."""
     trials = [
         StoredTrial(trial_id, number, intern(state), _time(started), _time(ended))
@@ -171,12 +185,7 @@ def _filled(sql: Sql, rows: Iterable[Any], reports: bool = True) -> list[StoredT
             by_id[trial_id].values.append(
                 NON_FINITE.get(kind, math.nan) if value is None else value
             )
-        if reports:
-            for trial_id, step, value, kind in sql.rows(
-                "SELECT trial_id, step, intermediate_value, intermediate_value_type "
-                f"FROM trial_intermediate_values {among} ORDER BY trial_id, step"
-            ):
-                by_id[trial_id].reports[step] = NON_FINITE[kind] if value is None else value
+        read_reports(sql, [trial for trial in by_id.values() if trial.state in reports])
         for table, target in (("user", "attrs"), ("system", "hidden")):
             found = sql.rows(
                 f"SELECT trial_id, key, value_json FROM trial_{table}_attributes {among}"
@@ -185,6 +194,15 @@ def _filled(sql: Sql, rows: Iterable[Any], reports: bool = True) -> list[StoredT
             for (trial_id, key, _), value in zip(found, values, strict=True):
                 getattr(by_id[trial_id], target)[intern(key)] = value
     return trials
+
+
+def read_reports(sql: Sql, trials: Iterable[StoredTrial]) -> None:
+    if by_id := {trial.id: trial for trial in trials}:
+        for trial_id, step, value, kind in sql.rows(
+            "SELECT trial_id, step, intermediate_value, intermediate_value_type "
+            f"FROM trial_intermediate_values WHERE trial_id IN ({id_list(by_id)}) ORDER BY 1, 2"
+        ):
+            by_id[trial_id].reports[step] = NON_FINITE[kind] if value is None else value
 
 
 def _time(stored: datetime | str | None) -> datetime | None:

@@ -6,9 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from trialwatch._files import HISTORY, LOG
+from trialwatch._run.history_file import read_history
 from trialwatch._storage import keys, leases, reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.writes import Changes, to_json
+from trialwatch._tuning import artifacts
 from trialwatch._tuning.messages import Broke, Plan
 
 MOST_DEATHS = 3
@@ -36,16 +38,29 @@ def settle(database: Database, plan: Plan, worker: str, cause: Broke) -> tuple[s
                 continue
             fate, changes = _fate(trial, cause, plan.folder / trial.uid)
             if leases.move_if_held(sql, trial.id, lease, fate.state):
+                if cause.state != "WAITING":
+                    _log(plan.folder / trial.uid / LOG, fate.reason)
+                if fate.state != "WAITING":
+                    changes.hidden |= _published(plan, trial.uid, fate.state == "FAIL")
+                if fate.state == "FAIL":
+                    artifacts.note_failure(sql, plan, trial.id, trial.uid)
                 writes.apply(sql, trial.id, changes)
                 return trial.uid, fate
         return None
 
-    settled = database.write(transaction)
-    if settled and cause.state != "WAITING":
-        uid, fate = settled
-        with suppress(OSError), (plan.folder / uid / LOG).open("a", errors="replace") as log:
-            log.write(f"{fate.reason}\n")
-    return settled
+    return database.write(transaction)
+
+
+def _log(file: Path, line: str) -> None:
+    with suppress(OSError), file.open("a", errors="replace") as log:
+        log.write(f"{line}\n")
+
+
+def _published(plan: Plan, uid: str, failed: bool) -> dict[str, str]:
+    rows = []
+    with suppress(OSError, ValueError):
+        rows = read_history(plan.folder / uid)
+    return {key: to_json(meta) for key, meta in artifacts.publish(plan, uid, rows, failed).items()}
 
 
 def _fate(trial: reads.StoredTrial, cause: Broke, directory: Path) -> tuple[Broke, Changes]:

@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._run.randomness import derive_seed
 from trialwatch._storage import keys, optuna_private
 from trialwatch._storage.worker_storage import WorkerStorage
-from trialwatch._tuning.parameters import Constant
+from trialwatch._tuning.parameters import Constant, own_copy
 from trialwatch._tuning.samplers import Samplers
 from trialwatch._tuning.space import Point, Space
 
@@ -57,7 +57,7 @@ class Drawing:
         free = not claimed.params and not (fixed and self._point(claimed) is not None)
         trial = self._open(claimed, 0)
         if keys.RERUN in hidden:
-            return trial, hidden[keys.RERUN]["params"]
+            return trial, self._again(claimed, hidden[keys.RERUN]["params"])
         if free and self._can_repeat:
             for attempt in range(1, 0 if self._is_grid else SAMPLER_TRIES + 1):
                 if not self._is_repeat(self._space.draw(trial), claimed):
@@ -65,13 +65,27 @@ class Drawing:
                 self._storage.set_drawn({}, {})
                 trial = self._open(claimed, attempt)
             self._storage.settle(lambda: self._replace_repeat(claimed))
-        params = self._space.draw(trial)
-        # A resumed trial keeps the constants that it began with.
-        for name, value in hidden.get(keys.PARAMS, {}).items():
+        return trial, self._with_constants_of(hidden.get(keys.PARAMS, {}), self._space.draw(trial))
+
+    def _again(self, claimed: FrozenTrial, earlier: dict[str, Any]) -> dict[str, Any]:
+        """A rerun's parameters. Nothing is drawn, even if the space has changed."""
+        drawn, params = self._space.as_written(claimed.params), dict[str, Any]()
+        for name, kind in self._space.parameters.items():
+            if name in drawn:
+                params[name] = own_copy(drawn[name])
+            elif isinstance(kind, Constant) and self._space.is_active(name, params):
+                params[name] = own_copy(kind.value)
+            elif name in earlier:  # it was a constant then
+                params[name] = earlier[name]
+        return self._with_constants_of(earlier, params)
+
+    def _with_constants_of(self, earlier: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
+        """A trial keeps the constants that it began with."""
+        for name, value in earlier.items():
             kept = isinstance(self._space.parameters.get(name), Constant)
             if kept and name in params and _is_plain(params[name]):
                 params[name] = value
-        return trial, params
+        return params
 
     def _grid_points(self) -> Iterator[Point]:
         """Those that failed before come last, or a run of them would stop every launch."""

@@ -31,7 +31,7 @@ def sweep(
                 left[uid] = names
     if not left:
         return
-    trials = database.read(TrialFeed(study_id, reports=False).read)
+    trials = database.read(TrialFeed(study_id, reports=()).read)
     kept = keepers([(t.uid, t.values) for t in trials if t.state == "COMPLETE"], maximize, most)
     for trial in trials:
         if trial.state not in UNFINISHED and keys.is_uid(trial.uid, trial.number):

@@ -14,8 +14,13 @@ class Plan:
     seed: int
     total: int | None
     folder: Path
+    metrics: tuple[str, ...]
     failed_before: frozenset[int] = frozenset()
     is_rerun: bool = False  # only what is queued, with no pruning
+
+    @property
+    def artifacts(self) -> Path:
+        return self.folder.with_name("artifacts")
 
 
 # To a worker that is at work.

@@ -40,7 +40,6 @@ def open_study(
     study: StudyFile, findings: dict[str, Any], database: Database
 ) -> tuple[Plan, list[str]]:
     warnings = check_stored(study, findings, database)
-    study.trials_folder.mkdir(parents=True, exist_ok=True)
     if warning := schema.ensure(database):
         warnings.append(warning)
     record, drawn_seed = _launch_record(study, findings), secrets.randbits(31)
@@ -66,9 +65,16 @@ def open_study(
             "SELECT number FROM trials WHERE study_id = ? AND state = 'FAIL'", study_id
         )
         numbers = frozenset(row[0] for row in failed)
-        return Plan(study_id, study.name, seed, study.settings.trials, study.trials_folder, numbers)
+        total, metrics = study.settings.trials, tuple(findings["metrics"] or ["value"])
+        return Plan(study_id, study.name, seed, total, study.trials_folder, metrics, numbers)
 
-    return database.write(transaction), warnings
+    return make_folders(database.write(transaction)), warnings
+
+
+def make_folders(plan: Plan) -> Plan:
+    for folder in (plan.folder, plan.artifacts):
+        folder.mkdir(parents=True, exist_ok=True)
+    return plan
 
 
 def _enqueue(sql: Sql, study_id: int, queue: list[dict[str, Any]]) -> None:

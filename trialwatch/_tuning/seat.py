@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -52,6 +53,7 @@ class Seat:
         self.ranks = Ranks()
         self.halt: SearchError | None = None  # why no further trial should run
         self.winding_down = False
+        self.history: Sequence[dict[str, Any]] = ()  # of the latest trial
         self._run: Run | None = None
 
     def follow(self) -> None:
@@ -80,7 +82,7 @@ class Seat:
         except BaseException as error:
             return self._judge(error, record), None
         finally:
-            self._run = None
+            self.history, self._run = self._run._history if self._run else (), None
         return TrialState.COMPLETE, value if isinstance(value, list) else [value]
 
     def break_ranks(self, state: str, reason: str) -> None:

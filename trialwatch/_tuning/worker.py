@@ -14,7 +14,7 @@ from trialwatch._storage.claims import Idle
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import Owner
 from trialwatch._storage.worker_storage import WorkerStorage
-from trialwatch._tuning import folders
+from trialwatch._tuning import artifacts, folders
 from trialwatch._tuning.drawing import Drawing
 from trialwatch._tuning.leased_record import LeasedRecord
 from trialwatch._tuning.messages import Began, Ended, Note
@@ -72,6 +72,11 @@ class Worker:
             channel.send(Ended("LOST"))
             return
         self._clear_folders(uid)
+        if state == TrialState.FAIL:
+            trial_id = optuna_private.trial_id(claimed)
+            self.storage.database.write(
+                lambda sql: artifacts.note_failure(sql, self._plan, trial_id, uid)
+            )
         usable = free_memory(after_failure=state == TrialState.FAIL)
         channel.send(Ended(state.name, claimed.user_attrs.get("reason")))
         if state == TrialState.FAIL:
@@ -95,6 +100,9 @@ class Worker:
                 return self._fail_undrawn(claimed, error)
             record = LeasedRecord(trial, claimed, self.storage)
             state, values = self._seat.train(record, uid, self._seed(claimed, record), params)
+            failed = state == TrialState.FAIL
+            for key, meta in artifacts.publish(self._plan, uid, self._seat.history, failed).items():
+                record.set_hidden(key, meta)
             optuna_private.tell(trial, state, values)
         return state
 

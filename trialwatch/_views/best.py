@@ -3,12 +3,17 @@
 from trialwatch._storage.reads import StoredTrial
 from trialwatch._text import printable, short
 from trialwatch._views import words
+from trialwatch._views.edges import edge_hints
 from trialwatch._views.results import Results, with_prefix
 
-MOST_BEST_COLUMNS = 3
+SHOWN, MOST_BEST_COLUMNS = 5, 3
 
 
-def best_table(results: Results, trials: list[StoredTrial]) -> str:
+def best_trials(results: Results, most: int | None = None) -> list[StoredTrial]:
+    return results.ranked()[: most or (SHOWN if len(results.metrics) == 1 else None)]
+
+
+def best_text(results: Results, trials: list[StoredTrial]) -> str:
     if not trials:
         return "No trial is complete."
     others = [key for key in with_prefix(trials[0], "best/") if key not in results.metrics]
@@ -20,5 +25,7 @@ def best_table(results: Results, trials: list[StoredTrial]) -> str:
             [trial.uid, *map(short, trial.values), *bests, words.params_text(results, trial)]
         )
     title = "Best trials" if len(results.metrics) == 1 else "The Pareto front"
-    lines = words.table([[printable(cell) for cell in row] for row in rows])
+    lines = words.table(rows)
+    if len(results.metrics) == 1 and (hints := edge_hints(results.study.space, trials[0])):
+        lines += "\n\n" + "\n".join(hints)
     return f"{title} of {printable(results.stored.name)} ({words.counts_text(results)}):\n{lines}"

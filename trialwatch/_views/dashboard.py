@@ -28,6 +28,7 @@ class _QuietHandler(WSGIRequestHandler):
 
 def serve(results: Results, port: int) -> None:
     warnings.simplefilter("ignore")
+    (results.study.output / "artifacts").mkdir(parents=True, exist_ok=True)
     store = FileSystemArtifactStore(results.study.output / "artifacts")
     app = optuna_dashboard.wsgi(Storage(Database(results.study.location)), artifact_store=store)
     try:

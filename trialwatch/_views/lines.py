@@ -19,7 +19,7 @@ REFRESH = 0.25
 class Lines:
     """One line for each finished trial. With `verbose`, also what the trials print."""
 
-    needs_reports = False
+    with_reports: tuple[str, ...] = ()  # the states of the trials whose curves it shows
 
     def __init__(self, study: StudyFile, verbose: bool = False) -> None:
         self.study, self.verbose = study, verbose
@@ -39,17 +39,23 @@ class Lines:
     def printed(self, text: str) -> None:
         self.note(text.removesuffix("\n"))
 
+    def starting(self) -> None:
+        """The workers are about to import the objective."""
+
     def begin(self, plan: Plan) -> None:
+        results, workers = self.open(plan), count(self.study.settings.workers, "worker")
+        self.note(f"{plan.study_name}: {words.counts_text(results)} so far; {workers}")
+
+    def open(self, plan: Plan) -> Results:
         self.total = plan.total
         results = self.results = Results(
-            self.study, name=plan.study_name, folder=plan.folder, reports=self.needs_reports
+            self.study, name=plan.study_name, folder=plan.folder, reports=self.with_reports
         )
-        self._done = results.counts["COMPLETE"] + results.counts["PRUNED"]
+        self._done = results.done
         for trial in results.trials if self.verbose else ():
             if trial.state in UNFINISHED:
                 self._new_output(results, trial)  # an earlier launch's
-        workers = count(self.study.settings.workers, "worker")
-        self.note(f"{plan.study_name}: {words.counts_text(results)} so far; {workers}")
+        return results
 
     def tick(self) -> None:
         if time.monotonic() - self._refreshed >= REFRESH:
@@ -60,9 +66,10 @@ class Lines:
         if self.results is not None:
             self.results.database.close()
 
-    def show(self, results: Results, finished: list[StoredTrial]) -> None:
+    def show(self, results: Results, changed: list[StoredTrial]) -> None:
         lines = []
-        for trial in finished:
+        finished = [trial for trial in changed if trial.state not in UNFINISHED]
+        for trial in sorted(finished, key=lambda trial: str(trial.ended)):
             self._done += trial.state != "FAIL"
             place = f"{self._done}/{self.total}" if self.total else self._done
             lines.append(f"[{place}] {words.finished_line(results, trial)}")
@@ -78,8 +85,7 @@ class Lines:
             for trial in changed if self.verbose else ():
                 for line in self._new_output(results, trial):
                     self.write(f"{trial.number} | {printable(line)}")
-            finished = [trial for trial in changed if trial.state not in UNFINISHED]
-            self.show(results, sorted(finished, key=lambda trial: str(trial.ended)))
+            self.show(results, changed)
 
     def _new_output(self, results: Results, trial: StoredTrial) -> list[str]:
         text = b""

@@ -1,8 +1,10 @@
 """A study as the database has it, for people to read. Reading creates nothing."""
 
 from collections import Counter
+from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trialwatch._errors import InputError
 from trialwatch._ranking import Losses, front, losses
@@ -23,7 +25,7 @@ class Results:
         *,
         name: str | None = None,
         folder: Path | None = None,
-        reports: bool = False,
+        reports: Collection[str] = (),
     ) -> None:
         self.study, self.folder = study, folder or study.trials_folder
         self.database = Database(study.location)
@@ -60,6 +62,57 @@ class Results:
     def trials(self) -> list[StoredTrial]:
         return list(self.by_number.values())
 
+    @property
+    def done(self) -> int:
+        return self.counts["COMPLETE"] + self.counts["PRUNED"]
+
+    @property
+    def total(self) -> int | None:
+        """As at the latest launch, which may have overridden the file's."""
+        launches = self.stored.launches
+        return launches[-1]["settings"].get("trials") if launches else self.study.settings.trials
+
+    def read_reports(self, trials: list[StoredTrial]) -> None:
+        self.database.read(lambda sql: reads.read_reports(sql, trials))
+
+    def reported_rows(self, trial: StoredTrial) -> list[dict[str, Any]]:
+        """What the database has of a history, for a trial whose folder is not here."""
+        self.read_reports([trial])
+        place = "step" if self.study.settings.report_every else "epoch"
+        curve = trial.curve.items()
+        return [{place: at, **dict(zip(self.metrics, v, strict=False))} for at, v in curve]
+
+    def reached(self, trial: StoredTrial) -> list[float]:
+        """A complete trial's values; a pruned one's at its best epoch, where that is known."""
+        first, *others = [metric.removesuffix("/mean") for metric in self.metrics]
+        found = [
+            trial.attrs.get(key) for key in (f"best/{first}", *(f"at_best/{m}" for m in others))
+        ]
+        known = trial.state != "COMPLETE" and all(isinstance(v, (int, float)) for v in found)
+        return cast(list[float], found) if known else trial.values
+
+    def full_length(self, trial: StoredTrial) -> int:
+        """The epochs that the trial would have run with no pruner."""
+        if trial.state != "PRUNED" or trial.attrs.get("reason", "pruned") != "pruned":
+            return trial.epochs
+        return max(trial.epochs, planned_epochs(trial) or self._longest)
+
+    @cached_property
+    def _longest(self) -> int:
+        return max((trial.epochs for trial in self.in_state("COMPLETE")), default=0)
+
+    def epochs_spent_and_saved(self) -> tuple[int, int]:
+        self.read_reports([trial for trial in self.trials if "epochs" not in trial.attrs])
+        spent = sum(trial.epochs for trial in self.trials)
+        return spent, sum(map(self.full_length, self.trials)) - spent
+
+    def failures_by_cause(self) -> dict[str, list[StoredTrial]]:
+        """The commonest cause first."""
+        causes: dict[str, list[StoredTrial]] = {}
+        for trial in self.in_state("FAIL"):
+            causes.setdefault(str(trial.attrs.get("reason", "not recorded")), []).append(trial)
+        return dict(sorted(causes.items(), key=lambda pair: -len(pair[1])))
+
     def in_state(self, state: str) -> list[StoredTrial]:
         return [trial for trial in self.by_number.values() if trial.state == state]
 
@@ -91,6 +144,11 @@ class Results:
             "best": with_prefix(trial, "best/"),
             "directory": directory and str(directory),
         }
+
+
+def planned_epochs(trial: StoredTrial) -> int | None:
+    planned: int | None = trial.hidden.get(keys.PACE, [None])[0]
+    return planned
 
 
 def with_prefix(trial: StoredTrial, prefix: str) -> dict[str, Any]:

@@ -1,13 +1,18 @@
 """Trials in words, the same in every view."""
 
 import json
+import math
 import shlex
+import shutil
+import sys
+import textwrap
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from trialwatch._storage.reads import StoredTrial
 from trialwatch._text import count, printable, short
-from trialwatch._views.results import Results
+from trialwatch._views.results import Results, planned_epochs
 
 STATES = {
     "COMPLETE": "complete",
@@ -39,6 +44,15 @@ def counts_text(results: Results) -> str:
     return ", ".join(parts) or "no trials"
 
 
+def epochs_text(spent: int, saved: int) -> str:
+    pruning = f"; pruning saved {saved:,} ({saved / (spent + saved):.0%})" if saved else ""
+    return f"{count(spent, 'epoch')} trained{pruning}"
+
+
+def progress(trial: StoredTrial) -> str:
+    return f"{trial.epochs}/{planned}" if (planned := planned_epochs(trial)) else str(trial.epochs)
+
+
 def finished_line(results: Results, trial: StoredTrial) -> str:
     reason, epochs = trial.attrs.get("reason"), trial.attrs.get("epochs", 0)
     parts = [trial.uid, f"{STATES[trial.state]:8}", values_text(results, trial.values)]
@@ -49,9 +63,25 @@ def finished_line(results: Results, trial: StoredTrial) -> str:
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Plain columns, which read the same in a terminal and in a log."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join(lines)
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    room, start = shutil.get_terminal_size().columns, sum(widths[:-1]) + 2 * (len(widths) - 1)
+    if not sys.stdout.isatty() or max(map(len, lines)) <= room:
+        return "\n".join(lines)
+    # Too wide for the terminal: the last column goes on lines of its own.
+    below = partial(textwrap.wrap, width=room, initial_indent="  ", subsequent_indent="  ")
+    parts = [[line[:start].rstrip(), *below(line[start:])] for line in lines[1:]]
+    return "\n".join([lines[0][:start].rstrip(), *(line for part in parts for line in part)])
+
+
+def finite(value: Any) -> Any:
+    """For JSON, which has no NaN or infinity."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: finite(inner) for key, inner in value.items()}
+    return list(map(finite, value)) if isinstance(value, list) else value
 
 
 def command(*words: object) -> str:

@@ -19,13 +19,6 @@ def maximized(study: Study) -> list[bool]:
     return [direction == StudyDirection.MAXIMIZE for direction in study.directions]
 
 
-def reports_of(trial: FrozenTrial, objectives: int) -> Reports:
-    if objectives == 1:
-        return trial.intermediate_values
-    found = [(key, value) for key, value in trial.system_attrs.items() if keys.CURVE in key]
-    return dict(sorted((int(key.removeprefix(keys.CURVE)), value) for key, value in found))
-
-
 class Curve:
     """It grows a report at a time, so a long trial's epochs cost no more than a short one's."""
 
@@ -44,7 +37,10 @@ class Curve:
         self._latest: tuple[int, object] | None = None
 
     def follow(self, trial: FrozenTrial) -> None:
-        reports = reports_of(trial, len(self._maximize))
+        several = len(self._maximize) > 1
+        reports: Reports = (
+            keys.curve_in(trial.system_attrs) if several else trial.intermediate_values
+        )
         self.planned: int | None = trial.system_attrs.get(keys.LAST_STEP)
         new = sorted(islice(reversed(reports.items()), max(0, len(reports) - self._count)))  # type: ignore[call-overload]
         if self._latest is not None:

@@ -24,6 +24,7 @@ class Hindsight:
         self._pruned_by_best = pruned_by_best
         self._known: dict[int, FrozenTrial | None] = {}  # by number; None for a failure
         self._same_scale = True  # whether trials return what they report
+        self.saw_pruning = False
 
     def recast(
         self, study: Study, trials: list[FrozenTrial], ranks_pruned: bool
@@ -40,6 +41,9 @@ class Hindsight:
         bad = TrialState.COMPLETE if worst else TrialState.PRUNED
         return [new or _as(old, bad, worst) for new, old in zip(seen, trials, strict=True)]
 
+    def is_failure(self, trial: FrozenTrial) -> bool:
+        return self._known.get(trial.number, trial) is None
+
     def _judged(self, trial: FrozenTrial, maximize: list[bool]) -> FrozenTrial | None:
         if trial.state == TrialState.FAIL:
             return None if trial.params else trial
@@ -54,6 +58,7 @@ class Hindsight:
             return trial
         if not curve.steps or curve.diverged or trial.user_attrs.get("reason") in _CANNOT_COMPLETE:
             return None if trial.params else trial
+        self.saw_pruning = True
         return _as(trial, TrialState.COMPLETE, list(losses(curve.point, maximize)))
 
 

@@ -34,11 +34,12 @@ class OutlookSampler(InformedSampler):
         self, study: Study, trial: FrozenTrial, search_space: Space
     ) -> dict[str, Any]:
         proposal = super().sample_relative(study, trial, search_space)
-        if not proposal or trial.number % REFINE_EVERY == 0:
+        # Exploring is cheap only where bad trials are stopped early.
+        if not proposal or trial.number % REFINE_EVERY == 0 or not self._hindsight.saw_pruning:
             return proposal
         space = {name: search_space[name] for name in proposal}
         tried = [
-            other.params
+            other
             for other in self._seen(study, trial).get_trials(deepcopy=False)
             if all(other.distributions.get(name) == kind for name, kind in space.items())
         ]
@@ -48,13 +49,18 @@ class OutlookSampler(InformedSampler):
             {n: self._random.sample_independent(study, trial, n, kind) for n, kind in space.items()}
             for _ in range(PROBES)
         ]
-        places = _Places(tried, space)
-        near = NEAR * np.mean([places.distance(probe) for probe in probes])
-        for _ in range(PROPOSALS - 1 if len(tried) < LARGE_STUDY else 0):
-            if places.distance(proposal) >= near:
-                break
-            proposal = super().sample_relative(study, trial, search_space)
-        return proposal if places.distance(proposal) >= near else probes[0]
+        places = _Places([other.params for other in tried], space)
+        around = [places.distances(probe) for probe in probes]
+        near = NEAR * np.mean([distances.min() for distances in around])
+        for attempt in range(PROPOSALS if len(tried) < LARGE_STUDY else 1):
+            if attempt:
+                proposal = super().sample_relative(study, trial, search_space)
+            if places.distances(proposal).min() >= near:
+                return proposal
+        for probe, distances in zip(probes, around, strict=True):
+            if not any(self._hindsight.is_failure(tried[i]) for i in distances.argsort()[:2]):
+                return probe
+        return proposal
 
     def reseed_rng(self) -> None:
         super().reseed_rng()
@@ -69,10 +75,9 @@ class _Places:
         self._is_choice = [isinstance(kind, CategoricalDistribution) for kind in space.values()]
         self._points = self._in_cube(tried)
 
-    def distance(self, params: Mapping[str, Any]) -> float:
-        """To the nearest point."""
+    def distances(self, params: Mapping[str, Any]) -> np.ndarray:
         gaps = self._points - self._in_cube([params])
-        return float(np.sqrt(np.where(self._is_choice, gaps != 0, gaps**2).sum(axis=1).min()))
+        return np.asarray(np.sqrt(np.where(self._is_choice, gaps != 0, gaps**2).sum(axis=1)))
 
     def _in_cube(self, sets: Sequence[Mapping[str, Any]]) -> np.ndarray:
         return np.column_stack([_scaled([s[n] for s in sets], k) for n, k in self._space.items()])

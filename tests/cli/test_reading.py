@@ -1,0 +1,111 @@
+import csv
+import io
+import json
+import shutil
+
+import optuna
+import pytest
+
+from tests.support import NASTY, plain_storage, wait_for
+
+READERS = ("status", "best", "export", "report", "replay")
+
+
+def table(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_with_no_study_they_create_nothing(project):
+    project.write()
+    for command in (*READERS, "dashboard", "rerun"):
+        assert "Run it first" in project.run(command, "study.yaml", status=2).stderr
+    assert not (project.folder / "runs").exists()
+
+
+def test_status(finished):
+    found = json.loads(finished.run("status", "study.yaml", "--json").stdout)
+    trials = finished.trials()
+    spent = sum(len(trial.intermediate_values) for trial in trials)
+    assert found["counts"]["pruned"] == finished.states()["PRUNED"] > 0
+    assert (found["epochs_spent"], found["epochs_saved"]) == (spent, 12 * 8 - spent)
+    assert [failure["number"] for failure in found["failures"]] == [1]
+    text = finished.run("status", "study.yaml").stdout
+    assert "12 of 12 trials done" in text and "ValueError: =1+1" in text and "\x1b" not in text
+
+
+def test_they_work_while_a_search_runs_and_after_it_is_killed(project):
+    code = """
+    import time
+    def train(run, x):
+        for epoch in run.epochs(5):
+            time.sleep(1000 * (run.trial.number == 1 and epoch == 2))
+            run.log("val", loss=x)
+    """
+    search = project.write(code).start()
+
+    def running():
+        out = project.start("status", "study.yaml", "--json").communicate()[0]
+        return [(t["epochs"], t["abandoned"]) for t in json.loads(out or "{}").get("running", ())]
+
+    wait_for(lambda: running() == [(2, False)])
+    for command in READERS:
+        project.run(command, "study.yaml")
+    search.kill()
+    search.wait()
+    assert running() == [(2, True)]
+
+
+def test_best_suggests_a_wider_range_that_works(finished):
+    override = finished.run("best", "study.yaml").stdout.split()[-1]
+    assert override == "space.lr.high=100.0"
+    assert "edge" not in finished.run("best", "study.yaml", override).stdout
+
+
+def test_export(finished):
+    trials = finished.trials()
+    rows = table(finished.run("export", "study.yaml").stdout)
+    assert [row["state"] for row in rows] == [trial.state.name for trial in trials]
+    assert float(rows[2]["value"]) == trials[2].value
+    assert rows[0]["params/kind"] == f"'{NASTY}"
+    assert {row["params/kind"] for row in rows} == {f"'{NASTY}", "[1, 2]"}
+    epochs = table(finished.run("export", "study.yaml", "--epochs").stdout)
+    assert [(int(row["number"]), int(row["epoch"]), float(row["val/loss"])) for row in epochs] == [
+        (trial.number, *report) for trial in trials for report in trial.intermediate_values.items()
+    ]
+    cells = [cell for row in rows + epochs for pair in row.items() for cell in pair]
+    assert f"'{NASTY}" in epochs[0] and not any(cell.startswith("=") for cell in cells)
+
+
+def test_they_read_plain_optunas_trials_and_do_without_folders(project):
+    project.write().run()
+    shutil.rmtree(project.folder / "runs/study/trials")
+    study = optuna.load_study(study_name="study", storage=plain_storage(project.location))
+    study.optimize(lambda t: t.report(7, 0) or t.suggest_float("x", 0, 1), n_trials=2)
+    for command in READERS:
+        project.run(command, "study.yaml")
+    rows = table(project.run("export", "study.yaml", "--epochs").stdout)
+    assert len(rows) == 11 and rows[-1]["val/loss"] == "7.0"
+
+
+@pytest.mark.parametrize("recorded_under", ["none", "auto"])
+def test_replay(project, recorded_under):
+    code = """
+    def train(run, x):
+        for epoch in run.epochs(10):
+            run.log("val", loss=x if x < 9 else 9 if epoch < 8 else -1)
+    """
+    late_winner_last = [{"x": x} for x in (0, 1, 2, 3, 4, 5, 9)]
+    space = {"x": {"low": 0, "high": 9}}
+    project.write(code, space=space, enqueue=late_winner_last, trials=7, pruner=recorded_under)
+    project.run()
+    found = {
+        e["pruner"]: e for e in json.loads(project.run("replay", "study.yaml", "--json").stdout)
+    }
+    assert found["auto"]["epochs_saved"] == found["auto"]["epochs_saved_at_most"] == 6 * 8
+    median = found["median"]
+    if recorded_under == "none":
+        assert (median["epochs_saved"], median["cut_short"]) == (2 * 9, 0)
+        assert found["auto"]["lost_winner"] and not found["none"]["lost_winner"]
+    else:
+        assert (median["epochs_saved"], median["epochs_saved_at_most"]) == (0, 6 * 8)
+        assert "nobody knows" in project.run("replay", "study.yaml").stdout

@@ -1,0 +1,70 @@
+import json
+import signal
+import statistics
+
+import pytest
+
+from tests.support import wait_for
+
+NOISY = """
+import os, random, time
+def train(run, x, layers, noise):
+    assert layers == [8, 8]
+    shift = run.trial.suggest_float("shift", 0, 0.001)
+    luck = random.Random(f"{run.seed}{x}").random() * noise
+    for epoch in run.epochs(6):
+        if os.path.exists("slow"):
+            open("began", "w").close()
+            time.sleep(1000)
+        run.log("val", loss=x + shift + luck)
+"""
+
+
+def searched(project, noise, **settings):
+    space = {"x": [0, 1, 2], "layers": [[8, 8]], "noise": noise}
+    project.write(NOISY, space=space, enqueue=[{"x": x} for x in (2, 1, 0)], **settings).run()
+    return project.trials()
+
+
+def test_reruns_are_unpruned_parallel_resumable_and_apart(project):
+    before = searched(project, 0.01, pruner="auto")
+    words = ("rerun", "study.yaml", "-n", "2", "--seeds", "3")
+    (project.folder / "slow").touch()
+    interrupted = project.start(*words)
+    wait_for((project.folder / "began").exists)
+    interrupted.send_signal(signal.SIGTERM)
+    project.finish(interrupted, 143)
+    (project.folder / "slow").unlink()
+
+    first, second = json.loads(project.run(*words, "workers=2", "--json").stdout)
+    assert list(first) == ["uid", "params", "values", "mean", "std"]
+    assert (first["uid"], second["params"]["x"]) == (before[2].user_attrs["uid"], 1)
+    assert len({*first["values"], before[2].value}) == 4
+    assert first["mean"] == pytest.approx(statistics.mean(first["values"]))
+    assert first["std"] == pytest.approx(statistics.stdev(first["values"]))
+    assert "more than the noise" in project.run(*words).stdout
+    repeats = project.trials("study.rerun")
+    assert [(t.state.name, t.user_attrs["epochs"]) for t in repeats] == [("COMPLETE", 6)] * 6
+    assert repeats[0].params == before[2].params
+    assert project.trials() == before
+
+
+def test_a_lead_within_the_noise(project):
+    searched(project, 1000)
+    assert "within the noise" in project.run("rerun", "study.yaml", "--seeds", "2").stdout
+
+
+def test_a_failed_repeat_is_null_and_is_tried_again(project):
+    code = """
+    import os
+    def train(run, x):
+        if os.path.exists("fail"):
+            os.remove("fail")
+            raise OSError
+        return x
+    """
+    project.write(code, trials=1, metric=None).run()
+    (project.folder / "fail").touch()
+    words, x = ("rerun", "study.yaml", "--seeds", "2", "--json"), project.trials()[0].value
+    assert json.loads(project.run(*words).stdout)[0]["values"] == [None, x]
+    assert json.loads(project.run(*words).stdout)[0]["values"] == [x, x]

@@ -1,0 +1,114 @@
+import json
+import socket
+import urllib.error
+import urllib.request
+from xml.etree import ElementTree
+
+import optuna
+import optuna_dashboard
+import pytest
+
+from tests.support import NASTY, plain_storage
+
+
+def serve(project):
+    process = project.start("dashboard", "study.yaml", "--port", "0")
+    return next(word for word in process.stdout.readline().split() if word.startswith("http"))
+
+
+@pytest.fixture
+def address(finished):
+    yield serve(finished)
+    finished.stop_all()
+
+
+def artifacts(project, trial):
+    metas = optuna.artifacts.get_all_artifact_meta(trial, storage=plain_storage(project.location))
+    return {m.filename: project.folder / "runs/study/artifacts" / m.artifact_id for m in metas}
+
+
+def test_each_finished_trial_has_its_artifacts(finished):
+    for trial in finished.trials():
+        files = artifacts(finished, trial)
+        if trial.state.name == "FAIL":
+            assert "Traceback" in files["output.log"].read_text()
+            continue
+        history = finished.directory(trial) / "history.csv"
+        assert files["history.csv"].read_bytes() == history.read_bytes()
+        picture = ElementTree.parse(files["curves.svg"])
+        assert len(picture.findall(".//{*}polyline")) == 2
+        assert {"train/loss", "val/loss"} <= {text.text for text in picture.findall(".//{*}text")}
+
+
+def test_in_a_browser(finished, address, browser):
+    assert address.startswith("http://127.0.0.1:")
+    page = browser.new_page(viewport={"width": 1600, "height": 1400})
+    page.goto(address)
+    page.wait_for_function("document.querySelector('#graph-intermediate-values')?.data?.length")
+    names = page.evaluate(
+        "document.querySelector('#graph-intermediate-values').data.map(t=>t.name)"
+    )
+    assert len(names) == 12  # pruned trials too
+
+    page.goto(f"{address}/trials?numbers=2")
+    page.wait_for_function(
+        "[...document.images].some(i => i.src.includes('artifacts') && i.naturalWidth)"
+    )
+    page.get_by_label("show artifact table").click()
+    page.get_by_text("train/loss/smooth").first.wait_for()
+
+    page.goto(f"{address}/trials?numbers=1")
+    page.get_by_text("Traceback").first.wait_for()
+    assert "<img src=x" in page.inner_text("body")
+    assert page.evaluate("window.hacked") is None
+
+    with urllib.request.urlopen(address.replace("/dashboard/", "/api/")) as answer:
+        columns = json.load(answer)["union_user_attrs"]
+    assert {"key": "best/val/loss", "sortable": True} in columns
+
+
+def test_deleting_an_artifact_leaves_the_trials_own_file(project):
+    project.write(trials=1).run()
+    (trial,) = project.trials()
+    copy = artifacts(project, trial)["history.csv"]
+    url = serve(project).replace("dashboard/studies", "api/artifacts") + f"/1/{copy.name}"
+    with pytest.raises(urllib.error.HTTPError):  # the dashboard's answer for a finished trial
+        urllib.request.urlopen(urllib.request.Request(url, method="DELETE"))
+    assert not copy.exists()
+    assert len(project.history(trial)) == 3
+
+
+def test_a_failure_does_not_overwrite_a_note(project):
+    code = """
+    import os, optuna_dashboard
+    def train(run, x):
+        if run.trial.number == 0:
+            optuna_dashboard.save_note(run.trial, "mine")
+            raise ValueError
+        if run.trial.number == 1:
+            os.abort()
+        return x
+    """
+    project.write(code, trials=1).run()
+    study = project.study()
+    notes = [optuna_dashboard.get_note(optuna.Trial(study, t._trial_id)) for t in study.trials]
+    assert notes[0] == "mine"
+    assert "killed by SIGABRT" in notes[1]
+    assert notes[2] == ""
+
+
+def test_a_port_in_use(finished):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        error = finished.run("dashboard", "study.yaml", "--port", port, status=2).stderr
+    assert f"Port {port} is in use" in error
+
+
+@pytest.mark.parametrize("values", [[1.0], [2.0, 2.0], [-1e308, float("nan"), 1e308]])
+def test_the_picture_keeps_text_as_text_and_takes_any_numbers(values):
+    from trialwatch._tuning.chart import chart
+
+    rows = [{"epoch": epoch, NASTY: value} for epoch, value in enumerate(values)]
+    picture = chart(rows, [NASTY])
+    assert ElementTree.fromstring(picture).find(".//{*}img") is None
+    assert "nan" not in picture and "inf" not in picture

@@ -1,0 +1,49 @@
+from tests.support import SIMPLE
+
+
+def opened(project, browser, *words):
+    file = project.run("report", "study.yaml", *words).stdout.strip()
+    page, trouble = browser.new_page(), []
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on("request", lambda request: request.url.startswith("http") and trouble.append(request))
+    page.goto((project.folder / file).as_uri())
+    page.wait_for_selector("#curves .main-svg")
+    assert trouble == []
+    return page
+
+
+def test_the_page(finished, browser, tmp_path):
+    page = opened(finished, browser, "-o", tmp_path / "a page.html")
+    winner, states = finished.study().best_trial, finished.states()
+    assert winner.user_attrs["uid"] in page.inner_text("table tr:nth-child(2)")
+    assert page.evaluate("progress.children[0].data[0].y.at(-1)") == winner.value
+    assert page.evaluate("curves.data[0].name") == f"pruned ({states['PRUNED']})"
+    assert page.evaluate("importances.data[0].y.at(-1)") == "lr"
+    assert page.locator("#parameters .js-plotly-plot").count() == 2
+    assert str(winner.system_attrs["trialwatch:seed"]) in page.inner_text(".facts")
+
+    page.select_option("#key", "train/loss")
+    assert page.evaluate("curves.data.at(-1).y.slice(0, 2)") == [0.5, 0.25]
+    page.select_option(
+        "#key", index=page.evaluate("[...key.options].findIndex(o=>/img/.test(o.text))")
+    )
+    page.click("summary")
+    for place in ("details", "#curves", "#parameters", ".wide"):
+        assert "<img src=x" in page.locator(place).text_content()
+    assert page.evaluate("[window.hacked, document.images.length]") == [None, 0]
+
+
+def test_several_objectives(project, browser):
+    code = SIMPLE + "        run.log(size=x)\n"
+    project.write(code, metric=["val/loss", "size"], direction=["min", "min"], trials=8).run()
+    page = opened(project, browser)
+    assert page.evaluate("front.data.at(-1).x.length") == len(project.study().best_trials)
+
+
+def test_a_study_in_which_every_trial_failed(project, browser):
+    project.write("def train(run, x): 1 / 0", max_failures=1).run(status=1)
+    assert "ZeroDivisionError" in opened(project, browser).inner_text("body")
+
+
+def test_it_does_not_overwrite_what_is_no_page(finished):
+    assert "not a page" in finished.run("report", "study.yaml", "-o", "study.yaml", status=2).stderr

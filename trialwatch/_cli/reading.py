@@ -1,0 +1,84 @@
+"""The commands that only read. Each imports what it needs, so that the others start quickly."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from trialwatch._errors import InputError
+from trialwatch._files import replacing
+from trialwatch._text import printable, without_passwords
+from trialwatch._tuning.study_file import StudyFile
+from trialwatch._views import words
+from trialwatch._views.results import Results
+
+
+def status(study: StudyFile, arguments: Namespace) -> int:
+    from trialwatch._views import status
+
+    results = Results(study)
+    print(as_json(status.status(results)) if arguments.json else status.status_text(results))
+    return 0
+
+
+def best(study: StudyFile, arguments: Namespace) -> int:
+    from trialwatch._views.best import best_text, best_trials
+
+    results = Results(study)
+    trials = best_trials(results, arguments.n)
+    listed = [results.as_json(trial) for trial in trials]
+    print(as_json(listed) if arguments.json else best_text(results, trials))
+    return 0 if trials else 1
+
+
+def export(study: StudyFile, arguments: Namespace) -> int:
+    from trialwatch._views.export import epochs_csv, trials_csv
+
+    results = Results(study)
+    sys.stdout.writelines(epochs_csv(results) if arguments.epochs else [trials_csv(results)])
+    return 0
+
+
+def dashboard(study: StudyFile, arguments: Namespace) -> int:
+    results = Results(study)
+    from trialwatch._views.dashboard import serve
+
+    serve(results, arguments.port)
+    return 0
+
+
+def report(study: StudyFile, arguments: Namespace) -> int:
+    from trialwatch._views.report.page import report
+
+    file: Path = arguments.output or study.output / "report.html"
+    if file.suffix.lower() not in (".html", ".htm") and file.exists():
+        raise InputError(f"{file} exists, and is not a page. Name a file that ends in .html.")
+    page = report(Results(study), same_study(arguments))
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as opened:
+            opened.write(page.encode())
+    except OSError as error:
+        raise InputError(f"{file} cannot be written ({error.strerror}). Use -o FILE.") from None
+    print(printable(file))
+    return 0
+
+
+def replay(study: StudyFile, arguments: Namespace) -> int:
+    results = Results(study)
+    from trialwatch._views.replay import replay, replay_text, replayed_trials
+
+    found = replay(results, replayed_trials(results, arguments.n))
+    print(as_json(found) if arguments.json else replay_text(results, found))
+    return 0
+
+
+def same_study(arguments: Namespace) -> list[str]:
+    """The file, and the overrides that decide where its study is."""
+    where = [w for w in arguments.overrides if w.partition("=")[0] in ("name", "output", "storage")]
+    return [arguments.study, *map(without_passwords, where)]
+
+
+def as_json(data: Any) -> str:
+    return json.dumps(words.finite(data), indent=2)

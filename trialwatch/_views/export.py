@@ -1,0 +1,65 @@
+"""A study as CSV: a row a trial, or a row an epoch."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from trialwatch._files import HISTORY
+from trialwatch._run.history_file import as_csv, csv_line, raw_cells
+from trialwatch._storage.reads import StoredTrial
+from trialwatch._views.results import Results
+
+_IDENTITY = ("number", "uid", "state")
+
+
+def trials_csv(results: Results) -> str:
+    several = len(results.metrics) > 1
+    names = [f"value/{metric}" for metric in results.metrics] if several else ["value"]
+    rows = []
+    for trial in results.trials:
+        row = _identity(trial) | dict(zip(names, trial.values, strict=False))
+        row["started"] = trial.started and f"{trial.started.isoformat(timespec='seconds')}Z"
+        if trial.started and trial.ended:
+            row["seconds"] = (trial.ended - trial.started).total_seconds()
+        for key, value in trial.attrs.items():
+            row.setdefault(key, _flat(value))
+        rows.append(row)
+    columns = {key: None for row in rows for key in row}
+    params = [key for key in columns if key.startswith("params/")]
+    first = [*_IDENTITY, *names, *params, "epochs", "reason", "started", "seconds"]
+    return as_csv(rows, [*first, *sorted(columns)])
+
+
+def epochs_csv(results: Results) -> Iterator[str]:
+    """The cells of each history are passed on as they are: parsing them is the slow part."""
+    trials = [(_identity(trial), *_history(results, trial)) for trial in results.trials]
+    first = dict.fromkeys([*_IDENTITY, *(key for about, _, _ in trials for key in about)])
+    names = dict.fromkeys(["epoch", *(name for _, header, _ in trials for name in header)])
+    yield csv_line([*first, *(f"row/{name}" if name in first else name for name in names)])
+    for about, header, rows in trials:
+        start = csv_line(about.get(key) for key in first).removesuffix("\n")
+        if header != list(names):
+            rows = [
+                [dict(zip(header, row, strict=False)).get(n, "") for n in names] for row in rows
+            ]
+        yield "".join([f"{start},{','.join(row)}\n" for row in rows])
+
+
+def _history(results: Results, trial: StoredTrial) -> tuple[list[str], list[list[str]]]:
+    if (directory := results.directory(trial)) is not None:
+        try:
+            return raw_cells(directory / HISTORY)
+        except OSError:
+            pass
+    rows = results.reported_rows(trial)
+    header = list(rows[0]) if rows else []
+    return header, [[repr(cell) for cell in row.values()] for row in rows]
+
+
+def _identity(trial: StoredTrial) -> dict[str, Any]:
+    params = {f"params/{name}": _flat(value) for name, value in trial.params.items()}
+    return {"number": trial.number, "uid": trial.uid, "state": trial.state} | params
+
+
+def _flat(value: Any) -> Any:
+    return value if type(value) in (int, float, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,115 @@
+"""Fills `page.html`. Every text of the user's passes through `_escaped`, or goes in as JSON."""
+
+import json
+from collections.abc import Sequence
+from html import escape
+from importlib import resources
+from string import Template
+
+from trialwatch._files import BEST, LOG, last_lines
+from trialwatch._storage import keys
+from trialwatch._storage.reads import StoredTrial
+from trialwatch._text import count, printable_lines, short, without_passwords
+from trialwatch._views import words
+from trialwatch._views.edges import edge_hints
+from trialwatch._views.report.plots import drawn_trials, plot_data
+from trialwatch._views.results import Results, with_prefix
+
+MOST_LEADERS, MOST_FRONT, MOST_CAUSES = 10, 100, 20
+
+
+def report(results: Results, study_words: Sequence[str]) -> str:
+    """`study_words` name the study on a command line."""
+    several = len(results.metrics) > 1
+    leaders = results.ranked()[: MOST_FRONT if several else MOST_LEADERS]
+    trials = drawn_trials(results, leaders)
+    pairs = zip(results.metrics, results.stored.directions, strict=True)
+    summary = [
+        ", ".join(f"{direction.lower()} {metric}" for metric, direction in pairs),
+        words.counts_text(results),
+        words.epochs_text(*results.epochs_spent_and_saved()),
+    ]
+    sample = f"The plots below show {len(trials):,} of {results.done:,} trials, evenly sampled."
+    hints = edge_hints(results.study.space, leaders[0]) if leaders and not several else []
+    data = json.dumps(words.finite(plot_data(results, trials, leaders)), separators=(",", ":"))
+    here = resources.files(__package__)
+    return Template(here.joinpath("page.html").read_text("utf-8")).substitute(
+        name=_escaped(results.stored.name),
+        summary=" · ".join(map(_escaped, summary)),
+        leaders_title="The Pareto front" if several else "Best trials",
+        leaders=_leaders(results, leaders) + "".join(map(_paragraph, hints)),
+        sample=_paragraph(sample) if len(trials) < results.done else "",
+        failures=_failures(results),
+        reproduce=_reproduce(results, leaders[0], study_words) if leaders else _NONE_COMPLETE,
+        data=data.replace("<", "\\u003c"),
+        plotly=resources.files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8"),
+        script=here.joinpath("plots.js").read_text("utf-8"),
+    )
+
+
+_NONE_COMPLETE = "<p>No trial is complete.</p>"
+
+
+def _leaders(results: Results, leaders: list[StoredTrial]) -> str:
+    if not leaders:
+        return _NONE_COMPLETE
+    names = list(dict.fromkeys(name for trial in leaders for name in results.searched(trial)))
+    bests = [key for key in with_prefix(leaders[0], "best/") if key not in results.metrics]
+    extras = {f"best/{key}": f"best {key}" for key in bests[:3]}
+    extras |= {f"final/{k}": f"final {k}" for k in list(with_prefix(leaders[0], "final/"))[:3]}
+    rows = [
+        [trial.uid, *map(short, trial.values), *(short(trial.attrs.get(k, "")) for k in extras)]
+        + [words.value_text(trial.params[name]) if name in trial.params else "" for name in names]
+        for trial in leaders
+    ]
+    head = _cells("th", ["trial", *results.metrics, *extras.values(), *names])
+    return f"<div class=wide><table>{head}{''.join(_cells('td', r) for r in rows)}</table></div>"
+
+
+def _failures(results: Results) -> str:
+    causes, parts = results.failures_by_cause(), []
+    for cause, trials in list(causes.items())[:MOST_CAUSES]:
+        directory = results.directory(latest := trials[-1])
+        log = last_lines(directory / LOG, 25) if directory else ""
+        title = _escaped(f"{count(len(trials), 'trial')}: {cause}")
+        about = _paragraph(f"The latest is {latest.uid}: {words.params_text(results, latest)}")
+        trace = f"<pre>{_escaped(log)}</pre>" if log else ""
+        parts.append(f"<details><summary>{title}</summary>{about}{trace}</details>")
+    if len(causes) > MOST_CAUSES:
+        parts.append(_paragraph(f"… and {len(causes) - MOST_CAUSES:,} more causes."))
+    return "".join(parts) or "<p>No trial failed.</p>"
+
+
+def _reproduce(results: Results, winner: StoredTrial, study_words: Sequence[str]) -> str:
+    launches = [x for x in results.stored.launches if x["started"] <= str(winner.ended)]
+    launch = launches[-1] if launches else {}
+    directory = results.directory(winner)
+    facts = {
+        "trial": winner.uid,
+        "parameters": json.dumps(winner.params, ensure_ascii=False),
+        "run.seed": winner.hidden.get(keys.RUN_SEED),
+        "objective": launch.get("settings", {}).get("objective"),
+        "git commit": launch.get("git_commit"),
+        "versions": ", ".join(f"{name} {v}" for name, v in launch.get("versions", {}).items()),
+        "weights": directory and (directory / BEST).exists() and f"trials/{winner.uid}/{BEST}",
+    }
+    rows = [f"<tr><th>{k}<td>{_escaped(v)}" for k, v in facts.items() if v not in (None, False, "")]
+    return (
+        f"<table class=facts>{''.join(rows)}</table>"
+        "<p>To repeat it exactly, seed Python, NumPy and torch with <code>run.seed</code>, and "
+        "call the objective with <code>trialwatch.Run(params=parameters)</code> and those "
+        "parameters. To see whether its lead holds under other seeds:</p>"
+        f"<pre>{_escaped(words.command('rerun', *study_words))}</pre>"
+    )
+
+
+def _cells(tag: str, cells: Sequence[str]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{_escaped(cell)}</{tag}>' for cell in cells)}</tr>"
+
+
+def _paragraph(text: str) -> str:
+    return f"<p>{_escaped(text)}</p>"
+
+
+def _escaped(text: object) -> str:
+    return escape(printable_lines(without_passwords(str(text))))

@@ -1,0 +1,120 @@
+"""The numbers behind the report's plots, as plain data for `plots.js`."""
+
+import math
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from trialwatch._files import HISTORY
+from trialwatch._run.history_file import raw_cells
+from trialwatch._storage.reads import StoredTrial, parse_distribution
+from trialwatch._text import printable
+from trialwatch._views import words
+from trialwatch._views.results import Results
+
+MOST_TRIALS, MOST_POINTS, MOST_NUMBERS = 1000, 200, 600_000
+
+
+def drawn_trials(results: Results, leaders: list[StoredTrial]) -> list[StoredTrial]:
+    """The leaders, and an even sample of the other complete and pruned trials."""
+    finished = [trial for trial in results.trials if trial.state in ("COMPLETE", "PRUNED")]
+    sample = finished[:: math.ceil(len(finished) / MOST_TRIALS) or 1]
+    return sorted({trial.number: trial for trial in sample + leaders}.values(), key=lambda t: t.id)
+
+
+def plot_data(
+    results: Results, trials: list[StoredTrial], leaders: list[StoredTrial]
+) -> dict[str, Any]:
+    ranks = {trial.number: rank for rank, trial in enumerate(leaders)}
+    names = dict.fromkeys(name for trial in trials for name in trial.drawn)
+    share = MOST_NUMBERS // (len(trials) or 1)
+    return {
+        "metrics": list(map(printable, results.metrics)),
+        "progress": _progress(results),
+        "importances": _importances(results, trials),
+        "parameters": [_parameter(name, trials) for name in names],
+        "trials": [
+            {
+                "uid": printable(trial.uid),
+                "pruned": trial.state == "PRUNED",
+                "rank": ranks.get(trial.number),
+                "values": results.reached(trial),
+                "curves": _curves(results, trial, share),
+            }
+            for trial in trials
+        ],
+    }
+
+
+def _progress(results: Results) -> list[list[list[float]]]:
+    """For each objective, the epochs spent and the best complete value by then."""
+    lines: list[list[list[float]]] = [[] for _ in results.metrics]
+    spent = 0
+    for trial in sorted(results.trials, key=lambda trial: (not trial.ended, str(trial.ended))):
+        spent += trial.epochs
+        values = trial.values if trial.state == "COMPLETE" else []
+        for line, value, up in zip(lines, values, results.maximize, strict=False):
+            if not line or (value > line[-1][1] if up else value < line[-1][1]):
+                line.append([spent, value])
+    return [[*line, [spent, line[-1][1]]] if line else [] for line in lines]
+
+
+def _parameter(name: str, trials: list[StoredTrial]) -> dict[str, Any]:
+    latest = next(trial for trial in reversed(trials) if name in trial.drawn)
+    form = parse_distribution(latest.drawn[name][1])[1]
+    show = words.value_text if "choices" in form else float
+    return {
+        "name": printable(name),
+        "scale": "category" if "choices" in form else "log" if form.get("log") else "linear",
+        "values": [show(t.params[name]) if name in t.drawn else None for t in trials],
+    }
+
+
+def _curves(results: Results, trial: StoredTrial, most: int) -> dict[str, list[float | None]]:
+    header: list[str] = []
+    rows: list[list[Any]] = []
+    if directory := results.directory(trial):
+        with suppress(OSError):
+            header, rows = raw_cells(directory / HISTORY)
+    if not rows and (reported := results.reported_rows(trial)):
+        header, rows = ["epoch", *results.metrics], [list(row.values()) for row in reported]
+    kept = {k: i for i, k in enumerate(header) if not k.endswith(("/min", "/max")) and k != "step"}
+    points = max(2, min(MOST_POINTS, most // (len(kept) or 1)))
+    # Of a long history, prefer the rows with the most cells: evaluation may be in only a few.
+    stride = math.ceil(len(rows) / points) or 1
+    groups = [rows[start : start + stride][::-1] for start in range(0, len(rows), stride)]
+    rows = [min(group, key=lambda row: row.count("")) for group in groups]
+    return {printable(key): [_number(row, i) for row in rows] for key, i in kept.items()}
+
+
+def _number(row: list[Any], column: int) -> float | None:
+    try:
+        return float(f"{float(row[column]):.6g}")
+    except (ValueError, IndexError):
+        return None
+
+
+def _importances(results: Results, trials: list[StoredTrial]) -> dict[str, float]:
+    """Pruned trials count too, by their best value: under `auto` they are most of a study."""
+    import optuna
+
+    from trialwatch._storage.mirror import freeze
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study = optuna.create_study(
+        directions=["maximize" if up else "minimize" for up in results.maximize]
+    )
+    with warnings.catch_warnings(action="ignore"):
+        for trial in trials:
+            values, frozen = results.reached(trial), freeze(trial)
+            if values and all(map(math.isfinite, values)):
+                with suppress(ValueError):  # a value outside its range, enqueued by plain Optuna
+                    study.add_trial(
+                        optuna.create_trial(
+                            values=values, params=frozen.params, distributions=frozen.distributions
+                        )
+                    )
+        if len(study.get_trials(deepcopy=False)) < 5:
+            return {}
+        found = optuna.importance.get_param_importances(study)
+    return {printable(name): float(share) for name, share in found.items()}

@@ -1,0 +1,94 @@
+"""What the best trials scored under new seeds, and whether the winner's lead is real."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any
+
+from trialwatch._ranking import losses
+from trialwatch._storage import keys
+from trialwatch._storage.reads import StoredTrial
+from trialwatch._text import printable, short
+from trialwatch._views import words
+from trialwatch._views.results import Results
+
+# Student's t, two-sided at 95%, by degrees of freedom. In between, the stricter one serves.
+_T_95 = {1: 12.71, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262}
+_T_95 |= {14: 2.145, 19: 2.093, 29: 2.045, 60: 2.0}
+
+
+@dataclass
+class Repeats:
+    original: StoredTrial
+    values: list[list[float] | None]  # by seed; None where the repeat did not complete
+
+    def of(self, objective: int) -> list[float]:
+        return [values[objective] for values in self.values if values]
+
+    @property
+    def means(self) -> list[float]:
+        found = map(self.of, range(len(self.original.values)))
+        return [fmean(values) if values else math.nan for values in found]
+
+    @property
+    def spreads(self) -> list[float]:
+        found = map(self.of, range(len(self.original.values)))
+        return [stdev(values) if len(values) > 1 else math.nan for values in found]
+
+    def as_json(self) -> dict[str, Any]:
+        def one_or_all(values: list[float] | None) -> Any:
+            return values[0] if values and len(values) == 1 else values
+
+        return {
+            "uid": self.original.uid,
+            "params": self.original.params,
+            "values": list(map(one_or_all, self.values)),
+            "mean": one_or_all(self.means),
+            "std": one_or_all(self.spreads),
+        }
+
+
+def gather(reruns: Results, originals: list[StoredTrial], seeds: int) -> list[Repeats]:
+    """Best mean first. One with a repeat missing comes last: its mean flatters it."""
+    values = {
+        (trial.hidden[keys.RERUN]["uid"], trial.hidden[keys.RERUN]["repeat"]): trial.values
+        for trial in reruns.in_state("COMPLETE")
+    }
+    found = [Repeats(t, [values.get((t.uid, seed)) for seed in range(seeds)]) for t in originals]
+    return sorted(found, key=lambda r: (r.values.count(None), losses(r.means, reruns.maximize)))
+
+
+def reruns_text(results: Results, ranked: list[Repeats]) -> str:
+    means = [f"mean {metric} ± std" for metric in results.metrics]
+    rows = [["trial", "in the search", *means, "seeds", "parameters"]]
+    for repeats in ranked:
+        trial, pairs = repeats.original, zip(repeats.means, repeats.spreads, strict=True)
+        rows.append(
+            [trial.uid, ", ".join(map(short, trial.values))]
+            + [f"{short(mean)} ± {short(spread)}".replace("nan", "?") for mean, spread in pairs]
+            + [f"{len(repeats.of(0))}/{len(repeats.values)}", words.params_text(results, trial)]
+        )
+    lines = [words.table(rows), ""]
+    if any(None in repeats.values for repeats in ranked):
+        lines.append("Some repeats failed, diverged or timed out, and are in no mean.")
+    if len(ranked) > 1:
+        lines.append(printable(_verdict(results, ranked[0], ranked[1])))
+    winner = results.ranked()[0]
+    if len(results.metrics) == 1 and ranked[0].original.number != winner.number:
+        lines.append(printable(f"The search's winner, {winner.uid}, is not the best on average."))
+    return "\n".join(lines).rstrip()
+
+
+def _verdict(results: Results, first: Repeats, second: Repeats) -> str:
+    pairs = zip(first.values, second.values, strict=True)
+    sign = 1 if results.maximize[0] else -1
+    leads = [sign * (ours[0] - theirs[0]) for ours, theirs in pairs if ours and theirs]
+    if len(leads) < 2:
+        return "It takes two seeds or more to tell a lead from noise."
+    critical = _T_95[max(freedom for freedom in _T_95 if freedom < len(leads))]
+    lead, noise = fmean(leads), critical * stdev(leads) / math.sqrt(len(leads))
+    return (
+        f"{first.original.uid} leads {second.original.uid} in {results.metrics[0]} by "
+        f"{short(lead)} ± {short(noise)} (95%, paired by seed): "
+        + ("more than the noise." if lead > noise else "within the noise.")
+    )

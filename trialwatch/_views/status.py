@@ -1,0 +1,76 @@
+"""Where a study stands: counts, running trials, failures and the epochs that pruning saved."""
+
+from typing import Any
+
+from trialwatch._storage import keys, leases
+from trialwatch._storage.reads import StoredTrial
+from trialwatch._text import count, printable, short
+from trialwatch._views import words
+from trialwatch._views.results import Results, planned_epochs, with_prefix
+
+MOST_CAUSES = 10
+
+
+def status(results: Results) -> dict[str, Any]:
+    running = results.in_state("RUNNING")
+    held = {t.id: t.hidden[keys.LEASE] for t in running if keys.LEASE in t.hidden}
+    abandoned = results.database.read(lambda sql: leases.abandoned(sql, held))
+    spent, saved = results.epochs_spent_and_saved()
+    return {
+        "name": results.stored.name,
+        "total": results.total,
+        "counts": {word: results.counts[state] for state, word in words.STATES.items()},
+        "running": [_running(trial, trial.id in abandoned) for trial in running],
+        "failures": [
+            {"number": trial.number, "uid": trial.uid, "reason": trial.attrs.get("reason")}
+            for trial in results.in_state("FAIL")
+        ],
+        "epochs_spent": spent,
+        "epochs_saved": saved,
+    }
+
+
+def _running(trial: StoredTrial, abandoned: bool) -> dict[str, Any]:
+    return {
+        "number": trial.number,
+        "uid": trial.uid,
+        "epochs": trial.attrs.get("epochs", 0),
+        "epochs_planned": planned_epochs(trial),
+        "best": with_prefix(trial, "best/"),
+        "params": trial.params,
+        "host": trial.hidden.get(keys.LEASE, {}).get("machine", "").rpartition("/")[0] or None,
+        "abandoned": abandoned,
+    }
+
+
+def status_text(results: Results) -> str:
+    found = status(results)
+    done = f"{results.done:,}" + (f" of {results.total:,}" if results.total else "")
+    lines = [
+        printable(f"{found['name']}: {done} trials done ({words.counts_text(results)})"),
+        words.epochs_text(found["epochs_spent"], found["epochs_saved"]),
+    ]
+    if len(results.metrics) == 1 and (ranked := results.ranked()):
+        best = words.values_text(results, ranked[0].values)
+        lines.append(
+            printable(f"Best: {ranked[0].uid}  {best}  {words.params_text(results, ranked[0])}")
+        )
+    if found["running"]:
+        metric = results.metrics[0].removesuffix("/mean")
+        rows = [["Running", "epochs", f"best {metric}", "host", "parameters"]]
+        for entry in found["running"]:
+            trial = results.by_number[entry["number"]]
+            host = "gone: the next launch goes on" if entry["abandoned"] else entry["host"] or ""
+            best = short(entry["best"].get(metric, ""))
+            rows.append(
+                [trial.uid, words.progress(trial), best, host, words.params_text(results, trial)]
+            )
+        lines += ["", words.table(rows)]
+    if causes := results.failures_by_cause():
+        rows = [["Failed", "latest", "cause"]]
+        for cause, trials in list(causes.items())[:MOST_CAUSES]:
+            rows.append([count(len(trials), "trial"), trials[-1].uid, cause])
+        lines += ["", words.table(rows)]
+        if len(causes) > MOST_CAUSES:
+            lines.append(f"… and {len(causes) - MOST_CAUSES:,} more causes: see --json.")
+    return "\n".join(lines)
