@@ -56,7 +56,7 @@ class Project:
     def __init__(self, folder):
         self.folder = folder
         self.location = folder / "runs/study/study.db"
-        self._started = []
+        self.started = []
 
     def write(self, code=SIMPLE, **settings):
         """Write train.py and study.yaml. A setting of None is left out."""
@@ -77,15 +77,22 @@ class Project:
         (self.folder / "train.py").write_text(textwrap.dedent(code))
         return self
 
-    def start(self, *words, env=None, prefix=(), **options):
+    def start(self, *words, env=None, prefix=(), launcher=(), **options):
         process = subprocess.Popen(
-            [*prefix, sys.executable, "-m", "trialwatch", *map(str, words or ["study.yaml"])],
+            [
+                *prefix,
+                sys.executable,
+                *launcher,
+                "-m",
+                "trialwatch",
+                *map(str, words or ["study.yaml"]),
+            ],
             cwd=self.folder,
             env=os.environ | (env or {}),
             text=True,
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
         )
-        self._started.append(process)
+        self.started.append(process)
         return process
 
     def run(self, *words, status=0, **options):
@@ -97,7 +104,7 @@ class Project:
         return subprocess.CompletedProcess(process.args, status, out, err)
 
     def stop_all(self):
-        for process in self._started:
+        for process in self.started:
             process.kill()
             process.wait()
 

@@ -11,6 +11,7 @@ from typing import Any
 from trialwatch._cli.reading import as_json, same_study
 from trialwatch._errors import InputError, SearchError
 from trialwatch._text import printable
+from trialwatch._tuning.cluster.connection import checked_cluster
 from trialwatch._tuning.launch import Opener, launch
 from trialwatch._tuning.opening import check_stored, open_study
 from trialwatch._tuning.study_file import StudyFile
@@ -52,9 +53,9 @@ def _launch(study: StudyFile, arguments: Namespace, opener: Opener) -> Results |
     if outcome.signal is not None:
         view.note("Interrupted. Run the same command to go on.")
         return 128 + outcome.signal
-    if outcome.error is not None:
+    if outcome.error is not None or view.results is None:
         raise SearchError(outcome.error)
-    return view.results or 0
+    return view.results
 
 
 def check(study: StudyFile, arguments: Namespace) -> int:
@@ -67,7 +68,10 @@ def check(study: StudyFile, arguments: Namespace) -> int:
             findings = prepare(study).findings
     finally:
         sys.argv = typed
-    gpu_shares(study, study.settings.workers)
+    if study.settings.cluster:
+        checked_cluster(study)
+    else:
+        gpu_shares(study, study.settings.workers)
     if not isinstance(study.location, str) and study.location.exists():
         from trialwatch._storage.database import Database
 

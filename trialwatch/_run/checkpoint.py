@@ -29,9 +29,11 @@ class Checkpoints:
         self._enabled = True
         self.found: dict[str, Any] | None = None  # what an earlier attempt left, until it is used
 
-    def look(self, params: dict[str, Any]) -> None:
+    def look(self, params: dict[str, Any], epochs: int) -> None:
         """Read an earlier attempt's checkpoint, if there is one that can be used."""
         if not self._path.exists():
+            if epochs:
+                self._give_up("it had saved no checkpoint, or its folder is on another host")
             return
         try:
             found = torch_file.load(self._path)

@@ -92,6 +92,7 @@ def _begin_loop(run: Run, length: int) -> Loop:
             run._final.meters.merge(before.combined())
         run._stop_reason = run._stopped = None
         if run._checkpoints:
+            run._record.guard()
             run._checkpoints.end()  # locals from the earlier loop cannot be brought back
     run._window.clear()
     run._loop_starts.append(this.first)

@@ -52,6 +52,7 @@ def end_early(run: Run, error: BaseException) -> None:
     goes_on_later = isinstance(error, KeyboardInterrupt) or outage(error)
     if isinstance(error, Abort) or (run._record.resumable and goes_on_later):
         return
+    run._record.guard()
     pruned = isinstance(error, (optuna.TrialPruned, TrialTimeout))
     if run._loop is not None:
         run._loop = None  # its open epoch is not whole

@@ -12,6 +12,7 @@ from typing import Any
 
 from trialwatch._errors import Abort, InputError
 from trialwatch._text import did_you_mean
+from trialwatch._tuning import sources
 from trialwatch._tuning.document import Keys
 from trialwatch._tuning.parameters import as_text
 from trialwatch._tuning.study_file import StudyFile
@@ -76,13 +77,13 @@ def _misfit(annotation: Any, value: Any) -> str | None:
 
 def _module(where: str, study: StudyFile, keys: Keys) -> ModuleType:
     is_file = where.endswith(".py")
-    path = (study.folder / Path(where.replace("\\", "/")).expanduser()).resolve()
+    path = sources.here(study.source_path(where))
     if is_file and not path.is_file():
         hint = did_you_mean(path.name, sorted(file.name for file in path.parent.glob("*.py")))
         study.document.refuse(keys, f"there is no file {path}. {hint}")
     if not is_file and not re.fullmatch(r"\w+(\.\w+)*", where):
         study.document.refuse(keys, f"'{where}' is neither a .py file nor a module's name.")
-    for folder in (Path.cwd(), study.folder, *([path.parent] if is_file else [])):
+    for folder in [*map(sources.here, (Path.cwd(), study.folder)), *[path.parent] * is_file]:
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
     # No __pycache__: a study that is only checked, or is refused, writes nothing.

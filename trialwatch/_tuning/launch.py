@@ -6,18 +6,23 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.machinery import PathFinder
-from typing import Any
+from typing import Any, Protocol
 
 import cloudpickle
 
 from trialwatch._errors import InputError, SearchError, describe, outage
 from trialwatch._storage.database import Database
-from trialwatch._tuning import folders
+from trialwatch._storage.leases import lease_seconds
+from trialwatch._tuning import folders, torchrun
+from trialwatch._tuning.cluster.driver import Driver
+from trialwatch._tuning.crew import Crew
 from trialwatch._tuning.messages import Plan
 from trialwatch._tuning.opening import open_study
+from trialwatch._tuning.resources import environments
 from trialwatch._tuning.study_file import StudyFile
-from trialwatch._tuning.supervisor import Listener, Supervisor
+from trialwatch._tuning.supervisor import Listener, NewCrew, Supervisor
 
 Opener = Callable[[StudyFile, dict[str, Any], Database], tuple[Plan, list[str]]]
 _ENDINGS = {
@@ -33,13 +38,32 @@ class Outcome:
     error: str | None = None
 
 
-def launch(study: StudyFile, listener: Listener, opener: Opener = open_study) -> Outcome:
-    database, outcome = Database(study.location), Outcome()
-    supervisor = Supervisor(study, listener, lambda: outcome.signal is not None)
-    plan = None
+class View(Listener, Protocol):
+    def starting(self) -> None: ...
+    def begin(self, plan: Plan) -> None: ...
+    def end(self) -> None: ...
+
+
+def launch(study: StudyFile, listener: View, opener: Opener = open_study) -> Outcome:
+    if not torchrun.under_torchrun():
+        return _launch(study, listener, opener, Crew)
+    study, post = torchrun.adapted(study), torchrun.Post()
+    if post.rank:
+        torchrun.follow(post, study, pickled(study))
+        raise SystemExit(0)  # rank 0 has the result
+    try:
+        return _launch(study, listener, opener, partial(torchrun.SpreadCrew, post))
+    finally:
+        post.dismiss()
+
+
+def _launch(study: StudyFile, listener: View, opener: Opener, new_crew: NewCrew) -> Outcome:
+    database, outcome, plan = Database(study.location), Outcome(), None
+    supervisor = _supervisor(study, listener, lambda: outcome.signal is not None, new_crew)
     with _catching_signals(outcome, database):
         try:
-            findings = supervisor.start(study.settings.workers, pickled(study))
+            listener.starting()
+            findings = supervisor.start(pickled(study))
             if findings is not None:
                 plan, warnings = opener(study, findings, database)
                 for warning in warnings:
@@ -62,6 +86,15 @@ def launch(study: StudyFile, listener: Listener, opener: Opener = open_study) ->
             folders.sweep(database, plan.study_id, plan.folder, maximize, study.settings.keep_best)
     database.close()
     return outcome
+
+
+def _supervisor(
+    study: StudyFile, listener: Listener, interrupted: Callable[[], bool], new_crew: NewCrew
+) -> Supervisor | Driver:
+    if study.settings.cluster:
+        return Driver(study, listener, interrupted)
+    shares = environments(study, study.settings.workers)
+    return Supervisor(study, listener, interrupted, shares, lease_seconds(), new_crew)
 
 
 def pickled(study: StudyFile) -> bytes:

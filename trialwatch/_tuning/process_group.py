@@ -18,9 +18,7 @@ def environment(rank: int, size: int, folder: Path, port: int) -> dict[str, str]
         "LOCAL_WORLD_SIZE": size,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": port,
-        RENDEZVOUS: (
-            folder / "rendezvous"
-        ).as_uri(),  # a file: torch's TCP store listens everywhere
+        RENDEZVOUS: f"file://{folder}/store",  # a file: torch's TCP store listens everywhere
     }
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -46,4 +44,9 @@ def join() -> None:
         torch.cuda.set_device(local % gpus)
     # NCCL needs a GPU for each rank.
     backend = "nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo"
-    distributed.init_process_group(backend, rendezvous, rank=rank, world_size=size)
+    if rendezvous.startswith("file:"):
+        distributed.init_process_group(backend, rendezvous, rank=rank, world_size=size)
+    else:  # a part of torchrun's store
+        store = distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        part = distributed.PrefixStore(rendezvous, store)
+        distributed.init_process_group(backend, store=part, rank=rank, world_size=size)

@@ -23,6 +23,12 @@ def environments(study: StudyFile, workers: int) -> list[dict[str, str]]:
     return [shared | {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]
 
 
+def environment_of_slot(study: StudyFile, slot: int) -> dict[str, str]:
+    """For one of the workers on this host, when it is not known how many there will be."""
+    unsaid = study.settings.gpus_per_trial is None
+    return environments(study, max(slot + 1, len(visible_gpus()) if unsaid else 0))[slot]
+
+
 def gpu_shares(study: StudyFile, workers: int) -> list[list[str]] | None:
     """Each worker's GPUs, or None if there is nothing to share out."""
     wanted, ranks = study.settings.gpus_per_trial, study.settings.ranks

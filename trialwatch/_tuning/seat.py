@@ -76,7 +76,7 @@ class Seat:
                 try:
                     value = self._attempt(record, uid, seed, params)
                 except StartOver:
-                    value = self._attempt(record, uid, seed, params)
+                    value = self._attempt(record, uid, seed, params, again=True)
         except (Abort, KeyboardInterrupt):
             raise
         except BaseException as error:
@@ -92,11 +92,13 @@ class Seat:
             while True:  # alive, so that the others raise no errors of their own
                 time.sleep(60)
 
-    def _attempt(self, record: Record, uid: str, seed: int, params: dict[str, Any]) -> Any:
+    def _attempt(
+        self, record: Record, uid: str, seed: int, params: dict[str, Any], again: bool = False
+    ) -> Any:
         objective, directory = self.prepared.objective, self.plan.folder / uid
         checkpoints = Checkpoints(directory, self.study.settings.checkpoint_every)
         if record.resumed:
-            checkpoints.look(params)
+            checkpoints.look(params, 0 if again else record.snapshot()["attrs"].get("epochs", 0))
         found = checkpoints.found = self.ranks.share(checkpoints.found)
         seed_everything(seed)
         run = self._run = objective.new_run(record, uid, seed, params, directory)

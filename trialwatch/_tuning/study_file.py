@@ -43,6 +43,9 @@ class StudyFile:
     def trials_folder(self) -> Path:
         return self.output / "trials"
 
+    def source_path(self, written: str) -> Path:
+        return (self.folder / Path(written.replace("\\", "/")).expanduser()).resolve()
+
     def as_understood(self) -> dict[str, Any]:
         """Every setting as plain data, without passwords."""
         shown = {key: _plain(value) for key, value in self.settings if value not in (None, [], {})}

@@ -12,13 +12,12 @@ from trialwatch._errors import DatabaseError, InputError, SearchError
 from trialwatch._files import LOG, last_lines
 from trialwatch._storage import leases
 from trialwatch._storage.database import Database
-from trialwatch._storage.leases import Owner, lease_seconds
+from trialwatch._storage.leases import Owner
 from trialwatch._text import count
 from trialwatch._tuning import messages
 from trialwatch._tuning.aftermath import KILLED, cause_of_death, settle
 from trialwatch._tuning.crew import Crew
 from trialwatch._tuning.messages import Broke, Plan
-from trialwatch._tuning.resources import environments
 from trialwatch._tuning.study_file import StudyFile
 
 TICK = 0.1
@@ -27,14 +26,13 @@ LAST_WRITE = 0.7  # seconds for rank 0 to write what it has, after another rank 
 MOST_STILLBIRTHS = 3  # workers in a row that crash outside any trial
 MOST_KILLED_IDLE = 30
 
+NewCrew = Callable[[dict[str, str], int], Crew]  # from an environment and the number of ranks
+
 
 class Listener(Protocol):
     def note(self, text: str) -> None: ...
     def printed(self, text: str) -> None: ...
-    def starting(self) -> None: ...
-    def begin(self, plan: Plan) -> None: ...
     def tick(self) -> None: ...
-    def end(self) -> None: ...
 
 
 @dataclass
@@ -58,10 +56,13 @@ class Supervisor:
         study: StudyFile,
         listener: Listener,
         interrupted: Callable[[], bool],
-        new_crew: Callable[[dict[str, str], int], Crew] = Crew,
+        environments: list[dict[str, str]],
+        lease_seconds: float,
+        new_crew: NewCrew = Crew,
     ) -> None:
         self._study, self._settings, self._listener = study, study.settings, listener
         self._interrupted, self._new_crew = interrupted, new_crew
+        self._environments, self._lease_seconds = environments, lease_seconds
         self._launch = os.urandom(6).hex()
         self._places: list[Place] = []
         self._plan: Plan | None = None
@@ -72,11 +73,10 @@ class Supervisor:
         self._noted: set[str] = set()
         self.why: str | None = None  # that the workers gave for ending
 
-    def start(self, workers: int, pickled: bytes) -> dict[str, Any] | None:
+    def start(self, pickled: bytes) -> dict[str, Any] | None:
         """Start the workers. Return what the first found on importing the objective."""
-        self._pickled, self._lease_seconds = pickled, lease_seconds()
-        self._listener.starting()
-        for environment in environments(self._study, workers):
+        self._pickled = pickled
+        for environment in self._environments:
             crew = self._new_crew(environment, self._settings.ranks)
             self._places.append(Place(environment, crew, self._new_owner()))
         for place in self._places:
@@ -111,7 +111,7 @@ class Supervisor:
             place.crew.kill()
         with suppress(DatabaseError):  # then the next launch finds them abandoned
             for place in self._places:
-                self._settle(place, place.cause if place.broke else Broke("WAITING", "stopped"))
+                self._settle(place, Broke("WAITING", "stopped"))
         self._places = []
 
     def _new_owner(self) -> Owner:

@@ -1,13 +1,16 @@
 """A worker: it claims, runs and finishes trials by itself, as a peer on the database."""
 
+import shutil
 import time
 import traceback
+from contextlib import suppress
+from pathlib import Path
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._errors import LeaseLost, describe, outage
-from trialwatch._files import BEST, CHECKPOINT, LOG
+from trialwatch._files import BEST, CHECKPOINT, LOG, replacing
 from trialwatch._run.randomness import derive_seed
 from trialwatch._storage import keys, optuna_private
 from trialwatch._storage.claims import Idle
@@ -91,6 +94,8 @@ class Worker:
         uid = claimed.user_attrs["uid"]
         directory = self._plan.folder / uid
         directory.mkdir(parents=True, exist_ok=True)
+        if claimed.system_attrs[keys.LEASE]["attempt"] > 1:
+            _take_over(directory / LOG)
         with self._seat.process.writing_to(directory / LOG):
             try:
                 trial, params = self._drawing.draw(claimed)
@@ -100,6 +105,7 @@ class Worker:
                 return self._fail_undrawn(claimed, error)
             record = LeasedRecord(trial, claimed, self.storage)
             state, values = self._seat.train(record, uid, self._seed(claimed, record), params)
+            record.guard()
             failed = state == TrialState.FAIL
             for key, meta in artifacts.publish(self._plan, uid, self._seat.history, failed).items():
                 record.set_hidden(key, meta)
@@ -137,3 +143,9 @@ class Worker:
         for beaten in (ours.keys() | {uid}) - kept - self._cleared:
             (folder / beaten / BEST).unlink(missing_ok=True)
             self._cleared.add(beaten)
+
+
+def _take_over(log: Path) -> None:
+    """A worker that was given up for dead may have the file open: let it print to an orphan."""
+    with suppress(FileNotFoundError), log.open("rb") as old, replacing(log) as new:
+        shutil.copyfileobj(old, new)

@@ -18,7 +18,7 @@ from trialwatch._errors import (
     SearchError,
     outage,
 )
-from trialwatch._tuning import process_group
+from trialwatch._tuning import process_group, sources
 from trialwatch._tuning.messages import Fatal, Finished, Note, Plan, Ready, Refused
 from trialwatch._tuning.prepare import prepare
 from trialwatch._tuning.process import Process
@@ -46,6 +46,7 @@ def main(descriptor: int) -> None:
 
 def _serve(channel: Connection, process: Process) -> str:
     pickled, owner = channel.recv()
+    sources.adopt()
     try:
         study = pickle.loads(pickled)
     except Exception as error:

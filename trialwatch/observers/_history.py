@@ -52,6 +52,7 @@ class History(BuiltIn):
         self._file = HistoryFile(self._path, rows)
 
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
+        task._record.guard()
         if self._file is None:
             self._rewind([])
         if self._file is not None:

@@ -29,7 +29,7 @@ class Parameters(BuiltIn):
         task._record.set("uid", uid)
         task._record.set_hidden(keys.PARAMS, json.loads(text)["params"])
         if task.directory is not None:
-            with replacing(task.directory / PARAMS) as file:
+            with replacing(task.directory / PARAMS, guard=task._record.guard) as file:
                 file.write(f"{text}\n".encode(errors="backslashreplace"))
 
     def on_end_trial(self, task: Run, state: TrialState, value: Any) -> None:

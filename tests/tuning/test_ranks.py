@@ -1,0 +1,152 @@
+"""One trial on several processes, under real DistributedDataParallel on gloo."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.hosts import hosts
+from tests.support import wait_for
+
+# Whole batches and an even split, so that the ranks together take the steps that one process does.
+DDP = """
+import json, os, signal, time, torch, trialwatch
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+def first_time(name):
+    return not os.path.exists(name) and not open(name, "w").close()
+
+def train(run, x, trouble=None):
+    torch.manual_seed(0)
+    inputs = torch.randn(39, 4)
+    data = TensorDataset(inputs, (inputs.sum(1) > 0).long())
+    share = lambda part: DataLoader(
+        part, 8 // run.world_size,
+        sampler=DistributedSampler(part, run.world_size, run.rank, shuffle=False))
+    model = torch.nn.Linear(4, 2)
+    if run.world_size > 1:
+        assert os.environ["LOCAL_RANK"] and torch.distributed.get_backend() == "gloo"
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=x, momentum=0.5)
+    for epoch in run.epochs(5, model=model, optimizer=optimizer):
+        if epoch == 2 and run.rank == 1:
+            if trouble == "raise":
+                raise ValueError("only on rank 1")
+            if trouble == "exit":
+                os._exit(0)
+            if trouble == "die" and first_time("died"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if trouble == "lose the node" and first_time("lost"):
+                os.kill(os.getppid(), signal.SIGKILL)
+                time.sleep(1000)
+            if trouble == "stop":
+                run.stop()
+        for features, labels in share(torch.utils.data.Subset(data, range(32))):
+            loss = torch.nn.functional.cross_entropy(model(features), labels)
+            optimizer.zero_grad(); loss.backward(); optimizer.step()
+            run.batch("train", len(labels), loss=loss)
+        if run.rank == run.world_size - 1:
+            run.log(last_rank_only=7)
+        count = {"count": lambda outputs: len(outputs["labels"])}
+        run.evaluate(model, share(data), trialwatch.classification, metrics=count)
+"""
+KEYS = ("train/loss", "val/loss", "val/acc", "val/count", "last_rank_only")
+TORCHRUN = ("-m", "torch.distributed.run", "--nnodes=2", "--master-addr=10.77.0.1")
+
+
+def write(project, troubles, **settings):
+    space = {"x": {"low": 0.0, "high": 1.0}, "trouble": [None, *sorted(set(troubles) - {None})]}
+    enqueue = [{"x": 0.5, "trouble": trouble} for trouble in troubles]
+    usual = {"trials": len(troubles), "checkpoint_every": 1, "enqueue": enqueue, "space": space}
+    return project.write(DDP, **usual | settings)
+
+
+def curves(project, trial, name="study"):
+    return [[row[key] for key in KEYS] for row in project.history(trial, name)]
+
+
+def ends(project):
+    return [
+        (t.state.name, t.user_attrs.get("reason"), t.user_attrs["epochs"]) for t in project.trials()
+    ]
+
+
+def test_ranks_give_one_processs_numbers_and_survive_each_other(project):
+    write(project, [None, "raise", "die", "exit", "stop"], trials=3, ranks=2).run()
+    assert ends(project) == [
+        ("COMPLETE", None, 5),
+        ("FAIL", "ValueError: only on rank 1", 2),
+        ("COMPLETE", None, 5),
+        ("FAIL", ends(project)[3][1], 2),
+        ("COMPLETE", "stopped", 3),
+    ]
+    calm, _, resumed, *_ = project.trials()
+    assert curves(project, resumed) == curves(project, calm)
+    project.run("study.yaml", "name=alone", "ranks=1", "trials=1", f"storage={project.location}")
+    alone = curves(project, project.trials("alone")[0], "alone")
+    assert curves(project, calm) == [pytest.approx(row, rel=1e-5) for row in alone]
+    assert alone[0][3:] == [39, 7]  # the sample that pads the ranks is not counted
+
+
+def test_every_rank_is_pruned_at_the_same_step(project):
+    code = """
+    def train(run, x):
+        try:
+            for epoch in run.epochs(3):
+                for _ in range(10):
+                    run.batch("train", 1, loss=run.step + 2 * run.rank)
+        finally:
+            print(run.rank, x, run.step, file=open("ends", "a"))
+    """
+    pruner = {"name": "threshold", "upper": 13.0}
+    project.write(code, metric="train/loss", report_every=4, pruner=pruner, ranks=2, trials=2)
+    project.run(status=1)
+    for trial in project.trials():
+        assert trial.intermediate_values == {4: 2.5, 8: 6.5, 12: 10.5, 16: 14.5}
+        assert {f"{rank} {trial.params['x']} 16" for rank in (0, 1)} <= set(project.lines("ends"))
+
+
+def test_a_run_in_the_users_own_process_group(tmp_path):
+    script = """
+import json, sys, torch, trialwatch
+rank = int(sys.argv[1])
+torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+run = trialwatch.Run(directory="out")
+for epoch in run.epochs(2):
+    run.batch("train", 1 + 2 * rank, **({"a": 1, "b": 4} if rank else {"b": 0}))
+print(json.dumps([run.history[1][key] for key in ("train/a", "train/b")]))
+torch.distributed.destroy_process_group()
+"""
+    options = {
+        "cwd": tmp_path,
+        "stdout": subprocess.PIPE,
+        "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    }
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", script, r, tmp_path / "s"], **options) for r in "01"
+    ]
+    assert [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks] == [[1, 3]] * 2
+    assert len((tmp_path / "out/history.csv").read_text().splitlines()) == 3
+
+
+def test_under_torchrun_on_two_nodes(project):
+    def torchrun(nodes):
+        options = {"env": {"GLOO_SOCKET_IFNAME": "eth0"}}
+        return [
+            project.start(prefix=node.prefix, launcher=(*TORCHRUN, f"--node-rank={n}"), **options)
+            for n, node in enumerate(nodes)
+        ]
+
+    write(project, [None, "raise", "die", "lose the node"], trials=3)
+    with hosts(2) as nodes:
+        first, second = torchrun(nodes)
+        wait_for((project.folder / "lost").exists, 200)
+        assert second.wait(60) != 0
+        first.communicate(timeout=60)
+        assert project.states() == {"COMPLETE": 2, "FAIL": 1, "WAITING": 1}
+        assert ["Best trials" in project.finish(p).stdout for p in torchrun(nodes)] == [True, False]
+    calm, failed, *resumed = project.trials()
+    assert failed.user_attrs["reason"] == "ValueError: only on rank 1"
+    assert [curves(project, trial) for trial in resumed] == [curves(project, calm)] * 2
