@@ -1,26 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench schema
 
-demo: .venv/demo-ready  ## Tune a small network on handwritten digits
+demo: .venv/examples-ready  ## Tune a small network on handwritten digits
 	$(BIN)/trialwatch studies/digits.yaml
 
 test: .venv/dev-ready  ## Run the tests
 	$(BIN)/pytest -q -n 2
 
-lint: .venv/dev-ready  ## Check style and types
+lint: .venv/dev-ready  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/bench-ready  ## Measure the overhead beside the peers (needs PostgreSQL)
+	$(BIN)/python -m benchmarks.overhead
+
+schema: .venv/dev-ready  ## Write the study file's JSON Schema from the settings
+	$(BIN)/python -c 'from trialwatch._tuning.settings import *; print(json_schema(), end="")' \
+		> trialwatch/study.schema.json
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/demo-ready: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q torch==2.13.0 -e '.[examples]'
-	touch $@
-
-.venv/dev-ready: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q torch==2.13.0 -e '.[dev]'
+.venv/%-ready: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q torch==2.13.0 -e '.[$*]'
 	touch $@

@@ -13,6 +13,10 @@ import optuna
 import pytest
 
 import trialwatch
+from trialwatch._errors import Interrupted, StartOver
+from trialwatch._run import life
+from trialwatch._run.checkpoint import Checkpoints
+from trialwatch._run.randomness import seed_everything
 from trialwatch._storage.database import sqlalchemy_url
 
 ROOT = Path(__file__).parent.parent
@@ -127,3 +131,32 @@ class Project:
     def lines(self, file):
         path = self.folder / file
         return path.read_text().splitlines() if path.exists() else []
+
+
+def interrupted_once(train, folder, observers=()):
+    """Run `train(run, interrupt)` calmly, and again with one interruption, in this process."""
+
+    def interrupt():
+        raise Interrupted
+
+    class Start(trialwatch.Observer):
+        def on_new_epoch(self, task, epoch, context):
+            vars(task).setdefault("began_at", epoch)
+
+        def state_dict(self):
+            return {}
+
+    def attempt(name, interrupt):
+        seed_everything(0)
+        run = trialwatch.Run(directory=folder / name, observers=[Start, *observers])
+        run._checkpoints = Checkpoints(run.directory, every=1)
+        run._checkpoints.look({}, 0)
+        try:
+            life.conduct(run, lambda: train(run, interrupt))
+        except StartOver:
+            return attempt(name, interrupt)
+        return run
+
+    with pytest.raises(Interrupted):
+        attempt("disturbed", interrupt)
+    return attempt("calm", lambda: None), attempt("disturbed", lambda: None)

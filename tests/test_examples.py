@@ -31,3 +31,23 @@ def test_a_custom_observer(example):
     attrs = example("overfitting", "trials=1").best_trial.user_attrs
     assert attrs["reason"] == "stopped"
     assert attrs["at_best/gap"] == attrs["at_best/val/loss"] - attrs["at_best/train/loss"]
+
+
+def test_ddp(example):
+    assert example("ddp", "trials=1").best_trial.user_attrs["best/val/acc"] > 0.9
+
+
+def test_lightning(example):
+    assert example("lightning", "trials=1").best_trial.user_attrs["best/val/acc"] > 0.9
+
+
+def test_k_fold(example):
+    best = example("kfold", "trials=3").best_trial
+    assert best.value == pytest.approx(sum(best.intermediate_values.values()) / 5)
+    assert best.value > 0.9
+
+
+def test_accuracy_against_latency(example):
+    sizes = "enqueue=[{lr: 0.01, width: 4}, {lr: 0.01, width: 1024}]"
+    small, large = example("latency", "trials=2", sizes).best_trials
+    assert small.values[0] < large.values[0] and small.values[1] < large.values[1]

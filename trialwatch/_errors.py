@@ -4,6 +4,7 @@ import errno
 import os
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 OBSERVER_NOTE = "in observer "
@@ -43,6 +44,15 @@ class StartOver(Abort):
 
 class TrialTimeout(BaseException):
     """The trial ran past `trial_timeout`."""
+
+
+@contextmanager
+def needs(packages: str) -> Iterator[None]:
+    """Around the import of an optional package."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{error}: pip install {packages}", name=error.name) from None
 
 
 def describe(error: BaseException) -> str:

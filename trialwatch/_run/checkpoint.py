@@ -6,7 +6,7 @@ import json
 import warnings
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from trialwatch._errors import Notice, SearchError, StartOver, describe
 from trialwatch._files import BEST, CHECKPOINT
@@ -63,8 +63,7 @@ class Checkpoints:
             run._stateful.load(found["stateful"] | own["named"])
             run._observers.load_state_dict(found["observers"])
         except Exception as error:
-            self._give_up(f"its checkpoint does not fit the function ({describe(error)})")
-            raise StartOver from error
+            self.start_over(f"its checkpoint does not fit the function ({describe(error)})")
         run._stateful.restore_best(found["best"])
         run._history[:] = history
         run._epoch, run.step = len(history), found["step"]
@@ -77,7 +76,10 @@ class Checkpoints:
             return self._enabled and epochs_closed % self._every == 0
         return self._enabled and perf_counter() >= self._next_save
 
-    def save(self, run: Run) -> None:
+    def save(self, run: Run, partner: str | None = None) -> None:
+        """`partner` is a framework's own checkpoint of the same moment."""
+        if not self._enabled:
+            return
         started = perf_counter()
         own = {"global": generator_states(), "named": run._stateful.generators()}
         ranks = run._ranks.gather(own)
@@ -94,6 +96,7 @@ class Checkpoints:
             "best": run._stateful.best,
             "observers": run._observers.state_dict(),
             "ranks": ranks,
+            "partner": partner,
         }
         try:
             torch_file.save(content, self._path, run._record.guard)
@@ -111,6 +114,10 @@ class Checkpoints:
         """From here on, an interrupted trial starts over."""
         self._enabled = False
         self._path.unlink(missing_ok=True)
+
+    def start_over(self, why: str) -> NoReturn:
+        self._give_up(why)
+        raise StartOver
 
     def _give_up(self, why: str) -> None:
         warnings.warn(f"Trial {self._path.parent.name} starts over: {why}.", Notice, stacklevel=2)

@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 @dataclass
 class Loop:
     first: int  # the run's epoch at which it began
-    length: int
+    length: int | None  # None where a framework does not know it
     left: bool = False  # by break, return or an error: its open epoch is set aside
 
     @property
-    def end(self) -> int:
-        return self.first + self.length
+    def end(self) -> int | None:
+        return None if self.length is None else self.first + self.length
 
 
 class Epochs:
@@ -53,7 +53,7 @@ class Epochs:
 
 def _loop(run: Run, length: int) -> Iterator[int]:
     close_open_loop(run)
-    this = _begin_loop(run, length)
+    this = begin_loop(run, length)
     try:
         for index in range(run._epoch - this.first, length):
             yield index
@@ -70,10 +70,10 @@ def _loop(run: Run, length: int) -> Iterator[int]:
     except BaseException:
         run._loop = None
         raise
-    _end_loop(run)
+    end_loop(run)
 
 
-def resume(run: Run, length: int | None) -> None:
+def _resume(run: Run, length: int | None) -> None:
     """Go on from the checkpoint if there is one; else start training."""
     run._announce()
     if run._checkpoints and run._checkpoints.restore(run, length):
@@ -82,7 +82,7 @@ def resume(run: Run, length: int | None) -> None:
         run._start_training()
 
 
-def _begin_loop(run: Run, length: int) -> Loop:
+def begin_loop(run: Run, length: int | None) -> Loop:
     run._raise_if_pruned()
     before, this = run._tally, Loop(run._epoch, length)
     if run._epoch:
@@ -96,14 +96,14 @@ def _begin_loop(run: Run, length: int) -> Loop:
             run._checkpoints.end()  # locals from the earlier loop cannot be brought back
     run._window.clear()
     run._loop_starts.append(this.first)
-    resume(run, length)
+    _resume(run, length)
     run._loop, run._tally, run._ready = this, Tally(run._echoes), True
     if not run._epoch:
         run._tally.defaults = before.meters
     return this
 
 
-def _end_loop(run: Run) -> None:
+def end_loop(run: Run) -> None:
     run._loop = None
     if not run._managed:  # nobody will say when the function ends
         save_best(run)
@@ -127,7 +127,7 @@ def close_open_loop(run: Run) -> None:
         try:
             close(run, last=True)
         finally:
-            _end_loop(run)
+            end_loop(run)
 
 
 def evaluation_due(run: Run, interval: int, offset: int) -> bool:
@@ -156,7 +156,7 @@ def after_step(run: Run, input: Any, context: BatchValues | None) -> None:
         run._raise_if_pruned()
 
 
-def close(run: Run, last: bool = False) -> None:
+def close(run: Run, last: bool = False, resumable: bool = True) -> None:
     """Meters → one row → observers → one commit → a checkpoint."""
     run._record.guard()
     tally, run._tally = run._tally, Tally(run._echoes)
@@ -174,7 +174,7 @@ def close(run: Run, last: bool = False) -> None:
         run._may_prune = True
     run._record.commit()
     run._stopped, run._stop_reason = None if last else run._stop_reason, None
-    checkpoints = run._checkpoints if run._stateful.objects and not last else None
+    checkpoints = run._checkpoints if run._stateful.objects and resumable and not last else None
     save = _share_verdict(run, row, checkpoints is not None and checkpoints.due(run._epoch))
     run._raise_if_pruned()
     if checkpoints and save and not run._stopped:  # the last epoch is never skipped on resuming

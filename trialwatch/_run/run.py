@@ -195,15 +195,10 @@ class Run:
         self._prepare()
         if not epoch.evaluation_due(self, interval, offset):
             return None
-        tally, started = self._tally, perf_counter()
+        started, named = perf_counter(), Meters()
         result, meters = measure(model, loader, eval_step, metrics, keep_outputs=bool(metrics))
-        named = tally.evaluations[_checked(phase)] = Meters()
-        named.overwrite(meters, f"{phase}/")
-        for key in named.by_key.keys() & self._echoes.keys():
-            if self._loop is not None or not self._loop_starts:
-                self._window.add_evaluation(self, named.by_key[key])
-        tally.last_batch = perf_counter()
-        tally.eval_seconds += tally.last_batch - started
+        named.overwrite(meters, f"{_checked(phase)}/")
+        self._keep_evaluation(phase, named, perf_counter() - started)
         return result
 
     def stop(self) -> None:
@@ -225,6 +220,14 @@ class Run:
             life.conduct(self, lambda: None)
         else:
             life.end_early(self, error)
+
+    def _keep_evaluation(self, name: str, meters: Meters, seconds: float) -> None:
+        self._tally.evaluations[name] = meters
+        for key in meters.by_key.keys() & self._echoes.keys():
+            if self._loop is not None or not self._loop_starts:
+                self._window.add_evaluation(self, meters.by_key[key])
+        self._tally.last_batch = perf_counter()
+        self._tally.eval_seconds += seconds
 
     def _prepare(self) -> None:
         """Whatever is due before a value is metered."""

@@ -1,5 +1,6 @@
 """The keys of a study file, and what each may hold."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -40,7 +41,8 @@ def _part(*words: str, free: bool = False) -> Any:
             raise ValueError(f"{name!r} is not known. {hint}")
         return Part(name, options)
 
-    name = {"anyOf": [{"enum": words}, {"type": "string"}]} if words else {"type": "string"}
+    reference = {"type": "string", "pattern": ":"}
+    name = {"anyOf": [{"enum": words}, reference]} if words else reference
     with_options = {"type": "object", "properties": {"name": name}, "required": ["name"]}
     schema = WithJsonSchema({"anyOf": [name, with_options]})
     return Annotated[Any, PlainValidator(read), schema]
@@ -83,6 +85,7 @@ def _one_or_list(item: dict[str, Any]) -> WithJsonSchema:
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Processes = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_whole)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Direction = Annotated[Literal["minimize", "maximize"], BeforeValidator(direction)]
 Seconds = Annotated[
@@ -142,11 +145,11 @@ class Settings(BaseModel):
     """Parameter sets to try first, each once."""
     seed: Natural | None = None
     """The seed of the sampler and of each trial. By default it is drawn once, and stored."""
-    workers: Annotated[Count, Field(le=4096)] = 1
+    workers: Processes = 1
     """Trials at a time."""
     gpus_per_trial: Annotated[float, Field(ge=0, le=4096)] | None = None
     """0, a share of one GPU, or a whole number. By default the visible GPUs are shared out."""
-    ranks: Annotated[Count, Field(le=4096)] = 1
+    ranks: Processes = 1
     """Processes that form one trial under torch.distributed."""
     timeout: Seconds | None = None
     """How long one launch runs: seconds, or 90s, 10m, 2h."""
@@ -164,3 +167,16 @@ class Settings(BaseModel):
     """A SQLite file or a PostgreSQL URL, in which ${VAR} reads the environment."""
     cluster: _Cluster | None = None
     """A Dask scheduler's address, or {name: module:Class, option: value}."""
+
+
+def json_schema() -> str:
+    """For editors' completion: `make schema` writes it to study.schema.json."""
+    schema = Settings.model_json_schema() | {"title": "trialwatch study"}
+    for key, entry in schema["properties"].items():
+        del entry["title"]
+        if isinstance(default := Settings.model_fields[key].default, Part):
+            entry["default"] = default.name
+        elif not default:
+            entry.pop("default", None)
+    draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    return json.dumps(draft | schema, indent=2) + "\n"

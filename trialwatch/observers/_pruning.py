@@ -39,16 +39,17 @@ class Pruning(BuiltIn):
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
         goal = task._goal
         values = [context.get(metric) for metric in goal.metrics]
+        end = task._loop and task._loop.end
         if goal.report_every:
             self._check_finite(task, task.step, values)
             self._left_over = Meter().merge(self._window)  # values after the loop must not join it
-            if task._loop is not None:
-                self._plan(task, task.step + task._closing.steps * (task._loop.end - epoch - 1))
+            if end:
+                self._plan(task, task.step + task._closing.steps * (end - epoch - 1))
         elif goal.plain:
             self._reports += [value for value in values if value is not None]
         elif values and None not in values:
-            if task._loop is not None:
-                self._plan(task, task._loop.end - 1)
+            if end:
+                self._plan(task, end - 1)
             self._report(task, epoch, values)  # type: ignore[arg-type]
         else:
             self._check_finite(task, epoch, values)

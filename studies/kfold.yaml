@@ -1,0 +1,9 @@
+objective: ../examples/kfold.py:train
+metric: val/acc
+direction: maximize
+pruner: median  # compares fold with fold; auto would read the folds as a learning curve
+trials: 25
+seed: 0
+space:
+  c: {low: 1e-2, high: 1e3, log: true}
+  gamma: {low: 1e-5, high: 1e-2, log: true}

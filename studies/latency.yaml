@@ -1,0 +1,8 @@
+objective: ../examples/latency.py:train
+metric: [val/acc, latency_ms]
+direction: [maximize, minimize]
+trials: 30
+seed: 0
+space:
+  lr: {low: 1e-3, high: 1e-1, log: true}
+  width: {low: 4, high: 1024, log: true}

@@ -1,0 +1,53 @@
+import optuna
+import pytest
+import torch
+from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
+from ignite.metrics import Accuracy, ConfusionMatrix, Loss
+from torch.utils.data import DataLoader, TensorDataset
+
+import trialwatch
+from tests.support import interrupted_once, one_trial
+from trialwatch.integrations.ignite import attach
+
+DATA = TensorDataset(torch.arange(10.0)[:, None] / 10, torch.arange(10) // 5)
+
+
+def train(run, interrupt=lambda: None):
+    model, criterion = torch.nn.Linear(1, 2), torch.nn.CrossEntropyLoss()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    trainer = create_supervised_trainer(model, optimizer, criterion)
+    metrics = {"loss": Loss(criterion), "acc": Accuracy(), "matrix": ConfusionMatrix(2)}
+    evaluator = create_supervised_evaluator(model, metrics)
+    attach(run, trainer, evaluator, model=model, optimizer=optimizer)
+    trainer.on(Events.EPOCH_COMPLETED | Events.COMPLETED)(
+        lambda: evaluator.run(DataLoader(DATA, 4))
+    )
+    trainer.on(Events.ITERATION_STARTED(once=8))(lambda: interrupt())
+    trainer.run(DataLoader(DATA, 4, shuffle=True), max_epochs=4)
+    assert run.history[-1]["val/loss"] == evaluator.state.metrics["loss"]
+    assert "val/matrix" not in run.history[-1]
+
+
+def test_it_reports_and_prunes():
+    trial = one_trial(train, metric="val/loss")
+    assert list(trial.intermediate_values) == [0, 1, 2, 3]
+    assert trial.user_attrs["final/val/loss"] == trial.intermediate_values[3]
+    pruned = one_trial(train, metric="val/loss", pruner=optuna.pruners.ThresholdPruner(upper=0))
+    assert (pruned.state.name, pruned.user_attrs["epochs"]) == ("PRUNED", 1)
+
+
+def test_a_mapping_is_weighted_by_the_batch_and_stop_ends_the_run():
+    run = trialwatch.Run()
+    trainer = Engine(lambda engine, batch: {"x": batch[0].mean(), "predictions": batch[1]})
+    attach(run, trainer)
+    trainer.on(Events.EPOCH_STARTED(once=2))(lambda: run.stop())
+    trainer.run(DataLoader(DATA, 4), max_epochs=9)
+    assert [row["train/x"] for row in run.history] == pytest.approx([0.45] * 2)
+    assert trainer.state.epoch == 2 and "train/predictions" not in run.history[0]
+
+
+def test_it_resumes_bit_for_bit(tmp_path):
+    calm, resumed = interrupted_once(train, tmp_path)
+    assert resumed.began_at == 2
+    for key in ("train/loss", "val/loss", "step"):
+        assert [row[key] for row in resumed.history] == [row[key] for row in calm.history]

@@ -1,0 +1,102 @@
+import optuna
+import pytest
+import transformers
+
+import trialwatch
+from tests.support import interrupted_once, one_trial
+from trialwatch.integrations.transformers import WatchCallback
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+DATA = [{"input_ids": [i, i + 1, 3], "labels": i % 2} for i in range(12)]
+
+
+def trainer_for(run, folder, evaluated=DATA, **options):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 16}
+    config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    usual = {"num_train_epochs": 3, "eval_strategy": "epoch", "save_strategy": "no"}
+    usual |= {"per_device_train_batch_size": 4, "learning_rate": 0.01, "use_cpu": True}
+    watch = WatchCallback(run)
+    trainer = transformers.Trainer(
+        transformers.BertForSequenceClassification(config),
+        transformers.TrainingArguments(folder, report_to=[], disable_tqdm=True, **usual | options),
+        train_dataset=DATA,
+        eval_dataset=evaluated,
+        callbacks=[watch],
+    )
+    return trainer, watch
+
+
+def column(run, key):
+    return [row.get(key) for row in run.history]
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [({}, [3, 6, 9]), ({"eval_strategy": "steps", "eval_steps": 4, "logging_steps": 3}, [4, 8, 9])],
+)
+def test_each_evaluation_closes_an_epoch(tmp_path, options, steps):
+    def train(run):
+        trainer, _ = trainer_for(run, tmp_path, **options)
+        mean_loss = trainer.train().training_loss
+        theirs = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+        assert (column(run, "val/loss"), column(run, "step")) == (theirs, steps)
+        spans = zip([0, *steps], steps, column(run, "train/loss"), strict=False)
+        assert sum((end - start) * loss for start, end, loss in spans) / 9 == pytest.approx(
+            mean_loss
+        )
+        trainer.evaluate(metric_key_prefix="test")
+
+    trial = one_trial(train, metric="val/loss")
+    assert trial.user_attrs["final/test/loss"] == trial.intermediate_values[2]
+    assert trial.system_attrs["trialwatch:last_step"] == 2
+
+
+def test_pruning_and_stopping(tmp_path):
+    pruner = optuna.pruners.ThresholdPruner(upper=0)
+    trial = one_trial(
+        lambda run: trainer_for(run, tmp_path)[0].train(), pruner=pruner, metric="val/loss"
+    )
+    assert (trial.state.name, trial.user_attrs["epochs"]) == ("PRUNED", 1)
+
+    class Stop(trialwatch.Observer):
+        def on_new_epoch(self, task, epoch, context):
+            task.stop()
+
+    trainer, _ = trainer_for(trialwatch.Run(observers=[Stop]), tmp_path)
+    assert trainer.train().global_step == 3
+
+
+def test_several_data_sets_share_an_epoch(tmp_path):
+    trainer_for(run := trialwatch.Run(), tmp_path, {"a": DATA, "b": DATA[:4]})[0].train()
+    assert len(run.history) == 3 and None not in column(run, "val/a_loss") + column(
+        run, "val/b_loss"
+    )
+
+
+def test_with_one_evaluation_after_training(tmp_path):
+    def train(run):
+        trainer, _ = trainer_for(run, tmp_path, eval_strategy="no")
+        trainer.train()
+        loss = trainer.evaluate()["eval_loss"]
+        assert column(run, "val/loss") == [None, None, loss]
+        assert None not in column(run, "train/loss")
+
+    assert list(one_trial(train, metric="val/loss").intermediate_values) == [2]
+
+
+@pytest.mark.parametrize("told_to_resume", [True, False])
+def test_it_resumes_from_the_trainers_checkpoint(tmp_path, told_to_resume):
+    def train(run, interrupt):
+        class Interrupt(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **parts):
+                if state.global_step == 8:
+                    interrupt()
+
+        trainer, watch = trainer_for(run, run.directory / "trainer", save_strategy="epoch")
+        trainer.add_callback(Interrupt)
+        trainer.train(resume_from_checkpoint=watch.checkpoint if told_to_resume else None)
+
+    calm, resumed = interrupted_once(train, tmp_path)
+    assert resumed.began_at == 2 * told_to_resume
+    for key in ("train/loss", "val/loss", "step"):
+        assert column(resumed, key) == column(calm, key)

@@ -1,0 +1,56 @@
+"""PyTorch-Ignite.
+
+attach(run, trainer, evaluator, model=model, optimizer=optimizer)
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trialwatch._errors import needs
+from trialwatch._run.driven import DrivenLoop, scalars
+from trialwatch._run.run import Run
+from trialwatch._run.steps import count_samples
+
+with needs("pytorch-ignite"):
+    from ignite.engine import Engine, Events
+
+__all__ = ["attach"]
+
+
+def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **stateful: Any) -> None:
+    """Meter the trainer's output as `train/…`, and the evaluator's metrics as `val/…`.
+
+    `stateful` is as for `run.epochs`: with it, an interrupted trial resumes.
+    """
+    loop = DrivenLoop(run)
+
+    def begin() -> None:
+        state = trainer.state
+        loop.begin(state.max_epochs and state.max_epochs - state.epoch, stateful)
+        if loop.closed:
+            state.epoch, state.iteration = state.epoch + loop.closed, state.iteration + run.step
+        # Added now, to come after the user's handlers: one of them runs the evaluator.
+        if trainer.has_event_handler(close, Events.EPOCH_COMPLETED):
+            trainer.remove_event_handler(close, Events.EPOCH_COMPLETED)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, close)
+
+    def step() -> None:
+        output: Any = trainer.state.output
+        if not isinstance(output, Mapping):
+            output = {"loss": output[0] if isinstance(output, tuple) and output else output}
+        loop.step(count_samples(trainer.state.batch) or 1, scalars(output, "train/"))
+
+    def close() -> None:
+        last = trainer.state.epoch == trainer.state.max_epochs or bool(trainer.should_terminate)
+        if loop.active and not loop.close(last=last) and not last:
+            trainer.terminate()
+
+    def evaluated(engine: Engine) -> None:
+        seconds = engine.state.times.get(Events.COMPLETED.name) or 0.0
+        loop.evaluated("val", scalars(engine.state.metrics, "val/"), seconds)
+
+    trainer.add_event_handler(Events.STARTED, begin)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, step)
+    trainer.add_event_handler(Events.TERMINATE | Events.COMPLETED, loop.end)
+    if evaluator is not None:
+        evaluator.add_event_handler(Events.COMPLETED, evaluated)

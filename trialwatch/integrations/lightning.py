@@ -1,0 +1,141 @@
+"""Lightning.
+
+Trainer(max_epochs=20, callbacks=[WatchCallback(run)]).fit(module, train_loader, val_loader)
+"""
+
+import math
+from time import perf_counter
+from typing import Any
+
+from trialwatch._errors import needs
+from trialwatch._run.driven import DrivenLoop
+from trialwatch._run.run import Run
+from trialwatch._run.steps import count_samples
+
+with needs("lightning"):
+    from lightning.pytorch import Callback, LightningModule, Trainer
+
+__all__ = ["WatchCallback"]
+
+
+class WatchCallback(Callback):
+    """Meters all that `self.log` records. Each epoch, and each validation within one, is a row."""
+
+    def __init__(self, run: Run) -> None:
+        self._loop = DrivenLoop(run)
+        self._seen: dict[str, Any] = {}
+        self._stepped: set[str] = set()  # the keys that this epoch has metered batch by batch
+        self._began = self._split = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        optimizers = {f"optimizer{i or ''}": each for i, each in enumerate(trainer.optimizers)}
+        stateful = {"model": pl_module, **optimizers, "trainer": _Progress(trainer)}
+        self._loop.begin(_planned_rows(trainer), stateful)
+        self._began = False
+        self._fresh(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # An epoch closes only now: the module's own on_train_epoch_end comes after a callback's.
+        if self._began and self._loop.active:
+            self._take_epoch_values(trainer)
+            self._loop.close()
+        if not self._loop.active:
+            raise StopIteration  # ends fit at once; should_stop would let an empty epoch run
+        self._began, self._split, self._stepped = True, False, set()
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._rates = self._loop.run._stateful.rates()  # by its end, the scheduler has moved on
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        values = self._fresh(trainer)
+        if self._loop.active:
+            self._stepped |= values.keys()
+            self._loop.step(count_samples(batch) or 1, values)
+            self._loop.run._tally.rates = self._rates
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started = perf_counter()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        values = self._fresh(trainer)
+        if trainer.sanity_checking:
+            return
+        self._loop.evaluated(str(trainer.state.fn), values, perf_counter() - self._started)
+        out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
+        if self._loop.active and not (trainer.is_last_batch or trainer.should_stop or out_of_steps):
+            self._split = True
+            trainer.should_stop = not self._loop.close(resumable=False)
+
+    on_test_start, on_test_end = on_validation_start, on_validation_end
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._loop.active:
+            self._take_epoch_values(trainer)
+        self._loop.end()
+
+    def _take_epoch_values(self, trainer: Trainer) -> None:
+        """Lightning's own value for a whole epoch wins: it knows of reduce_fx and torchmetrics."""
+        values = self._fresh(trainer)
+        self._loop.meter({key: v for key, v in values.items() if key not in self._stepped})
+        if both := {k: v for k, v in values.items() if k in self._stepped and not self._split}:
+            self._loop.correct(both)
+
+    def _fresh(self, trainer: Trainer) -> dict[str, Any]:
+        """Lightning keeps old values beside new ones. A new one is a tensor with new memory."""
+        before, self._seen = self._seen, dict(trainer.callback_metrics)
+        fresh = {
+            key: value
+            for key, value in self._seen.items()
+            if key not in before or value.data_ptr() != before[key].data_ptr()
+        }
+        forked = {f"{key}_{suffix}" for key in self._seen for suffix in ("step", "epoch")}
+        return {key: value for key, value in fresh.items() if key not in forked}
+
+
+class _Progress:
+    """What a Lightning checkpoint holds beside the model and the optimizers."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._loop = trainer.fit_loop
+        schedulers = enumerate(trainer.lr_scheduler_configs)
+        self._parts: dict[str, Any] = {
+            "loop": trainer.fit_loop,
+            "precision": trainer.precision_plugin,
+            **({"data": trainer.datamodule} if trainer.datamodule else {}),  # type: ignore[attr-defined]
+            **{f"scheduler {index}": config.scheduler for index, config in schedulers},
+            **{callback.state_key: callback for callback in trainer.callbacks},  # type: ignore[attr-defined]
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: state for name, part in self._parts.items() if (state := part.state_dict())}
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        if self._loop.trainer.training is False:
+            return  # run.load_best(), after fit
+        for name in states.keys() & self._parts.keys():
+            self._parts[name].load_state_dict(states[name])
+        # It was saved as an epoch began, so that epoch begins again as any other does.
+        for counts in (self._loop.epoch_progress.total, self._loop.epoch_progress.current):
+            counts.ready = counts.completed
+        self._loop.restarting = False
+        for loop in (self._loop, self._loop.epoch_loop):
+            loop.on_iteration_done()
+
+
+def _planned_rows(trainer: Trainer) -> int | None:
+    batches, epochs = trainer.num_training_batches, trainer.max_epochs or -1
+    limits = [epochs * batches, trainer.max_steps * trainer.accumulate_grad_batches]
+    total = min((limit for limit in limits if limit > 0), default=math.inf)
+    every = trainer.val_check_batch if trainer.enable_validation else batches
+    if math.isinf(batches):
+        return epochs if epochs > 0 and every == batches else None
+    if (
+        math.isinf(total)
+        or not every
+        or (every != batches and trainer.check_val_every_n_epoch != 1)
+    ):
+        return None
+    whole, rest = divmod(total - trainer.current_epoch * batches, batches)
+    return int(whole * math.ceil(batches / every) + math.ceil(rest / every))

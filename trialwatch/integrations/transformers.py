@@ -1,0 +1,114 @@
+"""Hugging Face Transformers.
+
+watch = WatchCallback(run)
+Trainer(model, args, callbacks=[watch], …).train(resume_from_checkpoint=watch.checkpoint)
+"""
+
+import math
+import os
+from typing import Any
+
+from trialwatch._errors import needs
+from trialwatch._run.driven import DrivenLoop, scalars
+from trialwatch._run.run import Run
+
+with needs("transformers accelerate"):
+    from transformers import TrainerCallback
+
+__all__ = ["WatchCallback"]
+
+_SPEEDS = ("_runtime", "_per_second", "_preparation_time")
+
+
+class WatchCallback(TrainerCallback):
+    """Each evaluation closes an epoch, and `eval_loss` becomes `val/loss`."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._loop = run, DrivenLoop(run)
+        self._due = self._training = False
+        self._logged_at = 0
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The Trainer's checkpoint that an interrupted trial goes on from, if there is one."""
+        found = self._run._checkpoints and self._run._checkpoints.found
+        folder = found.get("partner") if found else None
+        return folder if folder and os.path.isdir(folder) else None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        checkpoints = self._run._checkpoints
+        if checkpoints and checkpoints.found and checkpoints.found["step"] > state.global_step:
+            checkpoints.start_over(
+                "the Trainer did not resume. Pass resume_from_checkpoint=callback.checkpoint to "
+                "its train()"
+            )
+        self._loop.begin(None, {})
+        self._loop.plan(_planned_evaluations(args, state))
+        self._run._stateful.optimizers = {"optimizer": parts["optimizer"]}  # for its rate alone
+        self._due, self._training, self._logged_at = False, True, state.global_step
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._loop.active:
+            self._loop.step(args.train_batch_size * args.gradient_accumulation_steps, {})
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        control.should_log |= control.should_evaluate  # so that each row has its train/loss
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._due |= args.eval_strategy == "no" and not control.should_training_stop
+        control.should_log |= control.should_evaluate or args.eval_strategy == "no"
+
+    def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        logs = parts["logs"]
+        if "loss" in logs and self._loop.active:
+            own = {k: v for k, v in logs.items() if k not in ("epoch", "step", "learning_rate")}
+            self._loop.meter(scalars(own, "train/"), state.global_step - self._logged_at)
+            self._logged_at = state.global_step
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._training and not self._loop.active:
+            return  # stopped, and on its way out
+        metrics = parts["metrics"]
+        clock = next((key for key in metrics if key.endswith("_runtime")), "")
+        self._loop.evaluated(clock, _renamed(metrics), metrics.get(clock, 0.0))
+        self._due = True
+        if clock == "eval_runtime":  # else it is one of several data sets, and more may follow
+            self._close_if_due(args, state, control)
+
+    def on_predict(self, args: Any, state: Any, control: Any, *more: Any, **parts: Any) -> None:
+        self._loop.evaluated("predict", _renamed(parts["metrics"]))
+
+    def _close_if_due(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._due and self._loop.active:
+            last = control.should_training_stop or not self._training
+            control.should_training_stop = not self._loop.close(last=last)
+        self._due = False
+
+    on_epoch_begin = on_step_begin = _close_if_due
+
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._close_if_due(args, state, control)
+        if self._run._checkpoints and not self._run._stopped:
+            folder = os.path.abspath(f"{args.output_dir}/checkpoint-{state.global_step}")
+            self._run._checkpoints.save(self._run, partner=folder)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._training = False
+        if args.eval_strategy != "no":  # else the last epoch waits for trainer.evaluate()
+            self._loop.end()
+        self._run._tally.stop_clock()
+
+
+def _renamed(metrics: dict[str, Any]) -> dict[str, Any]:
+    renamed = {}
+    for key, value in metrics.items():
+        phase, _, name = key.partition("_")
+        if name and not key.endswith(_SPEEDS) and key != "num_input_tokens_seen":
+            renamed[f"{'val' if phase == 'eval' else phase}/{name}"] = value
+    return scalars(renamed)
+
+
+def _planned_evaluations(args: Any, state: Any) -> int | None:
+    by_steps = args.eval_strategy == "steps"
+    count = math.ceil(state.max_steps / state.eval_steps) if by_steps else state.num_train_epochs
+    return None if args.eval_delay or count > 1e9 else int(count) + args.eval_on_start

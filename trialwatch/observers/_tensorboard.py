@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trialwatch._errors import Notice, needs
+from trialwatch._run.observer import BuiltIn
+
+if TYPE_CHECKING:
+    from trialwatch._run.run import Run
+
+
+class TensorBoard(BuiltIn):
+    """Writes each trial's curves and hyperparameters to `log_dir` in its folder.
+
+    An absolute `log_dir` gets a subfolder for each uid.
+    """
+
+    priority = -35
+
+    def __init__(self, log_dir: str | os.PathLike[str] = "tensorboard", **settings: Any) -> None:
+        super().__init__(**settings)
+        self.log_dir = log_dir
+        with needs("tensorboard"):
+            import tensorboard  # noqa: F401
+
+    def _reset(self, task: Run) -> None:
+        self._writer: Any = None
+        self._folder: Path | None = None
+        if os.path.isabs(self.log_dir):
+            self._folder = Path(self.log_dir, task.uid)
+        elif task.directory is not None:
+            self._folder = task.directory / self.log_dir
+        else:
+            advice = "Give the run a directory, or TensorBoard an absolute path."
+            warnings.warn(f"{self.log_dir} is not written. {advice}", Notice, stacklevel=2)
+
+    def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
+        if self._folder is None:
+            return
+        task._record.guard()
+        bests = {f"best/{key}": value for key, value in task._best.items()}
+        if self._writer is None:
+            self._open(task, epoch, bests)
+        for key, value in (dict(context) | bests).items():
+            if not (isinstance(value, str) or key == "epoch" or key.endswith(("/min", "/max"))):
+                self._writer.add_scalar(key, value, epoch)
+        self._writer.flush()
+
+    def on_end_train(self, task: Run, step: int) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+    def _open(self, task: Run, epoch: int, bests: dict[str, float]) -> None:
+        from torch.utils.tensorboard import SummaryWriter, summary
+
+        # The purge hides what an interrupted attempt wrote after its checkpoint.
+        self._writer = SummaryWriter(str(self._folder), purge_step=epoch)
+        params = {
+            name: v if type(v) in (bool, int, float, str) else json.dumps(v, default=repr)
+            for name, v in task.params.items()
+        }
+        shown = bests | {f"best/{key}": 0.0 for key in task._maximize}
+        for part in summary.hparams(params, shown)[:2]:
+            self._writer.file_writer.add_summary(part, epoch)
