@@ -42,6 +42,14 @@ def million(run: Any, **params: float) -> None:
         run.log("val", loss=1.0)
 
 
+def commits(run: Any, **params: float) -> None:
+    for epoch in run.epochs(300):
+        started = time.perf_counter()
+        run._record.commit(now=True)  # the last epoch's, which would have waited to share one
+        mark(time.perf_counter() - started)
+        run.log("val", loss=1 / (epoch + 1), acc=epoch)
+
+
 def sleepy(run: Any, workers: int, **params: float) -> None:
     if run.trial.number < workers:
         Path(f"here.{run.trial.number}").touch()

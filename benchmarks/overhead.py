@@ -42,11 +42,14 @@ def command(folder: Path, *words: str) -> float:
 
 
 def launch(objective: str, **settings: Any) -> list[list[float]]:
-    """Run the command. Return the marks that the function left, and delete the study."""
     with study(objective, **settings) as folder:
-        command(folder, "-m", "trialwatch", "study.yaml")
-        lines = [line for file in folder.glob("marks.*") for line in file.read_text().splitlines()]
-        return sorted([float(word) for word in line.split()] for line in lines)
+        return marks_of_a_run(folder)
+
+
+def marks_of_a_run(folder: Path) -> list[list[float]]:
+    command(folder, "-m", "trialwatch", "study.yaml")
+    lines = [line for file in folder.glob("marks.*") for line in file.read_text().splitlines()]
+    return sorted([float(word) for word in line.split()] for line in lines)
 
 
 def ours_per_trial(trials: int, **settings: Any) -> float:
@@ -118,7 +121,15 @@ def around(marks: list[list[float]], end: int, span: int = 50) -> float:
 
 
 def length() -> Iterator[Line]:
-    marks = launch("empty", trials=10_000, pruner="none")
+    with study("empty", trials=10_000, pruner="none") as folder:
+        marks = marks_of_a_run(folder)
+        took = {
+            words: min(
+                command(folder, "-m", "trialwatch", *words.split(), "study.yaml") for _ in "12"
+            )
+            for words in ("status", "best", "export", "export --epochs", "report", "replay")
+        }
+    yield "Reading 10,000 trials", ", ".join(f"`{k}` {v:.1f} s" for k, v in took.items())
     early, late = around(marks, 150, 100), around(marks, 10_000, 100)
     yield (
         "Trial 10,000 against trial 100",
@@ -167,6 +178,13 @@ def workers() -> Iterator[Line]:
             yield f"Of ideal throughput, 1, 2, 8 and 32 workers on {name}", ", ".join(cells)
 
 
+def commit() -> Iterator[Line]:
+    with Postgres() as server:
+        for name, storage in (("SQLite", None), ("PostgreSQL", server.new_database())):
+            marks = launch("commits", trials=1, storage=storage, pruner="none")
+            yield f"An epoch's commit on {name}", ms(statistics.median(took for _, took in marks))
+
+
 def start() -> Iterator[Line]:
     with study("empty", trials=100) as folder:
         command(folder, "-m", "trialwatch", "study.yaml")
@@ -186,7 +204,7 @@ def start() -> Iterator[Line]:
             yield title, f"{ms(took)} ({took / bare:.2g}× `import optuna`)"
 
 
-MEASURES = [trial, postgres, batch, digits, length, growth, workers, start]
+MEASURES = [trial, postgres, batch, digits, length, growth, workers, commit, start]
 
 if __name__ == "__main__":
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")

@@ -1,6 +1,7 @@
 """Reads the arguments and turns errors into exit statuses. It imports little, for `--help`."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -22,6 +23,7 @@ COMMANDS = {
     "rerun": "train the best trials again under new seeds",
     "replay": "show what other pruners would have saved and lost",
 }
+_HOMES = {"run": "running", "rerun": "running", "check": "checking"}
 _EPILOG = """\
 `trialwatch study.yaml` is `trialwatch run study.yaml`. Every command takes key=value
 overrides after the file, such as trials=100 or space.lr.high=0.01.
@@ -33,16 +35,19 @@ nothing written; 130 and 143 after SIGINT and SIGTERM."""
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+        if arguments.command not in ("run", "rerun", "dashboard"):
+            gc.disable()  # these end soon, and collecting would take a third of their time
         from trialwatch._tuning import study_file
 
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")
         study = study_file.load(arguments.study, arguments.overrides)
-        home = "running" if arguments.command in ("run", "check", "rerun") else "reading"
+        home = _HOMES.get(arguments.command, "reading")
         commands = importlib.import_module(f"trialwatch._cli.{home}")
         status: int = getattr(commands, arguments.command)(study, arguments)
         sys.stdout.flush()
+        gc.freeze()  # and so would the last collection, on the way out
         return status
     except (InputError, SearchError) as error:
         print(f"error: {printable_lines(without_passwords(str(error)))}", file=sys.stderr)

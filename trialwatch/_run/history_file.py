@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,16 +27,24 @@ def read_history(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     ]
 
 
-def raw_cells(file: Path) -> tuple[list[str], list[list[str]]]:
-    """A history's column names, and each row's cells as they are written."""
-    with open(file, encoding="utf-8-sig", errors="replace", newline="") as opened:
-        text = opened.read()
-    if '"' in text or "\r" in text:
-        rows = read_history(file)
-        names = list(_columns(rows))
-        return names, [[csv_line([row.get(name)])[:-1] for name in names] for row in rows]
-    header, *lines = [line.split(",") for line in text.split("\n")[:-1]] or [[]]
-    return [name.removeprefix("'") for name in header], lines
+def read_lines(file: Path) -> tuple[list[str], list[str]]:
+    """A history's column names, and each row as it is written."""
+    with open(file, "rb") as opened:
+        text = opened.read().decode(errors="replace").removeprefix("\ufeff")
+    if '"' in text or "\r" in text:  # a cell may span lines
+        return as_lines(read_history(file))
+    header, *lines = text.split("\n")[:-1] or [""]
+    return [name.removeprefix("'") for name in header.split(",") if header], lines
+
+
+def as_lines(rows: list[dict[str, Any]]) -> tuple[list[str], list[str]]:
+    names = list(_columns(rows))
+    return names, [csv_line(map(row.get, names))[:-1] for row in rows]
+
+
+def split_cells(line: str) -> list[str]:
+    """Each as it is written, quotes and all."""
+    return re.findall(r'("(?:[^"]|"")*"|[^,]*),', f"{line},") if '"' in line else line.split(",")
 
 
 class HistoryFile:

@@ -40,4 +40,5 @@ def new_uid(number: int) -> str:
 
 def is_uid(text: object, number: int) -> bool:
     """Whether it is a uid of ours for this trial, and so safe as a folder's name."""
-    return re.fullmatch(rf"{number:04d}-[0-9a-f]{{8}}", str(text)) is not None
+    start, _, suffix = str(text).partition("-")
+    return start == f"{number:04d}" and re.fullmatch("[0-9a-f]{8}", suffix) is not None

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
@@ -132,7 +132,7 @@ class TrialFeed:
     """Gives a study's trials as they change. A finished trial is read once."""
 
     def __init__(self, study_id: int, *, reports: Collection[str] = STATES) -> None:
-        """`reports` names the states in which a trial's reports are read too."""
+        """`reports` names the states whose reports are read. With fewer than all, it is brief."""
         self.study_id = study_id
         self._reports = reports
         self._newest = -1  # trials are created under the study's lock, so ids arrive in order
@@ -186,14 +186,26 @@ def _filled(sql: Sql, rows: Iterable[Any], reports: Collection[str] = STATES) ->
                 NON_FINITE.get(kind, math.nan) if value is None else value
             )
         read_reports(sql, [trial for trial in by_id.values() if trial.state in reports])
-        for table, target in (("user", "attrs"), ("system", "hidden")):
-            found = sql.rows(
-                f"SELECT trial_id, key, value_json FROM trial_{table}_attributes {among}"
+        query = "SELECT trial_id, key, value_json FROM trial_{}_attributes " + among
+        for trial_id, key, value in _parsed(sql.rows(query.format("user"))):
+            by_id[trial_id].attrs[key] = value
+        if reports == STATES:
+            hidden = sql.rows(query.format("system"))
+        else:  # a view needs only ours, and of the leases only those that are held
+            held = id_list([-1, *(t.id for t in by_id.values() if t.state == "RUNNING")])
+            brief = (
+                f"{query.format('system')} AND key LIKE ? AND (key != ? OR trial_id IN ({held}))"
             )
-            values = json.loads(f"[{','.join([row[2] for row in found])}]")  # one parse, not many
-            for (trial_id, key, _), value in zip(found, values, strict=True):
-                getattr(by_id[trial_id], target)[intern(key)] = value
+            hidden = sql.rows(brief, "trialwatch:%", keys.LEASE)
+        for trial_id, key, value in _parsed(hidden):
+            by_id[trial_id].hidden[key] = value
     return trials
+
+
+def _parsed(rows: Sequence[Any]) -> Iterable[tuple[int, str, Any]]:
+    ids, names, texts = zip(*rows, strict=True) if rows else ((), (), ())
+    values = json.loads(f"[{','.join(texts)}]")  # one parse, not many
+    return zip(ids, map(intern, names), values, strict=True)
 
 
 def read_reports(sql: Sql, trials: Iterable[StoredTrial]) -> None:

@@ -171,7 +171,7 @@ class Settings(BaseModel):
 
 def json_schema() -> str:
     """For editors' completion: `make schema` writes it to study.schema.json."""
-    schema = Settings.model_json_schema() | {"title": "trialwatch study"}
+    schema: dict[str, Any] = Settings.model_json_schema() | {"title": "trialwatch study"}
     for key, entry in schema["properties"].items():
         del entry["title"]
         if isinstance(default := Settings.model_fields[key].default, Part):

@@ -4,8 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from trialwatch._files import HISTORY
-from trialwatch._run.history_file import as_csv, csv_line, raw_cells
+from trialwatch._run.history_file import as_csv, csv_line, split_cells
 from trialwatch._storage.reads import StoredTrial
 from trialwatch._views.results import Results
 
@@ -32,28 +31,16 @@ def trials_csv(results: Results) -> str:
 
 def epochs_csv(results: Results) -> Iterator[str]:
     """The cells of each history are passed on as they are: parsing them is the slow part."""
-    trials = [(_identity(trial), *_history(results, trial)) for trial in results.trials]
+    trials = [(_identity(trial), *results.history_lines(trial)) for trial in results.trials]
     first = dict.fromkeys([*_IDENTITY, *(key for about, _, _ in trials for key in about)])
-    names = dict.fromkeys(["epoch", *(name for _, header, _ in trials for name in header)])
+    names = list(dict.fromkeys(["epoch", *(name for _, header, _ in trials for name in header)]))
     yield csv_line([*first, *(f"row/{name}" if name in first else name for name in names)])
-    for about, header, rows in trials:
+    for about, header, lines in trials:
         start = csv_line(about.get(key) for key in first).removesuffix("\n")
-        if header != list(names):
-            rows = [
-                [dict(zip(header, row, strict=False)).get(n, "") for n in names] for row in rows
-            ]
-        yield "".join([f"{start},{','.join(row)}\n" for row in rows])
-
-
-def _history(results: Results, trial: StoredTrial) -> tuple[list[str], list[list[str]]]:
-    if (directory := results.directory(trial)) is not None:
-        try:
-            return raw_cells(directory / HISTORY)
-        except OSError:
-            pass
-    rows = results.reported_rows(trial)
-    header = list(rows[0]) if rows else []
-    return header, [[repr(cell) for cell in row.values()] for row in rows]
+        if header != names:
+            rows = [dict(zip(header, split_cells(line), strict=False)) for line in lines]
+            lines = [",".join([row.get(name, "") for name in names]) for row in rows]
+        yield "".join([f"{start},{line}\n" for line in lines])
 
 
 def _identity(trial: StoredTrial) -> dict[str, Any]:

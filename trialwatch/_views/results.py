@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 from trialwatch._errors import InputError
+from trialwatch._files import HISTORY
 from trialwatch._ranking import Losses, front, losses
+from trialwatch._run.history_file import as_lines, read_lines
 from trialwatch._storage import keys, reads, schema
 from trialwatch._storage.database import Database
 from trialwatch._storage.reads import StoredTrial
@@ -75,12 +78,17 @@ class Results:
     def read_reports(self, trials: list[StoredTrial]) -> None:
         self.database.read(lambda sql: reads.read_reports(sql, trials))
 
-    def reported_rows(self, trial: StoredTrial) -> list[dict[str, Any]]:
-        """What the database has of a history, for a trial whose folder is not here."""
+    def history_lines(self, trial: StoredTrial) -> tuple[list[str], list[str]]:
+        """Its CSV's columns and rows; or, if its folder is not here, its reports as such."""
+        if (directory := self.directory(trial)) is not None:
+            with suppress(OSError):
+                return read_lines(directory / HISTORY)
         self.read_reports([trial])
         place = "step" if self.study.settings.report_every else "epoch"
         curve = trial.curve.items()
-        return [{place: at, **dict(zip(self.metrics, v, strict=False))} for at, v in curve]
+        return as_lines(
+            [{place: at, **dict(zip(self.metrics, v, strict=False))} for at, v in curve]
+        )
 
     def reached(self, trial: StoredTrial) -> list[float]:
         """A complete trial's values; a pruned one's at its best epoch, where that is known."""

@@ -31,7 +31,7 @@ def report(results: Results, study_words: Sequence[str]) -> str:
     ]
     sample = f"The plots below show {len(trials):,} of {results.done:,} trials, evenly sampled."
     hints = edge_hints(results.study.space, leaders[0]) if leaders and not several else []
-    data = json.dumps(words.finite(plot_data(results, trials, leaders)), separators=(",", ":"))
+    data = json.dumps(plot_data(results, trials, leaders), separators=(",", ":"))
     here = resources.files(__package__)
     return Template(here.joinpath("page.html").read_text("utf-8")).substitute(
         name=_escaped(results.stored.name),

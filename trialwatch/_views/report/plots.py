@@ -1,18 +1,18 @@
 """The numbers behind the report's plots, as plain data for `plots.js`."""
 
 import math
+import sys
 import warnings
 from contextlib import suppress
 from typing import Any
 
-from trialwatch._files import HISTORY
-from trialwatch._run.history_file import raw_cells
+from trialwatch._run.history_file import split_cells
 from trialwatch._storage.reads import StoredTrial, parse_distribution
 from trialwatch._text import printable
 from trialwatch._views import words
 from trialwatch._views.results import Results
 
-MOST_TRIALS, MOST_POINTS, MOST_NUMBERS = 1000, 200, 600_000
+MOST_TRIALS, MOST_POINTS, MOST_NUMBERS = 1000, 200, 300_000
 
 
 def drawn_trials(results: Results, leaders: list[StoredTrial]) -> list[StoredTrial]:
@@ -30,15 +30,15 @@ def plot_data(
     share = MOST_NUMBERS // (len(trials) or 1)
     return {
         "metrics": list(map(printable, results.metrics)),
-        "progress": _progress(results),
-        "importances": _importances(results, trials),
-        "parameters": [_parameter(name, trials) for name in names],
+        "progress": words.finite(_progress(results)),
+        "importances": words.finite(_importances(results, trials)),
+        "parameters": words.finite([_parameter(name, trials) for name in names]),
         "trials": [
             {
                 "uid": printable(trial.uid),
                 "pruned": trial.state == "PRUNED",
                 "rank": ranks.get(trial.number),
-                "values": results.reached(trial),
+                "values": words.finite(results.reached(trial)),
                 "curves": _curves(results, trial, share),
             }
             for trial in trials
@@ -71,13 +71,9 @@ def _parameter(name: str, trials: list[StoredTrial]) -> dict[str, Any]:
 
 
 def _curves(results: Results, trial: StoredTrial, most: int) -> dict[str, list[float | None]]:
-    header: list[str] = []
-    rows: list[list[Any]] = []
-    if directory := results.directory(trial):
-        with suppress(OSError):
-            header, rows = raw_cells(directory / HISTORY)
-    if not rows and (reported := results.reported_rows(trial)):
-        header, rows = ["epoch", *results.metrics], [list(row.values()) for row in reported]
+    header, lines = results.history_lines(trial)
+    header = header if "epoch" in header else ["epoch", *header[1:]]  # reports by step
+    rows = list(map(split_cells, lines))
     kept = {k: i for i, k in enumerate(header) if not k.endswith(("/min", "/max")) and k != "step"}
     points = max(2, min(MOST_POINTS, most // (len(kept) or 1)))
     # Of a long history, prefer the rows with the most cells: evaluation may be in only a few.
@@ -89,7 +85,7 @@ def _curves(results: Results, trial: StoredTrial, most: int) -> dict[str, list[f
 
 def _number(row: list[Any], column: int) -> float | None:
     try:
-        return float(f"{float(row[column]):.6g}")
+        return value if math.isfinite(value := float(row[column])) else None
     except (ValueError, IndexError):
         return None
 
@@ -116,5 +112,7 @@ def _importances(results: Results, trials: list[StoredTrial]) -> dict[str, float
                     )
         if len(study.get_trials(deepcopy=False)) < 5:
             return {}
+        # Else Optuna spends over a second importing it, for an evaluator that is not used here.
+        sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
         found = optuna.importance.get_param_importances(study)
     return {printable(name): float(share) for name, share in found.items()}
