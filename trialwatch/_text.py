@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 # Control characters, bidirectional overrides, and what UTF-8 or XML cannot carry.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_URL_PASSWORD = re.compile(r"(\w:/{1,2}[^:/\s]*:).*@")
+_PORT = r"\d+(?:/[^\s@]*)?(?:\s|$)"
+_URL_PASSWORD = re.compile(rf"(\w:/{{1,2}}[^:/\s]*:)(?!{_PORT}).*@")
 _QUERY_PASSWORD = re.compile(r"((?:password|passwd|pwd)=)[^&\s]*", re.IGNORECASE)
 
 

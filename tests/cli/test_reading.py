@@ -109,3 +109,17 @@ def test_replay(project, recorded_under):
     else:
         assert (median["epochs_saved"], median["epochs_saved_at_most"]) == (0, 6 * 8)
         assert "nobody knows" in project.run("replay", "study.yaml").stdout
+
+
+def test_parts_of_epochs_count_under_report_every(project):
+    code = """
+    def train(run, x):
+        for epoch in run.epochs(1):
+            for _ in range(100):
+                run.batch("train", 1, loss=x if run.step >= 20 else 0)
+    """
+    pruner = {"name": "threshold", "upper": 0.5}
+    settings = {"metric": "train/loss", "report_every": 25, "pruner": pruner, "trials": 5}
+    project.write(code, space={"x": [0, 7, 8, 9, 10]}, **settings).run()
+    found = json.loads(project.run("status", "study.yaml", "--json").stdout)
+    assert (found["epochs_spent"], found["epochs_saved"]) == (2, 3)

@@ -27,6 +27,7 @@ class Module(lightning.LightningModule):
         self.log("train_loss", loss)
         self.log("train/x", x.mean(), on_epoch=True)
         self.log("largest", x.max(), on_epoch=True, reduce_fx="max")
+        self.log("count", 2.0, on_epoch=True, reduce_fx="sum")
         if index == 1:
             self.log("sometimes", 5.0 + self.current_epoch)
         return loss
@@ -53,10 +54,10 @@ class Module(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
-def fit(run, module=None, shuffle=False, **options):
+def fit(run, module=None, shuffle=False, callbacks=(), **options):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     options = {"max_epochs": 3, "accelerator": "cpu"} | quiet | options
-    trainer = lightning.Trainer(callbacks=[WatchCallback(run)], **options)
+    trainer = lightning.Trainer(callbacks=[WatchCallback(run), *callbacks], **options)
     trainer.fit(module or Module(), DataLoader(DATA, 4, shuffle=shuffle), DataLoader(DATA, 4))
     return trainer
 
@@ -70,6 +71,7 @@ def test_all_that_is_logged_arrives_under_its_name():
     assert column(run, "step") == [3, 6, 9]  # and the sanity check is no epoch
     assert column(run, "train/x") == pytest.approx([0.45] * 3)
     assert column(run, "largest") == pytest.approx([0.9] * 3)
+    assert column(run, "count") == [6] * 3
     assert column(run, "sometimes") == [5, 6, 7]
     assert column(run, "at_the_end") == [None, 3, None]
     assert column(run, "val/auc") == pytest.approx([0.6] * 3)
@@ -117,10 +119,12 @@ def test_stop(options):
     assert len(run.history) == 1 and trainer.global_step == run.step
 
 
-def test_it_resumes_bit_for_bit(tmp_path):
+@pytest.mark.parametrize("kinds", [[], [lightning.pytorch.callbacks.EMAWeightAveraging]])
+def test_it_resumes_bit_for_bit(tmp_path, kinds):
     def train(run, interrupt):
         module = Module(lambda module: module.global_step == 7 and interrupt())
-        assert fit(run, module, shuffle=True, max_epochs=4).global_step == 12
+        callbacks = [kind(decay=0.8) for kind in kinds]
+        assert fit(run, module, True, callbacks, max_epochs=4).global_step == 12
 
     calm, resumed = interrupted_once(train, tmp_path)
     assert resumed.began_at == 2

@@ -66,6 +66,13 @@ def test_pruning_and_stopping(tmp_path):
     assert trainer.train().global_step == 3
 
 
+def test_a_diverged_loss_is_not_hidden(tmp_path):
+    def train(run):
+        trainer_for(run, tmp_path, learning_rate=1e30, max_grad_norm=0)[0].train()
+
+    assert one_trial(train, metric="train/loss").user_attrs["reason"] == "diverged"
+
+
 def test_several_data_sets_share_an_epoch(tmp_path):
     trainer_for(run := trialwatch.Run(), tmp_path, {"a": DATA, "b": DATA[:4]})[0].train()
     assert len(run.history) == 3 and None not in column(run, "val/a_loss") + column(
@@ -77,7 +84,9 @@ def test_with_one_evaluation_after_training(tmp_path):
     def train(run):
         trainer, _ = trainer_for(run, tmp_path, eval_strategy="no")
         trainer.train()
+        trainer.predict(DATA)
         loss = trainer.evaluate()["eval_loss"]
+        assert "test/loss" not in run.history[-1]
         assert column(run, "val/loss") == [None, None, loss]
         assert None not in column(run, "train/loss")
 
@@ -92,11 +101,13 @@ def test_it_resumes_from_the_trainers_checkpoint(tmp_path, told_to_resume):
                 if state.global_step == 8:
                     interrupt()
 
-        trainer, watch = trainer_for(run, run.directory / "trainer", save_strategy="epoch")
+        options = {"save_strategy": "epoch", "eval_on_start": True}
+        trainer, watch = trainer_for(run, run.directory / "trainer", **options)
         trainer.add_callback(Interrupt)
         trainer.train(resume_from_checkpoint=watch.checkpoint if told_to_resume else None)
 
     calm, resumed = interrupted_once(train, tmp_path)
-    assert resumed.began_at == 2 * told_to_resume
-    for key in ("train/loss", "val/loss", "step"):
+    assert resumed.history[-1]["lr"] == pytest.approx(0.01 / 9)
+    assert resumed.began_at == 3 * told_to_resume
+    for key in ("train/loss", "val/loss", "step", "lr"):
         assert column(resumed, key) == column(calm, key)

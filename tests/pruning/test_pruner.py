@@ -63,6 +63,43 @@ def test_scale_and_direction_do_not_matter(curves):
     assert lengths(flipped, "maximize") == lengths(curves)
 
 
+def test_a_trial_has_to_beat_the_leaders_value_and_not_its_luckiest_fold():
+    def train(run):
+        folds = [[0.2, 0.8, 0.8], [0.4, 0.4, 0.4], [0.9, 0.9, 0.9]][run.trial.number]
+        for loss in folds:
+            for _ in run.epochs(10):
+                run.log(loss=loss)
+        return sum(folds) / 3
+
+    study = optuna.create_study(pruner=OutlookPruner())
+    study.optimize(trialwatch.watch(train, metric="loss"), 3)
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "COMPLETE", "PRUNED"]
+
+
+def test_an_objective_that_is_logged_once_holds_for_every_epoch():
+    def train(run):
+        run.log(size=run.trial.number)
+        for _ in run.epochs(10):
+            run.log(loss=run.trial.number)
+
+    study = optuna.create_study(directions=["minimize"] * 2, pruner=OutlookPruner())
+    study.optimize(trialwatch.watch(train, metric=["loss", "size"]), 2)
+    assert study.trials[1].user_attrs["epochs"] == 2
+
+
+def test_a_plain_objectives_log_says_why_too(tmp_path):
+    def objective(trial):
+        for step in range(10):
+            trial.report(trial.number, step)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+        return trial.number
+
+    study = optuna.create_study(pruner=OutlookPruner())
+    study.optimize(trialwatch.watch(objective, directory=tmp_path), 2)
+    assert "its outlook 1" in next(tmp_path.glob("0001-*/output.log")).read_text()
+
+
 def test_an_offset_does_not_matter():
     curves = [GOOD, [loss * 1.3 for loss in GOOD], BAD]
     assert lengths([[loss - 1000 for loss in curve] for curve in curves]) == lengths(curves)

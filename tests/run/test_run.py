@@ -371,3 +371,12 @@ def test_with_report_every_a_nan_after_the_last_report_still_prunes():
                 run.batch("train", 1, loss=loss)
 
     assert with_report_every(train, "train/loss", 2).user_attrs["reason"] == "diverged"
+
+
+def test_leaving_on_a_nan_before_any_evaluation_is_a_divergence():
+    def train(run):
+        for _ in run.epochs(3):
+            run.batch("train", 1, loss=float("nan"))
+            break
+
+    assert one_trial(train, metric="val/loss").user_attrs["reason"] == "diverged"

@@ -72,6 +72,8 @@ print(trialwatch.search(settings, objective=lambda run, x: x).best_value)
         ("tcp://10.77.0.1:8786", "cannot share a SQLite file"),
         ("distributed:SpecCluster", "cannot share a SQLite file"),
         ("distributed:LocalClustr", "Did you mean 'LocalCluster'"),
+        (LOCAL | {"n_worker": 2}, "Did you mean 'n_workers'"),
+        (LOCAL | {"n_workers": 0}, "1 or more"),
         ("slurm", "tcp://host:8786"),
     ],
 )

@@ -90,22 +90,56 @@ def test_ranks_give_one_processs_numbers_and_survive_each_other(project):
     assert alone[0][3:] == [39, 7]  # the sample that pads the ranks is not counted
 
 
-def test_every_rank_is_pruned_at_the_same_step(project):
+def test_with_report_every_the_ranks_report_and_are_pruned_together(project):
     code = """
-    def train(run, x):
+    def train(run, epochs):
         try:
-            for epoch in run.epochs(3):
+            for epoch in run.epochs(epochs):
                 for _ in range(10):
-                    run.batch("train", 1, loss=run.step + 2 * run.rank)
+                    run.batch("train", 1)
+                    run.batch("val", 1, loss=run.step + 2 * run.rank)
         finally:
-            print(run.rank, x, run.step, file=open("ends", "a"))
+            print(run.rank, epochs, run.step, file=open("ends", "a"))
     """
-    pruner = {"name": "threshold", "upper": 13.0}
-    project.write(code, metric="train/loss", report_every=4, pruner=pruner, ranks=2, trials=2)
-    project.run(status=1)
-    for trial in project.trials():
-        assert trial.intermediate_values == {4: 2.5, 8: 6.5, 12: 10.5, 16: 14.5}
-        assert {f"{rank} {trial.params['x']} 16" for rank in (0, 1)} <= set(project.lines("ends"))
+    settings = {"report_every": 4, "pruner": {"name": "threshold", "upper": 13.0}, "ranks": 2}
+    project.write(code, space={"epochs": [1, 3]}, sampler="grid", **settings).run()
+    short, long = project.trials()
+    assert short.intermediate_values == {4: 3, 8: 6.5, 10: 10}  # the remainder is every rank's too
+    assert long.intermediate_values == {4: 3, 8: 6.5, 12: 10.5, 16: 14.5}
+    assert sorted(project.lines("ends")) == ["0 1 10", "0 3 16", "1 1 10", "1 3 16"]
+
+
+def test_the_ranks_agree_on_the_model_and_start_over_together(project):
+    code = """
+    import os, time, torch
+    from torch.utils.data import DataLoader, DistributedSampler
+    def train(run, x):
+        model = torch.nn.BatchNorm1d(1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        share = DistributedSampler(range(4), run.world_size, run.rank)
+        loader = DataLoader(range(4), 2, sampler=share)
+        def step(model, batch):
+            return {"batch_size": 2, "loss": abs(model.bias - 6) + model.running_mean}
+        for epoch in run.epochs(3, model=model, optimizer=optimizer):
+            if epoch == 1 and run.world_size == 1:
+                open("waiting", "w").close()
+                time.sleep(1000)
+            for _ in range(4):
+                model.bias.data += 1
+                model.running_mean.fill_(run.rank)
+                run.batch("train", 1)
+                if run.step % 4 == 2:
+                    run.evaluate(model, loader, step)
+        run.load_best()
+        print(model.bias.item(), file=open("best", "a"))
+    """
+    alone = project.write(code, report_every=4, trials=1, checkpoint_every=1).start()
+    wait_for((project.folder / "waiting").exists)
+    alone.terminate()
+    project.finish(alone, 143)
+    assert "number of ranks has changed" in project.run("study.yaml", "ranks=2").stderr
+    assert project.trials()[0].intermediate_values == {4: 4, 8: 0, 12: 4}
+    assert project.lines("best") == ["6.0", "6.0"]
 
 
 def test_a_run_in_the_users_own_process_group(tmp_path):

@@ -1,4 +1,4 @@
-import json
+import re
 import socket
 import urllib.error
 import urllib.request
@@ -9,6 +9,7 @@ import optuna_dashboard
 import pytest
 
 from tests.support import NASTY, plain_storage
+from trialwatch._tuning.chart import chart
 
 
 def serve(project):
@@ -62,9 +63,12 @@ def test_in_a_browser(finished, address, browser):
     assert "<img src=x" in page.inner_text("body")
     assert page.evaluate("window.hacked") is None
 
-    with urllib.request.urlopen(address.replace("/dashboard/", "/api/")) as answer:
-        columns = json.load(answer)["union_user_attrs"]
-    assert {"key": "best/val/loss", "sortable": True} in columns
+    page.goto(f"{address}/smartSelection")
+    header = page.locator("th", has_text=re.compile(r"\bbest/val/loss"))
+    header.locator(".MuiTableSortLabel-root").click()
+    cells = page.locator(f"tbody td:nth-child({header.evaluate('th => th.cellIndex') + 1})")
+    shown = [float(text) for text in cells.all_inner_texts() if text]
+    assert len(shown) > 5 and shown in (sorted(shown), sorted(shown, reverse=True))
 
 
 def test_deleting_an_artifact_leaves_the_trials_own_file(project):
@@ -106,8 +110,6 @@ def test_a_port_in_use(finished):
 
 @pytest.mark.parametrize("values", [[1.0], [2.0, 2.0], [-1e308, float("nan"), 1e308]])
 def test_the_picture_keeps_text_as_text_and_takes_any_numbers(values):
-    from trialwatch._tuning.chart import chart
-
     rows = [{"epoch": epoch, NASTY: value} for epoch, value in enumerate(values)]
     picture = chart(rows, [NASTY])
     assert ElementTree.fromstring(picture).find(".//{*}img") is None

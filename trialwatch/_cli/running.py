@@ -5,6 +5,7 @@ from functools import partial
 
 from trialwatch._cli.reading import as_json, same_study
 from trialwatch._errors import InputError, SearchError
+from trialwatch._storage.reads import StoredTrial
 from trialwatch._tuning.launch import Opener, launch
 from trialwatch._tuning.opening import open_study
 from trialwatch._tuning.study_file import StudyFile
@@ -28,7 +29,10 @@ def rerun(study: StudyFile, arguments: Namespace) -> int:
     from trialwatch._views.reruns import gather, reruns_text
 
     search = Results(study)
-    if not (originals := search.ranked()[: arguments.n]):
+    distinct: dict[str, StoredTrial] = {}  # suggest_* may have drawn one point twice
+    for trial in search.ranked():
+        distinct.setdefault(repr(sorted(trial.params.items())), trial)
+    if not (originals := list(distinct.values())[: arguments.n]):
         raise InputError("No trial is complete, so there is none to run again.")
     opener = partial(open_reruns, originals, arguments.seeds)
     if isinstance(reruns := _launch(study, arguments, opener), int):

@@ -54,7 +54,10 @@ class Checkpoints:
         if found is None:
             return False
         history = [Row(row) for row in json.loads(found["history"])]
+        misfit = None
         try:
+            if len(found["ranks"]) != run.world_size:
+                raise ValueError("the number of ranks has changed")
             if found["stateful"].keys() != run._stateful.objects.keys():
                 raise ValueError(f"it holds {', '.join(found['stateful'])}")
             if epochs is not None and len(history) >= epochs:
@@ -63,7 +66,9 @@ class Checkpoints:
             run._stateful.load(found["stateful"] | own["named"])
             run._observers.load_state_dict(found["observers"])
         except Exception as error:
-            self.start_over(f"its checkpoint does not fit the function ({describe(error)})")
+            misfit = describe(error)
+        if misfit := next(filter(None, run._ranks.gather(misfit, "resuming")), None):
+            self.start_over(f"its checkpoint does not fit the function ({misfit})")
         run._stateful.restore_best(found["best"])
         run._history[:] = history
         run._epoch, run.step = len(history), found["step"]
@@ -82,7 +87,7 @@ class Checkpoints:
             return
         started = perf_counter()
         own = {"global": generator_states(), "named": run._stateful.generators()}
-        ranks = run._ranks.gather(own)
+        ranks = run._ranks.gather(own, "checkpoint")
         if run.rank:
             return
         content = {

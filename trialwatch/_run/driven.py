@@ -48,7 +48,9 @@ class DrivenLoop:
         """The framework knows these keys' values for the epoch better than their batches do."""
         for key, mean in means.items():
             if (meter := self.run._tally.meters.by_key.get(key)) and meter.read().weight:
-                meter.total = float(mean) * meter.weight
+                value = float(mean)
+                meter.total = value * meter.weight
+                meter.low, meter.high = min(meter.low, value), max(meter.high, value)
 
     def evaluated(self, name: str, values: Mapping[str, Any], seconds: float = 0.0) -> None:
         """It replaces one of the same name in this epoch."""

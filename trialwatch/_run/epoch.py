@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import optuna
 
 from trialwatch._run.checkpoint import save_best
-from trialwatch._run.meters import Meter, Meters
+from trialwatch._run.meters import Meters
 from trialwatch._run.rows import BatchValues, Row
 from trialwatch._run.tally import Tally
 
@@ -134,20 +134,15 @@ def evaluation_due(run: Run, interval: int, offset: int) -> bool:
     if run._loop is None:
         return bool(run._loop_starts) or (run._epoch + 1) % interval == offset
     number = run._epoch - run._loop.first + 1
-    return number % interval == offset or number == run._loop.length or bool(run._stop_reason)
+    stopping = bool(run._stop_reason) and run.world_size == 1  # other ranks may not know yet
+    return number % interval == offset or number == run._loop.length or stopping
 
 
 def after_step(run: Run, input: Any, context: BatchValues | None) -> None:
     every = run._goal.report_every
     reporting = every is not None and run.step % every == 0
     if reporting and run.world_size > 1:
-        windows = run._ranks.gather(Meter().merge(run._window))
-        merged = Meter()
-        for window in windows:
-            merged.merge(window)
-        run._window.clear()
-        if not run.rank:
-            run._window.merge(merged)
+        run._window.pool(run)
     if context is not None:
         run._observers.new_batch(run, run.step, input, context)
     if reporting:
@@ -187,7 +182,9 @@ def _row(run: Run, tally: Tally) -> Row:
     means = meters.means()  # waits for the device, so its time counts towards the epoch
     tally.stop_clock()
     if run.world_size > 1:
-        everyone = run._ranks.gather((meters, float(tally.samples), run._stop_reason))
+        everyone = run._ranks.gather((meters, float(tally.samples), run._stop_reason), "epoch")
+        if run._goal.report_every:
+            run._window.pool(run)
         meters = Meters()
         for theirs, _, stop_reason in everyone:
             meters.merge(theirs)
@@ -228,5 +225,5 @@ def _share_verdict(run: Run, row: Row | None = None, save: bool = False) -> bool
             run._history[-1] = row
         if score is not None:
             run._stateful.offer(score)
-    run._stateful.last_offer = None
+    run._stateful.last_offer = run._stateful.held = None
     return save

@@ -15,7 +15,7 @@ import numpy as np
 
 from trialwatch._run.meters import Meters
 from trialwatch._run.ranks import Ranks
-from trialwatch._run.shards import is_sharded, without_padding
+from trialwatch._run.shards import is_sharded, share_running_statistics, without_padding
 from trialwatch._run.steps import own_step
 from trialwatch._run.values import is_tensor, weight_of
 
@@ -55,6 +55,8 @@ def measure(
     sharded = is_sharded(loader, ranks)
     meters, chunks = Meters(), defaultdict(list)
     batches = 0
+    if sharded:
+        share_running_statistics(model, ranks)
     with _evaluating(model):
         for batch in without_padding(loader) if sharded else loader:
             weight, values, output = _split((eval_step or own_step)(model, batch))
@@ -63,7 +65,7 @@ def measure(
                 chunks[name].append(_as_array(array))
             batches += 1
     if sharded:
-        shards = ranks.gather((batches, meters, chunks))
+        shards = ranks.gather((batches, meters, chunks), "evaluation")
         batches, meters, chunks = 0, Meters(), defaultdict(list)
         for their_batches, their_meters, their_chunks in shards:
             batches += their_batches

@@ -17,7 +17,7 @@ from trialwatch._run.checkpoint import save_best
 from trialwatch._run.meters import Meters
 from trialwatch._run.rows import Row
 from trialwatch._run.tally import Tally
-from trialwatch.observers import Pruning
+from trialwatch.observers._pruning import Pruning, outlook_of
 
 if TYPE_CHECKING:
     from trialwatch._run.run import Run
@@ -107,7 +107,8 @@ def _store_final(run: Run, gather: Callable[[Meters], list[Meters]]) -> Row:
 def _record_cause(run: Run, error: BaseException) -> None:
     if isinstance(error, optuna.TrialPruned):
         reason = run._pruned[0] if run._pruned else "pruned"
-        text = f"{reason}: {error}\n" if str(error) else f"{reason}\n"
+        why = str(error) or (run._goal.plain and run.trial and outlook_of(run.trial))
+        text = f"{reason}: {why}\n" if why else f"{reason}\n"
     else:
         reason = "timeout" if isinstance(error, TrialTimeout) else describe(error)
         text = their_traceback(error)

@@ -13,12 +13,17 @@ class Ranks:
         if (group := self._distributed) and group.is_available() and group.is_initialized():
             self.rank, self.size = group.get_rank(), group.get_world_size()
 
-    def gather(self, own: Thing) -> list[Thing]:
+    def gather(self, own: Thing, occasion: str = "end") -> list[Thing]:
         """What each rank gave, on every rank."""
-        everyone = [own] * self.size
+        everyone = [(occasion, own)] * self.size
         if self.size > 1:
-            self._distributed.all_gather_object(everyone, own)
-        return everyone
+            self._distributed.all_gather_object(everyone, (occasion, own))
+        if len(occasions := {theirs for theirs, _ in everyone}) > 1:
+            raise RuntimeError(
+                f"The ranks are out of step, at: {', '.join(sorted(occasions))}. Each must run the "
+                "same epochs and evaluations. To end early, call run.stop(), not break."
+            )
+        return [theirs for _, theirs in everyone]
 
     def share(self, own: Thing) -> Thing:
         """What rank 0 gave, on every rank."""

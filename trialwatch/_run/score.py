@@ -68,6 +68,8 @@ def _from_metrics(run: Run, final: Row) -> list[float]:
         raise SearchError(
             f"report_every needs a metric from run.batch, log or evaluate: not '{first}'."
         )
+    if first not in run.best and history and any(v != v for v in history[-1].values()):
+        return [math.nan] * len(metrics)  # it left its loop on a NaN, before any evaluation
     if first not in run.best:
         _never_logged(run, first, final)
     loops = {

@@ -13,6 +13,14 @@ def is_sharded(loader: Any, ranks: Ranks) -> bool:
     return isinstance(sampler, DistributedSampler) and 1 < sampler.num_replicas == ranks.size
 
 
+def share_running_statistics(model: Any, ranks: Ranks) -> None:
+    """As DDP's forward does: the ranks' BatchNorms drift apart, and rank 0's is the one saved."""
+    named = model.named_buffers() if hasattr(model, "named_buffers") else ()
+    if own := [buffer for name, buffer in named if name.endswith(("running_mean", "running_var"))]:
+        for buffer, first in zip(own, ranks.share([b.cpu() for b in own]), strict=True):
+            buffer.data.copy_(first)
+
+
 def without_padding(loader: Any) -> Iterator[Any]:
     """The loader's batches, less the sample that the sampler repeats to even out the ranks."""
     sampler = _sampler(loader)

@@ -22,6 +22,7 @@ class Stateful:
         self._best_owners: dict[str, Any] = {}
         self.carried_over = False  # whether this loop names an object that the last one did
         self.last_offer: float | None = None  # for the other ranks to repeat
+        self.held: States | None = None  # on those: the states that the next offer is about
 
     def name(self, objects: dict[str, Any]) -> None:
         for name, thing in objects.items():
@@ -60,11 +61,14 @@ class Stateful:
             # A copy, because an optimizer goes on to train in the tensors that it is given.
             (thing.set_state if _is_generator(thing) else thing.load_state_dict)(_copied(state))
 
+    def hold(self) -> None:
+        self.held = _copied(self.states())
+
     def offer(self, score: float) -> None:
         """Keep a copy of the states if this score is the lowest so far."""
         self.last_offer = score
         if self.objects and (self._best_of_these is None or score < self._best_of_these[0]):
-            self.restore_best((score, _copied(self.states())))
+            self.restore_best((score, self.held or _copied(self.states())))
 
     def restore_best(self, best: tuple[float, States] | None) -> None:
         self._best_of_these, self._best_owners = best, self.objects

@@ -26,7 +26,19 @@ class Window(Meter):
         self.clear()
         self.merge(kept).merge(meter)
         self._before_evaluation = (run._epoch, kept)
+        if run.rank:
+            run._stateful.hold()  # rank 0 says only later whether these weights are the best
         self.mark(run)
+
+    def pool(self, run: Run) -> None:
+        """Move every rank's values to rank 0, which reports them."""
+        others, marked = run._ranks.gather(Meter().merge(self), "report")[1:], self.marked_epoch
+        if run.rank:
+            return self.clear()
+        for theirs in others:
+            self.merge(theirs)
+        if marked is not None:
+            self.marked = (self.count, marked)
 
     def mark(self, run: Run) -> None:
         """What came in since the last mark describes the weights as they are now."""

@@ -79,7 +79,8 @@ class StoredTrial:
 
     @property
     def epochs(self) -> int:
-        closed = self.attrs.get("epochs")  # plain Optuna's trials have none, or their own
+        """Those closed. Of plain Optuna's trials, the reports."""
+        closed = self.attrs.get("epochs", 0 if "uid" in self.attrs else None)
         return closed if type(closed) is int else len(self.reports)
 
     @property
@@ -215,6 +216,11 @@ def read_reports(sql: Sql, trials: Iterable[StoredTrial]) -> None:
             f"FROM trial_intermediate_values WHERE trial_id IN ({id_list(by_id)}) ORDER BY 1, 2"
         ):
             by_id[trial_id].reports[step] = NON_FINITE[kind] if value is None else value
+
+
+def last_steps(sql: Sql, study_id: int) -> dict[int, int]:
+    query = "SELECT trial_id, max(step) FROM trial_intermediate_values JOIN trials USING (trial_id)"
+    return dict(map(tuple, sql.rows(f"{query} WHERE study_id = ? GROUP BY trial_id", study_id)))
 
 
 def _time(stored: datetime | str | None) -> datetime | None:

@@ -48,6 +48,8 @@ class InPlace(Lines):
     def _left(self, results: Results, now: float) -> float | None:
         (since, done_then), (latest, done) = self._marks[0], self._marks[-1]
         ends = []
+        if results.done == self.total:
+            return None
         if self.total and done - done_then >= self.study.settings.workers:
             each = (latest - since) / (done - done_then)
             ends.append(each * (self.total - results.done) - min(each, now - latest))

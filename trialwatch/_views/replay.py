@@ -51,7 +51,7 @@ def _replay(name: str, results: Results, trials: list[StoredTrial]) -> dict[str,
     least = most = unpruned = 0.0
     undecided, lost = 0, False
     for trial in trials:
-        recorded, full = trial.epochs, results.full_length(trial)
+        recorded, full = results.trained(trial), results.full_length(trial)
         stopped_at = _offer(study, trial)
         spent = recorded * (stopped_at or len(trial.curve)) / len(trial.curve)
         goes_on = stopped_at is None and full > recorded  # past the end of what was recorded

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import Any, cast
 
 from trialwatch._errors import InputError
@@ -99,20 +100,38 @@ class Results:
         known = trial.state != "COMPLETE" and all(isinstance(v, (int, float)) for v in found)
         return cast(list[float], found) if known else trial.values
 
-    def full_length(self, trial: StoredTrial) -> int:
+    def trained(self, trial: StoredTrial) -> float:
+        """Its epochs, with an estimate of the part of one in which `report_every` pruned it."""
+        if not self.study.settings.report_every or trial.state != "PRUNED":
+            return trial.epochs
+        steps, planned = trial.hidden.get(keys.LAST_STEP), planned_epochs(trial)
+        an_epoch = steps / planned if steps and planned else self._usual_steps
+        reached = self._last_steps.get(trial.id, 0) / an_epoch if an_epoch else 0
+        return float(min(max(trial.epochs, reached), trial.epochs + 1))
+
+    @cached_property
+    def _last_steps(self) -> dict[int, int]:
+        return self.database.read(lambda sql: reads.last_steps(sql, self.stored.id))
+
+    @cached_property
+    def _usual_steps(self) -> float:
+        complete = [trial for trial in self.in_state("COMPLETE") if trial.epochs]
+        return median([self._last_steps.get(t.id, 0) / t.epochs for t in complete] or [0])
+
+    def full_length(self, trial: StoredTrial) -> float:
         """The epochs that the trial would have run with no pruner."""
         if trial.state != "PRUNED" or trial.attrs.get("reason", "pruned") != "pruned":
-            return trial.epochs
-        return max(trial.epochs, planned_epochs(trial) or self._longest)
+            return self.trained(trial)
+        return max(self.trained(trial), planned_epochs(trial) or self._longest)
 
     @cached_property
     def _longest(self) -> int:
         return max((trial.epochs for trial in self.in_state("COMPLETE")), default=0)
 
     def epochs_spent_and_saved(self) -> tuple[int, int]:
-        self.read_reports([trial for trial in self.trials if "epochs" not in trial.attrs])
-        spent = sum(trial.epochs for trial in self.trials)
-        return spent, sum(map(self.full_length, self.trials)) - spent
+        self.read_reports([trial for trial in self.trials if "uid" not in trial.attrs])
+        spent = sum(map(self.trained, self.trials))
+        return round(spent), round(sum(map(self.full_length, self.trials)) - spent)
 
     def failures_by_cause(self) -> dict[str, list[StoredTrial]]:
         """The commonest cause first."""

@@ -17,6 +17,8 @@ with needs("lightning"):
 
 __all__ = ["WatchCallback"]
 
+_BASES = ("Callback", "CheckpointHooks")  # whose hooks do nothing
+
 
 class WatchCallback(Callback):
     """Meters all that `self.log` records. Each epoch, and each validation within one, is a row."""
@@ -60,7 +62,7 @@ class WatchCallback(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         values = self._fresh(trainer)
-        if trainer.sanity_checking:
+        if trainer.sanity_checking or (trainer.state.fn == "fit" and not self._loop.active):
             return
         self._loop.evaluated(str(trainer.state.fn), values, perf_counter() - self._started)
         out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
@@ -103,6 +105,7 @@ class _Progress:
         self._parts: dict[str, Any] = {
             "loop": trainer.fit_loop,
             "precision": trainer.precision_plugin,
+            "hooks": _Hooks(trainer),
             **({"data": trainer.datamodule} if trainer.datamodule else {}),  # type: ignore[attr-defined]
             **{f"scheduler {index}": config.scheduler for index, config in schedulers},
             **{callback.state_key: callback for callback in trainer.callbacks},  # type: ignore[attr-defined]
@@ -122,6 +125,38 @@ class _Progress:
         self._loop.restarting = False
         for loop in (self._loop, self._loop.epoch_loop):
             loop.on_iteration_done()
+
+
+class _Hooks:
+    """What on_save_checkpoint adds, such as averaged weights."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._owners = [
+            owner
+            for owner in (*trainer.callbacks, self._module)  # type: ignore[attr-defined]
+            if type(owner).on_save_checkpoint.__qualname__.split(".")[0] not in _BASES
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._owners:
+            return {}
+        checkpoint = {
+            "epoch": self._trainer.current_epoch,
+            "global_step": self._trainer.global_step,
+            "state_dict": self._module.state_dict(),
+            "optimizer_states": [optimizer.state_dict() for optimizer in self._trainer.optimizers],
+        }
+        self._call("on_save_checkpoint", checkpoint)
+        return checkpoint
+
+    def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
+        self._call("on_load_checkpoint", checkpoint)
+
+    def _call(self, hook: str, checkpoint: dict[str, Any]) -> None:
+        for owner in self._owners:
+            context = () if owner is self._module else (self._trainer, self._module)
+            getattr(owner, hook)(*context, checkpoint)
 
 
 def _planned_rows(trainer: Trainer) -> int | None:

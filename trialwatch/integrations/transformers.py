@@ -6,6 +6,7 @@ Trainer(model, args, callbacks=[watch], …).train(resume_from_checkpoint=watch.
 
 import math
 import os
+from types import SimpleNamespace
 from typing import Any
 
 from trialwatch._errors import needs
@@ -27,6 +28,7 @@ class WatchCallback(TrainerCallback):
         self._run, self._loop = run, DrivenLoop(run)
         self._due = self._training = False
         self._logged_at = 0
+        self._resumed_at: int | None = None
 
     @property
     def checkpoint(self) -> str | None:
@@ -44,8 +46,12 @@ class WatchCallback(TrainerCallback):
             )
         self._loop.begin(None, {})
         self._loop.plan(_planned_evaluations(args, state))
-        self._run._stateful.optimizers = {"optimizer": parts["optimizer"]}  # for its rate alone
+        # For `lr` alone: as in the Trainer's own logs, the first group's.
+        first_group = SimpleNamespace(param_groups=parts["optimizer"].param_groups[:1])
+        self._run._stateful.optimizers = {"optimizer": first_group}
         self._due, self._training, self._logged_at = False, True, state.global_step
+        self._resumed_at = state.global_step or None
+        args.logging_nan_inf_filter = False  # it would show a diverged loss as 0
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._loop.active:
@@ -66,9 +72,11 @@ class WatchCallback(TrainerCallback):
             self._logged_at = state.global_step
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if self._training and not self._loop.active:
-            return  # stopped, and on its way out
+        if self._training and (not self._loop.active or state.global_step == self._resumed_at):
+            return  # it is on its way out, or eval_on_start repeats what the checkpoint has
         metrics = parts["metrics"]
+        if not self._training and not any(key.startswith("eval_") for key in metrics):
+            return self.on_predict(args, state, control, metrics=metrics)
         clock = next((key for key in metrics if key.endswith("_runtime")), "")
         self._loop.evaluated(clock, _renamed(metrics), metrics.get(clock, 0.0))
         self._due = True
@@ -76,7 +84,7 @@ class WatchCallback(TrainerCallback):
             self._close_if_due(args, state, control)
 
     def on_predict(self, args: Any, state: Any, control: Any, *more: Any, **parts: Any) -> None:
-        self._loop.evaluated("predict", _renamed(parts["metrics"]))
+        self._run._final.meters.add(None, _renamed(parts["metrics"]), 1)
 
     def _close_if_due(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._due and self._loop.active:

@@ -39,6 +39,10 @@ class Pruning(BuiltIn):
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
         goal = task._goal
         values = [context.get(metric) for metric in goal.metrics]
+        for position, metric in enumerate(goal.metrics):
+            if position and values[position] is None:  # logged once, it is a constant
+                logged = [row[metric] for row in task._history if metric in row]
+                values[position] = logged[0] if len(logged) == 1 else None
         end = task._loop and task._loop.end
         if goal.report_every:
             self._check_finite(task, task.step, values)
@@ -129,11 +133,18 @@ class Pruning(BuiltIn):
         self._loops, self._lowest, self._waited = state["patience"]
 
 
+def outlook_of(trial: optuna.Trial) -> str | None:
+    """Why `auto` prunes the trial, if it is the study's pruner and does."""
+    if not isinstance(pruner := trial.study.pruner, OutlookPruner):
+        return None
+    return pruner.explain(trial.study, optuna_private.frozen(trial))
+
+
 def _ask_pruner(trial: optuna.Trial, values: list[float]) -> str | None:
     """Why the trial is pruned, if it is."""
     pruner = trial.study.pruner
     if isinstance(pruner, OutlookPruner):
-        return pruner.explain(trial.study, optuna_private.frozen(trial))
+        return outlook_of(trial)
     if len(values) == 1 and trial.should_prune():
         return f"{type(pruner).__name__} judged {short(values[0])} not good enough"
     return None

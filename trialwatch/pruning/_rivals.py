@@ -1,10 +1,11 @@
 """The trials that a running trial has to beat. Each finished trial is looked at once."""
 
+import math
 from collections.abc import Sequence
 
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._ranking import covers
+from trialwatch._ranking import Losses, covers, losses
 from trialwatch.pruning._curve import Curve
 
 
@@ -12,6 +13,8 @@ class Rivals:
     def __init__(self, maximize: Sequence[bool]) -> None:
         self.maximize = maximize
         self.front: list[Curve] = []  # of complete trials: with one objective, the best alone
+        self.scored_by_best = True  # whether a trial's value is its best report
+        self._values: dict[int, Losses] = {}  # of the trials that reached the front
         self.longest = 0  # the last step of the longest complete trial
         self.running: dict[int, Curve] = {}
         self._open: set[int] = set()
@@ -33,7 +36,7 @@ class Rivals:
                 self._open.remove(position)
             # A pruned or failed trial is never ranked, so it sets no bar.
             if trial.state == TrialState.COMPLETE:
-                self._complete(Curve(trial, self.maximize))
+                self._complete(Curve(trial, self.maximize), losses(trial.values, self.maximize))
         return self._followed(asking)
 
     def _followed(self, trial: FrozenTrial) -> Curve:
@@ -43,9 +46,14 @@ class Rivals:
             self.running[trial.number] = Curve(trial, self.maximize)
         return self.running[trial.number]
 
-    def _complete(self, curve: Curve) -> None:
+    def _complete(self, curve: Curve, value: Losses) -> None:
         if not curve.steps:
             return
         self.longest = max(self.longest, curve.steps[-1])
-        if not any(covers(rival.point, curve.point) for rival in self.front):
-            self.front = [r for r in self.front if not covers(curve.point, r.point)] + [curve]
+        self.scored_by_best &= math.isclose(value[0], curve.point[0], rel_tol=1e-6)
+        # A function may return worse than its best report, such as its last, or a mean over folds.
+        curve.point = tuple(map(max, value, curve.point))
+        if not any(covers(self._values[rival.number], value) for rival in self.front):
+            self._values[curve.number] = value
+            self.front = [r for r in self.front if not covers(value, self._values[r.number])]
+            self.front.append(curve)

@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -20,6 +20,7 @@ NEEDS_POSTGRES = (
     "workers on other hosts cannot share a SQLite file, as its locks do not hold over a network. "
     "Set `storage` to PostgreSQL."
 )
+CONNECT_TRIES, CONNECT_WAIT = 6, 5
 _NO_PAGES = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 _NO_ROUTES: dict[str, Any] = {
     "distributed.scheduler.http.routes": [],
@@ -43,17 +44,28 @@ def checked_cluster(study: StudyFile) -> Any:
         named = imports.resolve(name, study, ("cluster",))
         if not isinstance(named, type) or not hasattr(named, "scale"):
             refuse(("cluster",), "it must name a Dask cluster class: distributed:LocalCluster.")
-        accepted = inspect.signature(named).parameters
-        open_ended = any(parameter.kind == parameter.VAR_KEYWORD for parameter in accepted.values())
-        for option in options.keys() - accepted.keys() if not open_ended else ():
-            refuse(("cluster", option), f"no such option. {did_you_mean(option, accepted)}")
-        local = _is_local_cluster(named)
+        if local := _is_local_cluster(named):
+            _check_local_options(named, options, study)
     if not local and not isinstance(study.location, str):
         refuse(("cluster",), NEEDS_POSTGRES)
     return named
 
 
-def connect(study: StudyFile, stack: ExitStack) -> Any:
+def _check_local_options(kind: type, options: dict[str, Any], study: StudyFile) -> None:
+    """What LocalCluster does not know it hands to its workers, which then fail to start."""
+    from distributed import LocalCluster, Nanny, Worker
+
+    takers = (kind, LocalCluster, Nanny, Worker)
+    accepted = {name for taker in takers for name in inspect.signature(taker).parameters}
+    for option, value in options.items():
+        keys = ("cluster", option)
+        if option not in accepted:
+            study.document.refuse(keys, f"no such option. {did_you_mean(option, accepted)}")
+        if option in ("n_workers", "threads_per_worker") and (type(value) is not int or value < 1):
+            study.document.refuse(keys, "it must be a whole number, 1 or more.")
+
+
+def connect(study: StudyFile, stack: ExitStack, give_up: Callable[[], bool]) -> Any:
     """A Dask client. `stack` closes it, and a cluster that was started for it."""
     target = checked_cluster(study)
     import dask
@@ -64,7 +76,13 @@ def connect(study: StudyFile, stack: ExitStack) -> Any:
             stack.enter_context(dask.config.set(_NO_ROUTES if not _wants_pages(study) else {}))
             stack.enter_context(_main_not_imported_again())
             target = stack.enter_context(_started(target, study))
-        return stack.enter_context(distributed.Client(target, set_as_default=False))
+        for tries_left in reversed(range(CONNECT_TRIES)):  # in short tries, to hear Ctrl-C
+            try:
+                client = distributed.Client(target, timeout=CONNECT_WAIT, set_as_default=False)
+                return stack.enter_context(client)
+            except OSError:
+                if give_up() or not tries_left:
+                    raise
     except (TypeError, ValueError) as error:
         raise InputError(study.document.describe(("cluster",), describe(error))) from None
     except (OSError, RuntimeError) as error:
@@ -84,7 +102,8 @@ def _started(kind: type, study: StudyFile) -> Any:
         return cluster
     size = options.get("n_workers") or workers
     usual = {"n_workers": size, "threads_per_worker": -(-workers // size), "protocol": "tcp://"}
-    usual |= {"silence_logs": logging.ERROR, "scheduler_kwargs": pages}
+    usual |= {"silence_logs": logging.ERROR}
+    options = options | {"scheduler_kwargs": pages | options.get("scheduler_kwargs", {})}
     usual |= {} if "interface" in options else {"host": "127.0.0.1"}
     usual |= {"protocol": None} if options.get("security") else {}
     with _children_ignore_ctrl_c():
@@ -93,7 +112,8 @@ def _started(kind: type, study: StudyFile) -> Any:
 
 def _wants_pages(study: StudyFile) -> bool:
     options = study.settings.cluster[1]  # type: ignore[index]
-    return bool((options | options.get("scheduler_options", {})).get("dashboard_address"))
+    places = [options, options.get("scheduler_options"), options.get("scheduler_kwargs")]
+    return any(isinstance(place, dict) and place.get("dashboard_address") for place in places)
 
 
 def _is_local_cluster(kind: type) -> bool:

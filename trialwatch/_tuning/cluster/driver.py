@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from trialwatch._errors import SearchError, describe
@@ -40,7 +41,7 @@ class Driver:
     def start(self, pickled: bytes) -> dict[str, Any] | None:
         """The objective is imported on the cluster: this host need not be able to."""
         lease, study = lease_seconds(), self._study
-        self._client = connect(study, self._stack)
+        self._client = connect(study, self._stack, self._interrupted)
         from trialwatch._tuning.cluster.task import Job
 
         kept: dict[str, Any] = {key: getattr(study.settings, key) for key in _FOR_A_SUPERVISOR}
@@ -55,13 +56,15 @@ class Driver:
             findings = self._step(None)
             if not self._at_work and time.monotonic() - started > PATIENT:
                 self._note("Waiting for a free Dask worker.")
+            if not self._at_work and time.monotonic() - started > (study.settings.timeout or inf):
+                raise SearchError("No Dask worker came free within `timeout`.")
         return findings
 
     def run(self, plan: Plan, database: Database) -> None:
         """A worker ends only when no trial is left or running, so the first speaks for all."""
         for _ in range(self._study.settings.workers):
             self._submit(plan)
-        end = time.monotonic() + (self._study.settings.timeout or float("inf"))
+        end = time.monotonic() + (self._study.settings.timeout or inf)
         while self.why is None and not self._interrupted():
             self.why = "TIMEOUT" if time.monotonic() >= end else self._step(plan)
             self._listener.tick()

@@ -49,9 +49,9 @@ def plot_data(
 def _progress(results: Results) -> list[list[list[float]]]:
     """For each objective, the epochs spent and the best complete value by then."""
     lines: list[list[list[float]]] = [[] for _ in results.metrics]
-    spent = 0
+    spent = 0.0
     for trial in sorted(results.trials, key=lambda trial: (not trial.ended, str(trial.ended))):
-        spent += trial.epochs
+        spent += results.trained(trial)
         values = trial.values if trial.state == "COMPLETE" else []
         for line, value, up in zip(lines, values, results.maximize, strict=False):
             if not line or (value > line[-1][1] if up else value < line[-1][1]):
@@ -72,7 +72,8 @@ def _parameter(name: str, trials: list[StoredTrial]) -> dict[str, Any]:
 
 def _curves(results: Results, trial: StoredTrial, most: int) -> dict[str, list[float | None]]:
     header, lines = results.history_lines(trial)
-    header = header if "epoch" in header else ["epoch", *header[1:]]  # reports by step
+    if "epoch" not in header:  # only reports by step
+        return {}
     rows = list(map(split_cells, lines))
     kept = {k: i for i, k in enumerate(header) if not k.endswith(("/min", "/max")) and k != "step"}
     points = max(2, min(MOST_POINTS, most // (len(kept) or 1)))
