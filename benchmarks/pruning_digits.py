@@ -1,6 +1,6 @@
 """`auto` against TPE with the median pruner on the digits example, really trained.
 
-python -m benchmarks.pruning_digits --seeds 12
+python -m benchmarks.pruning_digits --seeds 24
 """
 
 import argparse
@@ -34,7 +34,7 @@ def search(method: str, seed: int) -> tuple[np.ndarray, int, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=12)
+    parser.add_argument("--seeds", type=int, default=24)
     seeds = parser.parse_args().seeds
     print("| Lowest val/loss after | 5 trainings | 10 | 20 | 30 | 40 trials |\n" + "|---" * 6 + "|")
     means = {}
@@ -47,7 +47,11 @@ def main() -> None:
             cells = [f"{means[method][end]:.4f} ± {errors[end]:.4f}" for end in ends]
             cells.append(f"{results.mean():.4f}, in {epochs.mean():.0f} epochs")
             print(f"| {method} | {' | '.join(cells)} |", flush=True)
-    print(f"\nSpeed-up: {speed_up(means['auto'], means['median']):.1f}×")
+    for trainings in (5, 10, TRAININGS):
+        end = trainings * EPOCHS
+        gain = speed_up(means["auto"], means["median"][:end]) * trainings / TRAININGS
+        found = "not reached" if np.isnan(gain) else f"{gain:.1f}×"
+        print(f"Speed-up to the median's result after {trainings} trainings: {found}")
 
 
 if __name__ == "__main__":

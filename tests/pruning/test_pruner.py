@@ -47,6 +47,11 @@ class TestTheRule:
         first, better = [2.30] * 10 + [0.5] * 10, [2.31] * 10 + [0.4] * 10
         assert lengths([first, better], plain=plain) == [20, 20]
 
+    def test_a_noisy_leader_gives_others_their_chance(self, plain):
+        behind = [1.5] * 20
+        assert lengths([[1.0] * 20, behind], plain=plain) == [20, 2]
+        assert lengths([[1.0, 2.0] * 10, behind], plain=plain)[1] > 10
+
     def test_a_trial_that_diverged_sets_no_bar(self, plain):
         assert lengths([[0.0, 0.0, math.nan] * 7, BAD], plain=plain) == [3, 20]
 

@@ -33,6 +33,7 @@ class Curve:
         self.bests: list[Losses] = []  # so far, each objective on its own
         self.point: Losses = ()  # the report at which the first objective was best
         self.diverged = False  # whether the latest report is NaN or infinite
+        self._spikes = [0.0] * len(self._maximize)
         self._count = 0
         self._latest: tuple[int, object] | None = None
 
@@ -66,6 +67,11 @@ class Curve:
         self.bests.append(tuple(map(min, point, self.bests[-1])) if self.bests else point)
         self.steps.append(step)
         self.values.append(point)
+        if len(self.values) > 2:
+            for objective, (before, middle, after) in enumerate(
+                zip(*self.values[-3:], strict=True)
+            ):
+                self._spikes[objective] += max(0.0, middle - max(before, after))
 
     @property
     def end(self) -> int:
@@ -81,6 +87,10 @@ class Curve:
         back = max(1, len(self.steps) // 3)
         gain = self.bests[-1 - back][objective] - self.bests[-1][objective]
         return gain / (self.steps[-1] - self.steps[-1 - back])
+
+    def spikes(self, objective: int) -> float:
+        """How far a report is worse than both of its neighbours, on average. A trend adds none."""
+        return self._spikes[objective] / max(1, len(self.values) - 2)
 
     def jitter(self, objective: int) -> float:
         """The largest recent turn for the worse."""

@@ -15,9 +15,10 @@ from trialwatch.pruning._curve import Curve, maximized
 from trialwatch.pruning._rivals import Rivals
 
 EARLIEST = 0.03  # of a trial's steps, and two reports, before it is judged
-OF_ITS_SLOPE = 0.3
-OF_THE_LEADERS_GAIN = 1.05  # over 1, so that a flat start, as in a warm-up, decides nothing
+OF_ITS_SLOPE = 0.22
+OF_THE_LEADERS_GAIN = 1.02  # over 1, so that a flat start, as in a warm-up, decides nothing
 OF_ITS_JITTER = 0.5
+OF_THE_LEADERS_SPIKES = 4.5  # on noisy curves, each step that is left may be a lucky one
 
 
 class OutlookPruner(BasePruner):
@@ -89,5 +90,6 @@ def _outlook(curve: Curve, guide: Curve, end: int) -> Losses:
             OF_THE_LEADERS_GAIN * guide.gain_after(same_point, objective),
         )
         - OF_ITS_JITTER * curve.jitter(objective)
+        - OF_THE_LEADERS_SPIKES * guide.spikes(objective) * (end - step) / (end + 1)
         for objective, best in enumerate(curve.bests[-1])
     )

@@ -13,9 +13,9 @@ from trialwatch.pruning._hindsight import Hindsight, InformedSampler
 
 NEAR = 0.7  # of the distance that a random point has from its nearest trial
 PROBES = 8
-PROPOSALS = 3
+PROPOSALS = 2
 LARGE_STUDY = 1000  # trials, from which one proposal costs more than a short trial
-REFINE_EVERY = 4  # these trials are plain TPE, so that the best spot is still refined
+REFINE_EVERY = 8  # these trials are plain TPE, so that the best spot is still refined
 
 Space = dict[str, BaseDistribution]
 
