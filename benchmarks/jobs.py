@@ -100,3 +100,4 @@ def _bare_digits(digits: Any, lr: float, width: int, dropout: float, weight_deca
                 logits = model(x)
                 cross_entropy(logits, y).item()
                 (logits.argmax(1) == y).sum().item()
+                (logits.topk(5).indices == y[:, None]).sum().item()

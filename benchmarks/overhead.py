@@ -109,7 +109,7 @@ def batch() -> Iterator[Line]:
 
 
 def digits() -> Iterator[Line]:
-    marks = launch("digits_both_ways", trials=16, pruner="none", space={}, metric=None)[1:]
+    marks = launch("digits_both_ways", trials=41, pruner="none", space={}, metric=None)[1:]
     ratios = sorted(watched / bare - 1 for _, watched, bare in marks)
     low, middle, high = statistics.quantiles(ratios, n=4)
     yield "Digits against the bare loop", f"{middle:+.1%} (quartiles {low:+.1%}, {high:+.1%})"

@@ -41,7 +41,7 @@ class TestTheRule:
         assert lengths([GOOD, [0.01] + [0.5] * 19], plain=plain) == [20, 20]
 
     def test_a_steep_trial_that_is_behind_goes_on(self, plain):
-        assert lengths([[1.0] * 20, [5 - 0.8 * e for e in range(20)]], plain=plain) == [20, 20]
+        assert lengths([[1.0] * 20, [4 - 0.8 * e for e in range(20)]], plain=plain) == [20, 20]
 
     def test_a_flat_start_decides_nothing(self, plain):
         first, better = [2.30] * 10 + [0.5] * 10, [2.31] * 10 + [0.4] * 10

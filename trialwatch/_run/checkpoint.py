@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trialwatch._run.run import Run
 
 MOST_TIME_SAVING = 0.05
+LEAST_PAUSE = 1.0  # seconds: less work than this is not worth 5% to keep
 
 
 class Checkpoints:
@@ -113,7 +114,10 @@ class Checkpoints:
                 stacklevel=2,
             )
             self.end()
-        self._next_save = started + (perf_counter() - started) / MOST_TIME_SAVING
+        took = perf_counter() - started
+        self._next_save = started + took / MOST_TIME_SAVING
+        if took > MOST_TIME_SAVING * (run._closing.seconds or 0.0):  # too slow for each epoch
+            self._next_save = max(self._next_save, started + LEAST_PAUSE)
 
     def end(self) -> None:
         """From here on, an interrupted trial starts over."""

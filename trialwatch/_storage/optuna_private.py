@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any, cast
 
 import optuna
-from optuna.samplers import QMCSampler
+from optuna.samplers import QMCSampler, TPESampler
 from optuna.study import StudyDirection
 from optuna.study._frozen import FrozenStudy as FrozenStudy
 from optuna.study._tell import _tell_with_warning
@@ -50,6 +50,11 @@ def pin_qmc(sampler: QMCSampler, seed: int, index: int) -> None:
     """Take point `index` of one sequence; the sampler's own counter races between workers."""
     sampler._seed = seed
     sampler._find_sample_id = lambda *_: index  # type: ignore[method-assign]
+
+
+def share_search_space(sampler: TPESampler, other: TPESampler) -> None:
+    """A new sampler would else compare the distributions of every trial again."""
+    sampler._search_space = other._search_space
 
 
 def frozen_study(

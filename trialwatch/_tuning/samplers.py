@@ -3,7 +3,7 @@
 import importlib.util
 import inspect
 import warnings
-from typing import Any
+from typing import Any, cast
 
 from optuna import samplers
 from optuna.samplers import BaseSampler
@@ -49,10 +49,8 @@ class Samplers:
             base = study_seed if self._options.get("seed") is None else self._options["seed"]
             options = self._options | {"seed": derive_seed(base, "sampler", number, attempt)}
             with warnings.catch_warnings(action="ignore"):
-                if self._for_auto and self._kind is samplers.TPESampler:
-                    outlook = OutlookSampler(**options)
-                    outlook._hindsight = self._hindsight  # which remembers the earlier trials
-                    return outlook
+                if self._kind is samplers.TPESampler:
+                    return self._tpe(options)
                 sampler = self._kind(**options)
             if isinstance(sampler, samplers.QMCSampler):
                 optuna_private.pin_qmc(sampler, derive_seed(base, "qmc"), number)
@@ -61,3 +59,14 @@ class Samplers:
         if isinstance(sampler, InformedSampler):
             return sampler
         return InformedSampler(sampler, self._hindsight)
+
+    def _tpe(self, options: dict[str, Any]) -> BaseSampler:
+        """What the earlier trials' samplers learnt of the study is handed on."""
+        informed: Any
+        if self._for_auto:
+            informed = OutlookSampler(**options)
+            informed._hindsight = self._hindsight
+        else:
+            informed = InformedSampler(samplers.TPESampler(**options), self._hindsight)
+        optuna_private.share_search_space(informed._sampler, self._first)
+        return cast(BaseSampler, informed)

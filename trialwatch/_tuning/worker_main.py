@@ -1,5 +1,6 @@
 """Where a worker's process starts."""
 
+import gc
 import os
 import pickle
 import signal
@@ -63,6 +64,7 @@ def _serve(channel: Connection, process: Process) -> str:
         seat.follow()
         return "DONE"
     worker = Worker(seat, owner)
+    gc.freeze()  # what the imports made lives on, and would slow every later collection
     try:
         why = worker.work()
     except Interrupted:
