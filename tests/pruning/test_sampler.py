@@ -64,12 +64,24 @@ def distance_from_earlier_trials(study):
     return np.mean([np.linalg.norm(points[:i] - points[i], axis=1).min() for i in range(40, 80)])
 
 
-def test_it_explores_more_than_tpe_and_still_beats_chance():
+def test_it_explores_where_refining_gains_nothing():
+    def flat_bottomed(trial):
+        trial.report(loss := max(0.3, sum(trial.suggest_float(n, 0, 1) ** 2 for n in "uvwxyz")), 0)
+        if trial.number:
+            raise optuna.TrialPruned
+        return loss
+
     samplers = OutlookSampler(seed=0), InformedSampler(TPESampler(seed=0), Hindsight(True))
-    ours, tpe = (searched(sampler, lambda trial: bowl(trial, "uvwxyz")) for sampler in samplers)
-    searched_at_random = searched(RandomSampler(0), lambda trial: bowl(trial, "uvwxyz"))
-    assert distance_from_earlier_trials(ours) > 1.3 * distance_from_earlier_trials(tpe)
-    assert ours.best_value < min(trial.value for trial in searched_at_random.trials)
+    ours, tpe = (distance_from_earlier_trials(searched(s, flat_bottomed)) for s in samplers)
+    assert ours > 1.3 * tpe
+
+
+def test_it_refines_while_that_pays():
+    def mean_best(kind):
+        studies = [searched(kind(seed=s), lambda trial: bowl(trial, "uvwxyz")) for s in range(4)]
+        return np.mean([study.best_value for study in studies])
+
+    assert mean_best(OutlookSampler) < mean_best(RandomSampler) / 3
 
 
 def test_it_does_not_explore_where_trials_fail():

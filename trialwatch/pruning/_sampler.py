@@ -7,15 +7,17 @@ import numpy as np
 from optuna import Study
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import RandomSampler, TPESampler
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
+from trialwatch.pruning._curve import maximized
 from trialwatch.pruning._hindsight import Hindsight, InformedSampler
 
 NEAR = 0.7  # of the distance that a random point has from its nearest trial
 PROBES = 8
 PROPOSALS = 2
 LARGE_STUDY = 1000  # trials, from which one proposal costs more than a short trial
-REFINE_EVERY = 8  # these trials are plain TPE, so that the best spot is still refined
+REFINE_EVERY = 4  # these trials are plain TPE, so that the best spot is still refined
+REFINE_FOR = 8  # and so are this many, after refining has given a new best
 
 Space = dict[str, BaseDistribution]
 
@@ -52,6 +54,10 @@ class OutlookSampler(InformedSampler):
         places = _Places([other.params for other in tried], space)
         around = [places.distances(probe) for probe in probes]
         near = NEAR * np.mean([distances.min() for distances in around])
+        if (best := _recent_best(study, tried, trial)) and (
+            places.distances(tried[best].params)[:best].min() < near
+        ):
+            return proposal
         for attempt in range(PROPOSALS if len(tried) < LARGE_STUDY else 1):
             if attempt:
                 proposal = super().sample_relative(study, trial, search_space)
@@ -65,6 +71,14 @@ class OutlookSampler(InformedSampler):
     def reseed_rng(self) -> None:
         super().reseed_rng()
         self._random.reseed_rng()
+
+
+def _recent_best(study: Study, tried: list[FrozenTrial], trial: FrozenTrial) -> int | None:
+    """Its place in `tried`, if the best trial is one of the last few."""
+    sign = -1 if maximized(study)[0] else 1
+    complete = [i for i, other in enumerate(tried) if other.state == TrialState.COMPLETE]
+    best = min(complete, key=lambda i: sign * tried[i].values[0], default=None)
+    return best if best and trial.number - tried[best].number <= REFINE_FOR else None
 
 
 class _Places:
