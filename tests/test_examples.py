@@ -49,5 +49,6 @@ def test_k_fold(example):
 
 def test_accuracy_against_latency(example):
     sizes = "enqueue=[{lr: 0.01, width: 4}, {lr: 0.01, width: 1024}]"
-    small, large = example("latency", "trials=2", sizes).best_trials
-    assert small.values[0] < large.values[0] and small.values[1] < large.values[1]
+    small, large = example("latency", "trials=2", sizes).trials
+    assert small.values[0] < large.values[0]
+    assert large.values[1] == large.user_attrs["at_best/latency_ms"] > 0

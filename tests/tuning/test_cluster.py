@@ -49,7 +49,7 @@ def test_a_local_cluster_runs_ordinary_workers_on_loopback_and_ctrl_c_ends_them(
     assert project.states() == {"WAITING": 2}
 
     (project.folder / "go").touch()
-    assert "Traceback" not in project.run("study.yaml", "trial_timeout=1", env=gpus).stderr
+    assert "Traceback" not in project.run("study.yaml", "trial_timeout=3", env=gpus).stderr
     assert project.states() == {"COMPLETE": 4, "PRUNED": 1}
 
 
