@@ -75,7 +75,9 @@ def chaos(folder: Path, location: Path | str, kills: int, seed: int) -> dict[str
             seen |= _finished(study)
             blow = dice.choices(["worker", "SIGKILL", "SIGTERM", "SIGINT"], [88, 6, 3, 3])[0]
             if blow == "worker":
-                dice.choice(workers).kill()
+                victim = dice.choice(workers)
+                (folder / "busy" / str(victim.pid)).unlink()  # it takes a moment to die
+                victim.kill()
             else:
                 supervisor.send_signal(getattr(signal, blow))
                 supervisor.wait(60)

@@ -1,6 +1,6 @@
 """Two objectives, under `auto` and with no pruning, at equal epochs.
 
-    python -m benchmarks.hypervolume FOLDER --seeds 12
+    python -m benchmarks.hypervolume FOLDER --seeds 8
 
 The objectives are a table's loss and a made-up cost, which like a model's latency is the same in
 every epoch: the rank of the row's first hyperparameter.
@@ -51,7 +51,7 @@ def search(path: Path, method: str, seed: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seeds", type=int, default=12)
+    parser.add_argument("--seeds", type=int, default=8)
     arguments = parser.parse_args()
     paths = sorted(arguments.folder.glob("*.csv.gz"))
     print(f"| Trainings' worth of epochs | {' | '.join(map(str, BUDGETS))} |\n|---|---|---|---|")

@@ -1,6 +1,6 @@
 """`auto` against TPE with the median pruner on the digits example, really trained.
 
-python -m benchmarks.pruning_digits --seeds 16
+python -m benchmarks.pruning_digits --seeds 12
 """
 
 import argparse
@@ -34,7 +34,7 @@ def search(method: str, seed: int) -> tuple[np.ndarray, int, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=16)
+    parser.add_argument("--seeds", type=int, default=12)
     seeds = parser.parse_args().seeds
     print("| Lowest val/loss after | 5 trainings | 10 | 20 | 30 | 40 trials |\n" + "|---" * 6 + "|")
     means = {}

@@ -1,0 +1,65 @@
+"""Runs the docs' examples, and follows their links."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import trialwatch
+from tests.support import ROOT
+from trialwatch._tuning import study_file
+from trialwatch._tuning.settings import Settings
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def having(language):
+    pages = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@having("python")
+def test_a_pages_python_runs(page, tmp_path):
+    (tmp_path / "train.py").write_text("\n".join(blocks(page, "python")))
+    done = subprocess.run(
+        [sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@having("yaml")
+def test_a_pages_study_files_are_valid(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "unused")
+    for text in blocks(page, "yaml"):
+        head = "" if "objective:" in text else "objective: a.py:f\ndirection: min\n"
+        (tmp_path / "study.yaml").write_text(head + text)
+        assert study_file.load(tmp_path / "study.yaml").name
+
+
+def test_the_readmes_study_runs(project):
+    (project.folder / "train.py").write_text(blocks(PAGES[0], "python")[0])
+    (project.folder / "study.yaml").write_text(blocks(PAGES[0], "yaml")[0])
+    assert "Best trials" in project.run("study.yaml", "trials=2").stdout
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+def test_every_public_name_and_key_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    members = [name for name in dir(trialwatch.Run()) if not name.startswith("_")]
+    for name in [
+        *trialwatch.__all__,
+        *trialwatch.observers.__all__,
+        *members,
+        *Settings.model_fields,
+    ]:
+        assert re.search(rf"[`.]{name}\b", text), name
