@@ -1,8 +1,12 @@
 """Small helpers for what is shown to people."""
 
 import difflib
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
 
 # Control characters, bidirectional overrides, and what UTF-8 or XML cannot carry.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -38,6 +42,11 @@ def short(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
     return printable(value)
+
+
+def thinned(items: Sequence[Item], most: int) -> Sequence[Item]:
+    """At most `most`, evenly spaced, and the last among them."""
+    return items[:: -math.ceil(len(items) / most) or -1][::-1]
 
 
 def duration(seconds: float) -> str:

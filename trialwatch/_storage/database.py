@@ -75,12 +75,6 @@ class Database:
     def __reduce__(self) -> tuple[Any, ...]:
         return Database, (self.location,)
 
-    def __enter__(self) -> "Database":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def read(self, work: Callable[[Sql], Result]) -> Result:
         """Outside any transaction, so that a reader holds nobody up."""
         started, pause = time.monotonic(), 0.02

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from trialwatch._text import printable, short
+from trialwatch._text import printable, short, thinned
 
 WIDTH, HEIGHT = 420, 230  # of one panel
 LEFT, RIGHT, TOP, BOTTOM = 62, 406, 34, 204
 MOST_PANELS, MOST_POINTS = 2, 200
 COLOURS = ("#2563eb", "#ea580c", "#16a34a")
 
-Points = list[tuple[float, float]]
+Points = Sequence[tuple[float, float]]
 
 
 def chart(rows: Sequence[dict[str, Any]], metrics: Sequence[str]) -> str | None:
@@ -48,7 +48,7 @@ def _points(rows: Sequence[dict[str, Any]], key: str) -> Points:
         for row in rows
         if isinstance(value := dict.get(row, key), (int, float)) and math.isfinite(value)
     ]
-    return points[:: -math.ceil(len(points) / MOST_POINTS) or -1][::-1]
+    return thinned(points, MOST_POINTS)
 
 
 def _panel(lines: dict[str, Points]) -> str:

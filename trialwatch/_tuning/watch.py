@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, overload
 
 import optuna
-from optuna.study import StudyDirection
 
 from trialwatch._errors import InputError
 from trialwatch._run import life
@@ -24,6 +23,7 @@ from trialwatch._storage import keys, optuna_private
 from trialwatch._tuning.document import Document
 from trialwatch._tuning.objective import Objective
 from trialwatch._tuning.space_reader import read_space
+from trialwatch.pruning._curve import maximized
 
 
 class Watched:
@@ -43,7 +43,7 @@ class Watched:
         return life.conduct(run, lambda: objective.call(run))
 
     def _for_study(self, study: optuna.Study) -> Objective:
-        maximize = tuple(direction == StudyDirection.MAXIMIZE for direction in study.directions)
+        maximize = tuple(maximized(study))
         metrics = self.objective.goal.metrics
         if metrics and len(metrics) != len(maximize):
             raise InputError(f"watch has {len(metrics)} metrics for {len(maximize)} directions.")

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from trialwatch._storage import keys
 from trialwatch._storage.reads import StoredTrial
-from trialwatch._text import duration, printable, short
+from trialwatch._text import duration, printable, short, thinned
 from trialwatch._views import words
 from trialwatch._views.results import Results
 
@@ -55,7 +55,7 @@ def frame(results: Results, standing: Standing, height: int, plain: bool) -> Ren
 
 def sparkline(values: Sequence[float], plain: bool = False) -> str:
     marks = "_.-~^" if plain else "▁▂▃▄▅▆▇█"
-    shown = values[:: -math.ceil(len(values) / SPARK) or -1][::-1]
+    shown = thinned(values, SPARK)
     finite = [value / 2 for value in shown if math.isfinite(value)]
     low, span = min(finite, default=0), max(finite, default=0) - min(finite, default=0)
     return "".join(

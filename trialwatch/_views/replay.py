@@ -19,7 +19,7 @@ PRUNERS = ("none", "auto", "median", "percentile", "asha", "hyperband")
 
 def replayed_trials(results: Results, most: int) -> list[StoredTrial]:
     """The first that finished, and the winners: the median's cost grows with their square."""
-    finished = [trial for trial in results.trials if trial.state in ("COMPLETE", "PRUNED")]
+    finished = results.complete_and_pruned
     chosen = {trial.number: trial for trial in finished[:most] + _winners(results)}
     trials = [chosen[number] for number in sorted(chosen)]
     results.read_reports(trials)
@@ -43,7 +43,7 @@ def _replay(name: str, results: Results, trials: list[StoredTrial]) -> dict[str,
     pruner = KNOWN[name](**default_options(name, results.study.settings.report_every))
     study = optuna.create_study(
         study_name=results.stored.name,  # Hyperband's brackets depend on it
-        directions=["maximize" if up else "minimize" for up in results.maximize],
+        directions=results.directions,
         sampler=optuna.samplers.RandomSampler(0),
         pruner=pruner,
     )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from statistics import median
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from trialwatch._errors import InputError
 from trialwatch._files import HISTORY
@@ -65,6 +65,14 @@ class Results:
     @property
     def trials(self) -> list[StoredTrial]:
         return list(self.by_number.values())
+
+    @property
+    def directions(self) -> list[Literal["minimize", "maximize"]]:
+        return ["maximize" if up else "minimize" for up in self.maximize]
+
+    @property
+    def complete_and_pruned(self) -> list[StoredTrial]:
+        return [trial for trial in self.trials if trial.state in ("COMPLETE", "PRUNED")]
 
     @property
     def done(self) -> int:

@@ -67,10 +67,10 @@ def _verdict(curve: Curve, rivals: Rivals) -> str | None:
 
 def _to_beat(curve: Curve, rivals: Rivals) -> Iterator[tuple[Curve, Curve]]:
     """Each rival, with the curve that shows how much may yet be gained."""
-    running = [other for other in rivals.running.values() if other.steps and not other.diverged]
     if len(rivals.maximize) > 1 or not rivals.scored_by_best:
         yield from ((rival, rival) for rival in rivals.front)
         return
+    running = [other for other in rivals.running.values() if other.steps and not other.diverged]
     leader = min(rivals.front + sorted(running, key=lambda c: c.number), key=lambda c: c.point)
     if leader is curve:
         return

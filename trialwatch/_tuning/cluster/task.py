@@ -6,7 +6,7 @@ import os
 import socket
 import tempfile
 import zlib
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,7 @@ def serve(job: Job, plan: Plan | None) -> Any:
             environment = environment_of_slot(job.study, _free_slot(job.topic, stack))
             environment |= job.sources.unpack(scratch)
             supervisor = Supervisor(job.study, relay, unwanted, [environment], job.lease)
-            database = stack.enter_context(Database(job.study.location))
+            database = stack.enter_context(closing(Database(job.study.location)))
             stack.callback(supervisor.stop)
             findings = supervisor.start(job.pickled)
             if plan is None or findings is None:

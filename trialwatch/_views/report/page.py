@@ -23,9 +23,9 @@ def report(results: Results, study_words: Sequence[str]) -> str:
     several = len(results.metrics) > 1
     leaders = results.ranked()[: MOST_FRONT if several else MOST_LEADERS]
     trials = drawn_trials(results, leaders)
-    pairs = zip(results.metrics, results.stored.directions, strict=True)
+    pairs = zip(results.metrics, results.directions, strict=True)
     summary = [
-        ", ".join(f"{direction.lower()} {metric}" for metric, direction in pairs),
+        ", ".join(f"{direction} {metric}" for metric, direction in pairs),
         words.counts_text(results),
         words.epochs_text(*results.epochs_spent_and_saved()),
     ]

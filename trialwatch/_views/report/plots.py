@@ -17,7 +17,7 @@ MOST_TRIALS, MOST_POINTS, MOST_NUMBERS = 1000, 200, 300_000
 
 def drawn_trials(results: Results, leaders: list[StoredTrial]) -> list[StoredTrial]:
     """The leaders, and an even sample of the other complete and pruned trials."""
-    finished = [trial for trial in results.trials if trial.state in ("COMPLETE", "PRUNED")]
+    finished = results.complete_and_pruned
     sample = finished[:: math.ceil(len(finished) / MOST_TRIALS) or 1]
     return sorted({trial.number: trial for trial in sample + leaders}.values(), key=lambda t: t.id)
 
@@ -98,9 +98,7 @@ def _importances(results: Results, trials: list[StoredTrial]) -> dict[str, float
     from trialwatch._storage.mirror import freeze
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = optuna.create_study(
-        directions=["maximize" if up else "minimize" for up in results.maximize]
-    )
+    study = optuna.create_study(directions=results.directions)
     with warnings.catch_warnings(action="ignore"):
         for trial in trials:
             values, frozen = results.reached(trial), freeze(trial)
