@@ -19,7 +19,7 @@ bench: .venv/bench-ready  ## Measure the overhead beside the peers (needs Postgr
 	$(BIN)/python -m benchmarks.overhead
 
 schema: .venv/dev-ready  ## Write the study file's JSON Schema from the settings
-	$(BIN)/python -c 'from trialwatch._tuning.settings import *; print(json_schema(), end="")' \
+	$(BIN)/python -c 'from trialwatch._config.settings import *; print(json_schema(), end="")' \
 		> trialwatch/study.schema.json
 
 $(BIN)/python:

@@ -13,7 +13,7 @@ import trialwatch
 from benchmarks.pruning import speed_up
 from benchmarks.tables import QUIET, TRAININGS, new_study
 from examples import digits
-from trialwatch._tuning import study_file
+from trialwatch._config import study_file
 
 EPOCHS = 20
 

@@ -15,8 +15,8 @@ import pytest
 import trialwatch
 from trialwatch._errors import Interrupted, StartOver
 from trialwatch._run import life
-from trialwatch._run.checkpoint import Checkpoints
-from trialwatch._run.randomness import seed_everything
+from trialwatch._run.checkpoint.checkpoints import Checkpoints
+from trialwatch._run.checkpoint.randomness import seed_everything
 from trialwatch._storage.database import sqlalchemy_url
 
 ROOT = Path(__file__).parent.parent

@@ -8,8 +8,8 @@ import pytest
 
 import trialwatch
 from tests.support import ROOT
-from trialwatch._tuning import study_file
-from trialwatch._tuning.settings import Settings
+from trialwatch._config import study_file
+from trialwatch._config.settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -8,14 +8,14 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from trialwatch import observers
     from trialwatch._errors import InputError, SearchError
-    from trialwatch._run.evaluation import Evaluation, evaluate
-    from trialwatch._run.history_file import read_history
+    from trialwatch._evaluation.evaluation import Evaluation, evaluate
+    from trialwatch._evaluation.retrieval import retrieval_recall
+    from trialwatch._evaluation.steps import classification, regression
+    from trialwatch._metrics.history_file import read_history
+    from trialwatch._objectives.watch import watch
     from trialwatch._run.observer import Metric, Observer
-    from trialwatch._run.retrieval import retrieval_recall
     from trialwatch._run.run import Run
-    from trialwatch._run.steps import classification, regression
     from trialwatch._search import search
-    from trialwatch._tuning.watch import watch
 
 __all__ = [
     "Evaluation",
@@ -36,19 +36,19 @@ __all__ = [
 
 # Imported on first use, so that the command starts quickly.
 _HOMES = {
-    "Evaluation": "_run.evaluation",
+    "Evaluation": "_evaluation.evaluation",
     "InputError": "_errors",
     "Metric": "_run.observer",
     "Observer": "_run.observer",
     "Run": "_run.run",
     "SearchError": "_errors",
-    "classification": "_run.steps",
-    "evaluate": "_run.evaluation",
-    "read_history": "_run.history_file",
-    "regression": "_run.steps",
-    "retrieval_recall": "_run.retrieval",
+    "classification": "_evaluation.steps",
+    "evaluate": "_evaluation.evaluation",
+    "read_history": "_metrics.history_file",
+    "regression": "_evaluation.steps",
+    "retrieval_recall": "_evaluation.retrieval",
     "search": "_search",
-    "watch": "_tuning.watch",
+    "watch": "_objectives.watch",
 }
 
 

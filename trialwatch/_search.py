@@ -7,12 +7,12 @@ from typing import Any
 
 import optuna
 
+from trialwatch._config import imports, study_file
 from trialwatch._errors import SearchError
+from trialwatch._launch.launch import launch
 from trialwatch._storage.database import Database
 from trialwatch._storage.storage import Storage
-from trialwatch._tuning import imports, study_file
-from trialwatch._tuning.launch import launch
-from trialwatch._views.progress import progress_view
+from trialwatch._views.live.choose import progress_view
 
 
 def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) -> optuna.Study:

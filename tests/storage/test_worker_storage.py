@@ -90,7 +90,7 @@ def test_an_epoch_takes_at_most_one_transaction(worker, monkeypatch):
     import trialwatch
     from trialwatch._run import life
     from trialwatch._storage.optuna_private import open_trial
-    from trialwatch._tuning.leased_record import LeasedRecord
+    from trialwatch._worker.leased_record import LeasedRecord
 
     monkeypatch.setattr(worker_storage, "SHARED_COMMIT", -1)  # as if every epoch were long
     monkeypatch.setattr(worker_storage, "LATEST_WRITE", 99)

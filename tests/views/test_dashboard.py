@@ -9,7 +9,7 @@ import optuna_dashboard
 import pytest
 
 from tests.support import NASTY, plain_storage
-from trialwatch._tuning.chart import chart
+from trialwatch._study.chart import chart
 
 
 def serve(project):

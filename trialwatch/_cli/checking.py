@@ -7,11 +7,11 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from typing import Any
 
+from trialwatch._config.study_file import StudyFile
+from trialwatch._launch.dask.connection import checked_cluster
+from trialwatch._launch.resources import gpu_shares
+from trialwatch._objectives.prepare import prepare
 from trialwatch._text import printable
-from trialwatch._tuning.cluster.connection import checked_cluster
-from trialwatch._tuning.prepare import prepare
-from trialwatch._tuning.resources import gpu_shares
-from trialwatch._tuning.study_file import StudyFile
 
 
 def check(study: StudyFile, arguments: Namespace) -> int:
@@ -27,7 +27,7 @@ def check(study: StudyFile, arguments: Namespace) -> int:
         gpu_shares(study, study.settings.workers)
     if not isinstance(study.location, str) and study.location.exists():
         from trialwatch._storage.database import Database
-        from trialwatch._tuning.opening import check_stored
+        from trialwatch._study.open import check_stored
 
         database = Database(study.location)
         for warning in check_stored(study, findings, database):

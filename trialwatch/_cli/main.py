@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(list(sys.argv[1:] if argv is None else argv))
         if arguments.command not in ("run", "rerun", "dashboard"):
             gc.disable()  # these end soon, and collecting would take a third of their time
-        from trialwatch._tuning import study_file
+        from trialwatch._config import study_file
 
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):

@@ -6,12 +6,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError
 from trialwatch._files import replacing
 from trialwatch._text import printable, without_passwords
-from trialwatch._tuning.study_file import StudyFile
-from trialwatch._views import words
 from trialwatch._views.results import Results
+from trialwatch._views.wording import finite
 
 
 def status(study: StudyFile, arguments: Namespace) -> int:
@@ -81,4 +81,4 @@ def same_study(arguments: Namespace) -> list[str]:
 
 
 def as_json(data: Any) -> str:
-    return json.dumps(words.finite(data), indent=2)
+    return json.dumps(finite(data), indent=2)

@@ -4,15 +4,15 @@ from argparse import Namespace
 from functools import partial
 
 from trialwatch._cli.reading import as_json, same_study
+from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError, SearchError
+from trialwatch._launch.launch import Opener, launch
 from trialwatch._storage.reads import StoredTrial
-from trialwatch._tuning.launch import Opener, launch
-from trialwatch._tuning.opening import open_study
-from trialwatch._tuning.study_file import StudyFile
-from trialwatch._views import words
+from trialwatch._study.open import open_study
 from trialwatch._views.best import best_text, best_trials
-from trialwatch._views.progress import progress_view
+from trialwatch._views.live.choose import progress_view
 from trialwatch._views.results import Results
+from trialwatch._views.wording import command
 
 
 def run(study: StudyFile, arguments: Namespace) -> int:
@@ -20,12 +20,12 @@ def run(study: StudyFile, arguments: Namespace) -> int:
         return results
     trials = best_trials(results)
     print(best_text(results, trials))
-    print(f"\nTo see them: {words.command('dashboard', *same_study(arguments))}")
+    print(f"\nTo see them: {command('dashboard', *same_study(arguments))}")
     return 0 if trials else 1
 
 
 def rerun(study: StudyFile, arguments: Namespace) -> int:
-    from trialwatch._tuning.rerun import open_reruns
+    from trialwatch._study.reruns import open_reruns
     from trialwatch._views.reruns import gather, reruns_text
 
     search = Results(study)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from trialwatch._errors import OBSERVER_NOTE, Notice
+from trialwatch._metrics.rows import Row
+from trialwatch._metrics.values import HigherIsBetter, leaves
 from trialwatch._run.observer import SETTINGS, Observer, checked_frequency
-from trialwatch._run.rows import Row
-from trialwatch._run.values import HigherIsBetter, leaves
 
 ObserverLike = Observer | Callable[[], Observer]
 Kind = TypeVar("Kind", bound=Observer)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import optuna
 
-from trialwatch._run.checkpoint import save_best
-from trialwatch._run.meters import Meters
-from trialwatch._run.rows import BatchValues, Row
-from trialwatch._run.tally import Tally
+from trialwatch._metrics.meters import Meters
+from trialwatch._metrics.open_epoch import Tally
+from trialwatch._metrics.rows import BatchValues, Row
+from trialwatch._run.checkpoint.checkpoints import save_best
 
 if TYPE_CHECKING:
     from trialwatch._run.run import Run

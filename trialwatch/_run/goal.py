@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trialwatch._words import direction
+from trialwatch._directions import direction
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from optuna.trial import TrialState
 
 from trialwatch._errors import Abort, TrialTimeout, describe, outage, their_traceback
 from trialwatch._files import LOG
-from trialwatch._run import epoch, score
-from trialwatch._run.checkpoint import save_best
-from trialwatch._run.meters import Meters
-from trialwatch._run.rows import Row
-from trialwatch._run.tally import Tally
-from trialwatch.observers._pruning import Pruning, outlook_of
+from trialwatch._metrics.meters import Meters
+from trialwatch._metrics.open_epoch import Tally
+from trialwatch._metrics.rows import Row
+from trialwatch._run import epoch, trial_value
+from trialwatch._run.built_in.pruning import Pruning, outlook_of
+from trialwatch._run.checkpoint.checkpoints import save_best
 
 if TYPE_CHECKING:
     from trialwatch._run.run import Run
@@ -32,7 +32,7 @@ def conduct(run: Run, function: Callable[[], Any]) -> float | Sequence[float] | 
         returned = function()
         _close_what_is_open(run)
         run._end_training()
-        value = score.trial_value(run, returned, _store_final(run, run._ranks.gather))
+        value = trial_value.trial_value(run, returned, _store_final(run, run._ranks.gather))
         save_best(run)
     except BaseException as error:
         end_early(run, error)
@@ -69,7 +69,7 @@ def end_early(run: Run, error: BaseException) -> None:
             later.append(another)
     state = TrialState.PRUNED if pruned and not later else TrialState.FAIL
     try:
-        value = score.last_report(run) if state == TrialState.PRUNED else None
+        value = trial_value.last_report(run) if state == TrialState.PRUNED else None
         run._observers.call("on_end_trial", run, state, value)
     except Exception as another:
         later.append(another)

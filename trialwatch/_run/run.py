@@ -16,23 +16,28 @@ from typing import Any, Self
 
 import optuna
 
+from trialwatch._evaluation.evaluation import EvalStep, Evaluation, measure
+from trialwatch._metrics.meters import Meters
+from trialwatch._metrics.open_epoch import Tally
+from trialwatch._metrics.rows import BatchValues, Row
+from trialwatch._metrics.values import weight_of
+from trialwatch._ranks import Ranks
 from trialwatch._run import epoch, life
-from trialwatch._run.checkpoint import Checkpoints
+from trialwatch._run.built_in.best import Best
+from trialwatch._run.built_in.history import History
+from trialwatch._run.built_in.parameters import Parameters
+from trialwatch._run.built_in.progress import Progress
+from trialwatch._run.built_in.pruning import Pruning
+from trialwatch._run.built_in.throughput import Throughput
+from trialwatch._run.checkpoint.checkpoints import Checkpoints
+from trialwatch._run.checkpoint.stateful import Stateful
 from trialwatch._run.dispatch import Dispatch, ObserverLike
 from trialwatch._run.epoch import Epochs, Loop
-from trialwatch._run.evaluation import EvalStep, Evaluation, measure
 from trialwatch._run.goal import Goal, parse_best
-from trialwatch._run.meters import Meters
 from trialwatch._run.observer import BuiltIn
-from trialwatch._run.ranks import Ranks
 from trialwatch._run.record import Record
-from trialwatch._run.rows import BatchValues, Row
-from trialwatch._run.stateful import Stateful
-from trialwatch._run.tally import Tally
-from trialwatch._run.values import weight_of
 from trialwatch._run.window import Window
 from trialwatch._storage.keys import new_uid
-from trialwatch.observers import Best, History, Parameters, Progress, Pruning, Throughput
 
 DEFAULT_OBSERVERS = (Parameters, Throughput, Best, Pruning, History, Progress)
 

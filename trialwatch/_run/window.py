@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from trialwatch._run.meters import Meter
+from trialwatch._metrics.meters import Meter
 
 if TYPE_CHECKING:
     from trialwatch._run.run import Run

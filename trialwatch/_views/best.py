@@ -2,9 +2,9 @@
 
 from trialwatch._storage.reads import StoredTrial
 from trialwatch._text import printable, short
-from trialwatch._views import words
-from trialwatch._views.edges import edge_hints
+from trialwatch._views.range_hints import edge_hints
 from trialwatch._views.results import Results, with_prefix
+from trialwatch._views.wording import counts_text, params_text, table
 
 SHOWN, MOST_BEST_COLUMNS = 5, 3
 
@@ -21,11 +21,9 @@ def best_text(results: Results, trials: list[StoredTrial]) -> str:
     rows = [["trial", *results.metrics, *(f"best {key}" for key in others), "parameters"]]
     for trial in trials:
         bests = [short(trial.attrs.get(f"best/{key}", "")) for key in others]
-        rows.append(
-            [trial.uid, *map(short, trial.values), *bests, words.params_text(results, trial)]
-        )
+        rows.append([trial.uid, *map(short, trial.values), *bests, params_text(results, trial)])
     title = "Best trials" if len(results.metrics) == 1 else "The Pareto front"
-    lines = words.table(rows)
+    lines = table(rows)
     if len(results.metrics) == 1 and (hints := edge_hints(results.study.space, trials[0])):
         lines += "\n\n" + "\n".join(hints)
-    return f"{title} of {printable(results.stored.name)} ({words.counts_text(results)}):\n{lines}"
+    return f"{title} of {printable(results.stored.name)} ({counts_text(results)}):\n{lines}"

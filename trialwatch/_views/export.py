@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from trialwatch._run.history_file import as_csv, csv_line, split_cells
+from trialwatch._metrics.history_file import as_csv, csv_line, split_cells
 from trialwatch._storage.reads import StoredTrial
 from trialwatch._views.results import Results
 

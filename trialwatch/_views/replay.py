@@ -6,13 +6,13 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
+from trialwatch._config.components import KNOWN, default_options
 from trialwatch._errors import InputError
 from trialwatch._storage import keys, optuna_private
 from trialwatch._storage.reads import StoredTrial
 from trialwatch._text import count
-from trialwatch._tuning.pruners import KNOWN, default_options
-from trialwatch._views import words
 from trialwatch._views.results import Results
+from trialwatch._views.wording import table
 
 PRUNERS = ("none", "auto", "median", "percentile", "asha", "hyperband")
 
@@ -99,7 +99,7 @@ def replay_text(results: Results, found: list[dict[str, Any]]) -> str:
         rows.append([entry["pruner"], saved, share, fate, str(entry["cut_short"])])
     some = f" of {results.done:,} (see -n)" if trials < results.done else ""
     lines = [f"{count(trials, 'trial')}{some}; unpruned, {count(unpruned, 'epoch')}.", ""]
-    lines += [words.table(rows), ""]
+    lines += [table(rows), ""]
     if any(entry["cut_short"] for entry in found[1:]):
         lines.append(
             "A curve is cut short where the search pruned a trial that this pruner would have let\n"

@@ -9,8 +9,8 @@ from trialwatch._ranking import losses
 from trialwatch._storage import keys
 from trialwatch._storage.reads import StoredTrial
 from trialwatch._text import printable, short
-from trialwatch._views import words
 from trialwatch._views.results import Results
+from trialwatch._views.wording import params_text, table
 
 # Student's t, two-sided at 95%, by degrees of freedom. In between, the stricter one serves.
 _T_95 = {1: 12.71, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262}
@@ -66,9 +66,9 @@ def reruns_text(results: Results, ranked: list[Repeats]) -> str:
         rows.append(
             [trial.uid, ", ".join(map(short, trial.values))]
             + [f"{short(mean)} ± {short(spread)}".replace("nan", "?") for mean, spread in pairs]
-            + [f"{len(repeats.of(0))}/{len(repeats.values)}", words.params_text(results, trial)]
+            + [f"{len(repeats.of(0))}/{len(repeats.values)}", params_text(results, trial)]
         )
-    lines = [words.table(rows), ""]
+    lines = [table(rows), ""]
     if any(None in repeats.values for repeats in ranked):
         lines.append("Some repeats failed, diverged or timed out, and are in no mean.")
     if len(ranked) > 1:

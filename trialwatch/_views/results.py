@@ -8,14 +8,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Literal, cast
 
+from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError
 from trialwatch._files import HISTORY
+from trialwatch._metrics.history_file import as_lines, read_lines
 from trialwatch._ranking import Losses, front, losses
-from trialwatch._run.history_file import as_lines, read_lines
 from trialwatch._storage import keys, reads, schema
 from trialwatch._storage.database import Database
 from trialwatch._storage.reads import StoredTrial
-from trialwatch._tuning.study_file import StudyFile
 
 
 class NoStudy(InputError):

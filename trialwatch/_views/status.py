@@ -5,8 +5,16 @@ from typing import Any
 from trialwatch._storage import keys, leases
 from trialwatch._storage.reads import StoredTrial
 from trialwatch._text import count, printable, short
-from trialwatch._views import words
 from trialwatch._views.results import Results, planned_epochs, with_prefix
+from trialwatch._views.wording import (
+    STATES,
+    counts_text,
+    epochs_text,
+    params_text,
+    progress,
+    table,
+    values_text,
+)
 
 MOST_CAUSES = 10
 
@@ -19,7 +27,7 @@ def status(results: Results) -> dict[str, Any]:
     return {
         "name": results.stored.name,
         "total": results.total,
-        "counts": {word: results.counts[state] for state, word in words.STATES.items()},
+        "counts": {word: results.counts[state] for state, word in STATES.items()},
         "running": [_running(trial, trial.id in abandoned) for trial in running],
         "failures": [
             {"number": trial.number, "uid": trial.uid, "reason": trial.attrs.get("reason")}
@@ -47,14 +55,12 @@ def status_text(results: Results) -> str:
     found = status(results)
     done = f"{results.done:,}" + (f" of {results.total:,}" if results.total else "")
     lines = [
-        printable(f"{found['name']}: {done} trials done ({words.counts_text(results)})"),
-        words.epochs_text(found["epochs_spent"], found["epochs_saved"]),
+        printable(f"{found['name']}: {done} trials done ({counts_text(results)})"),
+        epochs_text(found["epochs_spent"], found["epochs_saved"]),
     ]
     if len(results.metrics) == 1 and (ranked := results.ranked()):
-        best = words.values_text(results, ranked[0].values)
-        lines.append(
-            printable(f"Best: {ranked[0].uid}  {best}  {words.params_text(results, ranked[0])}")
-        )
+        best = values_text(results, ranked[0].values)
+        lines.append(printable(f"Best: {ranked[0].uid}  {best}  {params_text(results, ranked[0])}"))
     if found["running"]:
         metric = results.metrics[0].removesuffix("/mean")
         rows = [["Running", "epochs", f"best {metric}", "host", "parameters"]]
@@ -62,15 +68,13 @@ def status_text(results: Results) -> str:
             trial = results.by_number[entry["number"]]
             host = "gone: the next launch goes on" if entry["abandoned"] else entry["host"] or ""
             best = short(entry["best"].get(metric, ""))
-            rows.append(
-                [trial.uid, words.progress(trial), best, host, words.params_text(results, trial)]
-            )
-        lines += ["", words.table(rows)]
+            rows.append([trial.uid, progress(trial), best, host, params_text(results, trial)])
+        lines += ["", table(rows)]
     if causes := results.failures_by_cause():
         rows = [["Failed", "latest", "cause"]]
         for cause, trials in list(causes.items())[:MOST_CAUSES]:
             rows.append([count(len(trials), "trial"), trials[-1].uid, cause])
-        lines += ["", words.table(rows)]
+        lines += ["", table(rows)]
         if len(causes) > MOST_CAUSES:
             lines.append(f"… and {len(causes) - MOST_CAUSES:,} more causes: see --json.")
     return "\n".join(lines)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from trialwatch._errors import needs
-from trialwatch._run.driven import DrivenLoop, scalars
+from trialwatch._evaluation.steps import count_samples
+from trialwatch._run.framework_loop import DrivenLoop, scalars
 from trialwatch._run.run import Run
-from trialwatch._run.steps import count_samples
 
 with needs("pytorch-ignite"):
     from ignite.engine import Engine, Events

@@ -8,9 +8,9 @@ from time import perf_counter
 from typing import Any
 
 from trialwatch._errors import needs
-from trialwatch._run.driven import DrivenLoop
+from trialwatch._evaluation.steps import count_samples
+from trialwatch._run.framework_loop import DrivenLoop
 from trialwatch._run.run import Run
-from trialwatch._run.steps import count_samples
 
 with needs("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer

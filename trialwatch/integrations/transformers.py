@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from trialwatch._errors import needs
-from trialwatch._run.driven import DrivenLoop, scalars
+from trialwatch._run.framework_loop import DrivenLoop, scalars
 from trialwatch._run.run import Run
 
 with needs("transformers accelerate"):

@@ -10,10 +10,10 @@ from trialwatch._files import BEST, LOG, last_lines
 from trialwatch._storage import keys
 from trialwatch._storage.reads import StoredTrial
 from trialwatch._text import count, printable_lines, short, without_passwords
-from trialwatch._views import words
-from trialwatch._views.edges import edge_hints
+from trialwatch._views.range_hints import edge_hints
 from trialwatch._views.report.plots import drawn_trials, plot_data
 from trialwatch._views.results import Results, with_prefix
+from trialwatch._views.wording import command, counts_text, epochs_text, params_text, value_text
 
 MOST_LEADERS, MOST_FRONT, MOST_CAUSES = 10, 100, 20
 
@@ -26,8 +26,8 @@ def report(results: Results, study_words: Sequence[str]) -> str:
     pairs = zip(results.metrics, results.directions, strict=True)
     summary = [
         ", ".join(f"{direction} {metric}" for metric, direction in pairs),
-        words.counts_text(results),
-        words.epochs_text(*results.epochs_spent_and_saved()),
+        counts_text(results),
+        epochs_text(*results.epochs_spent_and_saved()),
     ]
     sample = f"The plots below show {len(trials):,} of {results.done:,} trials, evenly sampled."
     hints = edge_hints(results.study.space, leaders[0]) if leaders and not several else []
@@ -59,7 +59,7 @@ def _leaders(results: Results, leaders: list[StoredTrial]) -> str:
     extras |= {f"final/{k}": f"final {k}" for k in list(with_prefix(leaders[0], "final/"))[:3]}
     rows = [
         [trial.uid, *map(short, trial.values), *(short(trial.attrs.get(k, "")) for k in extras)]
-        + [words.value_text(trial.params[name]) if name in trial.params else "" for name in names]
+        + [value_text(trial.params[name]) if name in trial.params else "" for name in names]
         for trial in leaders
     ]
     head = _cells("th", ["trial", *results.metrics, *extras.values(), *names])
@@ -72,7 +72,7 @@ def _failures(results: Results) -> str:
         directory = results.directory(latest := trials[-1])
         log = last_lines(directory / LOG, 25) if directory else ""
         title = _escaped(f"{count(len(trials), 'trial')}: {cause}")
-        about = _paragraph(f"The latest is {latest.uid}: {words.params_text(results, latest)}")
+        about = _paragraph(f"The latest is {latest.uid}: {params_text(results, latest)}")
         trace = f"<pre>{_escaped(log)}</pre>" if log else ""
         parts.append(f"<details><summary>{title}</summary>{about}{trace}</details>")
     if len(causes) > MOST_CAUSES:
@@ -99,7 +99,7 @@ def _reproduce(results: Results, winner: StoredTrial, study_words: Sequence[str]
         "<p>To repeat it exactly, seed Python, NumPy and torch with <code>run.seed</code>, and "
         "call the objective with <code>trialwatch.Run(params=parameters)</code> and those "
         "parameters. To see whether its lead holds under other seeds:</p>"
-        f"<pre>{_escaped(words.command('rerun', *study_words))}</pre>"
+        f"<pre>{_escaped(command('rerun', *study_words))}</pre>"
     )
 
 

@@ -6,11 +6,11 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from trialwatch._run.history_file import split_cells
+from trialwatch._metrics.history_file import split_cells
 from trialwatch._storage.reads import StoredTrial, parse_distribution
 from trialwatch._text import printable
-from trialwatch._views import words
 from trialwatch._views.results import Results
+from trialwatch._views.wording import finite, value_text
 
 MOST_TRIALS, MOST_POINTS, MOST_NUMBERS = 1000, 200, 300_000
 
@@ -30,15 +30,15 @@ def plot_data(
     share = MOST_NUMBERS // (len(trials) or 1)
     return {
         "metrics": list(map(printable, results.metrics)),
-        "progress": words.finite(_progress(results)),
-        "importances": words.finite(_importances(results, trials)),
-        "parameters": words.finite([_parameter(name, trials) for name in names]),
+        "progress": finite(_progress(results)),
+        "importances": finite(_importances(results, trials)),
+        "parameters": finite([_parameter(name, trials) for name in names]),
         "trials": [
             {
                 "uid": printable(trial.uid),
                 "pruned": trial.state == "PRUNED",
                 "rank": ranks.get(trial.number),
-                "values": words.finite(results.reached(trial)),
+                "values": finite(results.reached(trial)),
                 "curves": _curves(results, trial, share),
             }
             for trial in trials
@@ -62,7 +62,7 @@ def _progress(results: Results) -> list[list[list[float]]]:
 def _parameter(name: str, trials: list[StoredTrial]) -> dict[str, Any]:
     latest = next(trial for trial in reversed(trials) if name in trial.drawn)
     form = parse_distribution(latest.drawn[name][1])[1]
-    show = words.value_text if "choices" in form else float
+    show = value_text if "choices" in form else float
     return {
         "name": printable(name),
         "scale": "category" if "choices" in form else "log" if form.get("log") else "linear",

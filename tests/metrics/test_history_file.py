@@ -1,0 +1,50 @@
+import pandas as pd
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trialwatch import Run, read_history
+from trialwatch._metrics.history_file import HistoryFile
+from trialwatch.observers import History
+
+
+def test_a_late_column_is_added_and_the_file_is_readable_meanwhile(tmp_path):
+    run = Run(directory=tmp_path)
+    for epoch in run.epochs(3):
+        if epoch:
+            assert len(pd.read_csv(tmp_path / "history.csv")) == epoch
+        run.log(**{"a,b": 1e-8, "late": 0.1 + 0.2 if epoch == 1 else None})
+    rows = read_history(tmp_path)
+    assert rows == run.history
+    assert [row.get("late") for row in rows] == [None, 0.1 + 0.2, None]
+    assert list(pd.read_csv(tmp_path / "history.csv")["a,b"]) == [1e-8] * 3
+
+
+def test_filename_and_append(tmp_path):
+    for append, expected in ((False, 2), (True, 4), (False, 2)):
+        run = Run(directory=tmp_path, observers=[History("curve", append=append)])
+        for _ in run.epochs(2):
+            run.log(loss=1)
+        assert len(read_history(tmp_path / "curve.csv")) == expected
+    assert not (tmp_path / "history.csv").exists()
+
+
+def test_a_formula_stays_text(tmp_path):
+    HistoryFile(tmp_path / "h.csv", [{"=SUM(A1)": -1.5, "note": "@cmd"}])
+    assert (tmp_path / "h.csv").read_text() == "'=SUM(A1),note\n-1.5,'@cmd\n"
+
+
+def test_a_half_written_line_is_not_read(tmp_path):
+    (tmp_path / "h.csv").write_text("epoch,loss\n0,1.5\n1,1.")
+    assert read_history(tmp_path / "h.csv") == [{"epoch": 0, "loss": 1.5}]
+
+
+text = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"), min_size=1, max_size=6)
+cells = st.floats(allow_nan=False) | st.integers() | text
+
+
+@given(st.lists(st.dictionaries(text, cells, min_size=1, max_size=3), min_size=1, max_size=4))
+def test_any_rows_read_back_exactly(tmp_path, rows):
+    file = HistoryFile(tmp_path / "h.csv", [])
+    for row in rows:
+        file.append(row)
+    assert read_history(tmp_path / "h.csv") == rows

@@ -1,0 +1,30 @@
+import pytest
+
+from trialwatch._config.document import Document
+from trialwatch._config.space_reader import read_space
+from trialwatch._storage import keys
+from trialwatch._storage.reads import StoredTrial
+from trialwatch._views.range_hints import edge_hints
+
+
+@pytest.mark.parametrize(
+    ("form", "value", "override"),
+    [
+        ({"low": 1e-4, "high": 0.1, "log": True}, 0.09, "high=1.0"),
+        ({"low": 1e-4, "high": 0.1, "log": True}, 1.1e-4, "low=1e-05"),
+        ({"low": 1e-4, "high": 0.1, "log": True}, 1e-3, None),
+        ({"low": 16, "high": 256, "step": 16}, 256, "high=368"),
+        ({"low": 64, "high": 256, "step": 16}, 64, "low=16"),
+        ({"low": 1, "high": 4}, 1, None),
+        ({"low": 1, "high": 4}, 4, "high=5"),
+        ({"low": 0.0, "high": 0.5}, 0.0, None),
+        ({"low": 0.0, "high": 0.5}, 0.5, "high=0.75"),
+        ({"low": 0.0, "high": 0.99}, 0.99, "high=0.995"),
+        ({"low": -2.0, "high": 2.0}, -2.0, "low=-4.0"),
+        ([1, 2, 3], 3, None),
+    ],
+)
+def test_the_override_that_widens_a_range(form, value, override):
+    winner = StoredTrial(1, 0, "COMPLETE", None, None, hidden={keys.PARAMS: {"x": value}})
+    hints = edge_hints(read_space({"x": form}, Document({}, "test")), winner)
+    assert [hint.split()[-1] for hint in hints] == ([f"space.x.{override}"] if override else [])

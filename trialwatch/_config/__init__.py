@@ -1,0 +1,1 @@
+"""From a study file to settings, and to the objects that it names."""

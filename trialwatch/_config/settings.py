@@ -1,0 +1,182 @@
+"""The keys of a study file, and what each may hold."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+
+from trialwatch._directions import direction
+from trialwatch._text import did_you_mean
+
+SAMPLERS = ("tpe", "random", "grid", "qmc", "cmaes", "gp", "nsga2")
+PRUNERS = ("auto", "none", "median", "percentile", "asha", "hyperband", "threshold")
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}
+_DURATION = r"(\d+\.?\d*|\.\d+) *(ms|min|s|m|h|d|) *"
+
+
+class Part(NamedTuple):
+    """A sampler, pruner, observer or cluster: a known word, `module:Class` or an object."""
+
+    name: Any
+    options: dict[str, Any]
+
+
+def _part(*words: str, free: bool = False) -> Any:
+    def read(written: Any) -> Part:
+        options = dict(written) if isinstance(written, Mapping) else {"name": written}
+        if "name" not in options:
+            raise ValueError("with options, it needs a name: {name: …, option: value}.")
+        name = options.pop("name")
+        if name is None and "none" in words:
+            name = "none"
+        if isinstance(name, str) and name.strip().lower() in words:
+            name = name.strip().lower()
+        elif isinstance(name, (int, float, list, dict, type(None))) or (
+            isinstance(name, str) and ":" not in name and not free
+        ):
+            hint = did_you_mean(name, words) or "Write file.py:Class or module:Class."
+            raise ValueError(f"{name!r} is not known. {hint}")
+        return Part(name, options)
+
+    reference = {"type": "string", "pattern": ":"}
+    name = {"anyOf": [{"enum": words}, reference]} if words else reference
+    with_options = {"type": "object", "properties": {"name": name}, "required": ["name"]}
+    schema = WithJsonSchema({"anyOf": [name, with_options]})
+    return Annotated[Any, PlainValidator(read), schema]
+
+
+def _seconds(written: Any) -> Any:
+    if not isinstance(written, str):
+        return written
+    text = written.strip().lower()
+    if len(text) > 24 or not re.fullmatch(f"(?:{_DURATION})+", text):
+        raise ValueError(f"{written!r} is not a duration. Write seconds, or 90s, 10m, 2h.")
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION, text))
+
+
+def _whole(written: Any) -> Any:
+    return int(written) if isinstance(written, float) and written.is_integer() else written
+
+
+def _listed(written: Any) -> Any:
+    return list(written) if isinstance(written, (list, tuple)) else [written]
+
+
+def _text(written: Any) -> Any:
+    if isinstance(written, os.PathLike):
+        return os.fspath(written)
+    if isinstance(written, str) and not written.isprintable():
+        raise ValueError("it has a character that cannot be printed.")
+    return str(written) if type(written) is int else written
+
+
+def _objective(written: Any) -> Any:
+    if not callable(written) and not (isinstance(written, str) and re.fullmatch(".+:.+", written)):
+        raise ValueError("write a file and a function, such as train.py:train.")
+    return written
+
+
+def _one_or_list(item: dict[str, Any]) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [item, {"type": "array", "items": item}]})
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Processes = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_whole)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Direction = Annotated[Literal["minimize", "maximize"], BeforeValidator(direction)]
+Seconds = Annotated[
+    float,
+    Field(gt=0, lt=1e9),
+    BeforeValidator(_seconds),
+    WithJsonSchema({"type": ["number", "string"]}),
+]
+_DIRECTION = {"enum": ["minimize", "maximize", "min", "max", "minimise", "maximise"]}
+_RANGE = {key: {"type": "number"} for key in ("low", "high", "step")}
+_LONG_FORM = _RANGE | {
+    "log": {"type": "boolean"},
+    "type": {"enum": ["int", "float"]},
+    "choices": {"type": "array"},
+    "value": {},
+    "when": {"type": "object"},
+}
+_Form = Annotated[Any, WithJsonSchema({"properties": _LONG_FORM, "additionalProperties": False})]
+_Sampler: Any = _part(*SAMPLERS)
+_Pruner: Any = _part(*PRUNERS)
+_Observer: Any = _part()
+_Cluster: Any = _part(free=True)
+
+
+class Settings(BaseModel):
+    """A trialwatch study file."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+
+    objective: Annotated[Any, PlainValidator(_objective), WithJsonSchema({"type": "string"})]
+    """The training function: file.py:function, or package.module:function."""
+    direction: Annotated[
+        list[Direction], Field(min_length=1), BeforeValidator(_listed), _one_or_list(_DIRECTION)
+    ]
+    """Whether lower or higher values are better; a list for several objectives."""
+    metric: Annotated[list[Text], BeforeValidator(_listed), _one_or_list({"type": "string"})] = []
+    """The logged key to optimise, such as val/loss; a list for several objectives."""
+    name: Text | None = None
+    """The study's name. By default, the file's stem."""
+    trials: Count | None = None
+    """The total of complete and pruned trials, over all workers and launches."""
+    space: dict[Any, _Form] = {}
+    """Each parameter's range, choices or constant."""
+    sampler: _Sampler = Part("tpe", {})
+    """How parameters are drawn."""
+    pruner: _Pruner = Part("auto", {})
+    """How hopeless trials are stopped."""
+    report_every: Count | None = None
+    """Report the metric every N train batches, and not each epoch."""
+    patience: Count | None = None
+    """End a trial after N reports without a better value."""
+    best: dict[str, Annotated[Direction, WithJsonSchema(_DIRECTION)]] = {}
+    """More keys to keep the best values of, each with its direction."""
+    observers: Annotated[list[_Observer], BeforeValidator(_listed)] = []
+    """Observers for each trial: file.py:Class, or {name: file.py:Class, option: value}."""
+    enqueue: list[dict[str, Any]] = []
+    """Parameter sets to try first, each once."""
+    seed: Natural | None = None
+    """The seed of the sampler and of each trial. By default it is drawn once, and stored."""
+    workers: Processes = 1
+    """Trials at a time."""
+    gpus_per_trial: Annotated[float, Field(ge=0, le=4096)] | None = None
+    """0, a share of one GPU, or a whole number. By default the visible GPUs are shared out."""
+    ranks: Processes = 1
+    """Processes that form one trial under torch.distributed."""
+    timeout: Seconds | None = None
+    """How long one launch runs: seconds, or 90s, 10m, 2h."""
+    trial_timeout: Seconds | None = None
+    """How long a trial may run before it is pruned."""
+    max_failures: Count = 5
+    """This many failed trials in a row stop the launch."""
+    checkpoint_every: Count | None = None
+    """Epochs between checkpoints. By default each, or fewer where saving is slow."""
+    keep_best: Natural = 3
+    """How many of the best trials keep their best.pt."""
+    output: Text | None = None
+    """The study's folder. By default runs/<name>, beside the file."""
+    storage: Text | None = None
+    """A SQLite file or a PostgreSQL URL, in which ${VAR} reads the environment."""
+    cluster: _Cluster | None = None
+    """A Dask scheduler's address, or {name: module:Class, option: value}."""
+
+
+def json_schema() -> str:
+    """For editors' completion: `make schema` writes it to study.schema.json."""
+    schema: dict[str, Any] = Settings.model_json_schema() | {"title": "trialwatch study"}
+    for key, entry in schema["properties"].items():
+        del entry["title"]
+        if isinstance(default := Settings.model_fields[key].default, Part):
+            entry["default"] = default.name
+        elif not default:
+            entry.pop("default", None)
+    draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    return json.dumps(draft | schema, indent=2) + "\n"

@@ -1,0 +1,103 @@
+"""The user's source files, packed for hosts that lack them."""
+
+import ast
+import json
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trialwatch._config.study_file import StudyFile
+
+VARIABLE = "TRIALWATCH_SOURCES"
+_root = Path("/")  # in a worker: where the files are, each under its whole path
+
+
+@dataclass
+class Sources:
+    files: dict[Path, bytes]
+    folders: list[Path]  # those that imports start from
+    cwd: Path
+
+    def unpack(self, scratch: Path) -> dict[str, str]:
+        """Return the environment that lets a worker `adopt` them."""
+        in_place = all(f.is_file() and f.read_bytes() == text for f, text in self.files.items())
+        for file, text in () if in_place else self.files.items():
+            copy = scratch / file.relative_to("/")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(text)
+        places = ["/" if in_place else scratch, self.cwd, *self.folders]
+        return {VARIABLE: json.dumps(list(map(str, places)))}
+
+
+def adopt() -> None:
+    global _root
+    if VARIABLE in os.environ:
+        _root, cwd, *folders = map(Path, json.loads(os.environ.pop(VARIABLE)))
+        sys.path[:0] = [str(here(folder)) for folder in folders]
+        with suppress(OSError):
+            os.chdir(cwd)
+
+
+def here(path: Path) -> Path:
+    """Where a source file or folder of the launching host is on this one."""
+    copy = _root / path.relative_to("/")
+    return copy if copy.exists() else path
+
+
+def pack(study: StudyFile) -> Sources:
+    """The files that the study names, and the local modules that they import."""
+    settings, files = study.settings, dict[Path, bytes]()
+    folders, waiting = [study.folder, Path.cwd()], list[Path]()
+    parts = [settings.sampler, settings.pruner, *settings.observers]
+    for named in [settings.objective, *(part.name for part in parts)]:
+        where = named.rpartition(":")[0].strip() if isinstance(named, str) else ""
+        if where.endswith(".py"):
+            waiting.append(file := study.source_path(where))
+            folders.insert(0, file.parent)
+        elif where:
+            waiting += _local(where, folders)
+        elif not isinstance(named, str) and (found := _home_of(named)):
+            waiting.append(found[0])
+            folders.insert(0, found[1])
+    while waiting:
+        if (file := waiting.pop()) not in files and file.is_file():
+            files[file] = file.read_bytes()
+            for module in _imported(files[file]):
+                waiting += _local(module, folders)
+    return Sources(files, list(dict.fromkeys(folders)), Path.cwd())
+
+
+def _home_of(thing: Any) -> tuple[Path, Path] | None:
+    """The file that defines it, unless that is installed, and the folder it is imported from."""
+    name = getattr(thing, "__module__", "")
+    if not (file := getattr(sys.modules.get(name), "__file__", None)):
+        return None
+    path = Path(file).resolve()
+    if name.startswith("trialwatch") or path.is_relative_to(sysconfig.get_path("purelib")):
+        return None
+    return path, path.parents[name.count(".") + (path.name == "__init__.py")]
+
+
+def _local(module: str, folders: list[Path]) -> list[Path]:
+    """A package travels whole, so its relative and dynamic imports work too."""
+    top = module.partition(".")[0]
+    for folder in folders if top not in ("", "trialwatch") else ():
+        if (file := folder / f"{top}.py").is_file():
+            return [file]
+        if (folder / top).is_dir() and (package := list((folder / top).rglob("*.py"))):
+            return package
+    return []
+
+
+def _imported(source: bytes) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError):  # the worker reports it, with its line
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield node.module

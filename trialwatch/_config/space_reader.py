@@ -1,0 +1,184 @@
+"""Turns what is written under `space` and `enqueue` into a Space and its points."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from trialwatch._config.document import Document, Keys
+from trialwatch._space.parameters import Choices, Constant, Parameter, Range, as_text
+from trialwatch._space.space import Space
+from trialwatch._text import did_you_mean
+
+RANGE_KEYS = ("low", "high", "log", "step", "type")
+KEYS = (*RANGE_KEYS, "choices", "value", "when")
+LARGEST_WHOLE = 2**53  # Optuna stores a parameter as a double
+_OTHER_TOOLS = {"min": "low", "max": "high", "values": "choices", "q": "step", "if": "when"}
+
+
+def read_space(written: Mapping[Any, Any], document: Document) -> Space:
+    parameters: dict[str, Parameter] = {}
+    for name, form in written.items():
+        if not isinstance(name, str) or not 0 < len(name) <= 200 or not name.isprintable():
+            document.refuse(("space", name), "a parameter's name must be text, such as lr.")
+        parameters[name] = _parameter(_from_optuna(form), ("space", name), document)
+    conditions = {
+        name: _condition(form["when"], name, parameters, document)
+        for name, form in written.items()
+        if isinstance(form, Mapping) and "when" in form
+    }
+    ordered: dict[str, Parameter] = {}
+    while waiting := [name for name in parameters if name not in ordered]:
+        for name in waiting:
+            if conditions.get(name, {}).keys() <= ordered.keys():
+                ordered[name] = parameters[name]
+        if not any(name in ordered for name in waiting):
+            circle = f"the conditions of {', '.join(waiting)} go round in a circle."
+            document.refuse(("space", waiting[0], "when"), circle)
+    return Space(ordered, conditions)
+
+
+def read_enqueued(
+    entries: list[dict[str, Any]], space: Space, document: Document
+) -> list[dict[str, Any]]:
+    """Each entry as Optuna stores it. Optuna itself would take wrong names and values silently."""
+    queue = []
+    for position, entry in enumerate(entries):
+        stored = {}
+        for name, value in entry.items():
+            keys = ("enqueue", position, name)
+            if (parameter := space.parameters.get(name)) is None:
+                if space.searched:
+                    document.refuse(keys, f"not in the space. {did_you_mean(name, space.searched)}")
+                if not isinstance(value, (str, int, float, type(None))):
+                    document.refuse(keys, "suggest_* takes a number, text, true, false or null.")
+                stored[name] = value  # for the function's own suggest_*
+                continue
+            if not _admits(parameter, value):
+                document.refuse(keys, f"{as_text(value)} is not in {as_text(parameter.written())}.")
+            for parent, allowed in space.conditions.get(name, {}).items():
+                if parent not in entry and space.parameters[parent].size != 1:
+                    document.refuse(keys, f"it depends on {parent}, so give {parent} here too.")
+                if parent in entry and space.parameters[parent].index(entry[parent]) not in allowed:
+                    document.refuse(keys, f"it is not used when {parent} is {entry[parent]}.")
+            if not isinstance(parameter, Constant):
+                stored[name] = parameter.stored(value)
+        queue.append(stored)
+    return queue
+
+
+def _admits(parameter: Parameter, value: Any) -> bool:
+    if isinstance(parameter, Range) and parameter.size is None:
+        return parameter.spans(value)
+    return parameter.index(value) is not None
+
+
+def _from_optuna(form: Any) -> Any:
+    if not hasattr(form, "to_internal_repr"):
+        return form
+    if hasattr(form, "choices"):
+        return list(form.choices)
+    kind = "int" if type(form).__name__.startswith("Int") else "float"
+    return {"low": form.low, "high": form.high, "log": form.log, "step": form.step, "type": kind}
+
+
+def _parameter(form: Any, keys: Keys, document: Document) -> Parameter:
+    if isinstance(form, (list, tuple)):
+        return _choices(form, keys, document)
+    if not isinstance(form, Mapping):
+        return Constant(form)
+    for key in form:
+        if key not in KEYS:
+            hint = did_you_mean(_OTHER_TOOLS.get(key, key), KEYS)
+            constant = "" if hint.startswith("Did") else " Write a constant mapping as {value: …}."
+            document.refuse((*keys, key), f"unknown key. {hint}{constant}")
+    given = [key for key in form if key != "when"]
+    for alone in ("choices", "value"):
+        if alone in form and len(given) > 1:
+            other = next(key for key in given if key != alone)
+            document.refuse((*keys, other), f"it does not go with '{alone}'. Keep one of them.")
+    if "choices" in form:
+        return _choices(form["choices"], (*keys, "choices"), document)
+    return Constant(form["value"]) if "value" in form else _range(form, keys, document)
+
+
+def _choices(values: Any, keys: Keys, document: Document) -> Choices:
+    if not isinstance(values, (list, tuple)) or not values:
+        document.refuse(keys, "choices are a list of one value or more, such as [adam, sgd].")
+    seen = set()
+    for position, text in enumerate(map(as_text, values)):
+        if text in seen:
+            document.refuse((*keys, position), f"the choice {text} is given twice. Keep one.")
+        seen.add(text)
+    return Choices(values)
+
+
+def _range(form: Mapping[str, Any], keys: Keys, document: Document) -> Range:
+    for key in ("low", "high"):
+        if key not in form:
+            document.refuse(keys, f"a range needs 'low' and 'high', and '{key}' is missing.")
+    numbers = {key: form[key] for key in ("low", "high")}
+    numbers |= {"step": form["step"]} if form.get("step") is not None else {}
+    for key, number in numbers.items():
+        is_number = isinstance(number, (int, float)) and not isinstance(number, bool)
+        if not is_number or not abs(number) < 1e300:
+            document.refuse((*keys, key), f"{as_text(number)} is not a finite number.")
+    low, high, step, log = form["low"], form["high"], numbers.get("step"), form.get("log", False)
+    if not isinstance(log, bool):
+        document.refuse((*keys, "log"), f"write true or false, not {as_text(log)}.")
+    all_whole = all(isinstance(number, int) for number in numbers.values())
+    kind = str(form.get("type", "int" if all_whole else "float")).lower()
+    if kind not in ("int", "float"):
+        document.refuse((*keys, "type"), f"unknown type. {did_you_mean(kind, ['int', 'float'])}")
+    whole = kind == "int"
+    if all_whole and (low, high, step) == (0, 1, None) and "type" not in form:
+        document.refuse(
+            keys,
+            "{low: 0, high: 1} is ambiguous. Write 0.0 and 1.0 (or type: float) for any number "
+            "between them, or type: int for just 0 and 1.",
+        )
+    for key, number in numbers.items() if whole else ():
+        if number != math.floor(number) or abs(number) > LARGEST_WHOLE:
+            document.refuse((*keys, key), f"an int range needs whole numbers up to 2^53: {number}.")
+    if low > high:
+        document.refuse(keys, f"low ({low}) is above high ({high}). Swap them.")
+    if step is not None and step <= 0:
+        document.refuse((*keys, "step"), "it must be above 0.")
+    if step is not None and (high - low) / step > LARGEST_WHOLE:
+        document.refuse((*keys, "step"), "it is too small for this range.")
+    if log and low <= 0:
+        document.refuse((*keys, "low"), "on a log scale it must be above 0.")
+    if log and step is not None and not (whole and step == 1):
+        document.refuse((*keys, "step"), "a log scale has no step. Remove one of them.")
+    if whole:
+        found = Range(int(low), int(high), log, int(step or 1), True)
+    else:
+        found = Range(float(low), float(high), log, step and float(step), False)
+    return replace(found, high=found.at(found.size - 1)) if found.size else found
+
+
+def _condition(
+    when: Any, name: str, parameters: dict[str, Parameter], document: Document
+) -> dict[str, set[int]]:
+    keys = ("space", name, "when")
+    if not isinstance(when, Mapping) or not when:
+        document.refuse(keys, "write a parameter and its value, such as {optimizer: sgd}.")
+    condition: dict[str, set[int]] = {}
+    for parent, wanted in when.items():
+        others = [other for other in parameters if other != name]
+        if parent not in others:
+            document.refuse((*keys, parent), f"not in the space. {did_you_mean(parent, others)}")
+        parameter = parameters[parent]
+        if parameter.size is None:
+            document.refuse((*keys, parent), "a condition needs choices, or a range with steps.")
+        several = isinstance(wanted, list) and parameter.index(wanted) is None
+        if several and not wanted:
+            document.refuse((*keys, parent), "the list is empty, so this would never be drawn.")
+        condition[parent] = set()
+        for value in wanted if several else [wanted]:
+            if (index := parameter.index(value)) is not None:
+                condition[parent].add(index)
+            elif not isinstance(parameter, Constant):  # an override may pin the parent
+                hint = did_you_mean(value, getattr(parameter, "values", ()))
+                document.refuse((*keys, parent), f"{parent} is never {as_text(value)}. {hint}")
+    return condition

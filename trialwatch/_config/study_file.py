@@ -1,0 +1,194 @@
+"""Loads a study file and its overrides, and refuses every mistake that shows in them."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from pydantic import ValidationError
+
+from trialwatch._config import yaml_reader
+from trialwatch._config.document import Document
+from trialwatch._config.settings import Part, Settings
+from trialwatch._config.space_reader import read_space
+from trialwatch._errors import InputError
+from trialwatch._space.parameters import as_text
+from trialwatch._space.space import Space
+from trialwatch._text import did_you_mean, printable, without_passwords
+
+_NEEDED = {
+    "objective": "Name the training function, such as `objective: train.py:train`.",
+    "direction": "It is never guessed: write `direction: minimize` or `direction: maximize`.",
+}
+_OTHER_TOOLS = {"n_trials": "trials", "n_jobs": "workers", "parameters": "space", "params": "space"}
+_KINDS = {"int": "a whole number", "float": "a number", "string": "text", "list": "a list"}
+_SECRET = re.compile("password|passwd|secret|token$|api_?key|credential", re.IGNORECASE)
+
+
+@dataclass
+class StudyFile:
+    settings: Settings
+    document: Document
+    folder: Path  # paths in the file are relative to it
+    name: str
+    space: Space
+    output: Path
+    location: Path | str  # a SQLite file, or a PostgreSQL URL that may hold a password
+
+    @property
+    def trials_folder(self) -> Path:
+        return self.output / "trials"
+
+    def source_path(self, written: str) -> Path:
+        return (self.folder / Path(written.replace("\\", "/")).expanduser()).resolve()
+
+    def as_understood(self) -> dict[str, Any]:
+        """Every setting as plain data, without passwords."""
+        shown = {key: _plain(value) for key, value in self.settings if value not in (None, [], {})}
+        for key in ("metric", "direction"):
+            if len(shown.get(key, ())) == 1:
+                shown[key] = shown[key][0]
+        shown |= {"name": self.name, "output": str(self.output)}
+        shown |= {"storage": without_passwords(self.settings.storage or str(self.location))}
+        shown |= {"space": self.space.written()} if self.space.parameters else {}
+        ordered = {key: shown[key] for key in Settings.model_fields if key in shown}
+        return json.loads(as_text(ordered))  # type: ignore[no-any-return]
+
+
+def load(
+    study: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+) -> StudyFile:
+    """`overrides` are `key=value` words, or values by key."""
+    if isinstance(study, Mapping):
+        document, folder, stem = Document(dict(study), "the study"), Path.cwd(), None
+    else:
+        path = Path(study)
+        document, folder, stem = yaml_reader.read_file(path), path.absolute().parent, path.stem
+    if not isinstance(document.data, dict):
+        document.refuse((), "a study file is a mapping, with keys such as objective and direction.")
+    _override(document, overrides)
+    settings = _validated(document)
+    if (name := settings.name or stem) is None:
+        document.refuse(("name",), "a study that is not in a file needs a name.")
+    if len(name.encode(errors="replace")) > 200:
+        document.refuse(("name",), "it may have at most 200 bytes.")
+    if settings.output is None and (Path(name).is_absolute() or ".." in Path(name).parts):
+        document.refuse(("name",), "it would lead out of runs/. Choose another, or set `output`.")
+    check_objectives(settings, document)
+    output = _path(folder, settings.output or f"runs/{name}")
+    location = _location(settings.storage, folder, document) or output / "study.db"
+    space = read_space(settings.space, document)
+    return StudyFile(settings, document, folder, name, space, output, location)
+
+
+def check_objectives(settings: Settings, document: Document) -> None:
+    metrics, directions = settings.metric, settings.direction
+    if metrics and len(metrics) != len(directions):
+        counts = f"{len(metrics)} under metric and {len(directions)} here"
+        document.refuse(("direction",), f"each metric needs one direction, and there are {counts}.")
+    if len(set(metrics)) < len(metrics):
+        document.refuse(("metric",), "a metric is given twice. Keep one.")
+    for metric, wanted in zip(metrics, directions, strict=False):
+        if settings.best.get(metric, wanted) != wanted:
+            document.refuse(("best", metric), f"the study is to {wanted} it. Remove this entry.")
+    if len(directions) > 1:
+        if settings.pruner.name not in ("auto", "none"):
+            document.refuse(("pruner",), "with several objectives, use auto or none.")
+        if settings.sampler.name == "cmaes":
+            document.refuse(("sampler",), "cmaes has one objective. Use tpe, nsga2 or gp.")
+        if settings.report_every:
+            document.refuse(("report_every",), "it works with one objective only.")
+
+
+def _override(document: Document, overrides: Sequence[str] | Mapping[str, Any]) -> None:
+    if isinstance(overrides, Mapping):
+        for key, value in overrides.items():
+            document.override(key, value, f"the override {key}")
+        return
+    for word in overrides:
+        key, equals, text = word.partition("=")
+        place = printable(f"the override {without_passwords(word)}")
+        if not equals or not all(key.split(".")):
+            raise InputError(f"{place}: write key=value, such as trials=100 or space.lr.high=0.01.")
+        is_text = key in ("name", "output", "storage", "objective")  # so braces and # are safe
+        value = text if is_text else yaml_reader.parse(text, place, numbered=False).data
+        document.override(key, value, place)
+
+
+def _validated(document: Document) -> Settings:
+    fields = Settings.model_fields
+    for key in document.data:
+        if key not in fields:
+            hint = did_you_mean(_OTHER_TOOLS.get(key, key), fields)
+            document.refuse((key,), f"unknown key. {hint}")
+    # A key with nothing after it has its default; but `pruner: null` can only mean none.
+    given = {k: v for k, v in document.data.items() if v is not None or k == "pruner"}
+    try:
+        return Settings.model_validate(given)
+    except ValidationError as invalid:
+        lines = [_explain(error, document) for error in invalid.errors()[:10]]
+        raise InputError("\n".join(lines)) from None
+
+
+def _explain(error: Any, document: Document) -> str:
+    keys, kind = error["loc"], error["type"]
+    if not isinstance(document.data.get(keys[0]), (list, dict)):
+        keys = keys[:1]  # a single value that stands for a list of one
+    if kind == "missing":
+        return document.describe((), f"'{keys[0]}' is missing. {_NEEDED[keys[0]]}")
+    if kind == "value_error":
+        return document.describe(keys, str(error["ctx"]["error"]))
+    wanted = (_KINDS | {"dict": "a mapping"}).get(kind.removesuffix("_type"))
+    rule = f"it must be {wanted}" if wanted else error["msg"].replace("Input should", "it must")
+    return document.describe(keys, f"{rule}, not {as_text(error['input'])[:80]}.")
+
+
+def _path(folder: Path, written: str) -> Path:
+    return Path(os.path.abspath(folder / os.path.expanduser(written)))
+
+
+def _location(written: str | None, folder: Path, document: Document) -> Path | str | None:
+    def expand(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            document.refuse(("storage",), f"the environment variable {match[1]} is not set.")
+        before, after = match.string[: match.start()], match.string[match.end() :]
+        in_login = "://" in before and "@" in after
+        return quote(os.environ[match[1]], safe="") if in_login else os.environ[match[1]]
+
+    if written is None:
+        return None
+    url = re.sub(r"\$\{(\w+)\}", expand, written)
+    scheme, is_url, rest = url.partition("://")
+    dialect = scheme.partition("+")[0].lower()
+    if not is_url:
+        if re.search(r"^[\w+]+:|password=|host=", url):
+            document.refuse(("storage",), "write a file, or postgresql://user@host:5432/name.")
+        return _path(folder, url)
+    if dialect in ("postgresql", "postgres"):
+        return url
+    if dialect != "sqlite":
+        document.refuse(("storage",), f"'{dialect}' is not supported. Use sqlite or postgresql.")
+    file = unquote(rest.removeprefix("/").partition("?")[0])
+    if file in ("", ":memory:"):
+        document.refuse(("storage",), "workers share the study through a file: sqlite:///study.db.")
+    return _path(folder, file)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Part):
+        name = value.name if isinstance(value.name, (str, type)) else type(value.name)
+        return _masked({"name": name, **value.options} if value.options else name)
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: "***" if _SECRET.search(str(k)) else _masked(v) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_masked(item) for item in value]
+    return without_passwords(value) if isinstance(value, str) else value

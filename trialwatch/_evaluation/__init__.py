@@ -1,0 +1,1 @@
+"""Runs a model over a loader. It knows nothing of runs or studies."""

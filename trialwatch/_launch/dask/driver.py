@@ -1,0 +1,127 @@
+"""Stands in for the supervisor on the launching host: one Dask task for each worker."""
+
+import os
+import queue
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from trialwatch._config import sources
+from trialwatch._config.document import Document
+from trialwatch._config.settings import Settings
+from trialwatch._config.study_file import StudyFile
+from trialwatch._errors import SearchError, describe
+from trialwatch._launch.dask.connection import connect
+from trialwatch._launch.supervisor import GRACE, TICK, Listener
+from trialwatch._space.space import Space
+from trialwatch._storage.database import Database
+from trialwatch._storage.leases import lease_seconds
+from trialwatch._worker.messages import Plan
+
+PATIENT = 10.0  # seconds without a Dask worker before that is said
+_FOR_A_SUPERVISOR = ("ranks", "gpus_per_trial", "trial_timeout", "max_failures")
+
+
+class Driver:
+    def __init__(
+        self, study: StudyFile, listener: Listener, interrupted: Callable[[], bool]
+    ) -> None:
+        self._study, self._listener, self._interrupted = study, listener, interrupted
+        self._stack = ExitStack()
+        self._events: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
+        self._futures: list[Any] = []
+        self._at_work: set[str] = set()
+        self._noted: set[str] = set()
+        self._client: Any = None
+        self.why: str | None = None
+
+    def start(self, pickled: bytes) -> dict[str, Any] | None:
+        """The objective is imported on the cluster: this host need not be able to."""
+        lease, study = lease_seconds(), self._study
+        self._client = connect(study, self._stack, self._interrupted)
+        from trialwatch._launch.dask.task import Job
+
+        kept: dict[str, Any] = {key: getattr(study.settings, key) for key in _FOR_A_SUPERVISOR}
+        settings, document = Settings.model_construct(**kept), Document({}, "the study")
+        bare = replace(study, settings=settings, document=document, space=Space())
+        topic = f"trialwatch-{os.urandom(6).hex()}"
+        self._job = Job(bare, pickled, sources.pack(study), topic, lease)
+        self._client.subscribe_topic(topic, lambda event: self._events.put(event[1]))
+        self._submit(None)
+        started, findings = time.monotonic(), None
+        while findings is None and not self._interrupted():
+            findings = self._step(None)
+            if not self._at_work and time.monotonic() - started > PATIENT:
+                self._note("Waiting for a free Dask worker.")
+            if not self._at_work and time.monotonic() - started > (study.settings.timeout or inf):
+                raise SearchError("No Dask worker came free within `timeout`.")
+        return findings
+
+    def run(self, plan: Plan, database: Database) -> None:
+        """A worker ends only when no trial is left or running, so the first speaks for all."""
+        for _ in range(self._study.settings.workers):
+            self._submit(plan)
+        end = time.monotonic() + (self._study.settings.timeout or inf)
+        while self.why is None and not self._interrupted():
+            self.why = "TIMEOUT" if time.monotonic() >= end else self._step(plan)
+            self._listener.tick()
+
+    def stop(self) -> None:
+        with self._stack:
+            if self._futures and self._client.status == "running":
+                with suppress(OSError):
+                    self._client.cancel(self._futures)
+                end = time.monotonic() + GRACE + 2
+                self._hear()
+                while self._at_work and time.monotonic() < end:  # a lost host never answers
+                    self._hear()
+
+    def _submit(self, plan: Plan | None) -> None:
+        from trialwatch._launch.dask.task import serve
+
+        key = f"trialwatch-{os.urandom(8).hex()}"
+        self._futures.append(self._client.submit(serve, self._job, plan, key=key))
+
+    def _step(self, plan: Plan | None) -> Any:
+        """What a task that has ended returned. One that was cut off is submitted again."""
+        from distributed import KilledWorker
+
+        self._hear()
+        for future in [future for future in self._futures if future.done()]:
+            self._futures.remove(future)
+            try:
+                result = future.result()
+            except KilledWorker:
+                result = None
+            except Exception as error:
+                raise SearchError(
+                    f"Dask could not run a worker ({describe(error)}). Is the scheduler up, and "
+                    "this version of trialwatch installed on every host?"
+                ) from None
+            if isinstance(result, Exception):
+                raise result if plan is None else SearchError(str(result))
+            if result is not None:
+                return result
+            self._submit(plan)
+        return None
+
+    def _hear(self) -> None:
+        with suppress(queue.Empty):
+            wait = TICK
+            while True:
+                kind, text = self._events.get(timeout=wait)
+                wait = 0
+                if kind == "began":
+                    self._at_work.add(text)
+                elif kind == "ended":
+                    self._at_work.discard(text)
+                else:
+                    (self._note if kind == "note" else self._listener.printed)(text)
+
+    def _note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self._listener.note(text)

@@ -1,0 +1,75 @@
+"""Shares this machine's CPU threads and GPUs out among the workers."""
+
+import math
+import os
+import subprocess
+from contextlib import suppress
+
+from trialwatch._config.study_file import StudyFile
+from trialwatch._text import count
+
+_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def environments(study: StudyFile, workers: int) -> list[dict[str, str]]:
+    """The environment of each worker, set before it imports anything."""
+    shared = dict(os.environ)
+    processes = workers * study.settings.ranks
+    if processes > 1 and not any(name in shared for name in _THREADS):
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        shared |= dict.fromkeys(_THREADS, str(max(1, (cpus or 1) // processes)))
+    if (shares := gpu_shares(study, workers)) is None:
+        return [shared] * workers
+    return [shared | {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]
+
+
+def environment_of_slot(study: StudyFile, slot: int) -> dict[str, str]:
+    """For one of the workers on this host, when it is not known how many there will be."""
+    unsaid = study.settings.gpus_per_trial is None
+    return environments(study, max(slot + 1, len(visible_gpus()) if unsaid else 0))[slot]
+
+
+def gpu_shares(study: StudyFile, workers: int) -> list[list[str]] | None:
+    """Each worker's GPUs, or None if there is nothing to share out."""
+    wanted, ranks = study.settings.gpus_per_trial, study.settings.ranks
+    if wanted == 0:
+        return [[]] * workers
+    if wanted is None and workers == 1:
+        return None
+    gpus = visible_gpus()
+    if wanted is None:
+        if not gpus:
+            return None
+        each = max(len(gpus) // workers, min(ranks, len(gpus)))
+    else:
+        if wanted > 1 and wanted != int(wanted):
+            study.document.refuse(("gpus_per_trial",), "above 1, it must be a whole number.")
+        each = math.ceil(wanted)
+        room = len(gpus) * int(1 / wanted + 1e-9) if wanted < 1 else len(gpus) // each
+        if workers > room:
+            study.document.refuse(
+                ("gpus_per_trial",),
+                f"{count(workers, 'worker')} with {wanted:g} each need more than the "
+                f"{count(len(gpus), 'GPU')} visible here. Lower workers or gpus_per_trial.",
+            )
+    return [
+        [gpus[(worker * each + i) % len(gpus)] for i in range(each)] for worker in range(workers)
+    ]
+
+
+def visible_gpus() -> list[str]:
+    """Indices or UUIDs, found without creating a CUDA context."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        gpus = []
+        for entry in map(str.strip, listed.split(",")):
+            if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))):
+                break  # as CUDA does, at -1 or any other invalid entry
+            gpus.append(entry)
+        return gpus
+    # UUIDs, because the driver and CUDA may number the devices differently.
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            query, capture_output=True, text=True, check=True, timeout=60
+        ).stdout.split()
+    return []

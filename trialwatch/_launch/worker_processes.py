@@ -1,0 +1,127 @@
+"""The processes that fill one worker's place: its ranks, and whatever they start."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trialwatch._worker import process_group
+from trialwatch._worker.messages import STOP
+
+# Waits for the supervisor's end of a pipe to close, however it dies, and then kills its group.
+_GUARD = "trap '' INT TERM HUP; read line; kill -s KILL 0"
+_WORKER = (
+    "import sys; sys.path[:] = sys.argv[2:]; del sys.argv[2:]; "
+    "from trialwatch._worker.main import main; main(int(sys.argv.pop()))"
+)
+
+
+class Crew:
+    def __init__(self, environment: dict[str, str], ranks: int) -> None:
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,  # of its own, so that Ctrl-C reaches only the supervisor
+        )
+        self._scratch = tempfile.TemporaryDirectory(prefix="trialwatch-") if ranks > 1 else None
+        self._output, output = os.pipe()
+        os.set_blocking(self._output, False)
+        self._half_line = b""
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._channels: list[Connection] = []
+        port = process_group.free_port() if ranks > 1 else 0
+        for rank in range(ranks):
+            own = dict(environment)
+            if self._scratch:
+                own |= process_group.environment(rank, ranks, Path(self._scratch.name), port)
+            self._start(own, output)
+        os.close(output)
+
+    def _start(self, environment: dict[str, str], output: int) -> None:
+        ours, theirs = Pipe()
+        paths = [os.path.abspath(path) for path in sys.path]
+        process = subprocess.Popen(
+            [sys.executable, "-c", _WORKER, str(theirs.fileno()), *paths],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            pass_fds=[theirs.fileno()],
+            process_group=self._guard.pid,
+        )
+        theirs.close()
+        self._processes.append(process)
+        self._channels.append(ours)
+
+    def tell(self, message: Any, everyone: bool = True) -> None:
+        for channel in self._channels if everyone else self._channels[:1]:
+            with suppress(OSError):
+                channel.send(message)
+
+    def waitables(self) -> list[Any]:
+        return [c for c in self._channels if not c.closed] + (
+            [self._output] if self._output else []
+        )
+
+    def messages(self) -> Iterator[tuple[int, Any]]:
+        """What has arrived, with each sender's rank."""
+        for rank, channel in enumerate(self._channels):
+            while not channel.closed and channel.poll():
+                try:
+                    yield rank, channel.recv()
+                except (EOFError, OSError):
+                    channel.close()
+
+    def printed(self) -> str:
+        """The whole lines that were printed outside any trial."""
+        with suppress(BlockingIOError):
+            if self._output and (chunk := os.read(self._output, 1 << 16)):
+                lines, end, self._half_line = (self._half_line + chunk).rpartition(b"\n")
+                return (lines + end).decode(errors="replace")
+            if self._output:
+                os.close(self._output)
+                self._output = 0
+        return ""
+
+    def exit_codes(self) -> list[int | None]:
+        return [process.poll() for process in self._processes]
+
+    def ask_to_stop(self) -> None:
+        self.tell(STOP)
+        for process in self._processes:
+            process.terminate()
+
+    def kill(self) -> None:
+        strays = []  # children that have left the group
+        for process in self._processes:
+            with suppress(psutil.Error):
+                if process.poll() is None:
+                    strays += psutil.Process(process.pid).children(recursive=True)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        for stray in strays:
+            with suppress(psutil.Error):
+                stray.kill()
+        for process in (*self._processes, self._guard):
+            process.kill()
+            process.wait()
+        assert self._guard.stdin is not None
+        self._guard.stdin.close()
+        for channel in self._channels:
+            channel.close()
+        if self._output:
+            os.close(self._output)
+            self._output = 0
+        if self._scratch:
+            self._scratch.cleanup()

@@ -1,0 +1,1 @@
+"""From logged values to rows: meters that merge, and the history file."""

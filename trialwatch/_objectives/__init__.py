@@ -1,0 +1,1 @@
+"""What a trial runs. Each kind gives one `Outcome`."""

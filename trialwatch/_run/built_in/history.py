@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trialwatch._errors import Notice
+from trialwatch._metrics.history_file import HistoryFile, read_history
+from trialwatch._run.observer import BuiltIn
+
+if TYPE_CHECKING:
+    from trialwatch._run.run import Run
+
+
+class History(BuiltIn):
+    """Writes a row an epoch to `<filename>.csv` in the run's folder.
+
+    With `append`, the rows that the file already has are kept.
+    """
+
+    priority = -30
+
+    def __init__(
+        self, filename: str | os.PathLike[str] = "history", append: bool = False, **settings: Any
+    ) -> None:
+        super().__init__(**settings)
+        self.filename, self.append = filename, append
+
+    def _reset(self, task: Run) -> None:
+        self._file: HistoryFile | None = None
+        self._path: Path | None = None
+        name = Path(f"{os.fspath(self.filename).removesuffix('.csv')}.csv")
+        if task.directory is not None or name.is_absolute():
+            self._path = (task.directory or Path()) / name
+            if name.parent.name:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+        elif self.filename != "history":
+            advice = "Give the run a directory, or History an absolute path."
+            warnings.warn(f"{name} is not written. {advice}", Notice, stacklevel=2)
+        # In a resumed trial's own folder, what the file has is this trial's, and may be undone.
+        self._keeps = self.append and (name.is_absolute() or not task._record.resumed)
+
+    def _rewind(self, rows: list[Any]) -> None:
+        """Start the file with these rows: those of the checkpoint, if there is one."""
+        if self._path is None:
+            return
+        if self._keeps:
+            rows = read_history(self._path) if self._path.exists() else []
+        elif every := self.frequency_new_epoch:
+            rows = rows[every - 1 :: every]
+        self._file = HistoryFile(self._path, rows)
+
+    def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
+        task._record.guard()
+        if self._file is None:
+            self._rewind([])
+        if self._file is not None:
+            self._file.append(context)

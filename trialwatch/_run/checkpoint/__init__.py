@@ -1,0 +1,1 @@
+"""Saves a run, and brings it back."""

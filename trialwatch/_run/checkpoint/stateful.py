@@ -1,0 +1,133 @@
+"""The objects that a loop names: their states, their best states, and their learning rates."""
+
+import copy
+import sys
+import warnings
+from typing import Any
+
+from trialwatch._errors import Notice
+from trialwatch._metrics.values import Scalar, is_tensor
+
+States = dict[str, Any]
+
+
+class Stateful:
+    def __init__(self) -> None:
+        self.objects: dict[str, Any] = {}
+        self.optimizers: dict[str, Any] = {}
+        # Each is (score, states), lower being better. They differ once a loop names new objects
+        # (k-fold): one fold's weights must not be loaded into the next.
+        self.best: tuple[float, States] | None = None
+        self._best_of_these: tuple[float, States] | None = None
+        self._best_owners: dict[str, Any] = {}
+        self.carried_over = False  # whether this loop names an object that the last one did
+        self.last_offer: float | None = None  # for the other ranks to repeat
+        self.held: States | None = None  # on those: the states that the next offer is about
+
+    def name(self, objects: dict[str, Any]) -> None:
+        for name, thing in objects.items():
+            protocol = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+            if not (protocol or _is_generator(thing)) or isinstance(thing, type):
+                raise TypeError(
+                    f"run.epochs cannot save '{name}', a {type(thing).__name__}. Name only objects "
+                    "with state_dict and load_state_dict, or a torch.Generator."
+                )
+        objects = {name: unwrapped(thing) for name, thing in objects.items()}
+        self.carried_over = any(self.objects.get(n) is thing for n, thing in objects.items())
+        if not self.carried_over:
+            self._best_of_these = None
+        self.objects = objects
+        self.optimizers = {n: o for n, o in objects.items() if hasattr(o, "param_groups")}
+        if not self.optimizers and any(hasattr(o, "named_parameters") for o in objects.values()):
+            warnings.warn(
+                "run.epochs was given a model but no optimizer, so a resumed trial would lose the "
+                "optimizer's state. Add optimizer=optimizer.",
+                Notice,
+                stacklevel=3,
+            )
+
+    def states(self) -> States:
+        return {
+            name: thing.get_state() if _is_generator(thing) else thing.state_dict()
+            for name, thing in self.objects.items()
+        }
+
+    def generators(self) -> States:
+        return {n: thing.get_state() for n, thing in self.objects.items() if _is_generator(thing)}
+
+    def load(self, states: States) -> None:
+        for name, state in states.items():
+            thing = self.objects[name]
+            # A copy, because an optimizer goes on to train in the tensors that it is given.
+            (thing.set_state if _is_generator(thing) else thing.load_state_dict)(_copied(state))
+
+    def hold(self) -> None:
+        self.held = _copied(self.states())
+
+    def offer(self, score: float) -> None:
+        """Keep a copy of the states if this score is the lowest so far."""
+        self.last_offer = score
+        if self.objects and (self._best_of_these is None or score < self._best_of_these[0]):
+            self.restore_best((score, self.held or _copied(self.states())))
+
+    def restore_best(self, best: tuple[float, States] | None) -> None:
+        self._best_of_these, self._best_owners = best, self.objects
+        if best is not None and (self.best is None or best[0] < self.best[0]):
+            self.best = best
+
+    def load_best(self) -> None:
+        if not self.objects:
+            raise RuntimeError("There is nothing to load into: use run.epochs(n, model=model, …).")
+        if self._best_of_these is None:
+            raise RuntimeError(
+                "No epoch is best yet. Log the study's metric in the loop, or name a key with "
+                "best={'val/loss': 'minimize'}."
+            )
+        same = [n for n, thing in self.objects.items() if self._best_owners.get(n) is thing]
+        self.load({name: self._best_of_these[1][name] for name in same})
+
+    def rates(self) -> list[Scalar]:
+        return [
+            rate.detach().clone() if type(rate) is not float and is_tensor(rate) else rate
+            for optimizer in self.optimizers.values()
+            for group in optimizer.param_groups
+            for rate in (group.get("lr"),)
+        ]
+
+    def rate_keys(self) -> list[str]:
+        keys = [
+            f"lr/{name}" if len(optimizer.param_groups) == 1 else f"lr/{name}/{index}"
+            for name, optimizer in self.optimizers.items()
+            for index in range(len(optimizer.param_groups))
+        ]
+        return ["lr"] if len(keys) == 1 else keys
+
+
+def unwrapped(thing: Any) -> Any:
+    """The model inside DistributedDataParallel, DataParallel and torch.compile."""
+    if (torch := sys.modules.get("torch")) is None or not isinstance(thing, torch.nn.Module):
+        return thing
+    if isinstance(thing, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
+        return unwrapped(thing.module)
+    return unwrapped(thing._orig_mod) if hasattr(thing, "_orig_mod") else thing
+
+
+def _is_generator(thing: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(thing, torch.Generator)
+
+
+def _copied(state: Any) -> Any:
+    """A deep copy with its tensors on the CPU, so that it takes no memory on a GPU."""
+    if state is None or isinstance(state, (int, float, str)):
+        return state
+    if is_tensor(state):
+        return state.detach().to("cpu", copy=True)
+    if isinstance(state, dict):
+        twin = copy.copy(state)  # keeps a state_dict's version metadata
+        for key, value in state.items():
+            twin[key] = _copied(value)
+        return twin
+    if type(state) in (list, tuple):
+        return type(state)(map(_copied, state))
+    return copy.deepcopy(state)

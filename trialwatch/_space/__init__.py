@@ -1,0 +1,1 @@
+"""A search space: its parameters, conditions and points."""

@@ -1,0 +1,1 @@
+"""The stored study: opening it, finishing its trials, and clearing their folders."""

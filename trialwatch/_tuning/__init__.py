@@ -1,1 +1,0 @@
-"""The tuning layer: from a study file to running workers."""

@@ -1,0 +1,1 @@
+"""A launch's progress while it runs."""

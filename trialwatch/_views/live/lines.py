@@ -1,0 +1,98 @@
+"""A launch's progress as plain lines on standard error: for a pipe, a log or a notebook."""
+
+import sys
+import time
+from contextlib import suppress
+
+from trialwatch._config.study_file import StudyFile
+from trialwatch._errors import DatabaseError
+from trialwatch._files import LOG
+from trialwatch._storage.reads import UNFINISHED, StoredTrial
+from trialwatch._text import count, printable, printable_lines
+from trialwatch._views.results import Results
+from trialwatch._views.wording import counts_text, finished_line
+from trialwatch._worker.messages import Plan
+
+REFRESH = 0.25
+
+
+class Lines:
+    """One line for each finished trial. With `verbose`, also what the trials print."""
+
+    with_reports: tuple[str, ...] = ()  # the states of the trials whose curves it shows
+
+    def __init__(self, study: StudyFile, verbose: bool = False) -> None:
+        self.study, self.verbose = study, verbose
+        self.results: Results | None = None
+        self.total: int | None = None
+        self._refreshed = 0.0
+        self._done = 0
+        self._shown: dict[int, int] = {}  # how much of each running trial's log
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):  # a closed terminal must not end the search
+            print(text, file=sys.stderr, flush=True)
+
+    def note(self, text: str) -> None:
+        self.write(printable_lines(text))
+
+    def printed(self, text: str) -> None:
+        self.note(text.removesuffix("\n"))
+
+    def starting(self) -> None:
+        """The workers are about to import the objective."""
+
+    def begin(self, plan: Plan) -> None:
+        results, workers = self.open(plan), count(self.study.settings.workers, "worker")
+        self.note(f"{plan.study_name}: {counts_text(results)} so far; {workers}")
+
+    def open(self, plan: Plan) -> Results:
+        self.total = plan.total
+        results = self.results = Results(
+            self.study, name=plan.study_name, folder=plan.folder, reports=self.with_reports
+        )
+        self._done = results.done
+        for trial in results.trials if self.verbose else ():
+            if trial.state in UNFINISHED:
+                self._new_output(results, trial)  # an earlier launch's
+        return results
+
+    def tick(self) -> None:
+        if time.monotonic() - self._refreshed >= REFRESH:
+            self._refresh()
+
+    def end(self) -> None:
+        self._refresh()
+        if self.results is not None:
+            self.results.database.close()
+
+    def show(self, results: Results, changed: list[StoredTrial]) -> None:
+        lines = []
+        finished = [trial for trial in changed if trial.state not in UNFINISHED]
+        for trial in sorted(finished, key=lambda trial: str(trial.ended)):
+            self._done += trial.state != "FAIL"
+            place = f"{self._done}/{self.total}" if self.total else self._done
+            lines.append(f"[{place}] {finished_line(results, trial)}")
+        if lines:
+            self.write("\n".join(lines))
+
+    def _refresh(self) -> None:
+        self._refreshed = time.monotonic()
+        if (results := self.results) is None:
+            return
+        with suppress(DatabaseError):  # the workers report it, if it lasts
+            changed = results.refresh()
+            for trial in changed if self.verbose else ():
+                for line in self._new_output(results, trial):
+                    self.write(f"{trial.number} | {printable(line)}")
+            self.show(results, changed)
+
+    def _new_output(self, results: Results, trial: StoredTrial) -> list[str]:
+        text = b""
+        with suppress(OSError), (results.folder / trial.uid / LOG).open("rb") as log:
+            log.seek(self._shown.get(trial.number, 0))
+            text = log.read()
+        if trial.state in UNFINISHED:
+            text = text[: text.rfind(b"\n") + 1]
+            self._shown[trial.number] = self._shown.get(trial.number, 0) + len(text)
+        return text.decode(errors="replace").splitlines()

@@ -1,0 +1,1 @@
+"""One worker: it claims, runs and finishes trials, as a peer on the database."""
