@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench schema
+.PHONY: demo test quick lint bench schema
 
 demo: .venv/examples-ready  ## Tune a small network on handwritten digits
 	$(BIN)/trialwatch studies/digits.yaml
 
 test: .venv/dev-ready  ## Run the tests
 	$(BIN)/pytest -q -n 2
+
+quick: .venv/dev-ready  ## Run the tests that start no process, in under a minute
+	$(BIN)/pytest -q -n 2 -m "not processes" --ignore tests/integrations
 
 lint: .venv/dev-ready  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -45,7 +45,7 @@ def million(run: Any, **params: float) -> None:
 def commits(run: Any, **params: float) -> None:
     for epoch in run.epochs(300):
         started = time.perf_counter()
-        run._record.commit(now=True)  # the last epoch's, which would have waited to share one
+        run._state.record.commit(now=True)  # the last epoch's, which would have waited to share one
         mark(time.perf_counter() - started)
         run.log("val", loss=1 / (epoch + 1), acc=epoch)
 

@@ -1,4 +1,6 @@
+import inspect
 import os
+import re
 import shutil
 
 import optuna
@@ -18,6 +20,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+HEAVY = {"postgres_server", "browser", "tmux"}
+
+
+def pytest_collection_modifyitems(items):
+    """Marks the tests that start a process, by their fixtures or their own code."""
+    for item in items:
+        params = getattr(item, "callspec", None) and item.callspec.params
+        starts = re.search(
+            r"\.(launch|start)\(|subprocess\.|serve\(|Kernel", inspect.getsource(item.function)
+        )
+        if starts or HEAVY & set(item.fixturenames) or (params or {}).get("location") == "postgres":
+            item.add_marker("processes")
 
 
 @pytest.fixture

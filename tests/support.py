@@ -1,23 +1,29 @@
 """A user's folder, with a study file and a training script, and the command run in it."""
 
+import contextlib
+import io
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import optuna
 import pytest
 
 import trialwatch
-from trialwatch._errors import Interrupted, StartOver
-from trialwatch._run import life
-from trialwatch._run.checkpoint.checkpoints import Checkpoints
-from trialwatch._run.checkpoint.randomness import seed_everything
+from trialwatch._cli.main import main
+from trialwatch._config import study_file
+from trialwatch._errors import Interrupted
+from trialwatch._launch import launch
+from trialwatch._launch.in_process import InProcess
 from trialwatch._storage.database import sqlalchemy_url
+from trialwatch._views.live.lines import Lines
 
 ROOT = Path(__file__).parent.parent
 NASTY = '=1+1,"[bold]\x1b[2J<img src=x onerror=window.hacked=1></script>'
@@ -54,6 +60,13 @@ def one_trial(function, direction="minimize", pruner=None, catch=(), **options):
     study = optuna.create_study(**several, pruner=pruner or optuna.pruners.NopPruner())
     study.optimize(trialwatch.watch(function, **options), n_trials=1, catch=catch)
     return study.trials[0]
+
+
+def in_process(study, oversight):
+    settings = study.settings
+    apart = settings.cluster or settings.trial_timeout or settings.timeout
+    assert settings.workers == settings.ranks == 1 and not apart, "this needs Project.launch"
+    return InProcess(study, oversight)
 
 
 class Project:
@@ -99,7 +112,28 @@ class Project:
         self.started.append(process)
         return process
 
-    def run(self, *words, status=0, **options):
+    def run(self, *words, status=0):
+        """The command in this process, with its one worker in here too."""
+        out, err, modules = io.StringIO(), io.StringIO(), set(sys.modules)
+        with (
+            contextlib.chdir(self.folder),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+            mock.patch.object(sys, "path", list(sys.path)),
+            mock.patch.object(launch, "workers_for", in_process),
+        ):
+            try:
+                code = main(list(map(str, words or ["study.yaml"])))
+            except SystemExit as leaving:
+                code = leaving.code
+        for name in sys.modules.keys() - modules:  # the next command imports them afresh
+            if str(vars(sys.modules[name]).get("__file__")).startswith(str(self.folder)):
+                del sys.modules[name]
+        assert code == status, f"{out.getvalue()}\n{err.getvalue()}"
+        return subprocess.CompletedProcess(words, status, out.getvalue(), err.getvalue())
+
+    def launch(self, *words, status=0, **options):
+        """The command as a process of its own, with real workers."""
         return self.finish(self.start(*words, **options), status)
 
     def finish(self, process, status=0):
@@ -133,8 +167,9 @@ class Project:
         return path.read_text().splitlines() if path.exists() else []
 
 
-def interrupted_once(train, folder, observers=()):
-    """Run `train(run, interrupt)` calmly, and again with one interruption, in this process."""
+def interrupted_once(train, folder, **settings):
+    """The runs of `train(run, interrupt)` in two studies: a calm one, and one launched twice."""
+    runs = []
 
     def interrupt():
         raise Interrupted
@@ -146,17 +181,19 @@ def interrupted_once(train, folder, observers=()):
         def state_dict(self):
             return {}
 
-    def attempt(name, interrupt):
-        seed_everything(0)
-        run = trialwatch.Run(directory=folder / name, observers=[Start, *observers])
-        run._checkpoints = Checkpoints(run.directory, every=1)
-        run._checkpoints.look({}, 0)
-        try:
-            life.conduct(run, lambda: train(run, interrupt))
-        except StartOver:
-            return attempt(name, interrupt)
-        return run
+    def launched(name, interrupt):
+        def objective(run):
+            runs.append(run)
+            train(run, interrupt)
+            return 0
 
-    with pytest.raises(Interrupted):
-        attempt("disturbed", interrupt)
-    return attempt("calm", lambda: None), attempt("disturbed", lambda: None)
+        usual = {"direction": "min", "trials": 1, "seed": 0, "checkpoint_every": 1, "name": name}
+        observers = [Start, *settings.get("observers", ())]
+        own = {"objective": objective, "output": folder / name, "observers": observers}
+        study = study_file.load(usual | settings | own)
+        result = launch.launch_on(InProcess, study, Lines(study))
+        assert result.error is None, result.error
+        return result.signal, runs[-1]
+
+    assert launched("disturbed", interrupt)[0] == signal.SIGINT
+    return launched("calm", lambda: None)[1], launched("disturbed", lambda: None)[1]

@@ -1,4 +1,8 @@
+import pytest
+
 from benchmarks.chaos import chaos, passed
+
+pytestmark = pytest.mark.processes
 
 
 def test_a_short_chaos_run(tmp_path, location):

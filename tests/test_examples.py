@@ -2,12 +2,14 @@ import pytest
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.fixture
 def example(project):
     def run(name, *overrides):
         file = ROOT / "studies" / f"{name}.yaml"
-        project.run(file, f"output={project.location.parent}", *overrides)
+        project.launch(file, f"output={project.location.parent}", *overrides)
         return project.study(name)
 
     return run

@@ -5,6 +5,8 @@ import pytest
 
 import trialwatch
 
+pytestmark = pytest.mark.processes
+
 STUDY = {"name": "s", "direction": "min", "trials": 2, "space": {"x": {"low": 0.0, "high": 1.0}}}
 
 

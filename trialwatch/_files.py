@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -42,3 +42,8 @@ def last_lines(path: Path, most: int = 40) -> str:
             return "\n".join(file.read().decode(errors="replace").splitlines()[-most:])
     except OSError:
         return ""
+
+
+def append_to_log(directory: Path, text: str) -> None:
+    with suppress(OSError), (directory / LOG).open("ab") as log:
+        log.write(text.encode(errors="replace"))

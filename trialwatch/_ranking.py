@@ -1,10 +1,26 @@
-"""Which trials are the best, for one objective or several."""
+"""The one rule for which trials rank, and in what order, for one objective or several."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
-Item = TypeVar("Item")
-Losses = tuple[float, ...]  # an item's values, signed so that lower is better
+from optuna.trial import TrialState
+
+Losses = tuple[float, ...]  # a trial's values, signed so that lower is better
+
+
+class Scored(Protocol):
+    """Optuna's `FrozenTrial`, or our `StoredTrial`."""
+
+    @property
+    def number(self) -> int: ...
+    @property
+    def state(self) -> TrialState: ...
+    @property
+    def values(self) -> Any: ...
+
+
+Trial = TypeVar("Trial", bound=Scored)
 
 
 def losses(values: Sequence[float], maximize: Sequence[bool]) -> Losses:
@@ -16,20 +32,38 @@ def covers(one: Sequence[float], other: Sequence[float]) -> bool:
     return all(ours <= theirs for ours, theirs in zip(one, other, strict=True))
 
 
-def front(items: Iterable[Item], losses_of: Callable[[Item], Losses]) -> list[Item]:
-    """The items that no other beats in every objective, by the first objective."""
-    kept: list[tuple[Losses, Item]] = []
-    for point, item in sorted(((losses_of(i), i) for i in items), key=lambda pair: pair[0]):
-        if not any(other != point and covers(other, point) for other, _ in reversed(kept)):
-            kept.append((point, item))
-    return [item for _, item in kept]
+@dataclass(frozen=True)
+class Ranking:
+    maximize: tuple[bool, ...]
 
+    @classmethod
+    def of(cls, directions: Iterable[Any]) -> "Ranking":
+        """From Optuna's directions, or their names in any case."""
+        return cls(tuple(getattr(d, "name", d).lower() == "maximize" for d in directions))
 
-def leaders(items: Iterable[Item], losses_of: Callable[[Item], Losses], most: int) -> list[Item]:
-    """The `most` best; with several objectives, the whole front and then the best by the first."""
-    ranked = sorted(items, key=losses_of)
-    if not ranked or not most or len(losses_of(ranked[0])) == 1:
-        return ranked[:most]
-    best = front(ranked, losses_of)
-    chosen = set(map(id, best))
-    return best + [item for item in ranked if id(item) not in chosen][: max(0, most - len(best))]
+    def ranks(self, trial: Scored) -> bool:
+        return trial.state == TrialState.COMPLETE and bool(trial.values)
+
+    def losses(self, trial: Scored) -> Losses:
+        return losses(trial.values, self.maximize)
+
+    def best_first(self, trials: Iterable[Trial]) -> list[Trial]:
+        return sorted(filter(self.ranks, trials), key=lambda t: (self.losses(t), t.number))
+
+    def winners(self, trials: Iterable[Trial]) -> list[Trial]:
+        """Best first; with several objectives, only those that no other beats in all of them."""
+        if len(self.maximize) == 1:
+            return self.best_first(trials)
+        kept: list[tuple[Losses, Trial]] = []
+        for trial in self.best_first(trials):
+            point = self.losses(trial)
+            if not any(other != point and covers(other, point) for other, _ in reversed(kept)):
+                kept.append((point, trial))
+        return [trial for _, trial in kept]
+
+    def leaders(self, trials: Sequence[Trial], most: int) -> set[int]:
+        """The numbers of the `most` best, filled up from behind a front that is smaller."""
+        front = self.winners(trials) if most and len(self.maximize) > 1 else []
+        chosen = {trial.number for trial in front}
+        behind = [t.number for t in self.best_first(trials) if t.number not in chosen]
+        return chosen.union(behind[: max(0, most - len(chosen))])

@@ -22,12 +22,12 @@ def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) 
     """
     imports.stop_if_importing()
     loaded = study_file.load(study, overrides)
-    outcome = launch(loaded, progress_view(loaded))
-    if outcome.signal == signal.SIGINT:
+    result = launch(loaded, progress_view(loaded))
+    if result.signal == signal.SIGINT:
         raise KeyboardInterrupt
-    if outcome.signal is not None:
-        signal.raise_signal(outcome.signal)  # now that the trials are safe, as the caller set it
-        raise SystemExit(128 + outcome.signal)
-    if outcome.error is not None:
-        raise SearchError(outcome.error)
+    if result.signal is not None:
+        signal.raise_signal(result.signal)  # now that the trials are safe, as the caller set it
+        raise SystemExit(128 + result.signal)
+    if result.error is not None:
+        raise SearchError(result.error)
     return optuna.load_study(study_name=loaded.name, storage=Storage(Database(loaded.location)))

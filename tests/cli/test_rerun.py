@@ -36,7 +36,7 @@ def test_reruns_are_unpruned_parallel_resumable_and_apart(project):
     project.finish(interrupted, 143)
     (project.folder / "slow").unlink()
 
-    first, second = json.loads(project.run(*words, "workers=2", "--json").stdout)
+    first, second = json.loads(project.launch(*words, "workers=2", "--json").stdout)
     assert list(first) == ["uid", "params", "values", "mean", "std"]
     assert (first["uid"], second["params"]["x"]) == (before[2].user_attrs["uid"], 1)
     assert len({*first["values"], before[2].value}) == 4

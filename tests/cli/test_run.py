@@ -1,5 +1,6 @@
 import json
 
+import optuna
 import pytest
 
 import trialwatch
@@ -8,7 +9,7 @@ from tests.support import SIMPLE, Project, plain_storage
 
 def test_the_main_job_in_an_awkward_folder(tmp_path):
     project = Project(tmp_path / "my {études} 100%20?").write(trials=4)
-    done = project.run()
+    done = project.launch()
     assert "To see them: trialwatch dashboard study.yaml" in done.stdout
     assert done.stderr.count("complete") == 4
     study = project.study()
@@ -42,7 +43,7 @@ def test_bad_input_writes_nothing(project):
     project.write(space={"y": 1})
     assert "study.yaml:7" in project.run(status=2).stderr
     project.write("import json\njson.loads('')")
-    error = project.run(status=2).stderr
+    error = project.launch(status=2).stderr
     assert 'train.py", line 2' in error
     assert "JSONDecodeError" in error
     assert "Did you mean 'best'" in project.run("bset", "study.yaml", status=2).stderr
@@ -76,31 +77,50 @@ def test_the_function_gets_exactly_what_was_written(project):
 
 
 @pytest.mark.parametrize(
-    ("sampler", "pruner"),
+    ("sampler", "pruner", "classes"),
     [
-        ("random", "median"),
-        ({"name": "qmc", "scramble": True}, "percentile"),
-        ("cmaes", "asha"),
-        ({"name": "gp", "n_startup_trials": 7}, {"name": "threshold", "upper": 1.1}),
-        ({"name": "nsga2", "population_size": 4}, "optuna.pruners:MedianPruner"),
-        ({"name": "optuna.samplers:TPESampler", "n_startup_trials": 2}, "hyperband"),
+        ("random", "median", "RandomSampler MedianPruner"),
+        ({"name": "qmc", "scramble": True}, "percentile", "QMCSampler PercentilePruner"),
+        ("cmaes", "asha", "CmaEsSampler SuccessiveHalvingPruner"),
+        (
+            {"name": "gp", "n_startup_trials": 7},
+            {"name": "threshold", "upper": 1.1},
+            "GPSampler ThresholdPruner",
+        ),
+        (
+            {"name": "nsga2", "population_size": 4},
+            "optuna.pruners:MedianPruner",
+            "NSGAIISampler MedianPruner",
+        ),
+        (
+            {"name": "optuna.samplers:TPESampler", "n_startup_trials": 2},
+            "hyperband",
+            "TPESampler HyperbandPruner",
+        ),
     ],
     ids=str,
 )
-def test_every_sampler_and_pruner(project, sampler, pruner):
+def test_every_sampler_and_pruner(project, monkeypatch, sampler, pruner, classes):
     code = """
     def train(run, x, y):
         assert run.trial.number != 3
         for epoch in run.epochs(4):
             run.log("val", loss=x * y + 1 / (epoch + 1))
     """
+    kind = getattr(optuna.samplers, classes.split()[0])
+    draws, sample = [], kind.sample_relative
+    monkeypatch.setattr(kind, "sample_relative", lambda *a: draws.append(a[2].number) or sample(*a))
     unit = {"low": 0.0, "high": 1.0}
-    project.write(
-        code, sampler=sampler, pruner=pruner, trials=12, space={"x": unit, "y": unit}
-    ).run()
-    states = project.states()
+    project.write(code, sampler=sampler, pruner=pruner, trials=12, space={"x": unit, "y": unit})
+    project.run()
+    states, trials = project.states(), project.trials()
     assert (states["COMPLETE"] + states["PRUNED"], states["FAIL"]) == (12, 1)
-    assert len({str(trial.params) for trial in project.trials()}) >= 11
+    assert len({str(trial.params) for trial in trials}) >= 11
+    assert draws == list(range(13))
+    for trial in [trial for trial in trials if trial.state.name == "PRUNED"]:
+        assert (
+            f"{classes.split()[1]} judged" in (project.directory(trial) / "output.log").read_text()
+        )
 
 
 def test_enqueue_observers_best_and_patience(project):
@@ -166,7 +186,7 @@ def test_a_study_file_may_name_a_watched_or_plain_objective(project):
 
 def test_failures_in_a_row_stop_the_launch(project):
     project.write("def train(run, x):\n  raise ValueError('\\x1b[2Jno')", max_failures=2)
-    error = project.run(status=1).stderr
+    error = project.launch(status=1).stderr
     assert "2 failed trials in a row" in error
     assert 'train.py", line 2' in error
     assert "\x1b" not in error
@@ -180,8 +200,6 @@ def test_a_misspelt_metric_stops_at_once_and_can_be_mended(project):
 
 
 def test_we_carry_on_plain_optunas_study_and_it_ours(project, location):
-    import optuna
-
     def objective(trial):
         return trial.suggest_float("x", 0, 1)
 

@@ -49,7 +49,7 @@ def test_a_local_cluster_runs_ordinary_workers_on_loopback_and_ctrl_c_ends_them(
     assert project.states() == {"WAITING": 2}
 
     (project.folder / "go").touch()
-    assert "Traceback" not in project.run("study.yaml", "trial_timeout=3", env=gpus).stderr
+    assert "Traceback" not in project.launch("study.yaml", "trial_timeout=3", env=gpus).stderr
     assert project.states() == {"COMPLETE": 4, "PRUNED": 1}
 
 
@@ -137,7 +137,7 @@ def test_one_host_is_killed_and_one_is_cut_off_and_comes_back(project, tmp_path)
 
         def status():
             return json.loads(
-                project.run("status", "study.yaml", "--json", prefix=hub.prefix).stdout
+                project.launch("status", "study.yaml", "--json", prefix=hub.prefix).stdout
             )
 
         scheduler = f"tcp://{hub.address}:8786"
@@ -190,7 +190,7 @@ def test_without_a_shared_folder_a_trial_starts_over_and_says_so(project):
     wait_for((project.folder / "reached").exists)
     first.kill()
     first.wait()
-    assert "starts over" in project.run().stderr
+    assert "starts over" in project.launch().stderr
     assert project.trials()[0].intermediate_values == {0: 0, 1: 1, 2: 2, 3: 3}
 
 

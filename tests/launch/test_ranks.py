@@ -10,6 +10,8 @@ import pytest
 from tests.hosts import hosts
 from tests.support import wait_for
 
+pytestmark = pytest.mark.processes
+
 # Whole batches and an even split, so that the ranks together take the steps that one process does.
 DDP = """
 import json, os, signal, time, torch, trialwatch
@@ -74,17 +76,17 @@ def ends(project):
 
 
 def test_ranks_give_one_processs_numbers_and_survive_each_other(project):
-    write(project, [None, "raise", "die", "exit", "stop"], trials=3, ranks=2).run()
+    write(project, [None, "raise", "die", "exit", "stop"], trials=3, ranks=2).launch()
     assert ends(project) == [
         ("COMPLETE", None, 5),
         ("FAIL", "ValueError: only on rank 1", 2),
         ("COMPLETE", None, 5),
-        ("FAIL", ends(project)[3][1], 2),
+        ("FAIL", "a rank exited with status 0", 2),
         ("COMPLETE", "stopped", 3),
     ]
     calm, _, resumed, *_ = project.trials()
     assert curves(project, resumed) == curves(project, calm)
-    project.run("study.yaml", "name=alone", "ranks=1", "trials=1", f"storage={project.location}")
+    project.launch("study.yaml", "name=alone", "ranks=1", "trials=1", f"storage={project.location}")
     alone = curves(project, project.trials("alone")[0], "alone")
     assert curves(project, calm) == [pytest.approx(row, rel=1e-5) for row in alone]
     assert alone[0][3:] == [39, 7]  # the sample that pads the ranks is not counted
@@ -102,7 +104,7 @@ def test_with_report_every_the_ranks_report_and_are_pruned_together(project):
             print(run.rank, epochs, run.step, file=open("ends", "a"))
     """
     settings = {"report_every": 4, "pruner": {"name": "threshold", "upper": 13.0}, "ranks": 2}
-    project.write(code, space={"epochs": [1, 3]}, sampler="grid", **settings).run()
+    project.write(code, space={"epochs": [1, 3]}, sampler="grid", **settings).launch()
     short, long = project.trials()
     assert short.intermediate_values == {4: 3, 8: 6.5, 10: 10}  # the remainder is every rank's too
     assert long.intermediate_values == {4: 3, 8: 6.5, 12: 10.5, 16: 14.5}
@@ -137,7 +139,7 @@ def test_the_ranks_agree_on_the_model_and_start_over_together(project):
     wait_for((project.folder / "waiting").exists)
     alone.terminate()
     project.finish(alone, 143)
-    assert "number of ranks has changed" in project.run("study.yaml", "ranks=2").stderr
+    assert "number of ranks has changed" in project.launch("study.yaml", "ranks=2").stderr
     assert project.trials()[0].intermediate_values == {4: 4, 8: 0, 12: 4}
     assert project.lines("best") == ["6.0", "6.0"]
 

@@ -67,7 +67,7 @@ def test_the_share_is_set_before_the_import_and_a_spoilt_context_costs_only_the_
             spoilt()
         return x
     """
-    project.write(code, trials=1, gpus_per_trial=1).run(env={"CUDA_VISIBLE_DEVICES": "3,4"})
+    project.write(code, trials=1, gpus_per_trial=1).launch(env={"CUDA_VISIBLE_DEVICES": "3,4"})
     out_of_memory, spoilt, after = project.lines("seen")
     assert out_of_memory == spoilt != after and after.startswith("3 ")
     assert (project.folder / "freed").exists()

@@ -6,6 +6,8 @@ import torch
 
 from tests.support import Project, wait_for
 
+pytestmark = pytest.mark.processes
+
 TRAINING = """
 import os, random, time
 import numpy as np, torch, trialwatch
@@ -66,7 +68,7 @@ def outcome(project):
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("undisturbed")).write(TRAINING, **SETTINGS)
-    project.run()
+    project.launch()
     return project
 
 
@@ -91,7 +93,7 @@ def test_an_interrupted_search_ends_bit_for_bit_the_same(project, undisturbed, h
         assert torch.load(
             project.directory(project.trials()[1]) / "checkpoint.pt", weights_only=True
         )
-        project.run()
+        project.launch()
     assert outcome(project) == outcome(undisturbed)
     assert project.trials()[1].user_attrs["uid"] == uid
     assert [line[2] for line in project.lines("epochs") if line[0] == "1"] == list("01232345")
@@ -114,13 +116,13 @@ def test_a_damaged_checkpoint_restarts_the_trial(project, undisturbed):
     content = bytearray(file.read_bytes())
     content[len(content) // 2 : len(content) // 2 + 200] = b"\xff" * 200
     file.write_bytes(content)
-    assert "checkpoint is damaged" in project.run().stderr
+    assert "checkpoint is damaged" in project.launch().stderr
     assert outcome(project) == outcome(undisturbed)
 
 
 def test_a_checkpoint_that_no_longer_fits_restarts_the_trial(project):
     paused(project, trials=2)[0].kill()
-    assert "does not fit" in project.run(env={"WIDTH": "2"}).stderr
+    assert "does not fit" in project.launch(env={"WIDTH": "2"}).stderr
     assert [row["epoch"] for row in project.history(project.trials()[1])] == list(range(6))
 
 
@@ -132,10 +134,10 @@ def test_the_timeout_leaves_a_trial_ready_to_go_on(project):
             run.log("val", loss=-epoch)
             time.sleep(0.05)
     """
-    assert "timeout" in project.write(code, trials=2, timeout=3).run().stderr
+    assert "timeout" in project.write(code, trials=2, timeout=3).launch().stderr
     assert project.states() == {"COMPLETE": 1, "WAITING": 1}
     (project.folder / "quick").touch()
-    project.run()
+    project.launch()
     trial = project.trials()[1]  # with nothing stateful it starts over, and leaves no trace
     assert (trial.intermediate_values, trial.user_attrs["best/val/loss"]) == ({0: 0, 1: -1}, -1)
     assert len(project.history(trial)) == 2

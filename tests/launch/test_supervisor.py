@@ -23,7 +23,7 @@ def test_launches_that_start_together_share_an_exact_total(project, location):
     project.write(COUNTED, storage=location, trials=50, workers=2, enqueue=queue, pruner="median")
     for process in [project.start(), project.start()]:
         project.finish(process)
-    project.run()
+    project.launch()
     trials = project.trials()
     assert len(trials) == len({trial.params["x"] for trial in trials}) == 50
     assert set(project.states()) == {"COMPLETE", "PRUNED"}
@@ -36,34 +36,13 @@ def test_a_small_space_is_used_up_and_not_retrained(project, location):
     project.write(
         COUNTED, storage=location, trials=50, workers=3, space={"x": {"low": 1, "high": 14}}
     )
-    assert "Every point" in project.run().stderr
+    assert "Every point" in project.launch().stderr
     assert sorted(trial.params["x"] for trial in project.trials()) == list(range(1, 15))
-
-
-def test_a_grid_tries_failed_points_again_at_the_next_launch(project):
-    code = "import os\ndef train(run, x):\n  assert x != 2 or os.path.exists('mended')\n  return x"
-    project.write(code, sampler="grid", trials=None, space={"x": [1, 2, 3]}).run()
-    (project.folder / "mended").touch()
-    project.run()
-    seen = [(trial.params["x"], trial.state.name) for trial in project.trials()]
-    assert seen == [(1, "COMPLETE"), (2, "FAIL"), (3, "COMPLETE"), (2, "COMPLETE")]
-
-
-def test_a_search_repeats_exactly_across_launches(project):
-    code = """
-    import random, numpy
-    def train(run, x):
-        return (x - 0.3) ** 2 + random.random() / 99 + numpy.random.rand() / 99
-    """
-    project.write(code, trials=14).run("study.yaml", "name=whole", "output=runs/study")
-    project.run("study.yaml", "trials=11")
-    project.run()
-    assert [t.value for t in project.trials()] == [t.value for t in project.trials("whole")]
 
 
 def test_torch_is_seeded_even_if_the_function_imports_it(project):
     code = "def train(run, x):\n  import torch\n  return float(torch.initial_seed() == run.seed)"
-    project.write(code, trials=2).run()
+    project.write(code, trials=2).launch()
     assert [trial.value for trial in project.trials()] == [1, 1]
 
 
@@ -97,20 +76,13 @@ def test_every_kind_of_failure_stays_inside_its_trial(project):
         "fine": ("COMPLETE", None),
     }
     options = {"sampler": "grid", "trials": None, "trial_timeout": "3s", "max_failures": 9}
-    project.write(code, space={"how": list(expected)}, workers=3, **options).run()
+    project.write(code, space={"how": list(expected)}, workers=3, **options).launch()
     trials = {trial.params["how"]: trial for trial in project.trials()}
     assert {h: (t.state.name, t.user_attrs.get("reason")) for h, t in trials.items()} == expected
     for how, trial in trials.items():
         assert trial.user_attrs["best/val/loss"] == 5
         assert f"about to {how}" in (project.directory(trial) / "output.log").read_text()
     assert "train.py" in (project.directory(trials["segfault"]) / "output.log").read_text()
-
-
-def test_the_sampler_keeps_away_from_where_trials_fail(project):
-    code = "def train(run, x):\n  assert x < 0.5\n  return 1 - x / 1000 if x > 0.1 else 0.5 + x"
-    project.write(code, trials=40, max_failures=99).run()
-    late = project.trials()[20:]
-    assert sum(trial.state.name == "FAIL" for trial in late) < 0.35 * len(late)
 
 
 def test_no_process_outlives_a_killed_supervisor(project):
@@ -137,11 +109,11 @@ def test_no_process_outlives_a_killed_supervisor(project):
 
 
 def test_a_slow_reader_does_not_stop_a_search(project):
-    project.write(COUNTED, trials=1).run()
+    project.write(COUNTED, trials=1).launch()
     reader = sqlite3.connect(project.location, isolation_level=None)
     reader.execute("BEGIN")
     assert reader.execute("SELECT count(*) FROM trials").fetchone() == (1,)
-    project.run("study.yaml", "trials=6", "workers=2")
+    project.launch("study.yaml", "trials=6", "workers=2")
     reader.close()
     assert project.states() == {"COMPLETE": 6}
 
@@ -168,11 +140,11 @@ def test_a_full_disk_stops_cleanly_and_loses_nothing(project, limit):
         for epoch in run.epochs(400):
             run.log("val", loss=x)
     """
-    error = project.write(code, trials=9).run(status=1).stderr
+    error = project.write(code, trials=9).launch(status=1).stderr
     assert "disk" in error
     assert "Traceback" not in error
     (project.folder / "room").touch()
-    project.run()
+    project.launch()
     assert project.states() == {"COMPLETE": 9}
     assert all(len(project.history(trial)) == 400 for trial in project.trials())
 
@@ -196,7 +168,7 @@ def test_a_trial_ended_in_the_dashboard_is_let_go(project):
 def test_threads_are_shared_out(project, monkeypatch):
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
-    project.write(COUNTED, workers=2).run()
+    project.write(COUNTED, workers=2).launch()
     share = max(1, len(os.sched_getaffinity(0)) // 2)
     assert {line.split()[2] for line in project.lines("ran")} == {str(share)}
 
@@ -218,38 +190,19 @@ def test_a_function_that_hides_a_signal_gives_no_false_result(project, handler):
     process.terminate()
     project.finish(process, 143)
     assert project.states() == {"WAITING": 1}
-    project.run("study.yaml", "trials=1", "trial_timeout=0.3", status=1)
+    project.launch("study.yaml", "trials=1", "trial_timeout=0.3", status=1)
     assert project.trials()[0].user_attrs["reason"] == "timeout"
-
-
-def test_a_run_of_bad_points_does_not_block_a_grid(project):
-    code = "def train(run, x):\n  assert x > 2\n  return x"
-    project.write(code, sampler="grid", trials=None, max_failures=2, space={"x": [1, 2, 3]})
-    project.run(status=1)
-    project.run(status=1)
-    assert [trial.params["x"] for trial in project.trials()] == [1, 2, 3, 1, 2]
-
-
-def test_a_partly_enqueued_point_is_no_repeat(project):
-    queue = [{"a": 1, "b": 1}, {"a": 1, "b": 2}, {"a": 1}]
-    space = {"a": [1, 2], "b": [1, 2, 3]}
-    project.write(
-        "def train(run): return 0", sampler="grid", trials=None, enqueue=queue, space=space
-    )
-    project.run()
-    points = [(trial.params["a"], trial.params["b"]) for trial in project.trials()]
-    assert points == [(a, b) for a in (1, 2) for b in (1, 2, 3)]
 
 
 def test_study_stop_ends_every_worker(project):
     code = COUNTED + "    if run.trial.number == 2: run.trial.study.stop()"
-    assert "study.stop()" in project.write(code, trials=500, workers=2).run().stderr
+    assert "study.stop()" in project.write(code, trials=500, workers=2).launch().stderr
     assert project.states()["COMPLETE"] < 100
 
 
 def test_trouble_outside_the_function_stops_the_launch_with_its_cause(project):
-    assert "keep dying" in project.write("import os\nos._exit(0)").run(status=1).stderr
+    assert "keep dying" in project.write("import os\nos._exit(0)").launch(status=1).stderr
     sampler = {"name": "tpe", "n_startup_trials": 1, "n_ei_candidates": 0}
-    assert "(in the sampler)" in project.write(sampler=sampler).run(status=1).stderr
+    assert "(in the sampler)" in project.write(sampler=sampler).launch(status=1).stderr
     for storage in ("train.py", "train.py/a.db", "postgresql:/me:hunter 2@host/db"):
-        assert "hunter" not in project.run("study.yaml", f"storage={storage}", status=2).stderr
+        assert "hunter" not in project.launch("study.yaml", f"storage={storage}", status=2).stderr

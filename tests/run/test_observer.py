@@ -157,6 +157,6 @@ def test_states_are_kept_by_name_not_position():
     first, later = Counts(), Counts()
     first.n = 7
     with pytest.warns(UserWarning, match="Spy") as caught:
-        saved = Run(observers=[first, Spy])._observers.state_dict()
-        Run(observers=[Spy, Observer, later])._observers.load_state_dict(saved)
+        saved = Run(observers=[first, Spy])._loop.observers.state_dict()
+        Run(observers=[Spy, Observer, later])._loop.observers.load_state_dict(saved)
     assert (later.n, len(caught)) == (7, 1)

@@ -2,14 +2,17 @@ import time
 from dataclasses import replace
 
 import pytest
-import sqlalchemy
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from tests.support import plain_storage, wait_for
 from trialwatch._errors import LeaseLost
-from trialwatch._storage import schema, worker_storage
-from trialwatch._storage.claims import Idle
+from trialwatch._ranking import Ranking
+from trialwatch._scheduling.scheduler import Plan, Strategy
+from trialwatch._scheduling.search import Search
+from trialwatch._space.space import Space
+from trialwatch._storage import held_trial, schema
+from trialwatch._storage.claims import Next
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import Owner
 from trialwatch._storage.optuna_private import trial_id
@@ -24,28 +27,29 @@ def worker(location):
     made = []
 
     def make(launch, **owner):
-        owner = replace(Owner.supervised_here(launch, 60), **owner)
+        owner = replace(Owner.of_new_launch(60), launch=launch, **owner)
         made.append(WorkerStorage(Database(location), study_id, owner))
         return made[-1]
 
     yield make
     for storage in made:
-        storage.let_go()
-        storage.database.close()
+        storage.close()
 
 
 def claim(storage, total=1):
-    return storage.claim(total, lambda: True)
+    plan = Plan(Search, 1, "s", 0, total, None, ("value",), Ranking((False,)), 0)
+    held = storage.claim(Search(plan, Strategy(Space(), None, None, False), storage).next)
+    return getattr(held, "trial", held)
 
 
 def test_the_budget_counts_running_trials_and_not_failed_ones(worker):
     one, other = worker("a"), worker("b")
     first = claim(one)
-    assert claim(other) is Idle.WAIT
+    assert claim(other) is Next.WAIT
     one.set_trial_state_values(trial_id(first), TrialState.FAIL)
     second = claim(other)
     other.set_trial_state_values(trial_id(second), TrialState.PRUNED)
-    assert (second.number, claim(one)) == (1, Idle.DONE)
+    assert (second.number, claim(one)) == (1, Next.DONE)
 
 
 def test_a_worker_given_up_for_dead_can_write_nothing(worker, location):
@@ -59,7 +63,7 @@ def test_a_worker_given_up_for_dead_can_write_nothing(worker, location):
         old.set_trial_intermediate_value(trial_id(trial), 0, 1.0)
         old.set_trial_state_values(trial_id(trial), TrialState.COMPLETE, [1.0])
     with pytest.raises(LeaseLost):
-        old.guard()
+        old._held.guard()
     stored = plain_storage(location).get_trial(trial_id(trial))
     assert (stored.state, stored.intermediate_values) == (TrialState.RUNNING, {})
 
@@ -68,7 +72,7 @@ def test_a_live_workers_lease_is_renewed(worker):
     holder = worker("a", machine="elsewhere", seconds=2)
     claim(holder)
     time.sleep(2.5)
-    assert claim(worker("b")) is Idle.WAIT
+    assert claim(worker("b")) is Next.WAIT
 
 
 def test_a_reused_process_id_does_not_keep_a_trial(worker):
@@ -84,34 +88,19 @@ def test_a_write_arrives_without_a_commit(worker, location):
     assert wait_for(lambda: plain.get_trial(trial_id(trial)).user_attrs.get("late"), 10) == 1
 
 
-def test_an_epoch_takes_at_most_one_transaction(worker, monkeypatch):
-    import optuna
-
-    import trialwatch
-    from trialwatch._run import life
-    from trialwatch._storage.optuna_private import open_trial
-    from trialwatch._worker.leased_record import LeasedRecord
-
-    monkeypatch.setattr(worker_storage, "SHARED_COMMIT", -1)  # as if every epoch were long
-    monkeypatch.setattr(worker_storage, "LATEST_WRITE", 99)
-    storage, statements, per_epoch = worker("a"), [], []
-    claimed = claim(storage)
-    study = optuna.Study("s", storage, pruner=optuna.pruners.MedianPruner())
-    sqlalchemy.event.listen(
-        storage.database._sql.connection,
-        "before_cursor_execute",
-        lambda *a: statements.append(a[2]),
-    )
-
-    def train(run):
+def test_an_epoch_takes_at_most_one_transaction(project, location, monkeypatch):
+    code = """
+    from sqlalchemy.event import listen
+    def train(run, x):
+        statements, sql = [], run.trial.storage.database._sql
+        listen(sql.connection, "before_cursor_execute", lambda *a: statements.append(a[2]))
         for epoch in run.epochs(6):
-            per_epoch.append(statements.count("COMMIT"))
+            print(statements.count("COMMIT"), file=open("commits", "a"))
             statements.clear()
-            run.batch("train", 2, loss=1 / (epoch + 1), acc=epoch)
+            run.batch("val", 2, loss=1 / (epoch + 1), acc=epoch)
             run.trial.set_user_attr("mine", epoch)
-
-    objective = trialwatch.watch(train, metric="train/loss")._for_study(study)
-    record = LeasedRecord(open_trial(study, trial_id(claimed)), claimed, storage)
-    run = objective.new_run(record, "uid", 0, {}, None)
-    life.conduct(run, lambda: objective.call(run))
-    assert per_epoch[1:] == [1] * 5
+    """
+    monkeypatch.setattr(held_trial, "SHARED_COMMIT", -1)  # as if every epoch were long
+    monkeypatch.setattr(held_trial, "LATEST_WRITE", 99)
+    project.write(code, storage=location, pruner="median", trials=1).run()
+    assert project.lines("commits")[1:] == ["1"] * 5

@@ -93,7 +93,7 @@ def test_a_failure_does_not_overwrite_a_note(project):
             os.abort()
         return x
     """
-    project.write(code, trials=1).run()
+    project.write(code, trials=1).launch()
     study = project.study()
     notes = [optuna_dashboard.get_note(optuna.Trial(study, t._trial_id)) for t in study.trials]
     assert notes[0] == "mine"

@@ -1,9 +1,10 @@
 import pytest
+from optuna.trial import TrialState
 
 from trialwatch._config.document import Document
 from trialwatch._config.space_reader import read_space
 from trialwatch._storage import keys
-from trialwatch._storage.reads import StoredTrial
+from trialwatch._storage.records import StoredTrial
 from trialwatch._views.range_hints import edge_hints
 
 
@@ -25,6 +26,8 @@ from trialwatch._views.range_hints import edge_hints
     ],
 )
 def test_the_override_that_widens_a_range(form, value, override):
-    winner = StoredTrial(1, 0, "COMPLETE", None, None, hidden={keys.PARAMS: {"x": value}})
+    winner = StoredTrial(
+        1, 0, TrialState.COMPLETE, None, None, system_attrs={keys.PARAMS: {"x": value}}
+    )
     hints = edge_hints(read_space({"x": form}, Document({}, "test")), winner)
     assert [hint.split()[-1] for hint in hints] == ([f"space.x.{override}"] if override else [])

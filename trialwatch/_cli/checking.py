@@ -18,7 +18,7 @@ def check(study: StudyFile, arguments: Namespace) -> int:
     typed, sys.argv = sys.argv, sys.argv[:1]  # as in a worker, should the file parse arguments
     try:
         with redirect_stdout(sys.stderr):
-            findings = prepare(study).findings
+            definition = prepare(study).definition
     finally:
         sys.argv = typed
     if study.settings.cluster:
@@ -30,10 +30,10 @@ def check(study: StudyFile, arguments: Namespace) -> int:
         from trialwatch._study.open import check_stored
 
         database = Database(study.location)
-        for warning in check_stored(study, findings, database):
+        for warning in check_stored(study, definition, database):
             print(printable(warning), file=sys.stderr)
         database.close()
-    for key, value in (study.as_understood() | {"space": findings["space"]}).items():
+    for key, value in (study.as_understood() | {"space": definition.space}).items():
         nested = key == "space" and value
         print(f"{key}:" if nested else f"{key}: {_as_yaml(value)}")
         for name, form in value.items() if nested else ():

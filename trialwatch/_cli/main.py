@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trialwatch import __version__
 from trialwatch._errors import InputError, SearchError
 from trialwatch._text import did_you_mean, printable_lines, without_passwords
+from trialwatch._version import __version__
 
 COMMANDS = {
     "run": "run the study, or go on with it (the default)",
@@ -35,7 +35,7 @@ nothing written; 130 and 143 after SIGINT and SIGTERM."""
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-        if arguments.command not in ("run", "rerun", "dashboard"):
+        if argv is None and arguments.command not in ("run", "rerun", "dashboard"):
             gc.disable()  # these end soon, and collecting would take a third of their time
         from trialwatch._config import study_file
 
@@ -47,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands = importlib.import_module(f"trialwatch._cli.{home}")
         status: int = getattr(commands, arguments.command)(study, arguments)
         sys.stdout.flush()
-        gc.freeze()  # and so would the last collection, on the way out
+        if not gc.isenabled():
+            gc.freeze()  # and so would the last collection, on the way out
         return status
     except (InputError, SearchError) as error:
         print(f"error: {printable_lines(without_passwords(str(error)))}", file=sys.stderr)

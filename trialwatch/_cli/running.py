@@ -7,7 +7,7 @@ from trialwatch._cli.reading import as_json, same_study
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError, SearchError
 from trialwatch._launch.launch import Opener, launch
-from trialwatch._storage.reads import StoredTrial
+from trialwatch._storage.records import StoredTrial
 from trialwatch._study.open import open_study
 from trialwatch._views.best import best_text, best_trials
 from trialwatch._views.live.choose import progress_view
@@ -46,10 +46,10 @@ def rerun(study: StudyFile, arguments: Namespace) -> int:
 def _launch(study: StudyFile, arguments: Namespace, opener: Opener) -> Results | int:
     """The results, or else the exit status."""
     view = progress_view(study, arguments.verbose)
-    outcome = launch(study, view, opener)
-    if outcome.signal is not None:
+    result = launch(study, view, opener)
+    if result.signal is not None:
         view.note("Interrupted. Run the same command to go on.")
-        return 128 + outcome.signal
-    if outcome.error is not None or view.results is None:
-        raise SearchError(outcome.error)
+        return 128 + result.signal
+    if result.error is not None or view.results is None:
+        raise SearchError(result.error)
     return view.results

@@ -14,7 +14,7 @@ from trialwatch._config import sources
 from trialwatch._config.document import Keys
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import Abort, InputError
-from trialwatch._space.parameters import as_text
+from trialwatch._stored_text import as_text
 from trialwatch._text import did_you_mean
 
 _SIMPLE = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,)}

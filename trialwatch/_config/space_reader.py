@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from trialwatch._config.document import Document, Keys
-from trialwatch._space.parameters import Choices, Constant, Parameter, Range, as_text
+from trialwatch._space.parameters import Choices, Constant, Parameter, Range
 from trialwatch._space.space import Space
+from trialwatch._stored_text import as_text
 from trialwatch._text import did_you_mean
 
 RANGE_KEYS = ("low", "high", "log", "step", "type")

@@ -16,8 +16,8 @@ from trialwatch._config.document import Document
 from trialwatch._config.settings import Part, Settings
 from trialwatch._config.space_reader import read_space
 from trialwatch._errors import InputError
-from trialwatch._space.parameters import as_text
 from trialwatch._space.space import Space
+from trialwatch._stored_text import as_text
 from trialwatch._text import did_you_mean, printable, without_passwords
 
 _NEEDED = {

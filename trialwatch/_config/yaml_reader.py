@@ -1,14 +1,16 @@
 """Reads YAML 1.2 into plain data, with line numbers and within limits. It builds no objects."""
 
-import codecs
+import json
 import re
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.resolver import VersionedResolver
 
 from trialwatch._config.document import Document, Keys
 from trialwatch._errors import InputError
@@ -19,13 +21,9 @@ MOST_DEPTH = 32
 MOST_VALUES = 50_000  # with every alias written out
 MOST_CHARACTERS = 4_000_000  # likewise
 
+_TOO_DEEP = f"this is nested more than {MOST_DEPTH} levels deep."
 _CORE = "tag:yaml.org,2002:"
-_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_DIGITS = r"[0-9]+(?:_[0-9]+)*"
-_INT = re.compile(rf"[-+]?{_DIGITS}")
-_RADIX = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
-_FLOAT = re.compile(rf"[-+]?(?:\.{_DIGITS}|{_DIGITS}(?:\.(?:{_DIGITS})?)?)(?:[eE][-+]?[0-9]+)?")
-_SPECIAL = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
+_PLAIN = ("str", "int", "float", "bool", "null", "seq", "map", "merge")
 
 
 def read_file(path: Path) -> Document:
@@ -40,14 +38,28 @@ def read_file(path: Path) -> Document:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(raw) > MOST_BYTES:
         raise InputError(f"{path}: a study file may have at most {MOST_BYTES // 1024} KiB.")
-    return parse(_decode(raw, path), str(path))
+    try:
+        text = raw.decode(json.detect_encoding(raw))  # YAML 1.2 has JSON's encodings
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: this is not UTF-8 text. Save it as UTF-8.") from None
+    return parse(re.sub(r"\r\n?", "\n", text), str(path))
 
 
 def parse(text: str, source: str, numbered: bool = True) -> Document:
-    builder = _Builder(text, source, numbered)
+    yaml, survey = YAML(typ="safe", pure=True), _Survey(source, numbered)
+    yaml.Resolver, yaml.max_depth = _Resolver, MOST_DEPTH + 1
     try:
         with warnings.catch_warnings(action="ignore"):
-            return builder.document()
+            root, *others = list(yaml.compose_all(text)) or [None]
+            for other in [other for other in others if other.value != ""]:
+                survey.refuse(other.start_mark.line, "a study file holds one YAML document.")
+            if root is None:
+                return Document(None, source)
+            survey.visit(root, (), root)
+            return Document(yaml.constructor.construct_document(root), source, survey.places)
+    except MaxDepthExceededError as error:
+        survey.refuse(error.problem_mark.line, _TOO_DEEP)
     except InputError:
         raise
     except YAMLError as error:
@@ -59,83 +71,70 @@ def parse(text: str, source: str, numbered: bool = True) -> Document:
         hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
         if "\xa0" in "".join(text.split("\n")[max(0, line - 1) : line + 1]):
             hint = " There is a no-break space on or just above this line: type a plain one."
-        builder.refuse(line, f"this is not valid YAML: {problem}.{hint}")
-    except (ValueError, AssertionError, OverflowError) as error:  # ruamel, on odd escapes and such
-        builder.refuse(builder.line, f"this is not valid YAML: {error}.")
+        survey.refuse(line, f"this is not valid YAML: {problem}.{hint}")
+    except (ValueError, LookupError, AssertionError, OverflowError) as error:  # odd escapes or tags
+        survey.refuse(survey.line or yaml.reader.line, f"this is not valid YAML: {error}.")
 
 
-def _decode(raw: bytes, path: Path) -> str:
-    encoding = "utf-8-sig"
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        return re.sub(r"\r\n?", "\n", raw.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 text. Save it as UTF-8.") from None
+class _Resolver(VersionedResolver):
+    """YAML 1.2's core schema, whatever the file's %YAML says: it has no dates, `=` or 0b11."""
+
+    processing_version = (1, 2)
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        extra = str(tag).endswith(("timestamp", "value")) or re.match("[-+]?0b", value or "")
+        return self.DEFAULT_SCALAR_TAG if extra else tag
 
 
-class _Builder:
-    def __init__(self, text: str, source: str, numbered: bool) -> None:
-        self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
+class _Survey:
+    """Notes each value's line, and holds the file to its limits before anything is built."""
+
+    def __init__(self, source: str, numbered: bool) -> None:
         self._source, self._numbered = source, numbered
-        self._places: dict[Keys, str] = {}
-        self._anchors: dict[str, tuple[Any, int, int, int]] = {}
-        self._values = self._characters = self._deepest = self.line = 0
-
-    def document(self) -> Document:
-        data, found = None, False
-        for event in self._events:
-            if isinstance(event, events.NodeEvent):
-                if found and getattr(event, "value", None) != "":
-                    self.refuse(event.start_mark.line, "a study file holds one YAML document.")
-                if not found:
-                    self._places[()] = self._place(event.start_mark.line)
-                    data, found = self._node(event, ()), True
-        return Document(data, self._source, self._places)
+        self.places: dict[Keys, str] = {}
+        self._inside: list[Node] = []
+        self._values = self._characters = self.line = 0
 
     def refuse(self, line: int, message: str) -> NoReturn:
-        text = printable(without_passwords(f"{self._place(line)}: {message}"))
-        raise InputError(text) from None
+        raise InputError(printable(without_passwords(f"{self._place(line)}: {message}"))) from None
 
-    def _place(self, line: int) -> str:
-        return f"{self._source}:{line + 1}" if self._numbered else self._source
+    def visit(self, node: Any, keys: Keys, written_at: Any) -> None:
+        self.line = written_at.start_mark.line
+        self.places[keys] = self._place(self.line)
+        self._check(node, len(keys))
+        self._inside.append(node)
+        if isinstance(node, MappingNode):
+            self._visit_mapping(node, keys)
+        for position, item in enumerate(node.value) if node.id == "sequence" else ():
+            self.visit(item, (*keys, position), item)
+        self._inside.pop()
 
-    def _node(self, event: Any, keys: Keys) -> Any:
-        self.line = event.start_mark.line
-        if isinstance(event, events.AliasEvent):
-            if event.anchor not in self._anchors:
-                self.refuse(self.line, f"*{event.anchor} names no anchor that ends before it.")
-            value, values, characters, depth = self._anchors[event.anchor]
-            self._spend(values, characters, len(keys) + depth)
-            return value
-        before, deepest, self._deepest = (self._values, self._characters), self._deepest, 0
-        self._spend(1, len(getattr(event, "value", "")), len(keys))
-        tag = str(event.tag or "").removeprefix(_CORE)
-        if tag not in ("", "!", "str", "int", "float", "bool", "null", "seq", "map"):
+    def _visit_mapping(self, node: Any, keys: Keys) -> None:
+        lines: dict[tuple[Any, str], int] = {}
+        for key, value in node.value:
+            line = self.line = key.start_mark.line
+            if not isinstance(key, ScalarNode):
+                self.refuse(line, "a key must be a plain name, not a list or a mapping.")
+            self._check(key, len(keys))
+            if first := lines.get((key.tag, key.value)):
+                self.refuse(
+                    line, f"'{key.value}' is given twice (first on line {first}). Keep one."
+                )
+            lines[key.tag, key.value] = line + 1
+            self.visit(value, (*keys, key.value), key)
+
+    def _check(self, node: Any, depth: int) -> None:
+        if isinstance(node, ScalarNode):  # JSON writes a character beyond 16 bits as two escapes
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            self._characters += len(node.value)
+        self._values += 1
+        if (tag := str(node.tag).removeprefix(_CORE)) not in _PLAIN:
             self.refuse(self.line, f"the tag '{tag}' is not allowed: a study file is plain data.")
-        if isinstance(event, events.ScalarEvent):
-            value = self._scalar(event, tag)
-        elif isinstance(event, events.SequenceStartEvent):
-            value = self._sequence(keys)
-        else:
-            value = self._mapping(keys)
-        if event.anchor:
-            size = (self._values - before[0], self._characters - before[1])
-            self._anchors[event.anchor] = (value, *size, self._deepest - len(keys))
-        self._deepest = max(self._deepest, deepest)
-        return value
-
-    def _spend(self, values: int, characters: int, depth: int) -> None:
-        self._values += values
-        self._characters += characters
-        self._deepest = max(self._deepest, depth)
+        if node in self._inside:
+            self.refuse(self.line, f"*{node.anchor} names no anchor that ends before it.")
         if depth > MOST_DEPTH:
-            self.refuse(self.line, f"this is nested more than {MOST_DEPTH} levels deep.")
+            self.refuse(self.line, _TOO_DEEP)
         if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
             self.refuse(
                 self.line,
@@ -143,54 +142,5 @@ class _Builder:
                 f"values and {MOST_CHARACTERS:,} characters.",
             )
 
-    def _scalar(self, event: Any, tag: str) -> Any:
-        # JSON writes a character beyond 16 bits as two escapes.
-        text = event.value.encode("utf-16", "surrogatepass").decode("utf-16")
-        if tag in ("str", "!") or (event.style and not tag):
-            return text
-        value = _resolve(text)
-        if tag == "float" and type(value) is int:
-            return float(value)
-        if tag and tag != ("null" if value is None else type(value).__name__):
-            self.refuse(self.line, f"{text!r} is not a valid !!{tag}.")
-        return value
-
-    def _sequence(self, keys: Keys) -> list[Any]:
-        items: list[Any] = []
-        while not isinstance(event := next(self._events), events.SequenceEndEvent):
-            self._places[(*keys, len(items))] = self._place(event.start_mark.line)
-            items.append(self._node(event, (*keys, len(items))))
-        return items
-
-    def _mapping(self, keys: Keys) -> dict[Any, Any]:
-        own: dict[Any, Any] = {}
-        merged: dict[Any, Any] = {}
-        while not isinstance(event := next(self._events), events.MappingEndEvent):
-            line, key = event.start_mark.line, self._node(event, (*keys, None))
-            if isinstance(key, (list, dict)):
-                self.refuse(line, "a key must be a plain name, not a list or a mapping.")
-            if key in own:
-                first = self._places[(*keys, key)].rpartition(":")[2]
-                self.refuse(line, f"'{key}' is given twice (first on line {first}). Keep one.")
-            self._places[(*keys, key)] = self._place(line)
-            value = self._node(next(self._events), (*keys, key))
-            if key != "<<" or getattr(event, "style", None):
-                own[key] = value
-                continue
-            for other in value if isinstance(value, list) else [value]:
-                if not isinstance(other, dict):
-                    self.refuse(line, "<< merges a mapping, or a list of mappings.")
-                merged = other | merged
-        return merged | own
-
-
-def _resolve(text: str) -> Any:
-    if text.lower() in _WORDS and text in (text.lower(), text.upper(), text.capitalize()):
-        return _WORDS[text.lower()]
-    if _INT.fullmatch(text):
-        return int(text)
-    if _RADIX.fullmatch(text):
-        return int(text, 0)
-    if _FLOAT.fullmatch(text):
-        return float(text)
-    return float(text.replace(".", "")) if _SPECIAL.fullmatch(text) else text
+    def _place(self, line: int) -> str:
+        return f"{self._source}:{line + 1}" if self._numbered else self._source

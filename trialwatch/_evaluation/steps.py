@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-from trialwatch._run.checkpoint.stateful import unwrapped
+from trialwatch._evaluation.wrappers import unwrapped
 
 
 def classification(model: Any, batch: Any) -> dict[str, Any]:

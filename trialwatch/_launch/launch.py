@@ -8,33 +8,32 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.machinery import PathFinder
-from typing import Any, Protocol
+from typing import Protocol
 
 import cloudpickle
 
+from trialwatch._config.definition import Definition
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError, SearchError, describe, outage
 from trialwatch._launch import torchrun
 from trialwatch._launch.dask.driver import Driver
 from trialwatch._launch.resources import environments
-from trialwatch._launch.supervisor import Listener, NewCrew, Supervisor
-from trialwatch._launch.worker_processes import Crew
+from trialwatch._launch.supervisor import NewProcesses, Supervisor
+from trialwatch._launch.worker_processes import WorkerProcesses
+from trialwatch._launch.workers import Listener, Oversight, Workers
+from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import lease_seconds
 from trialwatch._study import retention
 from trialwatch._study.open import open_study
-from trialwatch._worker.messages import Plan
+from trialwatch._worker.messages import Ending
 
-Opener = Callable[[StudyFile, dict[str, Any], Database], tuple[Plan, list[str]]]
-_ENDINGS = {
-    "USED_UP": "Every point of the space has been tried, so the study ends here.",
-    "TIMEOUT": "The timeout is reached. Run the same command to go on.",
-    "STOPPED": "The objective or the sampler called study.stop().",
-}
+Opener = Callable[[StudyFile, Definition, Database], tuple[Plan, list[str]]]
+NewWorkers = Callable[[StudyFile, Oversight], Workers]
 
 
 @dataclass
-class Outcome:
+class LaunchResult:
     signal: int | None = None
     error: str | None = None
 
@@ -45,59 +44,60 @@ class View(Listener, Protocol):
     def end(self) -> None: ...
 
 
-def launch(study: StudyFile, listener: View, opener: Opener = open_study) -> Outcome:
+def launch(study: StudyFile, view: View, opener: Opener = open_study) -> LaunchResult:
     if not torchrun.under_torchrun():
-        return _launch(study, listener, opener, Crew)
-    study, post = torchrun.adapted(study), torchrun.Post()
-    if post.rank:
-        torchrun.follow(post, study, pickled(study))
+        return launch_on(workers_for, study, view, opener)
+    study, mailbox = torchrun.adapted(study), torchrun.Mailbox()
+    if mailbox.rank:
+        torchrun.follow(mailbox, study, pickled(study))
         raise SystemExit(0)  # rank 0 has the result
     try:
-        return _launch(study, listener, opener, partial(torchrun.SpreadCrew, post))
+        spread = partial(workers_for, new_processes=partial(torchrun.SpreadProcesses, mailbox))
+        return launch_on(spread, study, view, opener)
     finally:
-        post.dismiss()
+        mailbox.dismiss()
 
 
-def _launch(study: StudyFile, listener: View, opener: Opener, new_crew: NewCrew) -> Outcome:
-    database, outcome, plan = Database(study.location), Outcome(), None
-    supervisor = _supervisor(study, listener, lambda: outcome.signal is not None, new_crew)
-    with _catching_signals(outcome, database):
+def launch_on(
+    new_workers: NewWorkers, study: StudyFile, view: View, opener: Opener = open_study
+) -> LaunchResult:
+    database, result, plan, ending = Database(study.location), LaunchResult(), None, None
+    oversight = Oversight(view, lambda: result.signal is not None, study.settings.max_failures)
+    workers = new_workers(study, oversight)
+    with _catching_signals(result, database):
         try:
-            listener.starting()
-            findings = supervisor.start(pickled(study))
-            if findings is not None:
-                plan, warnings = opener(study, findings, database)
+            view.starting()
+            if (definition := workers.start()) is not None:
+                plan, warnings = opener(study, definition, database)
                 for warning in warnings:
-                    listener.note(warning)
-                listener.begin(plan)
-                supervisor.run(plan, database)
+                    view.note(warning)
+                view.begin(plan)
+                ending = workers.run(plan, database)
         except (SearchError, OSError) as error:
-            outcome.error = outage(error) or str(error)
+            result.error = outage(error) or str(error)
         finally:
             database.hurry = True
-            supervisor.stop()
-            listener.end()
-    if supervisor.why == "SIGINT":
-        outcome.signal = signal.SIGINT
-    elif plan and not plan.is_rerun and supervisor.why in _ENDINGS and not outcome.error:
-        listener.note(_ENDINGS[supervisor.why])
+            workers.stop()
+            view.end()
+    if ending is Ending.SIGINT:
+        result.signal = result.signal or signal.SIGINT
+    elif ending and ending.value:
+        view.note(ending.value)
     if plan is not None:
-        maximize = [word == "maximize" for word in study.settings.direction]
         with suppress(SearchError, OSError):
-            retention.sweep(
-                database, plan.study_id, plan.folder, maximize, study.settings.keep_best
-            )
+            retention.sweep(database, plan)
     database.close()
-    return outcome
+    return result
 
 
-def _supervisor(
-    study: StudyFile, listener: Listener, interrupted: Callable[[], bool], new_crew: NewCrew
-) -> Supervisor | Driver:
-    if study.settings.cluster:
-        return Driver(study, listener, interrupted)
-    shares = environments(study, study.settings.workers)
-    return Supervisor(study, listener, interrupted, shares, lease_seconds(), new_crew)
+def workers_for(
+    study: StudyFile, oversight: Oversight, new_processes: NewProcesses = WorkerProcesses
+) -> Workers:
+    settings = study.settings
+    if settings.cluster:
+        return Driver(study, pickled(study), oversight)
+    shares = environments(study, settings.workers)
+    return Supervisor(settings, pickled(study), oversight, shares, lease_seconds(), new_processes)
 
 
 def pickled(study: StudyFile) -> bytes:
@@ -120,9 +120,9 @@ def pickled(study: StudyFile) -> bytes:
 
 
 @contextmanager
-def _catching_signals(outcome: Outcome, database: Database) -> Iterator[None]:
+def _catching_signals(result: LaunchResult, database: Database) -> Iterator[None]:
     def remember(number: int, frame: object) -> None:
-        outcome.signal = outcome.signal or number
+        result.signal = result.signal or number
         database.hurry = True
 
     in_main = threading.current_thread() is threading.main_thread()

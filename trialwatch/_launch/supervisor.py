@@ -1,228 +1,186 @@
 """Starts, watches and replaces worker processes. It runs no trial and imports no objective."""
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 from multiprocessing.connection import wait
-from typing import Any, Protocol
+from typing import Any
 
-from trialwatch._config.study_file import StudyFile
+from optuna.trial import TrialState
+
+from trialwatch._config.definition import Definition
+from trialwatch._config.settings import Settings
 from trialwatch._errors import DatabaseError, InputError, SearchError
-from trialwatch._files import LOG, last_lines
-from trialwatch._launch.lost_workers import KILLED, cause_of_death, settle
-from trialwatch._launch.worker_processes import Crew
+from trialwatch._launch.lost_workers import STOPPED, cause_of_death, settle
+from trialwatch._launch.worker_processes import WorkerProcesses
+from trialwatch._launch.workers import Oversight
+from trialwatch._run.outcome import Outcome
+from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage import leases
 from trialwatch._storage.database import Database
-from trialwatch._storage.leases import Owner
-from trialwatch._text import count
 from trialwatch._worker import messages
-from trialwatch._worker.messages import Broke, Plan
+from trialwatch._worker.messages import Ending, Order
 
 TICK = 0.1
 GRACE = 3.0  # seconds that a worker has to end by itself
-LAST_WRITE = 0.7  # seconds for rank 0 to write what it has, after another rank broke
-MOST_STILLBIRTHS = 3  # workers in a row that crash outside any trial
+LAST_WRITE = 0.7  # seconds for rank 0 to write what it has, after another rank left
+MOST_CRASHES_IDLE = 3  # workers in a row that crash outside any trial
 MOST_KILLED_IDLE = 30
+RANK_EXITED = Outcome(TrialState.FAIL, "a rank exited with status 0")
 
-NewCrew = Callable[[dict[str, str], int], Crew]  # from an environment and the number of ranks
-
-
-class Listener(Protocol):
-    def note(self, text: str) -> None: ...
-    def printed(self, text: str) -> None: ...
-    def tick(self) -> None: ...
+NewProcesses = Callable[[dict[str, str], int], WorkerProcesses]  # an environment, and the ranks
 
 
 @dataclass
-class Place:
+class Slot:
     """One worker's place, and who fills it now."""
 
     environment: dict[str, str]
-    crew: Crew
-    owner: Owner
+    processes: WorkerProcesses
+    owner: leases.Owner
     ready: bool = False
-    trial: str | None = None
-    deadline: float | None = None  # when the crew is killed, for `cause`
-    cause: Broke | None = None
+    trial: str = ""
+    deadline: float = inf  # when the processes are killed, for `cause`
+    cause: Outcome | None = None
     finished: bool = False
-    broke: bool = False
+    rank_left: bool = False
+
+    def end_in(self, seconds: float, cause: Outcome | None) -> None:
+        self.deadline, self.cause = time.monotonic() + seconds, cause
 
 
 class Supervisor:
     def __init__(
         self,
-        study: StudyFile,
-        listener: Listener,
-        interrupted: Callable[[], bool],
+        settings: Settings,
+        pickled_study: bytes,
+        oversight: Oversight,
         environments: list[dict[str, str]],
         lease_seconds: float,
-        new_crew: NewCrew = Crew,
+        new_processes: NewProcesses = WorkerProcesses,
     ) -> None:
-        self._study, self._settings, self._listener = study, study.settings, listener
-        self._interrupted, self._new_crew = interrupted, new_crew
-        self._environments, self._lease_seconds = environments, lease_seconds
-        self._launch = os.urandom(6).hex()
-        self._places: list[Place] = []
-        self._plan: Plan | None = None
-        self._database: Database | None = None
-        self._findings: dict[str, Any] | None = None
-        self._failures = self._stillbirths = self._killed_idle = 0
-        self._last_beat = 0.0
-        self._noted: set[str] = set()
-        self.why: str | None = None  # that the workers gave for ending
+        self._settings, self._pickled, self._oversight = settings, pickled_study, oversight
+        self._environments, self._new_processes = environments, new_processes
+        self._owner = leases.Owner.of_new_launch(lease_seconds)
+        self._slots: list[Slot] = []
+        self._open: tuple[Database, Plan] | None = None
+        self._definition: Definition | None = None
+        self._crashes_idle = self._killed_idle = 0
+        self._ending: Ending | None = None
 
-    def start(self, pickled: bytes) -> dict[str, Any] | None:
-        """Start the workers. Return what the first found on importing the objective."""
-        self._pickled = pickled
-        for environment in self._environments:
-            crew = self._new_crew(environment, self._settings.ranks)
-            self._places.append(Place(environment, crew, self._new_owner()))
-        for place in self._places:
-            place.crew.tell((pickled, place.owner))
-        while self._findings is None and not self._interrupted():
+    def start(self) -> Definition | None:
+        self._fill(self._environments)
+        while self._definition is None and not self._oversight.interrupted():
             self._step()
-        return self._findings
+        return self._definition
 
-    def run(self, plan: Plan, database: Database) -> None:
-        """Until the work is done, the time is up, or a signal comes."""
-        self._plan, self._database = plan, database
-        for place in self._places:
-            if place.ready:
-                place.crew.tell(plan)
-        end = time.monotonic() + (self._settings.timeout or float("inf"))
-        while self._places and not self._interrupted() and self.why != "SIGINT":
+    def run(self, plan: Plan, database: Database) -> Ending | None:
+        self._open, owner, next_beat = (database, plan), self._owner, 0.0
+        for slot in self._slots:
+            if slot.ready:
+                slot.processes.tell(plan)
+        end = time.monotonic() + (self._settings.timeout or inf)
+        while self._slots and not self._oversight.interrupted() and self._ending != Ending.SIGINT:
             if time.monotonic() >= end:
-                self.why = "TIMEOUT"
-                return
+                return Ending.TIMEOUT
             self._step()
-            self._beat()
-            self._listener.tick()
+            if time.monotonic() > next_beat:  # a worker that is deep in C code cannot do it itself
+                next_beat = time.monotonic() + owner.seconds / 4
+                database.write(
+                    lambda sql: leases.beat_for(sql, plan.study_id, owner.launch), durable=False
+                )
+            self._oversight.listener.tick()
+        return self._ending
 
     def stop(self) -> None:
-        """End every process, and leave their trials ready to go on."""
-        for place in self._places:
-            place.crew.ask_to_stop()
-        end = time.monotonic() + (GRACE if self._plan else 0)
-        while time.monotonic() < end and any(None in p.crew.exit_codes() for p in self._places):
+        slots, self._slots = self._slots, []
+        for slot in slots:
+            slot.processes.ask_to_stop()
+        end = time.monotonic() + (GRACE if self._open else 0)
+        while time.monotonic() < end and any(None in s.processes.exit_codes() for s in slots):
             time.sleep(0.01)
-        for place in self._places:
-            place.crew.kill()
+        for slot in slots:
+            slot.processes.kill()
         with suppress(DatabaseError):  # then the next launch finds them abandoned
-            for place in self._places:
-                self._settle(place, Broke("WAITING", "stopped"))
-        self._places = []
+            for slot in slots:
+                self._settle(slot, STOPPED)
 
-    def _new_owner(self) -> Owner:
-        return Owner.supervised_here(self._launch, self._lease_seconds)
+    def _fill(self, environments: list[dict[str, str]]) -> None:
+        for environment in environments:
+            processes = self._new_processes(environment, self._settings.ranks)
+            self._slots.append(Slot(environment, processes, self._owner.another_worker()))
+        for slot in self._slots[-len(environments) :]:  # only now: telling waits for the reader
+            slot.processes.tell(messages.Hello(self._pickled, slot.owner))
 
     def _step(self) -> None:
-        wait([end for place in self._places for end in place.crew.waitables()], TICK)
-        for place in list(self._places):
-            codes = place.crew.exit_codes()  # first, so that a dead worker's last words are read
-            if text := place.crew.printed():
-                self._listener.printed(text)
-            for rank, message in place.crew.messages():
-                self._receive(place, rank, message)
-            overdue = place.deadline is not None and time.monotonic() >= place.deadline
-            # A rank that exits with 0 before rank 0 has finished gets a moment, in case it has.
-            if codes[0] is not None or any(codes) or overdue:
-                if not self._interrupted():
-                    self._retire(place, codes)
-            elif 0 in codes and place.cause is None:
-                self._end_in(place, GRACE, Broke("FAIL", "a rank exited with status 0"))
+        wait([end for slot in self._slots for end in slot.processes.waitables()], TICK)
+        for slot in list(self._slots):
+            codes = slot.processes.exit_codes()  # first, so that a dead one's last words are read
+            if text := slot.processes.printed():
+                self._oversight.listener.printed(text)
+            for rank, message in slot.processes.messages():
+                self._receive(slot, rank, message)
+            if codes[0] is not None or any(codes) or time.monotonic() >= slot.deadline:
+                if not self._oversight.interrupted():
+                    self._retire(slot, codes)
+            elif 0 in codes and slot.cause is None:  # rank 0 gets a moment, in case it is done too
+                slot.end_in(GRACE, RANK_EXITED)
 
-    def _receive(self, place: Place, rank: int, message: Any) -> None:
+    def _receive(self, slot: Slot, rank: int, message: Any) -> None:
         match message:
-            case messages.Refused(text):
-                raise (SearchError if self._plan else InputError)(text)
-            case messages.Fatal(text):
-                raise SearchError(text)
-            case messages.Note(text) if text not in self._noted:
-                self._noted.add(text)
-                self._listener.note(text)
-            case Broke() if not place.broke:
-                place.broke = True
-                self._end_in(place, LAST_WRITE, message)
-            case _ if rank or place.broke:
+            case messages.Fatal(text, bad_input):
+                raise (InputError if bad_input and not self._open else SearchError)(text)
+            case messages.Note(text):
+                self._oversight.note_once(text)
+            case messages.RankLeft(outcome) if not slot.rank_left:
+                slot.rank_left = True
+                slot.end_in(LAST_WRITE, outcome)
+            case _ if rank or slot.rank_left:
                 pass
-            case messages.Ready(findings):
-                place.ready, self._findings = True, self._findings or findings
-                if self._plan is not None:
-                    place.crew.tell(self._plan)
+            case messages.Ready(definition):
+                slot.ready, self._definition = True, self._definition or definition
+                if self._open:
+                    slot.processes.tell(self._open[1])
             case messages.Began(uid):
-                place.trial, self._stillbirths, self._killed_idle = uid, 0, 0
+                slot.trial, self._crashes_idle, self._killed_idle = uid, 0, 0
                 if limit := self._settings.trial_timeout:
-                    self._end_in(place, limit + GRACE, Broke("PRUNED", "timeout"))
-            case messages.Ended(state, reason):
-                place.deadline = place.cause = None
-                self._count(place.trial, state, reason)
-                if state == "FAIL":
-                    place.crew.tell(messages.GO_ON, everyone=False)
-            case messages.Finished(why):
-                place.finished = True
-                self.why = why if self.why in (None, "DONE") or why == "SIGINT" else self.why
-                self._end_in(place, GRACE, Broke("WAITING", "stopped"))
-                for other in self._places if why == "STOPPED" else ():
-                    other.crew.tell(messages.WIND_DOWN, everyone=False)
+                    slot.end_in(limit + GRACE, Outcome(TrialState.PRUNED, "timeout"))
+            case messages.Ended(outcome) if self._open:
+                slot.end_in(inf, None)
+                self._oversight.count(self._open[1], slot.trial, outcome)
+                if outcome.state == TrialState.FAIL:
+                    slot.processes.tell(Order.GO_ON, everyone=False)
+            case Ending() as ending:
+                slot.finished = True
+                if self._ending in (None, Ending.DONE) or ending is Ending.SIGINT:
+                    self._ending = ending
+                slot.end_in(GRACE, STOPPED)
+                for other in self._slots if ending is Ending.STOPPED else ():
+                    other.processes.tell(Order.WIND_DOWN, everyone=False)
 
-    def _end_in(self, place: Place, seconds: float, cause: Broke) -> None:
-        place.deadline, place.cause = time.monotonic() + seconds, cause
-
-    def _count(self, uid: str | None, state: str, reason: str | None) -> None:
-        if state in ("COMPLETE", "PRUNED"):
-            self._failures = 0
-        elif state == "FAIL" and self._plan is not None:
-            self._failures += 1
-            if self._failures >= self._settings.max_failures:
-                log = self._plan.folder / str(uid) / LOG
-                raise SearchError(
-                    f"Stopped after {count(self._failures, 'failed trial')} in a row. The last: "
-                    f"{reason}\nThe end of {log}:\n{last_lines(log)}"
-                )
-
-    def _retire(self, place: Place, codes: list[int | None]) -> None:
+    def _retire(self, slot: Slot, codes: list[int | None]) -> None:
         deaths = [cause_of_death(code) for code in codes if code]
-        timed_out = place.cause is not None and codes[0] is None
-        cause = deaths[0] if deaths else place.cause if timed_out else cause_of_death(0)
-        if place.finished:
-            cause = Broke("WAITING", "stopped")
-        assert cause is not None
-        place.crew.kill()
-        self._places.remove(place)
-        if settled := self._settle(place, cause):
+        # The others' errors only follow from a rank's exit.
+        overdue = None if codes[0] is not None else RANK_EXITED if 0 in codes else slot.cause
+        cause = STOPPED if slot.finished else deaths[0] if deaths else overdue or cause_of_death(0)
+        slot.processes.kill()
+        self._slots.remove(slot)
+        if self._open and (settled := self._settle(slot, cause)):
             uid, fate = settled
-            if cause.state == KILLED and fate.state == "WAITING":
-                self._listener.note(f"A worker was {fate.reason}. Trial {uid} goes on.")
-            self._count(uid, fate.state, fate.reason)
-        elif not place.finished and (deaths or not place.ready):
-            self._count_stillbirth(cause, cause.state == KILLED)
-        if not place.finished and self.why != "STOPPED":
-            crew = self._new_crew(place.environment, self._settings.ranks)
-            self._places.append(fresh := Place(place.environment, crew, self._new_owner()))
-            crew.tell((self._pickled, fresh.owner))
+            if fate.state == TrialState.WAITING and fate.reason:
+                self._oversight.listener.note(f"A worker was {fate.reason}. Trial {uid} goes on.")
+            self._oversight.count(self._open[1], uid, fate)
+        elif not slot.finished and (deaths or not slot.ready):
+            self._killed_idle += cause.state == TrialState.WAITING
+            self._crashes_idle += cause.state != TrialState.WAITING
+            if self._crashes_idle >= MOST_CRASHES_IDLE or self._killed_idle >= MOST_KILLED_IDLE:
+                raise SearchError(
+                    f"Workers keep dying outside any trial; the last: {cause.reason}."
+                )
+        if not slot.finished and self._ending != Ending.STOPPED:
+            self._fill([slot.environment])
 
-    def _count_stillbirth(self, cause: Broke, from_outside: bool) -> None:
-        self._killed_idle += from_outside
-        self._stillbirths += not from_outside
-        if self._stillbirths >= MOST_STILLBIRTHS or self._killed_idle >= MOST_KILLED_IDLE:
-            raise SearchError(f"Workers keep dying outside any trial; the last: {cause.reason}.")
-
-    def _settle(self, place: Place, cause: Broke | None) -> tuple[str, Broke] | None:
-        if self._plan is None or self._database is None or cause is None or not place.ready:
-            return None
-        return settle(self._database, self._plan, place.owner.worker, cause)
-
-    def _beat(self) -> None:
-        """Vouch for the workers too: one that is deep in C code cannot run its own heartbeat."""
-        if (
-            self._database
-            and self._plan
-            and time.monotonic() - self._last_beat > self._lease_seconds / 4
-        ):
-            self._last_beat = time.monotonic()
-            study_id = self._plan.study_id
-            self._database.write(
-                lambda sql: leases.beat_for(sql, study_id, self._launch), durable=False
-            )
+    def _settle(self, slot: Slot, cause: Outcome) -> tuple[str, Outcome] | None:
+        return settle(*self._open, slot.owner.worker, cause) if self._open and slot.ready else None

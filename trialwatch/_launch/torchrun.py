@@ -17,8 +17,9 @@ from typing import Any
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import SearchError
 from trialwatch._launch.resources import environments
-from trialwatch._launch.worker_processes import Crew
-from trialwatch._worker.messages import Broke, Plan
+from trialwatch._launch.worker_processes import WorkerProcesses
+from trialwatch._scheduling.scheduler import Plan
+from trialwatch._worker.messages import Hello, RankLeft
 from trialwatch._worker.process_group import RENDEZVOUS
 
 POLL = 0.02
@@ -43,7 +44,7 @@ def adapted(study: StudyFile) -> StudyFile:
     return replace(study, settings=study.settings.model_copy(update=changes))
 
 
-class Post:
+class Mailbox:
     """Queues between rank 0's process and each of the others."""
 
     def __init__(self) -> None:
@@ -98,42 +99,42 @@ class Post:
             time.sleep(POLL)
 
 
-class SpreadCrew(Crew):
+class SpreadProcesses(WorkerProcesses):
     """Rank 0 as a child here, and the other ranks as children of torchrun's other processes."""
 
-    def __init__(self, post: Post, environment: dict[str, str], ranks: int) -> None:
-        self._post, self._broke = post, False
+    def __init__(self, mailbox: Mailbox, environment: dict[str, str], ranks: int) -> None:
+        self._mailbox, self._rank_left = mailbox, False
         self._codes: dict[int, int | None] = dict.fromkeys(range(1, ranks))
-        if post.generation and (gone := [rank for rank in self._codes if post.is_gone(rank)]):
+        if mailbox.generation and (gone := [rank for rank in self._codes if mailbox.is_gone(rank)]):
             raise SearchError(f"The process of rank {gone[0]} is gone. Run it again to go on.")
-        post.generation += 1
-        self._order("start", post.generation)
-        super().__init__(post.child_environment(environment), 1)
+        mailbox.generation += 1
+        self._order("start", mailbox.generation)
+        super().__init__(mailbox.child_environment(environment), 1)
 
     def _order(self, kind: str, content: Any = None) -> None:
         for rank in self._codes:
-            self._post.send(f"to/{rank}", kind, content)
+            self._mailbox.send(f"to/{rank}", kind, content)
 
     def tell(self, message: Any, everyone: bool = True) -> None:
         super().tell(message)
         if everyone:  # each process has read the study for itself
-            self._order("tell", None if isinstance(message, tuple) else message)
+            self._order("tell", None if isinstance(message, Hello) else message)
 
     def messages(self) -> Iterator[tuple[int, Any]]:
         arrived = list(super().messages())
         for rank in self._codes:
-            for generation, message in self._post.receive(f"from/{rank}"):
-                if generation == self._post.generation and isinstance(message, int):
+            for generation, message in self._mailbox.receive(f"from/{rank}"):
+                if generation == self._mailbox.generation and isinstance(message, int):
                     self._codes[rank] = message
-                elif generation == self._post.generation:
+                elif generation == self._mailbox.generation:
                     arrived.append((rank, message))
-        self._broke |= any(isinstance(message, Broke) for _, message in arrived)
+        self._rank_left |= any(isinstance(message, RankLeft) for _, message in arrived)
         return iter(arrived)
 
     def exit_codes(self) -> list[int | None]:
-        limit = SILENT_AFTER_A_BREAK if self._broke else SILENT
+        limit = SILENT_AFTER_A_BREAK if self._rank_left else SILENT
         for rank, code in self._codes.items():
-            if code is None and self._post.silence(rank) > limit:
+            if code is None and self._mailbox.silence(rank) > limit:
                 self._codes[rank] = -signal.SIGKILL
         return [*super().exit_codes(), *self._codes.values()]
 
@@ -147,41 +148,41 @@ class SpreadCrew(Crew):
         super().kill()
 
 
-def follow(post: Post, study: StudyFile, pickled: bytes) -> None:
+def follow(mailbox: Mailbox, study: StudyFile, pickled: bytes) -> None:
     """The life of a process other than rank 0's."""
-    crew: Crew | None = None
+    child: WorkerProcesses | None = None
     try:
         while True:
-            post.pulse()
-            for kind, content in post.receive(f"to/{post.rank}"):
+            mailbox.pulse()
+            for kind, content in mailbox.receive(f"to/{mailbox.rank}"):
                 if kind == "leave":
                     return
                 if kind == "start":
-                    post.generation = content
-                    crew = Crew(post.child_environment(environments(study, 1)[0]), 1)
-                elif crew and kind == "tell":
+                    mailbox.generation = content
+                    child = WorkerProcesses(mailbox.child_environment(environments(study, 1)[0]), 1)
+                elif child and kind == "tell":
                     if isinstance(content, Plan):
                         content = replace(content, folder=study.output / content.folder.name)
-                    crew.tell(content or (pickled, None))
-                elif crew and kind == "stop":
-                    crew.ask_to_stop()
-                elif crew:
-                    crew.kill()
-                    crew = None
-            crew = crew and _report(post, crew)
+                    child.tell(content or Hello(pickled, None))
+                elif child and kind == "stop":
+                    child.ask_to_stop()
+                elif child:
+                    child.kill()
+                    child = None
+            child = child and _report(mailbox, child)
             time.sleep(POLL)
     finally:
-        if crew:
-            crew.kill()
+        if child:
+            child.kill()
 
 
-def _report(post: Post, crew: Crew) -> Crew | None:
-    (code,) = crew.exit_codes()
-    os.write(2, crew.printed().encode())
-    for _, message in crew.messages():
-        post.send(f"from/{post.rank}", post.generation, message)
+def _report(mailbox: Mailbox, child: WorkerProcesses) -> WorkerProcesses | None:
+    (code,) = child.exit_codes()
+    os.write(2, child.printed().encode())
+    for _, message in child.messages():
+        mailbox.send(f"from/{mailbox.rank}", mailbox.generation, message)
     if code is None:
-        return crew
-    post.send(f"from/{post.rank}", post.generation, code)
-    crew.kill()
+        return child
+    mailbox.send(f"from/{mailbox.rank}", mailbox.generation, code)
+    child.kill()
     return None

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from trialwatch._worker import process_group
-from trialwatch._worker.messages import STOP
+from trialwatch._worker.messages import Order
 
 # Waits for the supervisor's end of a pipe to close, however it dies, and then kills its group.
 _GUARD = "trap '' INT TERM HUP; read line; kill -s KILL 0"
@@ -25,7 +25,7 @@ _WORKER = (
 )
 
 
-class Crew:
+class WorkerProcesses:
     def __init__(self, environment: dict[str, str], ranks: int) -> None:
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD],
@@ -98,7 +98,7 @@ class Crew:
         return [process.poll() for process in self._processes]
 
     def ask_to_stop(self) -> None:
-        self.tell(STOP)
+        self.tell(Order.STOP)
         for process in self._processes:
             process.terminate()
 

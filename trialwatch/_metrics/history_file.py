@@ -11,40 +11,30 @@ from typing import Any
 from trialwatch._files import HISTORY, replacing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
+_NEEDS_QUOTES = re.compile('[,;"\t\r\n]')  # some spreadsheets split at ; and tabs
 
 
 def read_history(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The rows of a `history.csv`, or of a trial's folder. Empty cells are left out."""
     file = Path(path) / HISTORY if Path(path).is_dir() else Path(path)
-    data = file.read_bytes()
-    whole_lines = data[: data.rfind(b"\n") + 1]  # a running trial may be writing the last
-    lines = csv.reader(io.StringIO(whole_lines.decode("utf-8-sig"), newline=""))
-    columns = [name.removeprefix("'") for name in next(lines, [])]
+    columns, lines = read_cells(file)
     return [
         {name: _parse(cell) for name, cell in zip(columns, cells, strict=False) if cell}
         for cells in lines
-        if cells
     ]
 
 
-def read_lines(file: Path) -> tuple[list[str], list[str]]:
-    """A history's column names, and each row as it is written."""
-    with open(file, "rb") as opened:
-        text = opened.read().decode(errors="replace").removeprefix("\ufeff")
-    if '"' in text or "\r" in text:  # a cell may span lines
-        return as_lines(read_history(file))
-    header, *lines = text.split("\n")[:-1] or [""]
-    return [name.removeprefix("'") for name in header.split(",") if header], lines
+def read_cells(file: Path) -> tuple[list[str], list[list[str]]]:
+    """A history's column names, and each row's cells unparsed."""
+    data = file.read_bytes()
+    whole_lines = data[: data.rfind(b"\n") + 1]  # a running trial may be writing the last
+    lines = csv.reader(io.StringIO(whole_lines.decode("utf-8-sig", "replace"), newline=""))
+    return [name.removeprefix("'") for name in next(lines, [])], list(filter(None, lines))
 
 
-def as_lines(rows: list[dict[str, Any]]) -> tuple[list[str], list[str]]:
-    names = list(_columns(rows))
-    return names, [csv_line(map(row.get, names))[:-1] for row in rows]
-
-
-def split_cells(line: str) -> list[str]:
-    """Each as it is written, quotes and all."""
-    return re.findall(r'("(?:[^"]|"")*"|[^,]*),', f"{line},") if '"' in line else line.split(",")
+def joined(cells: list[str]) -> str:
+    """Cells from `read_cells`, as a line again."""
+    return ",".join(map(_quoted, cells) if _NEEDS_QUOTES.search("".join(cells)) else cells)
 
 
 class HistoryFile:
@@ -99,9 +89,11 @@ def _cell(value: Any) -> str:
     # A leading apostrophe is how a spreadsheet is told "this is text".
     if value.lstrip(" ").startswith(_FORMULA_STARTS) or not isinstance(_parse(value), str):
         value = f"'{value}"
-    if any(mark in value for mark in ',;"\t\r\n'):
-        return '"{}"'.format(value.replace('"', '""'))
-    return str(value)
+    return _quoted(value)
+
+
+def _quoted(cell: str) -> str:
+    return '"{}"'.format(cell.replace('"', '""')) if _NEEDS_QUOTES.search(cell) else cell
 
 
 def _parse(cell: str) -> float | str:

@@ -55,14 +55,14 @@ class Meter:
 
     def merge(self, later: "Meter") -> "Meter":
         self.read()
-        self._absorb(*later.sums())
+        self.absorb(*later.sums())
         return self
 
     def read(self) -> "Meter":
         """Fetch what is on a device. This is the only place that waits for one."""
         if self._device is not None:
             device, self._device = self._device, None
-            self._absorb(*device.read())
+            self.absorb(*device.read())
         return self
 
     def sums(self) -> tuple[float, float, float, float, float, int]:
@@ -72,7 +72,7 @@ class Meter:
     @classmethod
     def of(cls, *sums: Any) -> "Meter":
         meter = cls()
-        meter._absorb(*sums)
+        meter.absorb(*sums)
         return meter
 
     @property
@@ -83,7 +83,7 @@ class Meter:
             return self.low
         return self.total / self.weight
 
-    def _absorb(
+    def absorb(
         self, total: float, weight: float, low: float, high: float, recent: float, count: int
     ) -> None:
         self.total += total

@@ -7,7 +7,7 @@ from trialwatch._metrics.meters import Meter, Meters
 from trialwatch._metrics.values import Scalar
 
 
-class Tally:
+class OpenEpoch:
     def __init__(self, echoes: Mapping[str, Meter] | None = None) -> None:
         self.meters = Meters(echoes)
         self.evaluations: dict[str, Meters] = {}  # by phase: a second one replaces the first
@@ -21,6 +21,7 @@ class Tally:
         self.other_batches = 0  # since the last train batch
         self._other_seconds = 0.0
         self.logged: list[str] = []  # the row's keys that hold the user's own values
+        self.last = False  # whether it closes as the last of its loop
 
     def count_other_batch(self, now: float) -> None:
         self._other_seconds, self.last_batch = now - self.last_batch, now

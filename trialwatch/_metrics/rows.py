@@ -1,6 +1,7 @@
 """What observers get as `context`: an epoch's row, or a batch's values."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from trialwatch._metrics.values import Scalar, leaves
@@ -49,3 +50,9 @@ class BatchValues(Mapping[str, float]):
 
     def __len__(self) -> int:
         return len(self.scalars)
+
+
+def constant_in(history: Iterable[Row], key: str) -> Any:
+    """The value of a key that was logged only once, such as a size: it holds for every epoch."""
+    logged = list(islice((row[key] for row in history if key in row), 2))
+    return logged[0] if len(logged) == 1 else None

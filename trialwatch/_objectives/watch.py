@@ -16,20 +16,22 @@ import optuna
 from trialwatch._config.document import Document
 from trialwatch._config.space_reader import read_space
 from trialwatch._errors import InputError
-from trialwatch._objectives.function import Objective
-from trialwatch._run import life
-from trialwatch._run.checkpoint.randomness import derive_seed
+from trialwatch._objectives.function import FunctionObjective
+from trialwatch._objectives.signature import checked
+from trialwatch._ranking import Ranking
 from trialwatch._run.dispatch import ObserverLike
-from trialwatch._run.goal import Goal, parse_best
+from trialwatch._run.goal import Goal, checked_best
 from trialwatch._run.record import Record
+from trialwatch._run.run import Assignment
+from trialwatch._scheduling.verdicts import ask_pruner
+from trialwatch._seeds import derive_seed
 from trialwatch._storage import keys, optuna_private
-from trialwatch.pruning._curve import maximized
 
 
 class Watched:
     """What `watch` returns. A study file may name it, and then adds to its settings."""
 
-    def __init__(self, objective: Objective, directory: Path | None) -> None:
+    def __init__(self, objective: FunctionObjective, directory: Path | None) -> None:
         functools.update_wrapper(self, objective.function, updated=())
         self.objective, self.directory = objective, directory
 
@@ -38,17 +40,19 @@ class Watched:
         uid = keys.new_uid(trial.number)
         directory = self.directory and self.directory / uid
         trial.set_user_attr = functools.partial(_set_attr, trial)  # type: ignore[method-assign]
-        params = objective.space.draw(trial)
-        run = objective.new_run(Record(trial), uid, derive_seed(uid), params, directory)
-        return life.conduct(run, lambda: objective.call(run))
+        assignment = Assignment(uid, derive_seed(uid), objective.goal, Record(trial), ask_pruner)
+        outcome = objective.run(assignment, objective.space.draw(trial), directory)
+        if outcome.error is not None:
+            raise outcome.error
+        return outcome.values[0] if outcome.values and len(outcome.values) == 1 else outcome.values
 
-    def _for_study(self, study: optuna.Study) -> Objective:
-        maximize = tuple(maximized(study))
+    def _for_study(self, study: optuna.Study) -> FunctionObjective:
+        maximize = Ranking.of(study.directions).maximize
         metrics = self.objective.goal.metrics
         if metrics and len(metrics) != len(maximize):
             raise InputError(f"watch has {len(metrics)} metrics for {len(maximize)} directions.")
         goal = replace(self.objective.goal, maximize=maximize)
-        objective = replace(self.objective, goal=goal).checked(Document({}, "watch"))
+        objective = checked(replace(self.objective, goal=goal), Document({}, "watch"))
         if metrics and study.metric_names is None:
             optuna_private.set_metric_names(study, list(metrics))
         return objective
@@ -73,9 +77,10 @@ def watch(  # type: ignore[misc]
         document = Document({}, "watch")
         metrics = (metric,) if isinstance(metric, str) else tuple(metric or ())
         searched = read_space(space or {}, document)
-        objective = Objective(function, searched, Goal(metrics), list(observers), parse_best(best))
+        goal, bests = Goal(metrics), checked_best(best)
+        objective = FunctionObjective(searched, goal, list(observers), bests, function=function)
         if space is not None:  # else a study file may yet bring one
-            objective.checked(document)
+            checked(objective, document)
         return Watched(objective, None if directory is None else Path(directory))
 
     return wrap if fn is None else wrap(fn)

@@ -3,68 +3,73 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
+
+import optuna
 
 from trialwatch._errors import OBSERVER_NOTE, Notice
 from trialwatch._metrics.rows import Row
-from trialwatch._metrics.values import HigherIsBetter, leaves
+from trialwatch._run.built_in.base import BuiltIn, ReportReader
+from trialwatch._run.epoch_row import join_values, join_what_a_hook_metered
 from trialwatch._run.observer import SETTINGS, Observer, checked_frequency
+from trialwatch._run.reporting import ByEpoch, Report
+from trialwatch._run.state import RunState
+from trialwatch._run.verdict import prune
 
 ObserverLike = Observer | Callable[[], Observer]
-Kind = TypeVar("Kind", bound=Observer)
 
 
 class Dispatch:
     """Every observer gets each hook even if another raises; the first error is raised after."""
 
-    def __init__(self, given: Iterable[ObserverLike], defaults: Sequence[type[Observer]]) -> None:
-        observers = [_instance(entry) for entry in given]
-        observers += [
-            kind() for kind in defaults if not any(isinstance(o, kind) for o in observers)
-        ]
-        self.observers = sorted(observers, key=lambda observer: -observer.priority)
-        self.per_batch: list[tuple[Observer, int]] = []
-        self._per_epoch: list[tuple[Observer, int, bool]] = []
-
-    def subscribe(self) -> None:
-        """Look up once who wants batches and epochs."""
-        self.per_batch = [
-            (observer, every)
-            for observer in self.observers
-            if (every := _wanted(observer, "batch"))
-        ]
-        self._per_epoch = [
-            (observer, _wanted(observer, "epoch"), _overrides(observer, "value"))
-            for observer in self.observers
-        ]
-
-    def find(self, kind: type[Kind]) -> Kind:
-        return next(observer for observer in self.observers if isinstance(observer, kind))
+    def __init__(
+        self,
+        task: Any,
+        state: RunState,
+        reporting: ByEpoch,
+        given: Iterable[ObserverLike],
+        defaults: Sequence[type[Observer]],
+    ) -> None:
+        self._task, self._state = task, state
+        every = [_instance(entry) for entry in given]
+        every += [kind() for kind in defaults if not any(isinstance(o, kind) for o in every)]
+        self.observers = sorted(every, key=lambda observer: -observer.priority)
+        for observer in self.observers:
+            if isinstance(observer, BuiltIn):
+                observer.join_run(task, state, reporting)
+        self.per_batch = [(o, n) for o in self.observers if (n := _wanted(o, "batch"))]
+        self._per_epoch = [(o, _wanted(o, "epoch"), _overrides(o, "value")) for o in self.observers]
 
     def call(self, hook: str, *arguments: Any) -> None:
-        _call_all([o for o in self.observers if _overrides(o, hook)], hook, arguments)
+        self._call_all([o for o in self.observers if _overrides(o, hook)], hook, *arguments)
 
-    def new_trial(self, number: int, *arguments: Any) -> None:
+    def new_trial(self) -> None:
+        task = self._task
+        number = task.trial.number if task.trial else 0
         due = [o for o in self.observers if (n := _wanted(o, "trial")) and number % n == 0]
-        _call_all(due, "on_new_trial", arguments)
+        self._call_all(due, "on_new_trial", task.step, task.params, task.uid)
 
-    def new_batch(self, task: Any, step: int, input: Any, context: Any) -> None:
+    def new_batch(self, step: int, input: Any, context: Any) -> None:
         due = [observer for observer, every in self.per_batch if step % every == 0]
-        _call_all(due, "on_new_batch", (task, step, input, context))
+        self._call_all(due, "on_new_batch", step, input, context)
 
-    def new_epoch(
-        self, task: Any, epoch: int, row: Row, after_hook: Callable[[Any, Row], None]
-    ) -> None:
+    def report(self, report: Report) -> None:
+        readers = [observer for observer in self.observers if isinstance(observer, ReportReader)]
+        self._call_all(readers, "read_report", report)
+
+    def new_epoch(self, epoch: int, row: Row) -> None:
         errors: list[Exception] = []
         for observer, every, has_value in self._per_epoch:
             hook = "on_new_epoch"
             try:
                 if every and (epoch + 1) % every == 0:
-                    observer.on_new_epoch(task, epoch, row)
-                    after_hook(task, row)
+                    observer.on_new_epoch(self._task, epoch, row)
+                    join_what_a_hook_metered(self._state, row)
                 if has_value:
                     hook = "value"
-                    _join(task, row, observer.value() or {})
+                    join_values(self._state, row, observer.value() or {})
+            except optuna.TrialPruned as pruned:
+                self._state.ask(prune("pruned", str(pruned)))
             except Exception as error:
                 errors.append(_blamed(error, observer, hook))
         if errors:
@@ -88,6 +93,16 @@ class Dispatch:
                     Notice,
                     stacklevel=2,
                 )
+
+    def _call_all(self, observers: Sequence[Observer], hook: str, *arguments: Any) -> None:
+        errors: list[Exception] = []
+        for observer in observers:
+            try:
+                getattr(observer, hook)(self._task, *arguments)
+            except Exception as error:
+                errors.append(_blamed(error, observer, hook))
+        if errors:
+            raise errors[0]
 
     def _named(self) -> dict[str, Observer]:
         seen: Counter[str] = Counter()
@@ -119,31 +134,6 @@ def _has_state(observer: Observer) -> bool:
     return not ours and any(name not in SETTINGS for name in vars(observer))
 
 
-def _call_all(observers: list[Observer], hook: str, arguments: tuple[Any, ...]) -> None:
-    errors: list[Exception] = []
-    for observer in observers:
-        try:
-            getattr(observer, hook)(*arguments)
-        except Exception as error:
-            errors.append(_blamed(error, observer, hook))
-    if errors:
-        raise errors[0]
-
-
 def _blamed(error: Exception, observer: Observer, hook: str) -> Exception:
     error.add_note(f"{OBSERVER_NOTE}{type(observer).__name__}.{hook}")
     return error
-
-
-def _join(task: Any, row: Row, values: Any) -> None:
-    for name, value in values.items():
-        if name in ("epoch", "step"):
-            continue
-        if isinstance(value, str):
-            row[name] = value
-            continue
-        for key, scalar in leaves(name, value):
-            row[key] = float(scalar)
-            task._closing.logged.append(key)
-            if isinstance(scalar, HigherIsBetter):
-                task._maximize.setdefault(key, True)

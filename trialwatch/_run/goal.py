@@ -15,8 +15,8 @@ class Goal:
     plain: bool = False  # a plain Optuna objective, which reports and prunes by itself
 
 
-def parse_best(best: Mapping[str, str] | None) -> dict[str, bool]:
-    """From `{key: direction}` to whether each key is maximised."""
+def checked_best(best: Mapping[str, str] | None) -> dict[str, str]:
+    """Each key with `minimize` or `maximize`."""
     if not isinstance(best or {}, Mapping):
         raise TypeError("`best` maps keys to directions, such as {'val/acc': 'maximize'}.")
-    return {key: direction(word) == "maximize" for key, word in (best or {}).items()}
+    return {key: direction(word) for key, word in (best or {}).items()}

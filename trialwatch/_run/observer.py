@@ -45,7 +45,7 @@ class Observer:
             self.priority = priority
 
     def __init_subclass__(cls, **options: Any) -> None:
-        # So that @dataclass takes the four settings as keywords, with this class's defaults.
+        # Only so does a @dataclass take the four settings, as documented, with its own defaults.
         super().__init_subclass__(**options)
         fields = dict(inspect.get_annotations(cls))
         if not any("KW_ONLY" in str(kind) for kind in fields.values()):
@@ -93,13 +93,6 @@ class Observer:
 
 
 Metric = Observer
-
-
-class BuiltIn(Observer):
-    """An observer of ours. It is reset for each run, so it carries nothing between trials."""
-
-    def _reset(self, task: Run) -> None:
-        pass
 
 
 def checked_frequency(observer: Observer, name: str) -> int:

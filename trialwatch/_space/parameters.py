@@ -1,27 +1,22 @@
 """The three kinds of parameter: a range, choices, and a constant."""
 
 import copy
-import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from optuna import Trial
-    from optuna.distributions import BaseDistribution
+from optuna import Trial
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
 
-
-def as_text(value: Any) -> str:
-    """Equal only for values that are written alike: 1, 1.0 and true are three."""
-    return json.dumps(value, ensure_ascii=False, default=_name)
-
-
-def _name(thing: Any) -> str:
-    """For an object given from Python: a name that is the same in every process."""
-    named = hasattr(thing, "__qualname__")
-    return f"{thing.__module__}.{thing.__qualname__}" if named else repr(thing)
+from trialwatch._stored_text import as_text
 
 
 @dataclass(frozen=True)
@@ -57,15 +52,13 @@ class Range:
     def stored(self, value: Any) -> float:
         return int(value) if self.whole else float(value)
 
-    def draw(self, trial: "Trial", name: str) -> float:
+    def draw(self, trial: Trial, name: str) -> float:
         if self.whole:
             low, high, step = int(self.low), int(self.high), int(self.step or 1)
             return trial.suggest_int(name, low, high, step=step, log=self.log)
         return float(trial.suggest_float(name, self.low, self.high, step=self.step, log=self.log))
 
-    def distribution(self) -> "BaseDistribution":
-        from optuna.distributions import FloatDistribution, IntDistribution
-
+    def distribution(self) -> BaseDistribution:
         if self.whole:
             return IntDistribution(int(self.low), int(self.high), self.log, int(self.step or 1))
         return FloatDistribution(self.low, self.high, self.log, self.step)
@@ -81,10 +74,7 @@ class Choices:
         self.values, self.size = list(values), len(values)
         texts = [as_text(value) for value in values]
         self._indexes = {text: index for index, text in enumerate(texts)}
-        scalars = [value for value in values if _is_scalar(value)]
-        seen: dict[Any, int] = {}
-        for value in scalars:
-            seen[value] = seen.get(value, 0) + 1
+        seen = Counter(filter(_is_scalar, values))
         # Optuna finds a choice by ==, so those that are equal in Python are stored as text.
         self.labels = [
             value if _is_scalar(value) and seen[value] == 1 else text
@@ -109,12 +99,10 @@ class Choices:
         assert index is not None
         return self.labels[index]
 
-    def draw(self, trial: "Trial", name: str) -> Any:
+    def draw(self, trial: Trial, name: str) -> Any:
         return own_copy(self.by_label[trial.suggest_categorical(name, self.labels)])
 
-    def distribution(self) -> "BaseDistribution":
-        from optuna.distributions import CategoricalDistribution
-
+    def distribution(self) -> BaseDistribution:
         return CategoricalDistribution(self.labels)
 
     def written(self) -> dict[str, Any]:
@@ -132,7 +120,7 @@ class Constant:
     def index(self, value: Any) -> int | None:
         return 0 if as_text(value) == as_text(self.value) else None
 
-    def draw(self, trial: "Trial", name: str) -> Any:
+    def draw(self, trial: Trial, name: str) -> Any:
         return own_copy(self.value)
 
     def written(self) -> dict[str, Any]:

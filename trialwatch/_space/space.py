@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from optuna import Trial
 
 from trialwatch._space.parameters import Constant, Parameter, values_of
-
-if TYPE_CHECKING:
-    from optuna import Trial
 
 MOST_GRID_POINTS = 100_000
 
@@ -30,12 +29,17 @@ class Space:
             for parent, allowed in self.conditions[name].items()
         )
 
-    def draw(self, trial: "Trial") -> dict[str, Any]:
+    def draw(self, trial: Trial) -> dict[str, Any]:
         params: dict[str, Any] = {}
         for name, parameter in self.parameters.items():
             if self.is_active(name, params):
                 params[name] = parameter.draw(trial, name)
         return params
+
+    def with_constants(self, earlier: Mapping[str, Any], params: dict[str, Any]) -> dict[str, Any]:
+        """A trial keeps the constants that it began with."""
+        kept = [name for name in earlier if isinstance(self.parameters.get(name), Constant)]
+        return params | {n: earlier[n] for n in kept if n in params and _is_plain(params[n])}
 
     def as_written(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """From Optuna's labels back to the choices that they stand for."""
@@ -114,3 +118,12 @@ class Space:
                 for parent, allowed in condition.items()
             }
         return forms
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether JSON brings it back as it was."""
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain(inner) for key, inner in value.items())
+    if type(value) is list:
+        return all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str)

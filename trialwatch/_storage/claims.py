@@ -3,44 +3,54 @@
 import enum
 from collections.abc import Callable
 from datetime import datetime
+from typing import NamedTuple
 
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._storage import keys, leases, reads, writes
+from trialwatch._storage import keys, leases, optuna_private, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.mirror import Mirror, freeze
+from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.writes import Changes, to_json
 
 
-class Idle(enum.Enum):
+class Next(enum.Enum):
+    """What a scheduler answers, unless it names a waiting trial."""
+
+    NEW = "create a trial"
     WAIT = "others are running trials, and may yet leave some"
     DONE = "the total is reached"
     USED_UP = "every point of the space has been tried"
 
 
+class Running(NamedTuple):
+    """The trials that are being run under a lease."""
+
+    trials: int
+    elsewhere: bool  # whether another launch has any
+
+
+Decide = Callable[[Running], FrozenTrial | Next]
+
+
 def claim(
-    sql: Sql,
-    study_id: int,
-    mirror: Mirror,
-    owner: leases.Owner,
-    total: int | None,
-    may_create: Callable[[], bool],
-) -> FrozenTrial | Idle:
+    sql: Sql, study_id: int, mirror: Mirror, owner: leases.Owner, decide: Decide
+) -> FrozenTrial | Next:
+    """`decide` sees a mirror that is up to date, and nobody else can claim meanwhile."""
     writes.lock_study(sql, study_id)
     mirror.refresh(sql)
-    running = _requeue_abandoned(sql, mirror, owner)
-    elsewhere = any(lease["launch"] != owner.launch for lease in running.values())
-    if total is not None and mirror.spent + len(running) >= total:
-        return Idle.WAIT if elsewhere and mirror.spent < total else Idle.DONE
-    for trial_id, waiting in sorted(mirror.unfinished.items()):
-        if waiting.state == TrialState.WAITING and writes.move(sql, trial_id, "WAITING", "RUNNING"):
-            return _lease(sql, reads.read_trial(sql, trial_id), owner)
-    if not may_create():
-        return Idle.WAIT if running else Idle.USED_UP  # a running trial may yet free its point
+    held = _requeue_abandoned(sql, mirror, owner).values()
+    chosen = decide(Running(len(held), any(lease["launch"] != owner.launch for lease in held)))
+    if isinstance(chosen, FrozenTrial):
+        trial_id = optuna_private.trial_id(chosen)
+        moved = writes.move(sql, trial_id, TrialState.WAITING, TrialState.RUNNING)
+        return _lease(sql, reads.read_trial(sql, trial_id), owner) if moved else Next.WAIT
+    if chosen is not Next.NEW:
+        return chosen
     number, now = len(mirror.trials), writes.now()
-    trial_id = writes.insert_trial(sql, study_id, "RUNNING", now, number=number)
+    trial_id = writes.insert_trial(sql, study_id, TrialState.RUNNING, now, number=number)
     started = datetime.fromisoformat(str(now))
-    return _lease(sql, reads.StoredTrial(trial_id, number, "RUNNING", started, None), owner)
+    return _lease(sql, StoredTrial(trial_id, number, TrialState.RUNNING, started, None), owner)
 
 
 def _requeue_abandoned(sql: Sql, mirror: Mirror, owner: leases.Owner) -> dict[int, leases.Lease]:
@@ -60,18 +70,20 @@ def _requeue_abandoned(sql: Sql, mirror: Mirror, owner: leases.Owner) -> dict[in
     if not gone:
         return running
     for trial_id in gone:
-        leases.move_if_held(sql, trial_id, running[trial_id], "WAITING")
+        leases.move_if_held(sql, trial_id, running[trial_id], TrialState.WAITING)
     mirror.refresh(sql)
     for trial_id in gone:
         mirror.expect_change(trial_id)  # this transaction may yet be rolled back
     return held()
 
 
-def _lease(sql: Sql, trial: reads.StoredTrial, owner: leases.Owner) -> FrozenTrial:
-    lease = trial.hidden[keys.LEASE] = owner.lease(trial.hidden.get(keys.LEASE, {}))
-    if not keys.is_uid(trial.attrs.get("uid"), trial.number):  # plain Optuna may copy another's
-        trial.attrs["uid"] = keys.new_uid(trial.number)
-    uid = to_json(trial.attrs["uid"])
+def _lease(sql: Sql, trial: StoredTrial, owner: leases.Owner) -> FrozenTrial:
+    lease = trial.system_attrs[keys.LEASE] = owner.lease(trial.system_attrs.get(keys.LEASE, {}))
+    if not keys.is_uid(
+        trial.user_attrs.get("uid"), trial.number
+    ):  # plain Optuna may copy another's
+        trial.user_attrs["uid"] = keys.new_uid(trial.number)
+    uid = to_json(trial.user_attrs["uid"])
     writes.apply(sql, trial.id, Changes(attrs={"uid": uid}, hidden={keys.LEASE: to_json(lease)}))
     leases.beat(sql, [trial.id])
     return freeze(trial)

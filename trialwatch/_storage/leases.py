@@ -4,19 +4,21 @@ import json
 import os
 import socket
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import psutil
+from optuna.trial import TrialState
 
 from trialwatch._errors import InputError
 from trialwatch._storage import keys, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.reads import id_list
+from trialwatch._storage.records import StoredTrial
 
 Lease = Mapping[str, Any]
 
@@ -33,9 +35,13 @@ class Owner:
     seconds: float
 
     @classmethod
-    def supervised_here(cls, launch: str, seconds: float) -> "Owner":
+    def of_new_launch(cls, seconds: float) -> "Owner":
+        """A worker that this process supervises."""
         pid = os.getpid()
-        return cls(os.urandom(6).hex(), launch, _machine(), pid, _born(pid) or 0.0, seconds)
+        return cls(_new_name(), _new_name(), _machine(), pid, _born(pid) or 0.0, seconds)
+
+    def another_worker(self) -> "Owner":
+        return replace(self, worker=_new_name())
 
     def lease(self, earlier: Lease) -> dict[str, Any]:
         return {**earlier, **vars(self), "attempt": earlier.get("attempt", 0) + 1}
@@ -67,6 +73,12 @@ def abandoned(sql: Sql, leases: Mapping[int, Lease]) -> list[int]:
     ]
 
 
+def abandoned_among(sql: Sql, running: Iterable[StoredTrial]) -> dict[int, bool]:
+    """By id, whether each of these trials is abandoned. Plain Optuna's have no lease to tell by."""
+    held = {t.id: t.system_attrs[keys.LEASE] for t in running if keys.LEASE in t.system_attrs}
+    return dict.fromkeys(held, False) | dict.fromkeys(abandoned(sql, held), True)
+
+
 def beat(sql: Sql, trial_ids: Collection[int]) -> None:
     now = "localtimestamp" if sql.postgres else "strftime('%Y-%m-%d %H:%M:%f', 'now')"
     rows = ",".join(f"({trial_id}, {now})" for trial_id in sorted(trial_ids))
@@ -87,10 +99,10 @@ def beat_for(sql: Sql, study_id: int, launch: str) -> None:
         beat(sql, ours)
 
 
-def move_if_held(sql: Sql, trial_id: int, lease: Lease, state: str) -> bool:
+def move_if_held(sql: Sql, trial_id: int, lease: Lease, state: TrialState) -> bool:
     """Move a running trial to `state` if this lease is still its lease."""
     # The row is locked first, so that the lease read next cannot change before the commit.
-    if not writes.move(sql, trial_id, "RUNNING", "RUNNING"):
+    if not writes.move(sql, trial_id, TrialState.RUNNING, TrialState.RUNNING):
         return False
     stored = json.loads(
         sql.value(
@@ -101,7 +113,11 @@ def move_if_held(sql: Sql, trial_id: int, lease: Lease, state: str) -> bool:
     )
     if (stored.get("worker"), stored.get("attempt")) != (lease["worker"], lease["attempt"]):
         return False
-    return state == "RUNNING" or writes.move(sql, trial_id, "RUNNING", state)
+    return state == TrialState.RUNNING or writes.move(sql, trial_id, TrialState.RUNNING, state)
+
+
+def _new_name() -> str:
+    return os.urandom(6).hex()
 
 
 def _died_here(lease: Lease) -> bool:

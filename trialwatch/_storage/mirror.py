@@ -9,7 +9,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._storage import optuna_private
 from trialwatch._storage.database import Sql
-from trialwatch._storage.reads import StoredTrial, TrialFeed
+from trialwatch._storage.reads import TrialFeed
+from trialwatch._storage.records import StoredTrial
 
 _distribution = lru_cache(maxsize=4096)(json_to_distribution)  # one object for all trials
 
@@ -33,7 +34,7 @@ class Mirror:
         trial_id = optuna_private.trial_id(trial)
         position = self._positions.setdefault(trial_id, len(self.trials))
         self.trials[position : position + 1] = [trial]
-        self._feed.saw(trial_id, trial.state.name)
+        self._feed.saw(trial_id, trial.state)
         self.distributions |= trial.distributions
         if trial.state.is_finished():
             self.unfinished.pop(trial_id, None)
@@ -46,7 +47,7 @@ class Mirror:
     def expect_change(self, trial_id: int) -> None:
         """A waiting trial is otherwise read again only when its state changes."""
         if trial_id in self.unfinished:
-            self._feed.saw(trial_id, "RUNNING")
+            self._feed.saw(trial_id, TrialState.RUNNING)
 
     def get(self, trial_id: int) -> FrozenTrial | None:
         position = self._positions.get(trial_id)
@@ -68,15 +69,15 @@ def freeze(stored: StoredTrial) -> FrozenTrial:
     distributions = {name: _distribution(text) for name, (_, text) in stored.drawn.items()}
     return FrozenTrial(
         number=stored.number,
-        state=TrialState[stored.state],
+        state=stored.state,
         value=None,
         values=stored.values or None,
         datetime_start=_local(stored.started),
         datetime_complete=_local(stored.ended),
         params={n: distributions[n].to_external_repr(v) for n, (v, _) in stored.drawn.items()},
         distributions=distributions,
-        user_attrs=stored.attrs,
-        system_attrs=stored.hidden,
+        user_attrs=stored.user_attrs,
+        system_attrs=stored.system_attrs,
         intermediate_values=stored.reports,
         trial_id=stored.id,
     )

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 import optuna
 from optuna.samplers import QMCSampler, TPESampler
-from optuna.study import StudyDirection
 from optuna.study._frozen import FrozenStudy as FrozenStudy
 from optuna.study._tell import _tell_with_warning
 from optuna.trial import FrozenTrial, TrialState
@@ -42,6 +41,14 @@ def tell(trial: optuna.Trial, state: TrialState, values: list[float] | None) -> 
     _tell_with_warning(trial.study, trial, values, state)
 
 
+def after_trial(trial: optuna.Trial, state: TrialState, values: list[float] | None) -> None:
+    """The sampler's part of `study.tell()`."""
+    trial.study._thread_local.cached_all_trials = None
+    stored = trial.storage.get_trial(trial._trial_id)
+    study = optuna.pruners._filter_study(trial.study, stored)
+    study.sampler.after_trial(study, stored, state, values)
+
+
 def stop_requested(study: optuna.Study) -> bool:
     return study._stop_flag
 
@@ -55,16 +62,6 @@ def pin_qmc(sampler: QMCSampler, seed: int, index: int) -> None:
 def share_search_space(sampler: TPESampler, other: TPESampler) -> None:
     """A new sampler would else compare the distributions of every trial again."""
     sampler._search_space = other._search_space
-
-
-def frozen_study(
-    study_id: int,
-    name: str,
-    directions: list[StudyDirection],
-    user_attrs: dict[str, Any],
-    system_attrs: dict[str, Any],
-) -> FrozenStudy:
-    return FrozenStudy(name, None, user_attrs, system_attrs, study_id, directions=directions)
 
 
 def create_tables(connection: "Connection") -> int:

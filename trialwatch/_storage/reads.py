@@ -1,102 +1,31 @@
-"""Reads studies and trials as plain values. It does not import Optuna, so it starts quickly."""
+"""Reads studies and trials."""
 
 import json
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime
-from functools import lru_cache
 from sys import intern
 from typing import Any
 
-from trialwatch._errors import InputError
+from optuna.trial import TrialState
+
 from trialwatch._storage import keys
 from trialwatch._storage.database import Sql
+from trialwatch._storage.records import StoredStudy, StoredTrial
 
-UNFINISHED = ("RUNNING", "WAITING")
-STATES = (*UNFINISHED, "COMPLETE", "PRUNED", "FAIL")
+STATES = tuple(TrialState)
 NON_FINITE = {"INF_POS": math.inf, "INF_NEG": -math.inf, "NAN": math.nan}
+IN_STUDY = "trial_id IN (SELECT trial_id FROM trials WHERE study_id = ?)"
 _TRIALS = "SELECT trial_id, number, state, datetime_start, datetime_complete FROM trials"
 
 
-@dataclass(slots=True)
-class StoredStudy:
-    id: int
-    name: str
-    directions: list[str]  # MINIMIZE or MAXIMIZE
-    attrs: dict[str, Any]
-    hidden: dict[str, Any]  # system attributes
-
-    @property
-    def metrics(self) -> list[str] | None:
-        return self.hidden.get(keys.METRIC_NAMES)
-
-    @property
-    def launches(self) -> list[dict[str, Any]]:
-        found = {k: v for k, v in self.attrs.items() if k.startswith(keys.LAUNCH)}
-        return [found[key] for key in sorted(found, key=lambda key: (len(key), key))]
-
-    def check_format(self) -> None:
-        if (version := self.attrs.get(keys.FORMAT, 0)) > keys.FORMAT_VERSION:
-            raise InputError(
-                f"The study '{self.name}' is in format {version}, newer than this trialwatch "
-                f"reads ({keys.FORMAT_VERSION}), and is left as it is. Upgrade trialwatch."
-            )
-
-
-@dataclass(slots=True)
-class StoredTrial:
-    id: int
-    number: int
-    state: str
-    started: datetime | None  # naive, in UTC
-    ended: datetime | None
-    drawn: dict[str, tuple[float, str]] = field(default_factory=dict)  # value, distribution JSON
-    values: list[float] = field(default_factory=list)
-    reports: dict[int, float] = field(default_factory=dict)
-    attrs: dict[str, Any] = field(default_factory=dict)
-    hidden: dict[str, Any] = field(default_factory=dict)  # system attributes
-
-    @property
-    def params(self) -> dict[str, Any]:
-        """As the function got them."""
-        written = dict(self.hidden.get(keys.PARAMS, {}))
-        for name, (value, distribution) in self.drawn.items():
-            if name not in written:
-                kind, attributes = parse_distribution(distribution)
-                if "choices" in attributes:
-                    written[name] = attributes["choices"][int(value)]
-                else:
-                    written[name] = int(value) if kind.startswith("Int") else value
-        return written
-
-    @property
-    def curve(self) -> dict[int, list[float]]:
-        """Its reports by step, for one objective or several."""
-        if self.reports:
-            return {step: [value] for step, value in self.reports.items()}
-        return keys.curve_in(self.hidden)
-
-    @property
-    def epochs(self) -> int:
-        """Those closed. Of plain Optuna's trials, the reports."""
-        closed = self.attrs.get("epochs", 0 if "uid" in self.attrs else None)
-        return closed if type(closed) is int else len(self.reports)
-
-    @property
-    def uid(self) -> str:
-        return str(self.attrs.get("uid", f"{self.number:04d}"))  # plain Optuna's trials have none
-
-
-@lru_cache(maxsize=4096)
-def parse_distribution(text: str) -> tuple[str, dict[str, Any]]:
-    parsed = json.loads(text)
-    return parsed["name"], parsed["attributes"]
+def study_id(sql: Sql, name: str) -> int | None:
+    found: int | None = sql.value("SELECT study_id FROM studies WHERE study_name = ?", name)
+    return found
 
 
 def find_study(sql: Sql, name: str) -> StoredStudy | None:
-    study_id = sql.value("SELECT study_id FROM studies WHERE study_name = ?", name)
-    return None if study_id is None else read_study(sql, study_id)
+    return None if (found := study_id(sql, name)) is None else read_study(sql, found)
 
 
 def read_study(sql: Sql, study_id: int) -> StoredStudy:
@@ -132,12 +61,12 @@ def running_trials(sql: Sql, study_id: int) -> list[StoredTrial]:
 class TrialFeed:
     """Gives a study's trials as they change. A finished trial is read once."""
 
-    def __init__(self, study_id: int, *, reports: Collection[str] = STATES) -> None:
+    def __init__(self, study_id: int, *, reports: Collection[TrialState] = STATES) -> None:
         """`reports` names the states whose reports are read. With fewer than all, it is brief."""
         self.study_id = study_id
         self._reports = reports
         self._newest = -1  # trials are created under the study's lock, so ids arrive in order
-        self._open: dict[int, str] = {}
+        self._open: dict[int, TrialState] = {}
 
     def read(self, sql: Sql, skip: Collection[int] = ()) -> list[StoredTrial]:
         query = f"{_TRIALS} WHERE study_id = ? AND trial_id > ?"
@@ -146,16 +75,16 @@ class TrialFeed:
         rows = [
             row
             for row in sql.rows(query, self.study_id, self._newest)
-            if not row[2] == self._open.get(row[0]) == "WAITING"
+            if not TrialState[row[2]] == self._open.get(row[0]) == TrialState.WAITING
         ]
         trials = _filled(sql, rows, self._reports)
         for trial in trials:
             self.saw(trial.id, trial.state)
         return trials
 
-    def saw(self, trial_id: int, state: str) -> None:
+    def saw(self, trial_id: int, state: TrialState) -> None:
         self._newest = max(self._newest, trial_id)
-        if state in UNFINISHED:
+        if not state.is_finished():
             self._open[trial_id] = state
         else:
             self._open.pop(trial_id, None)
@@ -165,10 +94,12 @@ def id_list(ids: Iterable[int]) -> str:
     return ",".join(map(str, ids))
 
 
-def _filled(sql: Sql, rows: Iterable[Any], reports: Collection[str] = STATES) -> list[StoredTrial]:
+def _filled(
+    sql: Sql, rows: Iterable[Any], reports: Collection[TrialState] = STATES
+) -> list[StoredTrial]:
     """The states are read before the rest, so a trial that is seen as finished is whole."""
     trials = [
-        StoredTrial(trial_id, number, intern(state), _time(started), _time(ended))
+        StoredTrial(trial_id, number, TrialState[state], _time(started), _time(ended))
         for trial_id, number, state, started, ended in sorted(rows, key=lambda row: row[0])
     ]
     for start in range(0, len(trials), 500):
@@ -189,17 +120,17 @@ def _filled(sql: Sql, rows: Iterable[Any], reports: Collection[str] = STATES) ->
         read_reports(sql, [trial for trial in by_id.values() if trial.state in reports])
         query = "SELECT trial_id, key, value_json FROM trial_{}_attributes " + among
         for trial_id, key, value in _parsed(sql.rows(query.format("user"))):
-            by_id[trial_id].attrs[key] = value
+            by_id[trial_id].user_attrs[key] = value
         if reports == STATES:
             hidden = sql.rows(query.format("system"))
         else:  # a view needs only ours, and of the leases only those that are held
-            held = id_list([-1, *(t.id for t in by_id.values() if t.state == "RUNNING")])
+            held = id_list([-1, *(t.id for t in by_id.values() if t.state == TrialState.RUNNING)])
             brief = (
                 f"{query.format('system')} AND key LIKE ? AND (key != ? OR trial_id IN ({held}))"
             )
             hidden = sql.rows(brief, "trialwatch:%", keys.LEASE)
         for trial_id, key, value in _parsed(hidden):
-            by_id[trial_id].hidden[key] = value
+            by_id[trial_id].system_attrs[key] = value
     return trials
 
 
@@ -221,6 +152,30 @@ def read_reports(sql: Sql, trials: Iterable[StoredTrial]) -> None:
 def last_steps(sql: Sql, study_id: int) -> dict[int, int]:
     query = "SELECT trial_id, max(step) FROM trial_intermediate_values JOIN trials USING (trial_id)"
     return dict(map(tuple, sql.rows(f"{query} WHERE study_id = ? GROUP BY trial_id", study_id)))
+
+
+def numbers_in(sql: Sql, study_id: int, *states: TrialState) -> list[int]:
+    names = ",".join(f"'{state.name}'" for state in states)
+    query = f"SELECT number FROM trials WHERE study_id = ? AND state IN ({names})"
+    return [number for (number,) in sql.rows(query, study_id)]
+
+
+def distributions(sql: Sql, study_id: int) -> Sequence[tuple[str, str]]:
+    """Each parameter's name with each distribution, as JSON, that it was drawn from."""
+    query = f"SELECT DISTINCT param_name, distribution_json FROM trial_params WHERE {IN_STUDY}"
+    return sql.rows(query, study_id)
+
+
+def indexes_tried(sql: Sql, study_id: int, name: str, distribution: str) -> list[int]:
+    query = "SELECT DISTINCT param_value FROM trial_params WHERE param_name = ? AND "
+    rows = sql.rows(f"{query} distribution_json = ? AND {IN_STUDY}", name, distribution, study_id)
+    return [int(index) for (index,) in rows]
+
+
+def system_attr(sql: Sql, study_id: int, key: str) -> dict[int, Any]:
+    """By the id of each trial that has it."""
+    query = f"SELECT trial_id, value_json FROM trial_system_attributes WHERE key = ? AND {IN_STUDY}"
+    return {trial_id: json.loads(text) for trial_id, text in sql.rows(query, key, study_id)}
 
 
 def _time(stored: datetime | str | None) -> datetime | None:

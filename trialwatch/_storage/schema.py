@@ -2,24 +2,17 @@
 
 from pathlib import Path
 
+import optuna
+import psutil
+
 from trialwatch._errors import DatabaseError, InputError
+from trialwatch._storage import optuna_private
 from trialwatch._storage.database import Database, Sql
 
 REVISION = "v3.2.0.a"  # the one that our statements are written and tested for
 _CREATION_LOCK = 0x7472_6961_6C77  # any number that nobody else uses
-_NETWORK: tuple[str, ...] = (
-    "nfs",
-    "cifs",
-    "smb",
-    "lustre",
-    "gpfs",
-    "beegfs",
-    "ceph",
-    "gluster",
-    "afs",
-    "9p",
-)
-_NETWORK += ("panfs", "wekafs", "sshfs", "gcsfuse", "s3fs", "rclone", "juicefs", "blobfuse")
+_NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "gluster", "afs", "9p")
+_MOUNTED = ("panfs", "wekafs", "sshfs", "gcsfuse", "s3fs", "rclone", "juicefs", "blobfuse")
 
 
 def exists(database: Database) -> bool:
@@ -54,12 +47,10 @@ def ensure(database: Database) -> str | None:
 
 
 def network_file_system(path: Path) -> str | None:
-    import psutil
-
     real = path.resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
     kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-    return kind if kind.removeprefix("fuse.").startswith(_NETWORK) else None
+    return kind if kind.removeprefix("fuse.").startswith(_NETWORK + _MOUNTED) else None
 
 
 def _check(sql: Sql, name: str) -> bool:
@@ -82,10 +73,6 @@ def _check(sql: Sql, name: str) -> bool:
 
 
 def _create(sql: Sql, name: str) -> None:
-    import optuna
-
-    from trialwatch._storage import optuna_private
-
     if sql.postgres:
         sql.rows(f"SELECT pg_advisory_xact_lock({_CREATION_LOCK})")
     if _check(sql, name):

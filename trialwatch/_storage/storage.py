@@ -19,6 +19,7 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._storage import optuna_private, reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.mirror import Mirror, freeze
+from trialwatch._storage.records import StoredStudy
 from trialwatch._storage.writes import Changes, checked_key, to_json
 
 
@@ -63,19 +64,19 @@ class Storage(BaseStorage):
         return self._study(study_id).name
 
     def get_study_directions(self, study_id: int) -> list[StudyDirection]:
-        return [StudyDirection[word] for word in self._study(study_id).directions]
+        return _directions(self._study(study_id))
 
     def get_study_user_attrs(self, study_id: int) -> dict[str, Any]:
-        return self._study(study_id).attrs
+        return self._study(study_id).user_attrs
 
     def get_study_system_attrs(self, study_id: int) -> dict[str, Any]:
-        return self._study(study_id).hidden
+        return self._study(study_id).system_attrs
 
     def get_all_studies(self) -> list[optuna_private.FrozenStudy]:
         ids = self.database.read(lambda sql: sql.rows("SELECT study_id FROM studies ORDER BY 1"))
         return [
-            optuna_private.frozen_study(
-                s.id, s.name, [StudyDirection[word] for word in s.directions], s.attrs, s.hidden
+            optuna_private.FrozenStudy(
+                s.name, None, s.user_attrs, s.system_attrs, s.id, directions=_directions(s)
             )
             for s in (self._study(row[0]) for row in ids)
         ]
@@ -85,11 +86,9 @@ class Storage(BaseStorage):
             writes.lock_study(sql, study_id)
             reads.read_study(sql, study_id)
             if (trial := template_trial) is None:
-                return writes.insert_trial(sql, study_id, "RUNNING", writes.now())
+                return writes.insert_trial(sql, study_id, TrialState.RUNNING, writes.now())
             times = map(writes.timestamp, (trial.datetime_start, trial.datetime_complete))
-            trial_id = writes.insert_trial(
-                sql, study_id, trial.state.name, next(times), next(times)
-            )
+            trial_id = writes.insert_trial(sql, study_id, trial.state, next(times), next(times))
             for name, distribution in trial.distributions.items():
                 _check_distribution(sql, trial_id, name, distribution)
             writes.apply(sql, trial_id, _as_changes(trial))
@@ -120,10 +119,10 @@ class Storage(BaseStorage):
     ) -> bool:
         def change(sql: Sql) -> bool:
             old = _lock_unfinished(sql, trial_id)
-            if state == TrialState.RUNNING and old != "WAITING":
+            if state == TrialState.RUNNING and old != TrialState.WAITING:
                 return False
             writes.apply(sql, trial_id, Changes(values=values or ()))
-            return writes.move(sql, trial_id, old, state.name)
+            return writes.move(sql, trial_id, old, state)
 
         return self.database.write(change)
 
@@ -156,7 +155,7 @@ class Storage(BaseStorage):
         self.database.read(mirror.refresh)
         return mirror
 
-    def _study(self, study_id: int) -> reads.StoredStudy:
+    def _study(self, study_id: int) -> StoredStudy:
         return self.database.read(lambda sql: reads.read_study(sql, study_id))
 
     def _set_study_attr(self, study_id: int, kind: str, key: str, value: Any) -> None:
@@ -174,14 +173,18 @@ class Storage(BaseStorage):
             mirror.expect_change(trial_id)
 
 
-def _lock_unfinished(sql: Sql, trial_id: int) -> str:
+def _directions(study: StoredStudy) -> list[StudyDirection]:
+    return [StudyDirection[word] for word in study.directions]
+
+
+def _lock_unfinished(sql: Sql, trial_id: int) -> TrialState:
     lock = " FOR UPDATE" if sql.postgres else ""
     state: str | None = sql.value(f"SELECT state FROM trials WHERE trial_id = ?{lock}", trial_id)
     if state is None:
         raise KeyError(f"There is no trial with the id {trial_id}.")
-    if state not in reads.UNFINISHED:
+    if TrialState[state].is_finished():
         raise UpdateFinishedTrialError(f"The trial with the id {trial_id} has already finished.")
-    return state
+    return TrialState[state]
 
 
 def _check_distribution(sql: Sql, trial_id: int, name: str, new: BaseDistribution) -> None:

@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from optuna.trial import TrialState
+
+from trialwatch._storage import keys, reads
 from trialwatch._storage.database import Sql
+from trialwatch._storage.records import StoredStudy
 
 LONGEST_KEY = 512  # PostgreSQL's column; SQLite would take more
 _UPDATE_JSON = "DO UPDATE SET value_json = excluded.value_json"
@@ -69,6 +73,14 @@ def insert_study(sql: Sql, name: str, directions: Sequence[str]) -> int | None:
     return study_id
 
 
+def open_study(sql: Sql, name: str, directions: Sequence[str]) -> StoredStudy:
+    """The study, created if need be, and locked."""
+    study_id = insert_study(sql, name, directions) or reads.study_id(sql, name)
+    assert study_id is not None
+    lock_study(sql, study_id)
+    return reads.read_study(sql, study_id)
+
+
 def set_study_attrs(sql: Sql, study_id: int, kind: str, attrs: Mapping[str, Any]) -> None:
     sql.insert(
         f"study_{kind}_attributes (study_id, key, value_json)",
@@ -78,11 +90,10 @@ def set_study_attrs(sql: Sql, study_id: int, kind: str, attrs: Mapping[str, Any]
 
 
 def delete_study(sql: Sql, study_id: int) -> None:
-    trials = "SELECT trial_id FROM trials WHERE study_id = ?"
     for part in ("params", "values", "intermediate_values", "heartbeats"):
-        sql.run(f"DELETE FROM trial_{part} WHERE trial_id IN ({trials})", study_id)
+        sql.run(f"DELETE FROM trial_{part} WHERE {reads.IN_STUDY}", study_id)
     for kind in ("user", "system"):
-        sql.run(f"DELETE FROM trial_{kind}_attributes WHERE trial_id IN ({trials})", study_id)
+        sql.run(f"DELETE FROM trial_{kind}_attributes WHERE {reads.IN_STUDY}", study_id)
         sql.run(f"DELETE FROM study_{kind}_attributes WHERE study_id = ?", study_id)
     for table in ("trials", "study_directions", "studies"):
         sql.run(f"DELETE FROM {table} WHERE study_id = ?", study_id)
@@ -91,7 +102,7 @@ def delete_study(sql: Sql, study_id: int) -> None:
 def insert_trial(
     sql: Sql,
     study_id: int,
-    state: str,
+    state: TrialState,
     started: str | None = None,
     ended: str | None = None,
     number: int | None = None,
@@ -102,17 +113,38 @@ def insert_trial(
     trial_id: int = sql.value(
         "INSERT INTO trials (study_id, number, state, datetime_start, datetime_complete) "
         "VALUES (?, ?, ?, ?, ?) RETURNING trial_id",
-        *(study_id, number, state, started, ended),
+        *(study_id, number, state.name, started, ended),
     )
     return trial_id
 
 
-def move(sql: Sql, trial_id: int, old: str, new: str) -> bool:
+def move(sql: Sql, trial_id: int, old: TrialState, new: TrialState) -> bool:
     """Change a trial's state if it is still `old`, and hold its row until the commit."""
-    times = {"RUNNING": "datetime_start = coalesce(datetime_start, ?)"}
-    moment = None if new == "WAITING" else now()
-    update = f"UPDATE trials SET state = ?, {times.get(new, 'datetime_complete = ?')}"
-    return sql.run(f"{update} WHERE trial_id = ? AND state = ?", new, moment, trial_id, old) == 1
+    started = "datetime_start = coalesce(datetime_start, ?)"
+    time = started if new == TrialState.RUNNING else "datetime_complete = ?"
+    moment = None if new == TrialState.WAITING else now()
+    update = f"UPDATE trials SET state = ?, {time} WHERE trial_id = ? AND state = ?"
+    return sql.run(update, new.name, moment, trial_id, old.name) == 1
+
+
+def add_note(sql: Sql, study_id: int, trial_id: int, text: str) -> None:
+    """The trial's note in the dashboard, unless someone has written one."""
+    version, body = (key.format(trial_id) for key in keys.NOTE)
+    query = "SELECT 1 FROM study_system_attributes WHERE study_id = ? AND key = ?"
+    if not sql.value(query, study_id, version):
+        set_study_attrs(sql, study_id, "system", {version: 1, body: text})
+
+
+def move_choices(
+    sql: Sql, study_id: int, name: str, old: str, new: str, moves: Mapping[int, int]
+) -> None:
+    """Give a parameter's rows a new distribution, and each stored index its new place."""
+    cases = " ".join(f"WHEN {before} THEN {after}" for before, after in moves.items())
+    sql.run(
+        f"UPDATE trial_params SET distribution_json = ?, param_value = CASE param_value "
+        f"{cases} END WHERE param_name = ? AND distribution_json = ? AND {reads.IN_STUDY}",
+        *(new, name, old, study_id),
+    )
 
 
 def apply(sql: Sql, trial_id: int, changes: Changes) -> None:

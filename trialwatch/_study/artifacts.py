@@ -6,21 +6,22 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+
+from optuna.trial import TrialState
 
 from trialwatch._files import HISTORY, LOG, last_lines
-from trialwatch._storage import keys, writes
-from trialwatch._storage.database import Sql
+from trialwatch._metrics.history_file import read_history
+from trialwatch._run.outcome import Outcome
+from trialwatch._scheduling.scheduler import Plan
+from trialwatch._storage import keys
 from trialwatch._study.chart import chart
 from trialwatch._text import printable_lines, without_passwords
-from trialwatch._worker.messages import Plan
 
 LONGEST_NOTE = 1800  # the dashboard loads every note with every request
 
 
-def publish(plan: Plan, uid: str, rows: Sequence[dict[str, Any]], failed: bool) -> dict[str, str]:
+def publish(plan: Plan, uid: str, outcome: Outcome) -> dict[str, str]:
     """Put the files in the store, and return the system attributes that list them."""
     store, listed = f"{plan.artifacts}/", {}
 
@@ -36,24 +37,22 @@ def publish(plan: Plan, uid: str, rows: Sequence[dict[str, Any]], failed: bool) 
             meta = {"artifact_id": id_, "filename": name, "mimetype": mimetype, "encoding": None}
             listed[keys.ARTIFACT + id_] = json.dumps(meta)
 
-    if picture := chart(rows, plan.metrics):
+    rows = outcome.rows
+    with suppress(OSError, ValueError):
+        rows = read_history(plan.folder / uid) if rows is None else rows
+    if picture := chart(rows or (), plan.metrics):
         add("curves.svg", "image/svg+xml", picture)
     add(HISTORY, "text/csv")
-    if failed:
+    if outcome.state == TrialState.FAIL:
         add(LOG, "text/plain", _end_of_log(plan, uid, 200))
     return listed
 
 
-def note_failure(sql: Sql, plan: Plan, trial_id: int, uid: str) -> None:
-    """Show the traceback as the trial's note, unless someone has written one."""
-    version, text = (key.format(trial_id) for key in keys.NOTE)
-    query = "SELECT 1 FROM study_system_attributes WHERE study_id = ? AND key = ?"
-    if (log := _end_of_log(plan, uid, 30)[-LONGEST_NOTE:]) and not sql.value(
-        query, plan.study_id, version
-    ):
-        log = re.sub("(?<=~~)~", " ~", log)[-LONGEST_NOTE:]  # so that it cannot close the fence
-        note = {version: 1, text: f"~~~text\n{log}\n~~~"}
-        writes.set_study_attrs(sql, plan.study_id, "system", note)
+def note(plan: Plan, uid: str, outcome: Outcome) -> str:
+    """A failed trial's traceback, as Markdown."""
+    log = _end_of_log(plan, uid, 30) if outcome.state == TrialState.FAIL else ""
+    log = re.sub("(?<=~~)~", " ~", log)[-LONGEST_NOTE:]  # so that it cannot close the fence
+    return log and f"~~~text\n{log}\n~~~"
 
 
 def _end_of_log(plan: Plan, uid: str, lines: int) -> str:

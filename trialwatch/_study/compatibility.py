@@ -4,26 +4,29 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from optuna.trial import TrialState
+
+from trialwatch._config.definition import Definition
 from trialwatch._config.document import Keys
 from trialwatch._config.study_file import StudyFile
-from trialwatch._space.parameters import Choices, as_text
+from trialwatch._space.parameters import Choices
 from trialwatch._storage import keys, leases, reads, writes
 from trialwatch._storage.database import Sql
-from trialwatch._storage.reads import StoredStudy, parse_distribution
+from trialwatch._storage.records import StoredStudy, parse_distribution
 from trialwatch._storage.writes import Changes, to_json
+from trialwatch._stored_text import as_text
 
-_IN_STUDY = "trial_id IN (SELECT trial_id FROM trials WHERE study_id = ?)"
 _KINDS = {"FloatDistribution": "float", "IntDistribution": "int"}
 
 
 @dataclass
-class Edits:
+class Compatibility:
     """Checks on creation, and writes only in `apply`."""
 
     sql: Sql
     study: StudyFile
     stored: StoredStudy
-    findings: dict[str, Any]
+    definition: Definition
     warnings: list[str] = field(default_factory=list)
     _rewrites: list[tuple[str, str, dict[int, int]]] = field(default_factory=list)
 
@@ -31,23 +34,15 @@ class Edits:
         self.stored.check_format()
         self._last = self.stored.launches[-1] if self.stored.launches else {}
         self._check_objectives()
-        for name, text in self.sql.rows(
-            f"SELECT DISTINCT param_name, distribution_json FROM trial_params WHERE {_IN_STUDY}",
-            self.stored.id,
-        ):
+        for name, text in reads.distributions(self.sql, self.stored.id):
             self._check_parameter(name, text)
         self._warn()
 
     def apply(self) -> None:
         for name, old_text, moves in self._rewrites:
-            attributes = {"choices": self.findings["labels"][name]}
+            attributes = {"choices": self.definition.labels[name]}
             new_text = json.dumps({"name": "CategoricalDistribution", "attributes": attributes})
-            cases = " ".join(f"WHEN {old} THEN {new}" for old, new in moves.items())
-            self.sql.run(
-                f"UPDATE trial_params SET distribution_json = ?, param_value = CASE param_value "
-                f"{cases} END WHERE param_name = ? AND distribution_json = ? AND {_IN_STUDY}",
-                *(new_text, name, old_text, self.stored.id),
-            )
+            writes.move_choices(self.sql, self.stored.id, name, old_text, new_text, moves)
         self._relabel_queue()
 
     def _refuse(self, at: Keys, change: str) -> None:
@@ -61,7 +56,7 @@ class Edits:
         directions = [word.lower() for word in self.stored.directions]
         if directions != self.study.settings.direction:
             self._refuse(("direction",), f"the stored study's is {', '.join(directions)}")
-        old, new = self.stored.metrics or [], self.findings["metrics"]
+        old, new = self.stored.metrics or [], self.definition.metrics
         same = [m.removesuffix("/mean") for m in old] == [m.removesuffix("/mean") for m in new]
         if self._has_results() and not same and (self._last or (old and new)):
             self._refuse(
@@ -79,13 +74,11 @@ class Edits:
 
     def _has_results(self) -> bool:
         """A study of failures alone may have its misspelt metric mended."""
-        query = (
-            "SELECT 1 FROM trials WHERE study_id = ? AND state IN ('COMPLETE', 'PRUNED') LIMIT 1"
-        )
-        return bool(self.sql.value(query, self.stored.id))
+        states = (TrialState.COMPLETE, TrialState.PRUNED)
+        return bool(reads.numbers_in(self.sql, self.stored.id, *states))
 
     def _check_parameter(self, name: str, text: str) -> None:
-        form = self.findings["space"].get(name, {"value": None})
+        form = self.definition.space.get(name, {"value": None})
         if "value" in form:
             return
         kind, attributes = parse_distribution(text)
@@ -97,24 +90,19 @@ class Edits:
                 ("space", name), f"its scale was {'log' if attributes['log'] else 'linear'}"
             )
         if was == "choices" and as_text(attributes["choices"]) != as_text(
-            self.findings["labels"][name]
+            self.definition.labels[name]
         ):
             self._plan_rewrite(name, text, attributes["choices"], Choices(form["choices"]))
 
     def _plan_rewrite(self, name: str, text: str, old_labels: list[Any], new: Choices) -> None:
         moves = {}
-        for (index,) in self.sql.rows(
-            "SELECT DISTINCT param_value FROM trial_params "
-            f"WHERE param_name = ? AND distribution_json = ? AND {_IN_STUDY}",
-            *(name, text, self.stored.id),
-        ):
-            value = self._written(name, old_labels[int(index)])
+        for index in reads.indexes_tried(self.sql, self.stored.id, name, text):
+            value = self._written(name, old_labels[index])
             if (moved := new.index(value)) is None:
                 self._refuse(("space", name), f"the choice {as_text(value)} was tried, and is gone")
-            moves[int(index)] = moved or 0
+            moves[index] = moved or 0
         running = reads.running_trials(self.sql, self.stored.id)
-        held = {t.id: t.hidden[keys.LEASE] for t in running if keys.LEASE in t.hidden}
-        if len(leases.abandoned(self.sql, held)) < len(held):
+        if not all(leases.abandoned_among(self.sql, running).values()):
             self.study.document.refuse(
                 ("space", name), "another launch is running with the old choices. Stop it first."
             )
@@ -128,19 +116,15 @@ class Edits:
         return label
 
     def _relabel_queue(self) -> None:
-        for trial_id, text in self.sql.rows(
-            "SELECT trial_id, value_json FROM trial_system_attributes "
-            f"WHERE key = ? AND {_IN_STUDY}",
-            *(keys.FIXED_PARAMS, self.stored.id),
-        ):
-            fixed = json.loads(text)
-            for name in fixed.keys() & self.findings["labels"].keys():
-                choices = Choices(self.findings["space"][name]["choices"])
+        for trial_id, old in reads.system_attr(self.sql, self.stored.id, keys.FIXED_PARAMS).items():
+            fixed = dict(old)
+            for name in fixed.keys() & self.definition.labels.keys():
+                choices = Choices(self.definition.space[name]["choices"])
                 if (index := choices.index(self._written(name, fixed[name]))) is None:
                     del fixed[name]  # queued, and its choice removed before it ran
                 else:
-                    fixed[name] = self.findings["labels"][name][index]
-            if to_json(fixed) != text:
+                    fixed[name] = self.definition.labels[name][index]
+            if to_json(fixed) != to_json(old):
                 writes.apply(
                     self.sql, trial_id, Changes(hidden={keys.FIXED_PARAMS: to_json(fixed)})
                 )
@@ -148,9 +132,9 @@ class Edits:
     def _warn(self) -> None:
         apart = "Earlier trials may not be comparable with new ones."
         for name, was in self._last.get("space", {}).items():
-            now = self.findings["space"].get(name, {})
+            now = self.definition.space.get(name, {})
             if "value" in was and "value" in now and as_text(was["value"]) != as_text(now["value"]):
                 change = f"from {as_text(was['value'])} to {as_text(now['value'])}"
                 self.warnings.append(f"The constant {name} has changed {change}. {apart}")
-        if self._last and self._last["source"] != self.findings["source"]:
+        if self._last and self._last["source"] != self.definition.source:
             self.warnings.append(f"The objective's source has changed. {apart}")

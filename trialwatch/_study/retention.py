@@ -1,40 +1,59 @@
 """Clears finished trials' folders of what is no longer needed."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+
+from optuna.trial import FrozenTrial
 
 from trialwatch._files import BEST, CHECKPOINT, PARTIAL
-from trialwatch._ranking import leaders, losses
+from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage import keys
 from trialwatch._storage.database import Database
-from trialwatch._storage.reads import UNFINISHED, TrialFeed
+from trialwatch._storage.reads import TrialFeed
+from trialwatch._storage.records import StoredTrial
+
+Trial = FrozenTrial | StoredTrial
 
 
-def keepers(
-    complete: Iterable[tuple[str, Sequence[float]]], maximize: Sequence[bool], most: int
-) -> set[str]:
-    """From the uids and values of complete trials, the uids that keep their `best.pt`."""
-    return {uid for uid, _ in leaders(complete, lambda pair: losses(pair[1], maximize), most)}
+def has_weights(plan: Plan, uid: str) -> bool:
+    return os.path.exists(f"{plan.folder}/{uid}/{BEST}")
 
 
-def sweep(
-    database: Database, study_id: int, folder: Path, maximize: Sequence[bool], most: int
-) -> None:
+def clear_after(ended: FrozenTrial, others: Sequence[FrozenTrial], plan: Plan) -> None:
+    """The folder of a trial that has just ended, and of those that it has beaten."""
+    ours = [trial for trial in others if _uid(trial)]
+    before, now = (plan.ranking.leaders(t, plan.keep_best) for t in (ours, [*ours, ended]))
+    for trial in (ended, *(trial for trial in ours if trial.number in before - now)):
+        _clear(trial, plan, keeps_weights=trial.number in now)
+
+
+def sweep(database: Database, plan: Plan) -> None:
     """Remove what a worker would have removed, had it not died."""
-    left: dict[str, list[str]] = {}
-    for uid in os.listdir(folder) if folder.is_dir() else ():
-        with suppress(OSError):
-            names = os.listdir(os.path.join(folder, uid))
-            if names := [n for n in names if n in (BEST, CHECKPOINT) or n.endswith(PARTIAL)]:
-                left[uid] = names
-    if not left:
-        return
-    trials = database.read(TrialFeed(study_id, reports=()).read)
-    kept = keepers([(t.uid, t.values) for t in trials if t.state == "COMPLETE"], maximize, most)
+    untidy = {uid for uid in _listed(f"{plan.folder}") if _spare_files(plan, uid)}
+    trials = database.read(TrialFeed(plan.study_id, reports=()).read) if untidy else []
+    kept = plan.ranking.leaders(trials, plan.keep_best)
     for trial in trials:
-        if trial.state not in UNFINISHED and keys.is_uid(trial.uid, trial.number):
-            for name in left.get(trial.uid, ()):
-                if name != BEST or trial.uid not in kept:
-                    (folder / trial.uid / name).unlink(missing_ok=True)
+        if trial.state.is_finished() and _uid(trial) in untidy:
+            _clear(trial, plan, keeps_weights=trial.number in kept)
+
+
+def _clear(trial: Trial, plan: Plan, keeps_weights: bool) -> None:
+    for name in _spare_files(plan, uid := str(_uid(trial))):
+        if name != BEST or not keeps_weights:
+            (plan.folder / uid / name).unlink(missing_ok=True)
+
+
+def _uid(trial: Trial) -> str | None:
+    return uid if keys.is_uid(uid := trial.user_attrs.get("uid"), trial.number) else None
+
+
+def _spare_files(plan: Plan, uid: str) -> list[str]:
+    names = _listed(f"{plan.folder}/{uid}")
+    return [name for name in names if name in (BEST, CHECKPOINT) or name.endswith(PARTIAL)]
+
+
+def _listed(folder: str) -> list[str]:
+    with suppress(OSError):
+        return os.listdir(folder)
+    return []

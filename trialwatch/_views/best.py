@@ -1,6 +1,6 @@
 """The best trials, as a table."""
 
-from trialwatch._storage.reads import StoredTrial
+from trialwatch._storage.records import StoredTrial
 from trialwatch._text import printable, short
 from trialwatch._views.range_hints import edge_hints
 from trialwatch._views.results import Results, with_prefix
@@ -20,7 +20,7 @@ def best_text(results: Results, trials: list[StoredTrial]) -> str:
     others = others[:MOST_BEST_COLUMNS]
     rows = [["trial", *results.metrics, *(f"best {key}" for key in others), "parameters"]]
     for trial in trials:
-        bests = [short(trial.attrs.get(f"best/{key}", "")) for key in others]
+        bests = [short(trial.user_attrs.get(f"best/{key}", "")) for key in others]
         rows.append([trial.uid, *map(short, trial.values), *bests, params_text(results, trial)])
     title = "Best trials" if len(results.metrics) == 1 else "The Pareto front"
     lines = table(rows)

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from trialwatch._metrics.history_file import as_csv, csv_line, split_cells
-from trialwatch._storage.reads import StoredTrial
+from trialwatch._metrics.history_file import as_csv, csv_line, joined
+from trialwatch._storage.records import StoredTrial
 from trialwatch._views.results import Results
 
 _IDENTITY = ("number", "uid", "state")
@@ -20,7 +20,7 @@ def trials_csv(results: Results) -> str:
         row["started"] = trial.started and f"{trial.started.isoformat(timespec='seconds')}Z"
         if trial.started and trial.ended:
             row["seconds"] = (trial.ended - trial.started).total_seconds()
-        for key, value in trial.attrs.items():
+        for key, value in trial.user_attrs.items():
             row.setdefault(key, _flat(value))
         rows.append(row)
     columns = {key: None for row in rows for key in row}
@@ -31,21 +31,21 @@ def trials_csv(results: Results) -> str:
 
 def epochs_csv(results: Results) -> Iterator[str]:
     """The cells of each history are passed on as they are: parsing them is the slow part."""
-    trials = [(_identity(trial), *results.history_lines(trial)) for trial in results.trials]
+    trials = [(_identity(trial), *results.history_cells(trial)) for trial in results.trials]
     first = dict.fromkeys([*_IDENTITY, *(key for about, _, _ in trials for key in about)])
     names = list(dict.fromkeys(["epoch", *(name for _, header, _ in trials for name in header)]))
     yield csv_line([*first, *(f"row/{name}" if name in first else name for name in names)])
     for about, header, lines in trials:
         start = csv_line(about.get(key) for key in first).removesuffix("\n")
         if header != names:
-            rows = [dict(zip(header, split_cells(line), strict=False)) for line in lines]
-            lines = [",".join([row.get(name, "") for name in names]) for row in rows]
-        yield "".join([f"{start},{line}\n" for line in lines])
+            rows = [dict(zip(header, cells, strict=False)) for cells in lines]
+            lines = [[row.get(name, "") for name in names] for row in rows]
+        yield "".join([f"{start},{joined(cells)}\n" for cells in lines])
 
 
 def _identity(trial: StoredTrial) -> dict[str, Any]:
     params = {f"params/{name}": _flat(value) for name, value in trial.params.items()}
-    return {"number": trial.number, "uid": trial.uid, "state": trial.state} | params
+    return {"number": trial.number, "uid": trial.uid, "state": trial.state.name} | params
 
 
 def _flat(value: Any) -> Any:

@@ -5,7 +5,7 @@ import shlex
 
 from trialwatch._space.parameters import Range
 from trialwatch._space.space import Space
-from trialwatch._storage.reads import StoredTrial
+from trialwatch._storage.records import StoredTrial
 from trialwatch._text import printable, short
 
 NEAR = 0.05  # of the range, on its own scale

@@ -6,15 +6,15 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
-from trialwatch._config.components import KNOWN, default_options
+from trialwatch._config.components import PRUNERS, default_options
 from trialwatch._errors import InputError
 from trialwatch._storage import keys, optuna_private
-from trialwatch._storage.reads import StoredTrial
+from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count
 from trialwatch._views.results import Results
 from trialwatch._views.wording import table
 
-PRUNERS = ("none", "auto", "median", "percentile", "asha", "hyperband")
+REPLAYED = ("none", "auto", "median", "percentile", "asha", "hyperband")
 
 
 def replayed_trials(results: Results, most: int) -> list[StoredTrial]:
@@ -31,7 +31,7 @@ def replayed_trials(results: Results, most: int) -> list[StoredTrial]:
 def replay(results: Results, trials: list[StoredTrial]) -> list[dict[str, Any]]:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        names = PRUNERS if len(results.metrics) == 1 else PRUNERS[:2]
+        names = REPLAYED if len(results.metrics) == 1 else REPLAYED[:2]
         return [_replay(name, results, trials) for name in names]
 
 
@@ -40,7 +40,7 @@ def _winners(results: Results) -> list[StoredTrial]:
 
 
 def _replay(name: str, results: Results, trials: list[StoredTrial]) -> dict[str, Any]:
-    pruner = KNOWN[name](**default_options(name, results.study.settings.report_every))
+    pruner = PRUNERS[name](**default_options(name, results.study.settings.report_every))
     study = optuna.create_study(
         study_name=results.stored.name,  # Hyperband's brackets depend on it
         directions=results.directions,
@@ -72,9 +72,9 @@ def _replay(name: str, results: Results, trials: list[StoredTrial]) -> dict[str,
 def _offer(study: optuna.Study, trial: StoredTrial) -> int | None:
     """Report the trial's curve. Return after how many reports the pruner stops it, if it does."""
     live, curve = study.ask(), trial.curve
-    if keys.LAST_STEP in trial.hidden:
-        optuna_private.set_system_attr(live, keys.LAST_STEP, trial.hidden[keys.LAST_STEP])
-    complete = trial.state == "COMPLETE"
+    if keys.LAST_STEP in trial.system_attrs:
+        optuna_private.set_system_attr(live, keys.LAST_STEP, trial.system_attrs[keys.LAST_STEP])
+    complete = trial.state == TrialState.COMPLETE
     for position, (step, values) in enumerate(curve.items(), 1):
         if len(values) == 1:
             live.report(values[0], step)
@@ -84,7 +84,7 @@ def _offer(study: optuna.Study, trial: StoredTrial) -> int | None:
         if not ending and study.pruner.prune(study, optuna_private.frozen(live)):
             optuna_private.tell(live, TrialState.PRUNED, None)
             return position
-    optuna_private.tell(live, TrialState[trial.state], trial.values if complete else None)
+    optuna_private.tell(live, trial.state, trial.values if complete else None)
     return None
 
 

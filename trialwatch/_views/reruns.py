@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
+from optuna.trial import TrialState
+
 from trialwatch._ranking import losses
 from trialwatch._storage import keys
-from trialwatch._storage.reads import StoredTrial
+from trialwatch._storage.records import StoredTrial
 from trialwatch._text import printable, short
 from trialwatch._views.results import Results
 from trialwatch._views.wording import params_text, table
@@ -51,8 +53,11 @@ class Repeats:
 def gather(reruns: Results, originals: list[StoredTrial], seeds: int) -> list[Repeats]:
     """Best mean first. One with a repeat missing comes last: its mean flatters it."""
     values = {
-        (trial.hidden[keys.RERUN]["uid"], trial.hidden[keys.RERUN]["repeat"]): trial.values
-        for trial in reruns.in_state("COMPLETE")
+        (
+            trial.system_attrs[keys.RERUN]["uid"],
+            trial.system_attrs[keys.RERUN]["repeat"],
+        ): trial.values
+        for trial in reruns.in_state(TrialState.COMPLETE)
     }
     found = [Repeats(t, [values.get((t.uid, seed)) for seed in range(seeds)]) for t in originals]
     return sorted(found, key=lambda r: (r.values.count(None), losses(r.means, reruns.maximize)))

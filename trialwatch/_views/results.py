@@ -8,14 +8,16 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Literal, cast
 
+from optuna.trial import TrialState
+
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError
 from trialwatch._files import HISTORY
-from trialwatch._metrics.history_file import as_lines, read_lines
-from trialwatch._ranking import Losses, front, losses
+from trialwatch._metrics.history_file import read_cells
+from trialwatch._ranking import Ranking
 from trialwatch._storage import keys, reads, schema
 from trialwatch._storage.database import Database
-from trialwatch._storage.reads import StoredTrial
+from trialwatch._storage.records import StoredTrial
 
 
 class NoStudy(InputError):
@@ -29,7 +31,7 @@ class Results:
         *,
         name: str | None = None,
         folder: Path | None = None,
-        reports: Collection[str] = (),
+        reports: Collection[TrialState] = (),
     ) -> None:
         self.study, self.folder = study, folder or study.trials_folder
         self.database = Database(study.location)
@@ -43,13 +45,14 @@ class Results:
         found.check_format()
         self.database.hurry = True  # a view never keeps its reader, or a supervisor, waiting
         self.stored = found
-        self.maximize = [word == "MAXIMIZE" for word in found.directions]
+        self.ranking = Ranking.of(found.directions)
+        self.maximize = self.ranking.maximize
         several = len(self.maximize) > 1
         unnamed = [f"value {i}" if several else "value" for i in range(len(self.maximize))]
         self.metrics = found.metrics or unnamed
         self._feed = reads.TrialFeed(found.id, reports=reports)
         self.by_number: dict[int, StoredTrial] = {}
-        self.counts: Counter[str] = Counter()
+        self.counts: Counter[TrialState] = Counter()
         self.refresh()
 
     def refresh(self) -> list[StoredTrial]:
@@ -72,11 +75,15 @@ class Results:
 
     @property
     def complete_and_pruned(self) -> list[StoredTrial]:
-        return [trial for trial in self.trials if trial.state in ("COMPLETE", "PRUNED")]
+        return [
+            trial
+            for trial in self.trials
+            if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)
+        ]
 
     @property
     def done(self) -> int:
-        return self.counts["COMPLETE"] + self.counts["PRUNED"]
+        return self.counts[TrialState.COMPLETE] + self.counts[TrialState.PRUNED]
 
     @property
     def total(self) -> int | None:
@@ -87,32 +94,33 @@ class Results:
     def read_reports(self, trials: list[StoredTrial]) -> None:
         self.database.read(lambda sql: reads.read_reports(sql, trials))
 
-    def history_lines(self, trial: StoredTrial) -> tuple[list[str], list[str]]:
+    def history_cells(self, trial: StoredTrial) -> tuple[list[str], list[list[str]]]:
         """Its CSV's columns and rows; or, if its folder is not here, its reports as such."""
         if (directory := self.directory(trial)) is not None:
             with suppress(OSError):
-                return read_lines(directory / HISTORY)
+                return read_cells(directory / HISTORY)
         self.read_reports([trial])
         place = "step" if self.study.settings.report_every else "epoch"
-        curve = trial.curve.items()
-        return as_lines(
-            [{place: at, **dict(zip(self.metrics, v, strict=False))} for at, v in curve]
-        )
+        cells = [list(map(repr, [at, *values])) for at, values in trial.curve.items()]
+        return [place, *self.metrics] if cells else [], cells
 
     def reached(self, trial: StoredTrial) -> list[float]:
         """A complete trial's values; a pruned one's at its best epoch, where that is known."""
         first, *others = [metric.removesuffix("/mean") for metric in self.metrics]
         found = [
-            trial.attrs.get(key) for key in (f"best/{first}", *(f"at_best/{m}" for m in others))
+            trial.user_attrs.get(key)
+            for key in (f"best/{first}", *(f"at_best/{m}" for m in others))
         ]
-        known = trial.state != "COMPLETE" and all(isinstance(v, (int, float)) for v in found)
+        known = trial.state != TrialState.COMPLETE and all(
+            isinstance(v, (int, float)) for v in found
+        )
         return cast(list[float], found) if known else trial.values
 
     def trained(self, trial: StoredTrial) -> float:
         """Its epochs, with an estimate of the part of one in which `report_every` pruned it."""
-        if not self.study.settings.report_every or trial.state != "PRUNED":
+        if not self.study.settings.report_every or trial.state != TrialState.PRUNED:
             return trial.epochs
-        steps, planned = trial.hidden.get(keys.LAST_STEP), planned_epochs(trial)
+        steps, planned = trial.system_attrs.get(keys.LAST_STEP), planned_epochs(trial)
         an_epoch = steps / planned if steps and planned else self._usual_steps
         reached = self._last_steps.get(trial.id, 0) / an_epoch if an_epoch else 0
         return float(min(max(trial.epochs, reached), trial.epochs + 1))
@@ -123,43 +131,37 @@ class Results:
 
     @cached_property
     def _usual_steps(self) -> float:
-        complete = [trial for trial in self.in_state("COMPLETE") if trial.epochs]
+        complete = [trial for trial in self.in_state(TrialState.COMPLETE) if trial.epochs]
         return median([self._last_steps.get(t.id, 0) / t.epochs for t in complete] or [0])
 
     def full_length(self, trial: StoredTrial) -> float:
         """The epochs that the trial would have run with no pruner."""
-        if trial.state != "PRUNED" or trial.attrs.get("reason", "pruned") != "pruned":
+        if trial.state != TrialState.PRUNED or trial.user_attrs.get("reason", "pruned") != "pruned":
             return self.trained(trial)
         return max(self.trained(trial), planned_epochs(trial) or self._longest)
 
     @cached_property
     def _longest(self) -> int:
-        return max((trial.epochs for trial in self.in_state("COMPLETE")), default=0)
+        return max((trial.epochs for trial in self.in_state(TrialState.COMPLETE)), default=0)
 
     def epochs_spent_and_saved(self) -> tuple[int, int]:
-        self.read_reports([trial for trial in self.trials if "uid" not in trial.attrs])
+        self.read_reports([trial for trial in self.trials if "uid" not in trial.user_attrs])
         spent = sum(map(self.trained, self.trials))
         return round(spent), round(sum(map(self.full_length, self.trials)) - spent)
 
     def failures_by_cause(self) -> dict[str, list[StoredTrial]]:
         """The commonest cause first."""
         causes: dict[str, list[StoredTrial]] = {}
-        for trial in self.in_state("FAIL"):
-            causes.setdefault(str(trial.attrs.get("reason", "not recorded")), []).append(trial)
+        for trial in self.in_state(TrialState.FAIL):
+            causes.setdefault(str(trial.user_attrs.get("reason", "not recorded")), []).append(trial)
         return dict(sorted(causes.items(), key=lambda pair: -len(pair[1])))
 
-    def in_state(self, state: str) -> list[StoredTrial]:
+    def in_state(self, state: TrialState) -> list[StoredTrial]:
         return [trial for trial in self.by_number.values() if trial.state == state]
 
-    def losses(self, trial: StoredTrial) -> Losses:
-        return losses(trial.values, self.maximize)
-
-    def ranked(self, among: list[StoredTrial] | None = None) -> list[StoredTrial]:
-        """Complete trials, best first; with several objectives, the Pareto front."""
-        complete = [t for t in (self.in_state("COMPLETE") if among is None else among) if t.values]
-        complete.sort(key=lambda trial: trial.number)
-        several = len(self.maximize) > 1
-        return front(complete, self.losses) if several else sorted(complete, key=self.losses)
+    def ranked(self) -> list[StoredTrial]:
+        """Best first; with several objectives, the Pareto front."""
+        return self.ranking.winners(self.by_number.values())
 
     def directory(self, trial: StoredTrial) -> Path | None:
         return self.folder / trial.uid if keys.is_uid(trial.uid, trial.number) else None
@@ -173,7 +175,7 @@ class Results:
         return {
             "number": trial.number,
             "uid": trial.uid,
-            "state": trial.state,
+            "state": trial.state.name,
             "value": trial.values if len(self.maximize) > 1 else next(iter(trial.values), None),
             "params": trial.params,
             "best": with_prefix(trial, "best/"),
@@ -182,11 +184,13 @@ class Results:
 
 
 def planned_epochs(trial: StoredTrial) -> int | None:
-    planned: int | None = trial.hidden.get(keys.PACE, [None])[0]
+    planned: int | None = trial.system_attrs.get(keys.PACE, [None])[0]
     return planned
 
 
 def with_prefix(trial: StoredTrial, prefix: str) -> dict[str, Any]:
     return {
-        k.removeprefix(prefix): v for k, v in sorted(trial.attrs.items()) if k.startswith(prefix)
+        k.removeprefix(prefix): v
+        for k, v in sorted(trial.user_attrs.items())
+        if k.startswith(prefix)
     }

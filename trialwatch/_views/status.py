@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from optuna.trial import TrialState
+
 from trialwatch._storage import keys, leases
-from trialwatch._storage.reads import StoredTrial
+from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count, printable, short
 from trialwatch._views.results import Results, planned_epochs, with_prefix
 from trialwatch._views.wording import (
@@ -20,18 +22,17 @@ MOST_CAUSES = 10
 
 
 def status(results: Results) -> dict[str, Any]:
-    running = results.in_state("RUNNING")
-    held = {t.id: t.hidden[keys.LEASE] for t in running if keys.LEASE in t.hidden}
-    abandoned = results.database.read(lambda sql: leases.abandoned(sql, held))
+    running = results.in_state(TrialState.RUNNING)
+    abandoned = results.database.read(lambda sql: leases.abandoned_among(sql, running))
     spent, saved = results.epochs_spent_and_saved()
     return {
         "name": results.stored.name,
         "total": results.total,
         "counts": {word: results.counts[state] for state, word in STATES.items()},
-        "running": [_running(trial, trial.id in abandoned) for trial in running],
+        "running": [_running(trial, abandoned.get(trial.id, False)) for trial in running],
         "failures": [
-            {"number": trial.number, "uid": trial.uid, "reason": trial.attrs.get("reason")}
-            for trial in results.in_state("FAIL")
+            {"number": trial.number, "uid": trial.uid, "reason": trial.user_attrs.get("reason")}
+            for trial in results.in_state(TrialState.FAIL)
         ],
         "epochs_spent": spent,
         "epochs_saved": saved,
@@ -42,11 +43,12 @@ def _running(trial: StoredTrial, abandoned: bool) -> dict[str, Any]:
     return {
         "number": trial.number,
         "uid": trial.uid,
-        "epochs": trial.attrs.get("epochs", 0),
+        "epochs": trial.user_attrs.get("epochs", 0),
         "epochs_planned": planned_epochs(trial),
         "best": with_prefix(trial, "best/"),
         "params": trial.params,
-        "host": trial.hidden.get(keys.LEASE, {}).get("machine", "").rpartition("/")[0] or None,
+        "host": trial.system_attrs.get(keys.LEASE, {}).get("machine", "").rpartition("/")[0]
+        or None,
         "abandoned": abandoned,
     }
 

@@ -10,16 +10,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from trialwatch._storage.reads import StoredTrial
+from optuna.trial import TrialState
+
+from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count, printable, short
 from trialwatch._views.results import Results, planned_epochs
 
 STATES = {
-    "COMPLETE": "complete",
-    "PRUNED": "pruned",
-    "FAIL": "failed",
-    "RUNNING": "running",
-    "WAITING": "waiting",
+    TrialState.COMPLETE: "complete",
+    TrialState.PRUNED: "pruned",
+    TrialState.FAIL: "failed",
+    TrialState.RUNNING: "running",
+    TrialState.WAITING: "waiting",
 }
 
 
@@ -54,7 +56,7 @@ def progress(trial: StoredTrial) -> str:
 
 
 def finished_line(results: Results, trial: StoredTrial) -> str:
-    reason, epochs = trial.attrs.get("reason"), trial.attrs.get("epochs", 0)
+    reason, epochs = trial.user_attrs.get("reason"), trial.user_attrs.get("epochs", 0)
     parts = [trial.uid, f"{STATES[trial.state]:8}", values_text(results, trial.values)]
     parts += [count(epochs, "epoch"), params_text(results, trial)]
     parts += [f"({reason})"] if reason not in (None, "pruned") else []

@@ -1,13 +1,12 @@
-"""A run's record on a worker's storage: written an epoch at a time, and able to go back."""
+"""A run's record on a held trial: written an epoch at a time, and able to go back."""
 
 from typing import Any
 
 import optuna
-from optuna.trial import FrozenTrial
 
 from trialwatch._run.record import Record
 from trialwatch._storage import keys
-from trialwatch._storage.worker_storage import WorkerStorage
+from trialwatch._storage.held_trial import HeldTrial
 
 _PER_EPOCH = (keys.RUNG, keys.CURVE, keys.LAST_STEP, keys.ARTIFACT)  # system attributes to undo
 _OURS = ("best/", "best_epoch/", "at_best/", "final/")
@@ -16,43 +15,44 @@ _OURS = ("best/", "best_epoch/", "at_best/", "final/")
 class LeasedRecord(Record):
     resumable = True
 
-    def __init__(self, trial: optuna.Trial, held: FrozenTrial, storage: WorkerStorage) -> None:
+    def __init__(self, trial: optuna.Trial, held: HeldTrial) -> None:
         super().__init__(trial)
-        self._held, self._storage = held, storage
-        self.resumed = held.system_attrs[keys.LEASE]["attempt"] > 1
-        self.announced = self.resumed and keys.PARAMS in held.system_attrs
+        self._held = held
+        self.resumed = held.lease["attempt"] > 1
+        self.announced = self.resumed and keys.PARAMS in held.trial.system_attrs
+
+    def set(self, key: str, value: float | str) -> None:
+        self._held.set_attr(key, value)
 
     def remove(self, key: str) -> None:
-        self._written.pop(key, None)
-        self._storage.remove(attrs=[key])
+        self._held.remove(attrs=[key])
 
     def set_pace(self, planned: int | None, samples_per_second: float | None) -> None:
-        self.set_hidden(keys.PACE, [planned, samples_per_second])
+        self._held.set_hidden(keys.PACE, [planned, samples_per_second])
 
     def commit(self, *, now: bool = False) -> None:
-        self._storage.commit(now=now)
+        self._held.commit(now=now)
 
     def guard(self) -> None:
-        self._storage.guard()
+        self._held.guard()
 
     def snapshot(self) -> dict[str, Any]:
-        hidden = self._held.system_attrs
+        trial = self._held.trial
         return {
-            "attrs": self._held.user_attrs,
-            "hidden": {key: value for key, value in hidden.items() if key.startswith(_PER_EPOCH)},
-            "reports": list(self._held.intermediate_values.items()),
+            "attrs": trial.user_attrs,
+            "hidden": {k: v for k, v in trial.system_attrs.items() if k.startswith(_PER_EPOCH)},
+            "reports": list(trial.intermediate_values.items()),
         }
 
     def rewind(self, snapshot: dict[str, Any]) -> None:
         attrs, hidden, now = snapshot.get("attrs", {}), snapshot.get("hidden", {}), self.snapshot()
         # The user's own attributes stay: some were set by hooks that are not called again.
         ours = [k for k in now["attrs"] if k.startswith(_OURS) or k in ("epochs", "reason")]
-        self._storage.remove(
+        self._held.remove(
             attrs=[key for key in ours if key not in attrs],
             hidden=[key for key in now["hidden"] if key not in hidden],
         )
-        self._storage.replace_reports(dict(snapshot.get("reports", ())))
-        self._written.clear()
+        self._held.replace_reports(dict(snapshot.get("reports", ())))
         for key, value in attrs.items():
             self.set(key, value)
         for key, value in hidden.items():

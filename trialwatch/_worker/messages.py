@@ -1,42 +1,49 @@
 """What a supervisor and its workers say to each other. Results go through the database."""
 
+import enum
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+from trialwatch._config.definition import Definition
+from trialwatch._run.outcome import Outcome
+from trialwatch._storage.leases import Owner
+
+
+class Channel(Protocol):
+    """A worker's end of the line."""
+
+    def send(self, message: Any, /) -> None: ...
+    def poll(self, seconds: float | None, /) -> bool: ...
+    def recv(self) -> Any: ...
 
 
 @dataclass(frozen=True)
-class Plan:
-    """To a worker that is ready: the study is open, so begin."""
+class Hello:
+    """To a new worker. Once it is ready and the study is open, it gets the `Plan`."""
 
-    study_id: int
-    study_name: str
-    seed: int
-    total: int | None
-    folder: Path
-    metrics: tuple[str, ...]
-    failed_before: frozenset[int] = frozenset()
-    is_rerun: bool = False  # only what is queued, with no pruning
-
-    @property
-    def artifacts(self) -> Path:
-        return self.folder.with_name("artifacts")
+    pickled_study: bytes
+    owner: Owner | None  # None for a rank that claims nothing
 
 
-# To a worker that is at work.
-GO_ON = "go on"  # after a failure
-WIND_DOWN = "wind down"  # finish this trial, and claim no other
-STOP = "stop"  # sent beside SIGTERM, which the function's own handler may hide
+class Order(enum.Enum):
+    GO_ON = "after a failure"
+    WIND_DOWN = "finish this trial, and claim no other"
+    STOP = "sent beside SIGTERM, which the function's own handler may hide"
+
+
+class Ending(enum.Enum):
+    """Why the work is over, with what the user is told."""
+
+    DONE = ""
+    SIGINT = "Interrupted."
+    USED_UP = "Every point of the space has been tried, so the study ends here."
+    TIMEOUT = "The timeout is reached. Run the same command to go on."
+    STOPPED = "The objective or the sampler called study.stop()."
 
 
 @dataclass(frozen=True)
 class Ready:
-    findings: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Refused:
-    text: str
+    definition: Definition
 
 
 @dataclass(frozen=True)
@@ -48,16 +55,14 @@ class Began:
 class Ended:
     """After a failure, the worker waits to be told that it may go on."""
 
-    state: str
-    reason: str | None = None
+    outcome: Outcome
 
 
 @dataclass(frozen=True)
-class Broke:
+class RankLeft:
     """One rank left its trial early. The others may be stuck, so the supervisor ends the trial."""
 
-    state: str
-    reason: str
+    outcome: Outcome
 
 
 @dataclass(frozen=True)
@@ -68,10 +73,4 @@ class Note:
 @dataclass(frozen=True)
 class Fatal:
     text: str
-
-
-@dataclass(frozen=True)
-class Finished:
-    """The worker has no more to do: DONE, USED_UP, STOPPED, or SIGINT."""
-
-    why: str
+    bad_input: bool = False

@@ -1,4 +1,4 @@
-"""A worker's hold on its own process: its output, its signals and its memory."""
+"""A worker's hold on its process: its output, its signals and its memory."""
 
 import faulthandler
 import gc
@@ -7,7 +7,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,26 +17,61 @@ _HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 
 
 class Process:
+    """One that the worker shares with its launch: only what Python prints is caught."""
+
+    signal: int | None = None  # the one that asked it to stop
+    timed_out = False
+
     def __init__(self, notify: Callable[[str], None]) -> None:
-        self.signal: int | None = None  # the one that asked it to stop
-        self._timing = self.timed_out = False
+        self._notify = notify
+
+    @contextmanager
+    def writing_to(self, log: Path) -> Iterator[None]:
+        with (
+            log.open("a", buffering=1, errors="backslashreplace") as file,
+            redirect_stdout(file),
+            redirect_stderr(file),
+            warnings.catch_warnings(),
+        ):
+            self._pass_notices_on()
+            yield
+
+    @contextmanager
+    def limited_to(self, seconds: float | None) -> Iterator[None]:
+        yield
+
+    def hears_sigterm(self) -> bool:
+        return True
+
+    def tidy_up(self, after_failure: bool) -> bool:
+        """Give back what the last trial held. False if the process is unfit for another."""
+        return True
+
+    def _pass_notices_on(self) -> None:
+        show = warnings.showwarning
+
+        def pass_on(message: Any, category: type[Warning], *rest: Any, **named: Any) -> None:
+            if issubclass(category, Notice):
+                print(f"warning: {message}", file=sys.stderr)
+                self._notify(str(message))
+            else:
+                show(message, category, *rest, **named)
+
+        warnings.showwarning = pass_on
+        warnings.simplefilter("always", Notice)
+
+
+class OwnProcess(Process):
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        super().__init__(notify)
+        self._timing = False
         self._own_output = os.dup(2)
         faulthandler.enable()  # so that a segmentation fault leaves a traceback
         for stream in (sys.stdout, sys.stderr):
             stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
         self._listen()
         os.register_at_fork(after_in_child=_default_signals)
-        show = warnings.showwarning
-
-        def pass_on(message: Any, category: type[Warning], *rest: Any, **named: Any) -> None:
-            if issubclass(category, Notice):
-                print(f"warning: {message}", file=sys.stderr)
-                notify(str(message))
-            else:
-                show(message, category, *rest, **named)
-
-        warnings.showwarning = pass_on
-        warnings.simplefilter("always", Notice)
+        self._pass_notices_on()
 
     @contextmanager
     def writing_to(self, log: Path) -> Iterator[None]:
@@ -66,6 +101,10 @@ class Process:
     def hears_sigterm(self) -> bool:
         return bool(signal.getsignal(signal.SIGTERM) == self._on_signal)
 
+    def tidy_up(self, after_failure: bool) -> bool:
+        # The timer's exception may have struck anywhere, in the storage too.
+        return _free_memory(after_failure) and not self.timed_out
+
     def _listen(self) -> None:
         for number in _HANDLED:
             signal.signal(number, self._on_signal)
@@ -80,8 +119,8 @@ class Process:
             raise Interrupted
 
 
-def free_memory(after_failure: bool) -> bool:
-    """Give back what the last trial held. False if it has spoilt the CUDA context."""
+def _free_memory(after_failure: bool) -> bool:
+    """False if the last trial has spoilt the CUDA context."""
     torch = sys.modules.get("torch")
     on_gpu = torch is not None and torch.cuda.is_initialized()
     if after_failure or on_gpu:

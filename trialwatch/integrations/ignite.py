@@ -8,7 +8,7 @@ from typing import Any
 
 from trialwatch._errors import needs
 from trialwatch._evaluation.steps import count_samples
-from trialwatch._run.framework_loop import DrivenLoop, scalars
+from trialwatch._run.framework_loop import FrameworkLoop, scalars
 from trialwatch._run.run import Run
 
 with needs("pytorch-ignite"):
@@ -22,7 +22,7 @@ def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **statefu
 
     `stateful` is as for `run.epochs`: with it, an interrupted trial resumes.
     """
-    loop = DrivenLoop(run)
+    loop = FrameworkLoop(run)
 
     def begin() -> None:
         state = trainer.state

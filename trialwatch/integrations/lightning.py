@@ -9,7 +9,7 @@ from typing import Any
 
 from trialwatch._errors import needs
 from trialwatch._evaluation.steps import count_samples
-from trialwatch._run.framework_loop import DrivenLoop
+from trialwatch._run.framework_loop import FrameworkLoop
 from trialwatch._run.run import Run
 
 with needs("lightning"):
@@ -24,7 +24,7 @@ class WatchCallback(Callback):
     """Meters all that `self.log` records. Each epoch, and each validation within one, is a row."""
 
     def __init__(self, run: Run) -> None:
-        self._loop = DrivenLoop(run)
+        self._loop = FrameworkLoop(run)
         self._seen: dict[str, Any] = {}
         self._stepped: set[str] = set()  # the keys that this epoch has metered batch by batch
         self._began = self._split = False
@@ -46,7 +46,7 @@ class WatchCallback(Callback):
         self._began, self._split, self._stepped = True, False, set()
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._rates = self._loop.run._stateful.rates()  # by its end, the scheduler has moved on
+        self._rates = self._loop.state.stateful.rates()  # by its end, the scheduler has moved on
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -55,7 +55,7 @@ class WatchCallback(Callback):
         if self._loop.active:
             self._stepped |= values.keys()
             self._loop.step(count_samples(batch) or 1, values)
-            self._loop.run._tally.rates = self._rates
+            self._loop.state.open.rates = self._rates
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = perf_counter()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from trialwatch._errors import needs
-from trialwatch._run.framework_loop import DrivenLoop, scalars
+from trialwatch._run.framework_loop import FrameworkLoop, scalars
 from trialwatch._run.run import Run
 
 with needs("transformers accelerate"):
@@ -25,7 +25,7 @@ class WatchCallback(TrainerCallback):
     """Each evaluation closes an epoch, and `eval_loss` becomes `val/loss`."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._loop = run, DrivenLoop(run)
+        self._loop = FrameworkLoop(run)
         self._due = self._training = False
         self._logged_at = 0
         self._resumed_at: int | None = None
@@ -33,12 +33,12 @@ class WatchCallback(TrainerCallback):
     @property
     def checkpoint(self) -> str | None:
         """The Trainer's checkpoint that an interrupted trial goes on from, if there is one."""
-        found = self._run._checkpoints and self._run._checkpoints.found
+        found = self._loop.checkpoints and self._loop.checkpoints.found
         folder = found.get("partner") if found else None
         return folder if folder and os.path.isdir(folder) else None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        checkpoints = self._run._checkpoints
+        checkpoints = self._loop.checkpoints
         if checkpoints and checkpoints.found and checkpoints.found["step"] > state.global_step:
             checkpoints.start_over(
                 "the Trainer did not resume. Pass resume_from_checkpoint=callback.checkpoint to "
@@ -48,7 +48,7 @@ class WatchCallback(TrainerCallback):
         self._loop.plan(_planned_evaluations(args, state))
         # For `lr` alone: as in the Trainer's own logs, the first group's.
         first_group = SimpleNamespace(param_groups=parts["optimizer"].param_groups[:1])
-        self._run._stateful.optimizers = {"optimizer": first_group}
+        self._loop.state.stateful.optimizers = {"optimizer": first_group}
         self._due, self._training, self._logged_at = False, True, state.global_step
         self._resumed_at = state.global_step or None
         args.logging_nan_inf_filter = False  # it would show a diverged loss as 0
@@ -84,7 +84,7 @@ class WatchCallback(TrainerCallback):
             self._close_if_due(args, state, control)
 
     def on_predict(self, args: Any, state: Any, control: Any, *more: Any, **parts: Any) -> None:
-        self._run._final.meters.add(None, _renamed(parts["metrics"]), 1)
+        self._loop.state.final.meters.add(None, _renamed(parts["metrics"]), 1)
 
     def _close_if_due(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._due and self._loop.active:
@@ -96,15 +96,13 @@ class WatchCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._close_if_due(args, state, control)
-        if self._run._checkpoints and not self._run._stopped:
-            folder = os.path.abspath(f"{args.output_dir}/checkpoint-{state.global_step}")
-            self._run._checkpoints.save(self._run, partner=folder)
+        self._loop.save(os.path.abspath(f"{args.output_dir}/checkpoint-{state.global_step}"))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._training = False
         if args.eval_strategy != "no":  # else the last epoch waits for trainer.evaluate()
             self._loop.end()
-        self._run._tally.stop_clock()
+        self._loop.state.open.stop_clock()
 
 
 def _renamed(metrics: dict[str, Any]) -> dict[str, Any]:

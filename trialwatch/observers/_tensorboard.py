@@ -1,13 +1,13 @@
 from __future__ import annotations
 
-import json
 import os
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trialwatch._errors import Notice, needs
-from trialwatch._run.observer import BuiltIn
+from trialwatch._run.built_in.base import BuiltIn
+from trialwatch._stored_text import as_text
 
 if TYPE_CHECKING:
     from trialwatch._run.run import Run
@@ -41,8 +41,8 @@ class TensorBoard(BuiltIn):
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
         if self._folder is None:
             return
-        task._record.guard()
-        bests = {f"best/{key}": value for key, value in task._best.items()}
+        self._run_state.record.guard()
+        bests = {f"best/{key}": value for key, value in task.best.items()}
         if self._writer is None:
             self._open(task, epoch, bests)
         for key, value in (dict(context) | bests).items():
@@ -61,9 +61,9 @@ class TensorBoard(BuiltIn):
         # The purge hides what an interrupted attempt wrote after its checkpoint.
         self._writer = SummaryWriter(str(self._folder), purge_step=epoch)
         params = {
-            name: v if type(v) in (bool, int, float, str) else json.dumps(v, default=repr)
+            name: v if type(v) in (bool, int, float, str) else as_text(v)
             for name, v in task.params.items()
         }
-        shown = bests | {f"best/{key}": 0.0 for key in task._maximize}
+        shown = bests | {f"best/{key}": 0.0 for key in self._run_state.maximize}
         for part in summary.hparams(params, shown)[:2]:
             self._writer.file_writer.add_summary(part, epoch)

@@ -6,17 +6,16 @@ from collections.abc import Mapping, Sequence
 from itertools import islice, pairwise
 
 from optuna import Study
-from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial
 
-from trialwatch._ranking import Losses, losses
+from trialwatch._ranking import Losses, Ranking, losses
 from trialwatch._storage import keys
 
 Reports = Mapping[int, float | Sequence[float]]
 
 
-def maximized(study: Study) -> list[bool]:
-    return [direction == StudyDirection.MAXIMIZE for direction in study.directions]
+def maximized(study: Study) -> tuple[bool, ...]:
+    return Ranking.of(study.directions).maximize
 
 
 class Curve:

@@ -44,7 +44,7 @@ class Hindsight:
     def is_failure(self, trial: FrozenTrial) -> bool:
         return self._known.get(trial.number, trial) is None
 
-    def _judged(self, trial: FrozenTrial, maximize: list[bool]) -> FrozenTrial | None:
+    def _judged(self, trial: FrozenTrial, maximize: Sequence[bool]) -> FrozenTrial | None:
         if trial.state == TrialState.FAIL:
             return None if trial.params else trial
         if not self._pruned_by_best:
@@ -66,7 +66,7 @@ class InformedSampler(BaseSampler):
     """Any sampler, reading the study through `Hindsight`."""
 
     def __init__(self, sampler: BaseSampler, hindsight: Hindsight) -> None:
-        self._sampler, self._hindsight = sampler, hindsight
+        self.inner, self.hindsight = sampler, hindsight
         self._view: tuple[int, Study] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,20 +74,20 @@ class InformedSampler(BaseSampler):
 
     def _seen(self, study: Study, trial: FrozenTrial) -> Study:
         if (view := self._view) is None or view[0] != trial.number:
-            is_tpe = isinstance(self._sampler, TPESampler)
-            seen = optuna_private.seen_as(study, lambda t: self._hindsight.recast(study, t, is_tpe))
+            is_tpe = isinstance(self.inner, TPESampler)
+            seen = optuna_private.seen_as(study, lambda t: self.hindsight.recast(study, t, is_tpe))
             view = self._view = (trial.number, seen)
         return view[1]
 
     def infer_relative_search_space(
         self, study: Study, trial: FrozenTrial
     ) -> dict[str, BaseDistribution]:
-        return self._sampler.infer_relative_search_space(self._seen(study, trial), trial)
+        return self.inner.infer_relative_search_space(self._seen(study, trial), trial)
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        return self._sampler.sample_relative(self._seen(study, trial), trial, search_space)
+        return self.inner.sample_relative(self._seen(study, trial), trial, search_space)
 
     def sample_independent(
         self,
@@ -97,20 +97,20 @@ class InformedSampler(BaseSampler):
         param_distribution: BaseDistribution,
     ) -> Any:
         seen = self._seen(study, trial)
-        return self._sampler.sample_independent(seen, trial, param_name, param_distribution)
+        return self.inner.sample_independent(seen, trial, param_name, param_distribution)
 
     def before_trial(self, study: Study, trial: FrozenTrial) -> None:
         self._view = None
-        self._sampler.before_trial(study, trial)
+        self.inner.before_trial(study, trial)
 
     def after_trial(
         self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
     ) -> None:
         self._view = None
-        self._sampler.after_trial(study, trial, state, values)
+        self.inner.after_trial(study, trial, state, values)
 
     def reseed_rng(self) -> None:
-        self._sampler.reseed_rng()
+        self.inner.reseed_rng()
 
 
 def _as(trial: FrozenTrial, state: TrialState, values: list[float] | None) -> FrozenTrial:
@@ -119,7 +119,7 @@ def _as(trial: FrozenTrial, state: TrialState, values: list[float] | None) -> Fr
     return twin
 
 
-def _worst(trials: list[FrozenTrial | None], maximize: list[bool]) -> list[float] | None:
+def _worst(trials: list[FrozenTrial | None], maximize: Sequence[bool]) -> list[float] | None:
     """A little worse than any complete trial."""
     rows = [t.values for t in trials if t and t.state == TrialState.COMPLETE]
     rows = [row for row in rows if all(map(math.isfinite, row))]

@@ -9,9 +9,9 @@ from optuna import Study
 from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial
 
-from trialwatch._ranking import Losses, covers, losses
+from trialwatch._ranking import Losses, Ranking, covers, losses
 from trialwatch._text import short
-from trialwatch.pruning._curve import Curve, maximized
+from trialwatch.pruning._curve import Curve
 from trialwatch.pruning._rivals import Rivals
 
 EARLIEST = 0.03  # of a trial's steps, and two reports, before it is judged
@@ -38,7 +38,7 @@ class OutlookPruner(BasePruner):
         """Why the trial should stop, in one line; `None` if it should go on."""
         with self._lock:
             if (rivals := self._rivals.get(study)) is None:
-                rivals = self._rivals[study] = Rivals(maximized(study))
+                rivals = self._rivals[study] = Rivals(Ranking.of(study.directions))
             curve = rivals.update(study.get_trials(deepcopy=False), trial)
             return _verdict(curve, rivals)
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._ranking import Losses, covers, losses
+from trialwatch._ranking import Losses, Ranking, covers
 from trialwatch.pruning._curve import Curve
 
 
 class Rivals:
-    def __init__(self, maximize: Sequence[bool]) -> None:
-        self.maximize = maximize
+    def __init__(self, ranking: Ranking) -> None:
+        self.ranking, self.maximize = ranking, ranking.maximize
         self.front: list[Curve] = []  # of complete trials: with one objective, the best alone
         self.scored_by_best = True  # whether a trial's value is its best report
         self._values: dict[int, Losses] = {}  # of the trials that reached the front
@@ -34,9 +34,8 @@ class Rivals:
             self.running.pop(trial.number, None)
             if trial.state.is_finished():
                 self._open.remove(position)
-            # A pruned or failed trial is never ranked, so it sets no bar.
-            if trial.state == TrialState.COMPLETE:
-                self._complete(Curve(trial, self.maximize), losses(trial.values, self.maximize))
+            if self.ranking.ranks(trial):
+                self._complete(Curve(trial, self.maximize), self.ranking.losses(trial))
         return self._followed(asking)
 
     def _followed(self, trial: FrozenTrial) -> Curve:

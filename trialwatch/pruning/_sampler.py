@@ -37,7 +37,7 @@ class OutlookSampler(InformedSampler):
     ) -> dict[str, Any]:
         proposal = super().sample_relative(study, trial, search_space)
         # Exploring is cheap only where bad trials are stopped early.
-        if not proposal or trial.number % REFINE_EVERY == 0 or not self._hindsight.saw_pruning:
+        if not proposal or trial.number % REFINE_EVERY == 0 or not self.hindsight.saw_pruning:
             return proposal
         space = {name: search_space[name] for name in proposal}
         tried = [
@@ -64,7 +64,7 @@ class OutlookSampler(InformedSampler):
             if places.distances(proposal).min() >= near:
                 return proposal
         for probe, distances in zip(probes, around, strict=True):
-            if not any(self._hindsight.is_failure(tried[i]) for i in distances.argsort()[:2]):
+            if not any(self.hindsight.is_failure(tried[i]) for i in distances.argsort()[:2]):
                 return probe
         return proposal
 

@@ -41,7 +41,9 @@ def test_an_instance_carries_nothing_between_trials(kind, tmp_path):
 @every_observer
 def test_it_replaces_the_default_of_its_class(kind):
     mine = kind(priority=7)
-    assert [o for o in Run(observers=[mine])._observers.observers if isinstance(o, kind)] == [mine]
+    assert [o for o in Run(observers=[mine])._loop.observers.observers if isinstance(o, kind)] == [
+        mine
+    ]
 
 
 @every_observer

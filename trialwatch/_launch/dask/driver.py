@@ -3,42 +3,41 @@
 import os
 import queue
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from math import inf
 from typing import Any
 
 from trialwatch._config import sources
+from trialwatch._config.definition import Definition
 from trialwatch._config.document import Document
 from trialwatch._config.settings import Settings
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import SearchError, describe
 from trialwatch._launch.dask.connection import connect
-from trialwatch._launch.supervisor import GRACE, TICK, Listener
+from trialwatch._launch.supervisor import GRACE, TICK
+from trialwatch._launch.workers import Oversight
+from trialwatch._scheduling.scheduler import Plan
 from trialwatch._space.space import Space
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import lease_seconds
-from trialwatch._worker.messages import Plan
+from trialwatch._worker.messages import Ending
 
 PATIENT = 10.0  # seconds without a Dask worker before that is said
 _FOR_A_SUPERVISOR = ("ranks", "gpus_per_trial", "trial_timeout", "max_failures")
 
 
 class Driver:
-    def __init__(
-        self, study: StudyFile, listener: Listener, interrupted: Callable[[], bool]
-    ) -> None:
-        self._study, self._listener, self._interrupted = study, listener, interrupted
+    def __init__(self, study: StudyFile, pickled_study: bytes, oversight: Oversight) -> None:
+        self._study, self._pickled, self._oversight = study, pickled_study, oversight
+        self._listener, self._interrupted = oversight.listener, oversight.interrupted
         self._stack = ExitStack()
         self._events: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
         self._futures: list[Any] = []
         self._at_work: set[str] = set()
-        self._noted: set[str] = set()
         self._client: Any = None
-        self.why: str | None = None
 
-    def start(self, pickled: bytes) -> dict[str, Any] | None:
+    def start(self) -> Definition | None:
         """The objective is imported on the cluster: this host need not be able to."""
         lease, study = lease_seconds(), self._study
         self._client = connect(study, self._stack, self._interrupted)
@@ -48,26 +47,28 @@ class Driver:
         settings, document = Settings.model_construct(**kept), Document({}, "the study")
         bare = replace(study, settings=settings, document=document, space=Space())
         topic = f"trialwatch-{os.urandom(6).hex()}"
-        self._job = Job(bare, pickled, sources.pack(study), topic, lease)
+        self._job = Job(bare, self._pickled, sources.pack(study), topic, lease)
         self._client.subscribe_topic(topic, lambda event: self._events.put(event[1]))
         self._submit(None)
-        started, findings = time.monotonic(), None
-        while findings is None and not self._interrupted():
-            findings = self._step(None)
+        started, definition = time.monotonic(), None
+        while definition is None and not self._interrupted():
+            definition = self._step(None)
             if not self._at_work and time.monotonic() - started > PATIENT:
-                self._note("Waiting for a free Dask worker.")
+                self._oversight.note_once("Waiting for a free Dask worker.")
             if not self._at_work and time.monotonic() - started > (study.settings.timeout or inf):
                 raise SearchError("No Dask worker came free within `timeout`.")
-        return findings
+        return definition
 
-    def run(self, plan: Plan, database: Database) -> None:
+    def run(self, plan: Plan, database: Database) -> Ending | None:
         """A worker ends only when no trial is left or running, so the first speaks for all."""
         for _ in range(self._study.settings.workers):
             self._submit(plan)
         end = time.monotonic() + (self._study.settings.timeout or inf)
-        while self.why is None and not self._interrupted():
-            self.why = "TIMEOUT" if time.monotonic() >= end else self._step(plan)
+        ending = None
+        while ending is None and not self._interrupted():
+            ending = Ending.TIMEOUT if time.monotonic() >= end else self._step(plan)
             self._listener.tick()
+        return ending
 
     def stop(self) -> None:
         with self._stack:
@@ -114,14 +115,9 @@ class Driver:
             while True:
                 kind, text = self._events.get(timeout=wait)
                 wait = 0
-                if kind == "began":
-                    self._at_work.add(text)
-                elif kind == "ended":
-                    self._at_work.discard(text)
-                else:
-                    (self._note if kind == "note" else self._listener.printed)(text)
-
-    def _note(self, text: str) -> None:
-        if text not in self._noted:
-            self._noted.add(text)
-            self._listener.note(text)
+                {
+                    "began": self._at_work.add,
+                    "ended": self._at_work.discard,
+                    "note": self._oversight.note_once,
+                    "printed": self._listener.printed,
+                }[kind](text)

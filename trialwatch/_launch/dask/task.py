@@ -9,19 +9,21 @@ import zlib
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from distributed import get_worker
 
+from trialwatch._config.definition import Definition
 from trialwatch._config.sources import Sources
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError, SearchError, describe, outage
 from trialwatch._launch.dask.connection import NEEDS_POSTGRES
 from trialwatch._launch.resources import environment_of_slot
 from trialwatch._launch.supervisor import Supervisor
+from trialwatch._launch.workers import Oversight
+from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage.database import Database
 from trialwatch._study.open import make_folders
-from trialwatch._worker.messages import Plan
+from trialwatch._worker.messages import Ending
 
 
 @dataclass(repr=False)  # Dask logs a task's arguments, and these may hold a password
@@ -53,8 +55,8 @@ class _Relay:
         pass
 
 
-def serve(job: Job, plan: Plan | None) -> Any:
-    """With no plan, return the findings; else why the work ended. An error is returned too."""
+def serve(job: Job, plan: Plan | None) -> Definition | Ending | Exception | None:
+    """With no plan, return the definition; else why the work ended. An error is returned too."""
     relay, name = _Relay(job.topic), os.urandom(6).hex()
     task = relay.worker.state.tasks[relay.worker.get_current_task()]
 
@@ -69,14 +71,16 @@ def serve(job: Job, plan: Plan | None) -> Any:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trialwatch-")))
             environment = environment_of_slot(job.study, _free_slot(job.topic, stack))
             environment |= job.sources.unpack(scratch)
-            supervisor = Supervisor(job.study, relay, unwanted, [environment], job.lease)
+            oversight = Oversight(relay, unwanted, job.study.settings.max_failures)
+            supervisor = Supervisor(
+                job.study.settings, job.pickled, oversight, [environment], job.lease
+            )
             database = stack.enter_context(closing(Database(job.study.location)))
             stack.callback(supervisor.stop)
-            findings = supervisor.start(job.pickled)
-            if plan is None or findings is None:
-                return findings
-            supervisor.run(make_folders(plan), database)
-            return supervisor.why
+            definition = supervisor.start()
+            if plan is None or definition is None:
+                return definition
+            return supervisor.run(make_folders(plan), database)
     except InputError as error:
         return InputError(str(error))
     except Exception as error:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from trialwatch._errors import Notice
 from trialwatch._metrics.history_file import HistoryFile, read_history
-from trialwatch._run.observer import BuiltIn
+from trialwatch._run.built_in.base import BuiltIn
 
 if TYPE_CHECKING:
     from trialwatch._run.run import Run
@@ -39,7 +39,10 @@ class History(BuiltIn):
             advice = "Give the run a directory, or History an absolute path."
             warnings.warn(f"{name} is not written. {advice}", Notice, stacklevel=2)
         # In a resumed trial's own folder, what the file has is this trial's, and may be undone.
-        self._keeps = self.append and (name.is_absolute() or not task._record.resumed)
+        resumed_rows = self._run_state.resumed_rows
+        self._keeps = self.append and (name.is_absolute() or resumed_rows is None)
+        if resumed_rows is not None:
+            self._rewind(resumed_rows)
 
     def _rewind(self, rows: list[Any]) -> None:
         """Start the file with these rows: those of the checkpoint, if there is one."""
@@ -52,7 +55,7 @@ class History(BuiltIn):
         self._file = HistoryFile(self._path, rows)
 
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
-        task._record.guard()
+        self._run_state.record.guard()
         if self._file is None:
             self._rewind([])
         if self._file is not None:

@@ -1,11 +1,11 @@
 from __future__ import annotations
 
-import json
 from typing import TYPE_CHECKING, Any
 
 from trialwatch._files import PARAMS, replacing
-from trialwatch._run.observer import BuiltIn
+from trialwatch._run.built_in.base import BuiltIn
 from trialwatch._storage import keys
+from trialwatch._stored_text import as_stored, as_text
 
 if TYPE_CHECKING:
     from optuna.trial import TrialState
@@ -24,19 +24,15 @@ class Parameters(BuiltIn):
     def on_new_trial(self, task: Run, step: int, parameters: dict[str, Any], uid: str) -> None:
         self._names = set(parameters)
         number = task.trial.number if task.trial else 0
-        record = {"uid": uid, "number": number, "params": parameters, "seed": task.seed}
-        text = json.dumps(record, default=_plain, ensure_ascii=False)
-        task._record.set("uid", uid)
-        task._record.set_hidden(keys.PARAMS, json.loads(text)["params"])
+        text = as_text({"uid": uid, "number": number, "params": parameters, "seed": task.seed})
+        record = self._run_state.record
+        record.set("uid", uid)
+        record.set_hidden(keys.PARAMS, as_stored(parameters))
         if task.directory is not None:
-            with replacing(task.directory / PARAMS, guard=task._record.guard) as file:
+            with replacing(task.directory / PARAMS, guard=record.guard) as file:
                 file.write(f"{text}\n".encode(errors="backslashreplace"))
 
     def on_end_trial(self, task: Run, state: TrialState, value: Any) -> None:
         # suggest_* may have drawn more since.
         if self.frequency_new_trial == 1 and (parameters := task.params).keys() != self._names:
             Parameters.on_new_trial(self, task, task.step, parameters, task.uid)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else repr(value)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from trialwatch._run.observer import BuiltIn
+from trialwatch._run.built_in.base import BuiltIn
 from trialwatch._text import duration, printable, short
 
 if TYPE_CHECKING:
@@ -26,13 +26,14 @@ class Progress(BuiltIn):
         self.logger = logger
 
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
-        rates = task._stateful.rate_keys() if task._stateful.optimizers else []
-        shown = dict.fromkeys(task._closing.logged + rates)
+        state = self._run_state
+        rates = state.stateful.rate_keys() if state.stateful.optimizers else []
+        shown = dict.fromkeys(state.closing.logged + rates)
         parts = [
             f"epoch {epoch}",
             _pairs({key: context[key] for key in shown if key in context}),
             _times(context),
-            task._best and f"best {_pairs(task._best)}",
+            state.best and f"best {_pairs(state.best)}",
         ]
         line = printable(" | ".join([part for part in parts if part]))
         if self.logger is None:

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from trialwatch._metrics.meters import SMOOTHING, Meter
-from trialwatch._run.observer import BuiltIn
+from trialwatch._run.built_in.base import BuiltIn
 
 if TYPE_CHECKING:
     from trialwatch._run.run import Run
@@ -20,33 +20,34 @@ class Throughput(BuiltIn):
         self._loss = Meter()
 
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
-        tally, found = task._closing, {}
-        if (loss := tally.meters.by_key.get("train/loss")) and loss.count:
+        state = self._run_state
+        closing, found = state.closing, {}
+        if (loss := closing.meters.by_key.get("train/loss")) and loss.count:
             if not math.isfinite(self._loss.recent):
                 self._loss = Meter()  # one overflow must not spoil every later epoch
             self._loss.merge(loss)
             found["train/loss/smooth"] = (
                 self._loss.recent * (1 - SMOOTHING) / (1 - SMOOTHING**self._loss.count)
             )
-        if task._stateful.optimizers:
+        if state.stateful.optimizers:
             rates = zip(
-                task._stateful.rate_keys(), tally.rates or task._stateful.rates(), strict=False
+                state.stateful.rate_keys(), closing.rates or state.stateful.rates(), strict=False
             )
             found |= {key: float(rate) for key, rate in rates if rate is not None}
-        found["time/epoch"] = seconds = tally.seconds or 0.0
-        if tally.eval_seconds:
-            found["time/eval"] = tally.eval_seconds
-        if tally.steps and (training := seconds - tally.eval_seconds) > 0:
-            samples = float(tally.samples)
+        found["time/epoch"] = seconds = closing.seconds or 0.0
+        if closing.eval_seconds:
+            found["time/eval"] = closing.eval_seconds
+        if closing.steps and (training := seconds - closing.eval_seconds) > 0:
+            samples = float(closing.samples)
             self._samples += samples
             self._seconds += training
-            found["time/step"] = training / tally.steps
+            found["time/step"] = training / closing.steps
             found["samples_per_second"] = samples / training
             found["samples_per_second/mean"] = self._samples / self._seconds
         for key, value in found.items():
             context.setdefault(key, value)
-        task._record.set_pace(
-            task._loop.end if task._loop else None, found.get("samples_per_second")
+        state.record.set_pace(
+            state.span.end if state.span else None, found.get("samples_per_second")
         )
 
     def state_dict(self) -> dict[str, Any]:

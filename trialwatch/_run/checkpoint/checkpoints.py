@@ -1,79 +1,61 @@
 """Saves a run when an epoch closes, and brings it back. The checkpoint is the truth."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from trialwatch._errors import Notice, SearchError, StartOver, describe
 from trialwatch._files import BEST, CHECKPOINT
-from trialwatch._metrics.rows import Row
+from trialwatch._ranks import Ranks
 from trialwatch._run.checkpoint import torch_file
-from trialwatch._run.checkpoint.randomness import generator_states, restore_generators
+from trialwatch._run.checkpoint.generators import generator_states, restore_generators
+from trialwatch._run.record import Record
+from trialwatch._run.state import RunState, rows_in
 from trialwatch._storage.keys import FORMAT_VERSION
-
-if TYPE_CHECKING:
-    from trialwatch._run.run import Run
+from trialwatch._stored_text import as_stored, as_text
 
 MOST_TIME_SAVING = 0.05
 LEAST_PAUSE = 1.0  # seconds: less work than this is not worth 5% to keep
 
 
+class Part(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
 class Checkpoints:
-    def __init__(self, directory: Path, every: int | None) -> None:
-        self._path = directory / CHECKPOINT
-        self._every = every
+    def __init__(self, directory: Path, every: int | None, params: dict[str, Any]) -> None:
+        self._path, self._every, self._params = directory / CHECKPOINT, every, params
         self._next_save = 0.0
         self._enabled = True
         self.found: dict[str, Any] | None = None  # what an earlier attempt left, until it is used
 
-    def look(self, params: dict[str, Any], epochs: int) -> None:
-        """Read an earlier attempt's checkpoint, if there is one that can be used."""
-        if not self._path.exists():
-            if epochs:
-                self._give_up("it had saved no checkpoint, or its folder is on another host")
-            return
-        try:
-            found = torch_file.load(self._path)
-            version, drawn = found["format"], json.loads(found["params"])
-        except Exception as error:
-            self._give_up(f"its checkpoint is damaged ({describe(error)})")
-            return
-        if version > FORMAT_VERSION:
-            raise SearchError(f"{self._path} is from a newer trialwatch. Upgrade to go on.")
-        if _text(drawn) != _text(params):
-            self._give_up("the search space has changed")
-        else:
-            self.found = found
+    def look(self, record: Record, ranks: Ranks, again: bool) -> None:
+        """Find what an earlier attempt left, and put the database back as it was then."""
+        expected = record.resumed and not again and record.snapshot()["attrs"].get("epochs")
+        found = self.found = ranks.share(self._read(bool(expected)) if record.resumed else None)
+        if record.resumed:
+            record.rewind(json.loads(found["record"]) if found else {})
 
-    def restore(self, run: Run, epochs: int | None) -> bool:
+    def restore(self, state: RunState, observers: Part, epochs: int | None) -> bool:
         """Put the run back where the checkpoint left it; False if there is none."""
-        found, self.found = self.found, None
+        found, self.found, misfit = self.found, None, None
         if found is None:
             return False
-        history = [Row(row) for row in json.loads(found["history"])]
-        misfit = None
         try:
-            if len(found["ranks"]) != run.world_size:
+            if len(found["ranks"]) != state.ranks.size:
                 raise ValueError("the number of ranks has changed")
-            if found["stateful"].keys() != run._stateful.objects.keys():
-                raise ValueError(f"it holds {', '.join(found['stateful'])}")
-            if epochs is not None and len(history) >= epochs:
+            if epochs is not None and len(rows_in(found)) >= epochs:
                 raise ValueError("the loop is now shorter than what was trained")
-            own = found["ranks"][run.rank]
-            run._stateful.load(found["stateful"] | own["named"])
-            run._observers.load_state_dict(found["observers"])
+            own = found["ranks"][state.ranks.rank]
+            state.load_state_dict(found | {"stateful": found["stateful"] | own["named"]})
+            observers.load_state_dict(found["observers"])
         except Exception as error:
             misfit = describe(error)
-        if misfit := next(filter(None, run._ranks.gather(misfit, "resuming")), None):
+        if misfit := next(filter(None, state.ranks.gather(misfit, "resuming")), None):
             self.start_over(f"its checkpoint does not fit the function ({misfit})")
-        run._stateful.restore_best(found["best"])
-        run._history[:] = history
-        run._epoch, run.step = len(history), found["step"]
-        run._maximize = found["maximize"] | run._maximize
         restore_generators(own["global"])
         return True
 
@@ -82,30 +64,19 @@ class Checkpoints:
             return self._enabled and epochs_closed % self._every == 0
         return self._enabled and perf_counter() >= self._next_save
 
-    def save(self, run: Run, partner: str | None = None) -> None:
+    def save(self, state: RunState, observers: Part, partner: str | None = None) -> None:
         """`partner` is a framework's own checkpoint of the same moment."""
         if not self._enabled:
             return
         started = perf_counter()
-        own = {"global": generator_states(), "named": run._stateful.generators()}
-        ranks = run._ranks.gather(own, "checkpoint")
-        if run.rank:
+        own = {"global": generator_states(), "named": state.stateful.generators()}
+        ranks = state.ranks.gather(own, "checkpoint")
+        if state.ranks.rank:
             return
-        content = {
-            "format": FORMAT_VERSION,
-            "params": _text(run._given_params),
-            "step": run.step,
-            "history": json.dumps(run._history),  # text is far quicker to save than dicts
-            "maximize": run._maximize,
-            "record": json.dumps(run._record.snapshot()),
-            "stateful": run._stateful.states(),
-            "best": run._stateful.best,
-            "observers": run._observers.state_dict(),
-            "ranks": ranks,
-            "partner": partner,
-        }
+        content = state.state_dict() | {"observers": observers.state_dict(), "ranks": ranks}
+        content |= {"format": FORMAT_VERSION, "params": as_text(self._params), "partner": partner}
         try:
-            torch_file.save(content, self._path, run._record.guard)
+            torch_file.save(content, self._path, state.record.guard)
         except torch_file.Unsavable as error:
             warnings.warn(
                 f"No checkpoint is saved, because {error}, which cannot be loaded safely. Keep "
@@ -116,7 +87,7 @@ class Checkpoints:
             self.end()
         took = perf_counter() - started
         self._next_save = started + took / MOST_TIME_SAVING
-        if took > MOST_TIME_SAVING * (run._closing.seconds or 0.0):  # too slow for each epoch
+        if took > MOST_TIME_SAVING * (state.closing.seconds or 0.0):  # too slow for each epoch
             self._next_save = max(self._next_save, started + LEAST_PAUSE)
 
     def end(self) -> None:
@@ -128,21 +99,40 @@ class Checkpoints:
         self._give_up(why)
         raise StartOver
 
+    def _read(self, expected: bool) -> dict[str, Any] | None:
+        if not self._path.exists():
+            if expected:
+                self._give_up("it had saved no checkpoint, or its folder is on another host")
+            return None
+        try:
+            found: dict[str, Any] = torch_file.load(self._path)
+            version, drawn = found["format"], json.loads(found["params"])
+        except Exception as error:
+            self._give_up(f"its checkpoint is damaged ({describe(error)})")
+            return None
+        if version > FORMAT_VERSION:
+            raise SearchError(f"{self._path} is from a newer trialwatch. Upgrade to go on.")
+        by_repr = json.loads(json.dumps(self._params, default=repr))  # as version 0.1 wrote objects
+        if _sorted(drawn) not in (_sorted(as_stored(self._params)), _sorted(by_repr)):
+            self._give_up("the search space has changed")
+            return None
+        return found
+
     def _give_up(self, why: str) -> None:
         warnings.warn(f"Trial {self._path.parent.name} starts over: {why}.", Notice, stacklevel=2)
         self._path.unlink(missing_ok=True)
 
 
-def save_best(run: Run) -> None:
-    if run.directory is None or run._stateful.best is None or run.rank:
+def save_best(state: RunState) -> None:
+    if state.directory is None or state.stateful.best is None or state.ranks.rank:
         return
     try:
-        torch_file.save(run._stateful.best[1], run.directory / BEST, run._record.guard)
+        torch_file.save(state.stateful.best[1], state.directory / BEST, state.record.guard)
     except torch_file.Unsavable as error:
         warnings.warn(
             f"{BEST} is not saved: {error}, which cannot be loaded safely.", Notice, stacklevel=2
         )
 
 
-def _text(params: dict[str, Any]) -> str:
-    return json.dumps(json.loads(json.dumps(params, default=repr)), sort_keys=True)
+def _sorted(params: dict[str, Any]) -> str:
+    return json.dumps(params, sort_keys=True)

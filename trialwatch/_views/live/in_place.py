@@ -9,36 +9,36 @@ from contextlib import suppress
 from typing import Any
 
 import rich.live
+from optuna.trial import TrialState
 from rich.console import Console, RenderableType
 from rich.text import Text
 
 from trialwatch._config.study_file import StudyFile
-from trialwatch._storage.reads import StoredTrial
-from trialwatch._views.live.layout import FAILURES, LEADERS, Standing, frame
+from trialwatch._scheduling.scheduler import Plan
+from trialwatch._storage.records import StoredTrial
+from trialwatch._views.live.layout import FAILURES, LEADERS, Standing, live_layout
 from trialwatch._views.live.lines import Lines
 from trialwatch._views.results import Results
-from trialwatch._worker.messages import Plan
 
 
 class InPlace(Lines):
-    with_reports = ("RUNNING",)
+    with_reports = (TrialState.RUNNING,)
 
     def begin(self, plan: Plan) -> None:
         results = self.open(plan)
         self.standing, self._started = Standing(plan.total), time.monotonic()
         self._running: dict[int, StoredTrial] = {}
         self._marks = deque([(self._started, results.done)], maxlen=20)  # the recent pace counts
-        self.show(results, [trial for trial in results.trials if trial.state != "FAIL"])
+        self.show(results, [trial for trial in results.trials if trial.state != TrialState.FAIL])
 
     def show(self, results: Results, changed: list[StoredTrial]) -> None:
         standing, now = self.standing, time.monotonic()
         self._running |= {trial.number: trial for trial in changed}
-        self._running = {n: t for n, t in self._running.items() if t.state == "RUNNING"}
+        self._running = {n: t for n, t in self._running.items() if t.state == TrialState.RUNNING}
         standing.running = [self._running[number] for number in sorted(self._running)]
-        complete = [trial for trial in changed if trial.state == "COMPLETE"]
-        leaders = results.ranked(standing.leaders + complete)
+        leaders = results.ranking.winners(standing.leaders + changed)
         standing.leaders = leaders[: LEADERS if len(results.metrics) == 1 else None]
-        standing.failures += [trial for trial in changed if trial.state == "FAIL"]
+        standing.failures += [trial for trial in changed if trial.state == TrialState.FAIL]
         del standing.failures[:-FAILURES]
         if results.done > self._marks[-1][1]:
             self._marks.append((now, results.done))
@@ -64,7 +64,7 @@ class InPlace(Lines):
 class Terminal(InPlace):
     def __init__(self, study: StudyFile, verbose: bool = False) -> None:
         super().__init__(study, verbose)
-        self._console = Console(stderr=True, no_color=False, color_system=_colours())
+        self._console = Console(file=self._stream, no_color=False, color_system=_colours())
         self._live = rich.live.Live(
             console=self._console,
             auto_refresh=False,
@@ -85,7 +85,7 @@ class Terminal(InPlace):
     def draw(self, results: Results) -> None:
         plain = not self._console.encoding.startswith("utf")
         with suppress(OSError):
-            picture = frame(results, self.standing, self._console.height, plain)
+            picture = live_layout(results, self.standing, self._console.height, plain)
             self._live.update(picture, refresh=True)
 
     def end(self) -> None:
@@ -95,14 +95,14 @@ class Terminal(InPlace):
             with suppress(OSError):
                 self._live.stop()
         for trial in self.standing.failures if self.results else ():
-            self.note(f"Trial {trial.uid} failed: {trial.attrs.get('reason')}")
+            self.note(f"Trial {trial.uid} failed: {trial.user_attrs.get('reason')}")
 
 
 class Notebook(InPlace):
     _cell: Any = None
 
     def draw(self, results: Results) -> None:
-        text = {"text/plain": _as_text(frame(results, self.standing, 40, plain=False))}
+        text = {"text/plain": _as_text(live_layout(results, self.standing, 40, plain=False))}
         if self._cell is None:
             self._cell = sys.modules["IPython.display"].display(text, raw=True, display_id=True)
         else:

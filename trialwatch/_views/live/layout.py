@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trialwatch._storage import keys
-from trialwatch._storage.reads import StoredTrial
+from trialwatch._storage.records import StoredTrial
 from trialwatch._text import duration, printable, short, thinned
 from trialwatch._views.results import Results
 from trialwatch._views.wording import counts_text, params_text, progress
@@ -30,7 +30,7 @@ class Standing:
     failures: list[StoredTrial] = field(default_factory=list)
 
 
-def frame(results: Results, standing: Standing, height: int, plain: bool) -> RenderableType:
+def live_layout(results: Results, standing: Standing, height: int, plain: bool) -> RenderableType:
     """`plain` is for a terminal that can show only ASCII."""
     parts: list[RenderableType] = [_headline(results, standing, plain)]
     parts.append(_line(f"{printable(results.stored.name)}: {counts_text(results)}", "dim"))
@@ -48,7 +48,7 @@ def frame(results: Results, standing: Standing, height: int, plain: bool) -> Ren
         title = "Best" if len(results.metrics) == 1 else "Front"
         parts += ["", _table([title, "  ".join(results.metrics), "parameters"], rows, "green")]
     if failures:
-        rows = [[str(t.number), str(t.attrs.get("reason", ""))] for t in failures]
+        rows = [[str(t.number), str(t.user_attrs.get("reason", ""))] for t in failures]
         parts += ["", _table(["Failed", "cause"], rows, "red")]
     return Group(*parts)
 
@@ -85,7 +85,7 @@ def _running(results: Results, trials: list[StoredTrial], plain: bool) -> Table:
     rows = []
     for trial in trials:
         curve = [values[0] for values in trial.curve.values()]
-        rate = trial.hidden.get(keys.PACE, [None, None])[1]
+        rate = trial.system_attrs.get(keys.PACE, [None, None])[1]
         rows.append(
             [
                 str(trial.number),

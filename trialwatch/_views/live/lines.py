@@ -4,14 +4,16 @@ import sys
 import time
 from contextlib import suppress
 
+from optuna.trial import TrialState
+
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import DatabaseError
 from trialwatch._files import LOG
-from trialwatch._storage.reads import UNFINISHED, StoredTrial
+from trialwatch._scheduling.scheduler import Plan
+from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count, printable, printable_lines
 from trialwatch._views.results import Results
 from trialwatch._views.wording import counts_text, finished_line
-from trialwatch._worker.messages import Plan
 
 REFRESH = 0.25
 
@@ -19,19 +21,20 @@ REFRESH = 0.25
 class Lines:
     """One line for each finished trial. With `verbose`, also what the trials print."""
 
-    with_reports: tuple[str, ...] = ()  # the states of the trials whose curves it shows
+    with_reports: tuple[TrialState, ...] = ()  # the states of the trials whose curves it shows
 
     def __init__(self, study: StudyFile, verbose: bool = False) -> None:
         self.study, self.verbose = study, verbose
         self.results: Results | None = None
         self.total: int | None = None
+        self._stream = sys.stderr  # as it is now: a trial in this process redirects it
         self._refreshed = 0.0
         self._done = 0
         self._shown: dict[int, int] = {}  # how much of each running trial's log
 
     def write(self, text: str) -> None:
         with suppress(OSError):  # a closed terminal must not end the search
-            print(text, file=sys.stderr, flush=True)
+            print(text, file=self._stream, flush=True)
 
     def note(self, text: str) -> None:
         self.write(printable_lines(text))
@@ -53,7 +56,7 @@ class Lines:
         )
         self._done = results.done
         for trial in results.trials if self.verbose else ():
-            if trial.state in UNFINISHED:
+            if not trial.state.is_finished():
                 self._new_output(results, trial)  # an earlier launch's
         return results
 
@@ -68,9 +71,9 @@ class Lines:
 
     def show(self, results: Results, changed: list[StoredTrial]) -> None:
         lines = []
-        finished = [trial for trial in changed if trial.state not in UNFINISHED]
+        finished = [trial for trial in changed if trial.state.is_finished()]
         for trial in sorted(finished, key=lambda trial: str(trial.ended)):
-            self._done += trial.state != "FAIL"
+            self._done += trial.state != TrialState.FAIL
             place = f"{self._done}/{self.total}" if self.total else self._done
             lines.append(f"[{place}] {finished_line(results, trial)}")
         if lines:
@@ -92,7 +95,7 @@ class Lines:
         with suppress(OSError), (results.folder / trial.uid / LOG).open("rb") as log:
             log.seek(self._shown.get(trial.number, 0))
             text = log.read()
-        if trial.state in UNFINISHED:
+        if not trial.state.is_finished():
             text = text[: text.rfind(b"\n") + 1]
             self._shown[trial.number] = self._shown.get(trial.number, 0) + len(text)
         return text.decode(errors="replace").splitlines()

@@ -8,7 +8,7 @@ from string import Template
 
 from trialwatch._files import BEST, LOG, last_lines
 from trialwatch._storage import keys
-from trialwatch._storage.reads import StoredTrial
+from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count, printable_lines, short, without_passwords
 from trialwatch._views.range_hints import edge_hints
 from trialwatch._views.report.plots import drawn_trials, plot_data
@@ -58,7 +58,11 @@ def _leaders(results: Results, leaders: list[StoredTrial]) -> str:
     extras = {f"best/{key}": f"best {key}" for key in bests[:3]}
     extras |= {f"final/{k}": f"final {k}" for k in list(with_prefix(leaders[0], "final/"))[:3]}
     rows = [
-        [trial.uid, *map(short, trial.values), *(short(trial.attrs.get(k, "")) for k in extras)]
+        [
+            trial.uid,
+            *map(short, trial.values),
+            *(short(trial.user_attrs.get(k, "")) for k in extras),
+        ]
         + [value_text(trial.params[name]) if name in trial.params else "" for name in names]
         for trial in leaders
     ]
@@ -87,7 +91,7 @@ def _reproduce(results: Results, winner: StoredTrial, study_words: Sequence[str]
     facts = {
         "trial": winner.uid,
         "parameters": json.dumps(winner.params, ensure_ascii=False),
-        "run.seed": winner.hidden.get(keys.RUN_SEED),
+        "run.seed": winner.system_attrs.get(keys.RUN_SEED),
         "objective": launch.get("settings", {}).get("objective"),
         "git commit": launch.get("git_commit"),
         "versions": ", ".join(f"{name} {v}" for name, v in launch.get("versions", {}).items()),

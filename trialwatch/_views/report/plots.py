@@ -1,13 +1,15 @@
 """The numbers behind the report's plots, as plain data for `plots.js`."""
 
 import math
-import sys
 import warnings
 from contextlib import suppress
 from typing import Any
 
-from trialwatch._metrics.history_file import split_cells
-from trialwatch._storage.reads import StoredTrial, parse_distribution
+import optuna
+from optuna.trial import TrialState
+
+from trialwatch._storage.mirror import freeze
+from trialwatch._storage.records import StoredTrial, parse_distribution
 from trialwatch._text import printable
 from trialwatch._views.results import Results
 from trialwatch._views.wording import finite, value_text
@@ -36,7 +38,7 @@ def plot_data(
         "trials": [
             {
                 "uid": printable(trial.uid),
-                "pruned": trial.state == "PRUNED",
+                "pruned": trial.state == TrialState.PRUNED,
                 "rank": ranks.get(trial.number),
                 "values": finite(results.reached(trial)),
                 "curves": _curves(results, trial, share),
@@ -52,7 +54,7 @@ def _progress(results: Results) -> list[list[list[float]]]:
     spent = 0.0
     for trial in sorted(results.trials, key=lambda trial: (not trial.ended, str(trial.ended))):
         spent += results.trained(trial)
-        values = trial.values if trial.state == "COMPLETE" else []
+        values = trial.values if trial.state == TrialState.COMPLETE else []
         for line, value, up in zip(lines, values, results.maximize, strict=False):
             if not line or (value > line[-1][1] if up else value < line[-1][1]):
                 line.append([spent, value])
@@ -71,10 +73,9 @@ def _parameter(name: str, trials: list[StoredTrial]) -> dict[str, Any]:
 
 
 def _curves(results: Results, trial: StoredTrial, most: int) -> dict[str, list[float | None]]:
-    header, lines = results.history_lines(trial)
+    header, rows = results.history_cells(trial)
     if "epoch" not in header:  # only reports by step
         return {}
-    rows = list(map(split_cells, lines))
     kept = {k: i for i, k in enumerate(header) if not k.endswith(("/min", "/max")) and k != "step"}
     points = max(2, min(MOST_POINTS, most // (len(kept) or 1)))
     # Of a long history, prefer the rows with the most cells: evaluation may be in only a few.
@@ -93,10 +94,6 @@ def _number(row: list[Any], column: int) -> float | None:
 
 def _importances(results: Results, trials: list[StoredTrial]) -> dict[str, float]:
     """Pruned trials count too, by their best value: under `auto` they are most of a study."""
-    import optuna
-
-    from trialwatch._storage.mirror import freeze
-
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study(directions=results.directions)
     with warnings.catch_warnings(action="ignore"):
@@ -111,7 +108,5 @@ def _importances(results: Results, trials: list[StoredTrial]) -> dict[str, float
                     )
         if len(study.get_trials(deepcopy=False)) < 5:
             return {}
-        # Else Optuna spends over a second importing it, for an evaluator that is not used here.
-        sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
         found = optuna.importance.get_param_importances(study)
     return {printable(name): float(share) for name, share in found.items()}

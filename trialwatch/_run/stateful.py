@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from trialwatch._errors import Notice
+from trialwatch._evaluation.wrappers import unwrapped
 from trialwatch._metrics.values import Scalar, is_tensor
 
 States = dict[str, Any]
@@ -101,15 +102,6 @@ class Stateful:
             for index in range(len(optimizer.param_groups))
         ]
         return ["lr"] if len(keys) == 1 else keys
-
-
-def unwrapped(thing: Any) -> Any:
-    """The model inside DistributedDataParallel, DataParallel and torch.compile."""
-    if (torch := sys.modules.get("torch")) is None or not isinstance(thing, torch.nn.Module):
-        return thing
-    if isinstance(thing, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
-        return unwrapped(thing.module)
-    return unwrapped(thing._orig_mod) if hasattr(thing, "_orig_mod") else thing
 
 
 def _is_generator(thing: object) -> bool:

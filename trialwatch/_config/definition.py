@@ -1,0 +1,15 @@
+"""What a study is, once its objective has been imported."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Definition:
+    """Plain data, for a supervisor that has imported none of the user's code."""
+
+    metrics: list[str]
+    space: dict[str, dict[str, Any]]  # each parameter's long form
+    labels: dict[str, list[Any]]  # each choice as Optuna stores it
+    queue: list[dict[str, Any]]  # the points to try first
+    source: str | None  # a hash of the objective's code

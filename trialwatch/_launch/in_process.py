@@ -1,0 +1,61 @@
+"""One worker in the launch's own process. Nothing replaces it, or ends a trial that hangs."""
+
+from contextlib import suppress
+from typing import Any
+
+from trialwatch._config.definition import Definition
+from trialwatch._config.study_file import StudyFile
+from trialwatch._errors import Interrupted
+from trialwatch._launch import lost_workers
+from trialwatch._launch.workers import Oversight
+from trialwatch._objectives.prepare import prepare
+from trialwatch._scheduling.scheduler import Plan
+from trialwatch._storage.database import Database
+from trialwatch._storage.leases import Owner, lease_seconds
+from trialwatch._storage.worker_storage import WorkerStorage
+from trialwatch._worker.messages import Began, Ended, Ending, Note, Order
+from trialwatch._worker.process import Process
+from trialwatch._worker.trial_runner import TrialRunner
+from trialwatch._worker.worker import Worker
+
+
+class InProcess:
+    """It is its worker's `Channel` too."""
+
+    def __init__(self, study: StudyFile, oversight: Oversight) -> None:
+        self._study, self._oversight = study, oversight
+
+    def start(self) -> Definition:
+        self._prepared = prepare(self._study)
+        return self._prepared.definition
+
+    def run(self, plan: Plan, database: Database) -> Ending | None:
+        self._plan, prepared = plan, self._prepared
+        owner, process = Owner.of_new_launch(lease_seconds()), Process(self._oversight.note_once)
+        runner = TrialRunner(prepared.objective, self._study.settings, plan, process, self)
+        storage = WorkerStorage(Database(database.location), plan.study_id, owner)
+        try:
+            with suppress(Interrupted):
+                return Worker(runner, prepared.strategy, storage).work()
+            return Ending.SIGINT
+        finally:
+            lost_workers.settle(database, plan, owner.worker, lost_workers.STOPPED)
+
+    def stop(self) -> None:
+        pass
+
+    def send(self, message: Any) -> None:
+        match message:
+            case Began(uid):
+                self._uid = uid
+            case Note(text):
+                self._oversight.note_once(text)
+            case Ended(outcome):
+                self._oversight.count(self._plan, self._uid, outcome)
+                self._oversight.listener.tick()
+
+    def poll(self, seconds: float | None) -> bool:
+        return seconds is None or self._oversight.interrupted()
+
+    def recv(self) -> Order:
+        return Order.STOP if self._oversight.interrupted() else Order.GO_ON

@@ -1,0 +1,62 @@
+"""Holds a function's signature against its space, and tells which kind of objective it is."""
+
+import inspect
+from dataclasses import replace
+
+from trialwatch._config.document import Document
+from trialwatch._objectives.function import FunctionObjective
+from trialwatch._objectives.optuna_style import OptunaObjective
+from trialwatch._space.space import Space
+from trialwatch._text import did_you_mean
+
+
+def checked(objective: FunctionObjective, document: Document) -> FunctionObjective:
+    """Refuse a signature and a space that do not agree."""
+    function, space = objective.function, objective.space
+    name = getattr(function, "__name__", type(function).__name__)
+    lazy = (
+        inspect.isgeneratorfunction,
+        inspect.iscoroutinefunction,
+        inspect.isasyncgenfunction,
+    )
+    if not callable(function) or any(test(function) for test in lazy):
+        document.refuse(("objective",), f"{name} must be a plain function: no yield, no async.")
+    try:
+        first, *rest = inspect.signature(function).parameters.values()
+    except ValueError:
+        document.refuse(("objective",), f"{name} must take the run: def {name}(run, …).")
+    if first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD) or first.name in space.parameters:
+        document.refuse(("objective",), f"{name} must take the run first: def {name}(run, …).")
+    named = {p.name: p for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in rest)
+    for wanted in space.parameters if named and not takes_any else ():
+        if wanted not in named:
+            hint = did_you_mean(wanted, named)
+            document.refuse(("space", wanted), f"{name}() has no such argument. {hint}")
+    for argument in named.values():
+        _check_argument(space, argument, name, document)
+    objective = replace(objective, takes_params=bool(named) or takes_any)
+    if first.name != "trial":
+        return objective
+    objective.goal = replace(objective.goal, plain=True, metrics=("value",))
+    return OptunaObjective(**vars(objective))
+
+
+def _check_argument(
+    space: Space, argument: inspect.Parameter, name: str, document: Document
+) -> None:
+    keys, required = ("space", argument.name), argument.default is argument.empty
+    if argument.name not in space.parameters:
+        if required:
+            document.refuse(
+                ("space",),
+                f"{name}() needs '{argument.name}'. Add it to the space, or give it a default.",
+            )
+    elif argument.kind == argument.POSITIONAL_ONLY:
+        document.refuse(keys, f"{name}() takes it by position only. Remove the / before it.")
+    elif required and argument.name in space.conditions:
+        document.refuse(
+            keys,
+            f"it is passed only when its condition holds, so {name}() needs a default for it, "
+            f"such as {argument.name}=None.",
+        )

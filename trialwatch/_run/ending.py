@@ -1,0 +1,117 @@
+"""Runs a function as one trial, and says how it ended."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import optuna
+from optuna.trial import TrialState
+
+from trialwatch._errors import Abort, TrialTimeout, describe, outage, their_traceback
+from trialwatch._files import append_to_log
+from trialwatch._metrics.meters import Meters
+from trialwatch._metrics.open_epoch import OpenEpoch
+from trialwatch._metrics.rows import Row
+from trialwatch._run.checkpoint.checkpoints import save_best
+from trialwatch._run.loop import Loop
+from trialwatch._run.outcome import Outcome, last_report
+from trialwatch._run.state import RunState
+from trialwatch._run.trial_value import trial_values
+from trialwatch._storage import optuna_private
+
+
+def conduct(loop: Loop, function: Callable[[], Any]) -> Outcome:
+    """Only what leaves the trial unfinished is raised."""
+    state, loop.managed = loop.state, True
+    try:
+        if state.params:
+            loop.announce()
+        returned = function()
+        _close_what_is_open(loop)
+        loop.end_training()
+        values = trial_values(state, returned, _store_final(state, state.ranks.gather))
+        save_best(state)
+    except BaseException as error:
+        return end_early(loop, error)
+    try:
+        value = values[0] if values and len(values) == 1 else values
+        loop.observers.call("on_end_trial", TrialState.COMPLETE, value)
+    except Exception as error:
+        return _ended_by(state, error)
+    if state.verdict.reason:
+        state.record.set("reason", state.verdict.reason)
+    return Outcome(TrialState.COMPLETE, state.verdict.reason, values, state.history)
+
+
+def end_early(loop: Loop, error: BaseException) -> Outcome:
+    """End a pruned or failed trial. One that is only interrupted does not end."""
+    state = loop.state
+    goes_on_later = isinstance(error, KeyboardInterrupt) or outage(error)
+    if isinstance(error, Abort) or (state.record.resumable and goes_on_later):
+        raise error
+    state.record.guard()
+    if state.span is not None:
+        state.span = None  # its open epoch is not whole
+    elif state.span_starts:
+        _store_final(state, lambda own: [own])
+    outcome = _ended_by(state, error)
+    if not state.record.resumable:  # a launch keeps only the best complete trials' weights
+        save_best(state)
+
+    def end_trial() -> None:
+        trial = state.record.trial if outcome.state == TrialState.PRUNED else None
+        value = trial and last_report(optuna_private.frozen(trial).intermediate_values)
+        loop.observers.call("on_end_trial", outcome.state, value)
+
+    for hook in (loop.announce, loop.end_training, end_trial):
+        try:
+            hook()
+        except Exception as another:
+            if outcome.state == TrialState.PRUNED:
+                outcome = _ended_by(state, another)
+            else:
+                error.add_note(f"Then, while the trial was ending: {describe(another)}")
+    return outcome
+
+
+def classify(error: BaseException, verdict_reason: str | None = None) -> Outcome:
+    """What an error means for its trial."""
+    if isinstance(error, optuna.TrialPruned):
+        return Outcome(TrialState.PRUNED, verdict_reason or "pruned", error=error)
+    if isinstance(error, TrialTimeout):
+        return Outcome(TrialState.PRUNED, "timeout", error=error)
+    return Outcome(TrialState.FAIL, describe(error), error=error)
+
+
+def _ended_by(state: RunState, error: BaseException) -> Outcome:
+    found = classify(error, state.verdict.reason if state.verdict.prunes else None)
+    state.record.set("reason", str(found.reason))
+    if state.directory is not None and not isinstance(error, optuna.TrialPruned):
+        append_to_log(state.directory, their_traceback(error))
+    elif state.directory is not None and not state.ranks.rank:
+        append_to_log(state.directory, f"{found.reason}: {error}".removesuffix(": ") + "\n")
+    agreed = state.verdict.prunes and isinstance(error, optuna.TrialPruned)
+    return replace(found, rows=state.history, agreed=agreed)
+
+
+def _close_what_is_open(loop: Loop) -> None:
+    loop.close_span()
+    loop.prepare()
+    if loop.checkpoints:  # one that no loop has used makes the trial start over
+        loop.checkpoints.restore(loop.state, loop.observers, 0)
+    if not loop.state.epoch:
+        loop.close(last=True).obey()
+    loop.report(loop.reporting.remainder()).obey()
+
+
+def _store_final(state: RunState, gather: Callable[[Meters], list[Meters]]) -> Row:
+    state.final.meters.merge(state.take_open().combined())
+    own, meters, state.final = state.final.combined(), Meters(), OpenEpoch()
+    for theirs in gather(own):
+        meters.merge(theirs)
+    final = Row({f"final/{key}": mean for key, mean in meters.means().items()})
+    for key, mean in final.items():
+        if math.isfinite(mean):
+            state.record.set(key, mean)
+    return final

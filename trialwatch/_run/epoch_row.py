@@ -1,0 +1,56 @@
+"""Turns what an epoch metered, on every rank and in its hooks, into its row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trialwatch._metrics.meters import Meters
+from trialwatch._metrics.rows import Row
+from trialwatch._run.state import RunState
+
+_OURS = ("epoch", "step")
+
+
+def closing_row(state: RunState) -> Row:
+    closing = state.closing
+    meters = closing.combined()
+    means = meters.means()  # waits for the device, so its time counts towards the epoch
+    closing.stop_clock()
+    if state.ranks.size > 1:
+        everyone = state.ranks.gather((meters, float(closing.samples), state.asked), "epoch")
+        meters = Meters()
+        for theirs, _, asked in everyone:
+            meters.merge(theirs)
+            state.ask(asked)
+        closing.samples = sum(samples for _, samples, _ in everyone)
+        means = meters.means()
+    row = Row(epoch=state.epoch, step=state.step)
+    _join(state, row, means, meters)
+    for key, extreme in meters.extremes().items():
+        row.setdefault(key, extreme)
+    return row
+
+
+def join_what_a_hook_metered(state: RunState, row: Row) -> None:
+    """It belongs to the epoch that is closing, and not to the next."""
+    if state.open.meters.by_key or state.open.evaluations:
+        meters = state.take_open().combined()
+        _join(state, row, meters.means(), meters)
+
+
+def join_values(state: RunState, row: Row, values: Mapping[str, Any]) -> None:
+    """What an observer's `value` gave, which may hold text."""
+    for name, value in values.items():
+        if name not in _OURS and isinstance(value, str):
+            row[name] = value
+        elif name not in _OURS:
+            meters = Meters()
+            meters.add(None, {name: value}, 1)
+            _join(state, row, meters.means(), meters)
+
+
+def _join(state: RunState, row: Row, means: dict[str, float], meters: Meters) -> None:
+    for key, mean in means.items():
+        if key not in _OURS:
+            row[key] = mean
+            state.closing.logged.append(key)
+    state.learn_directions(meters.higher_is_better)

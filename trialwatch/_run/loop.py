@@ -1,0 +1,201 @@
+"""A run's loop, and the one moment at which an epoch is committed."""
+
+import enum
+import sys
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+from trialwatch._metrics.meters import Meters
+from trialwatch._metrics.rows import BatchValues, Row
+from trialwatch._run.checkpoint.checkpoints import Checkpoints, save_best
+from trialwatch._run.dispatch import Dispatch
+from trialwatch._run.epoch_row import closing_row
+from trialwatch._run.reporting import ByEpoch, Report
+from trialwatch._run.state import RunState, Span
+from trialwatch._run.verdict import GO_ON, Verdict
+
+
+class Stage(enum.Enum):
+    NEW = "before on_new_trial"
+    ANNOUNCED = "before on_start_train, or after on_end_train"
+    TRAINING = "between the two"
+
+
+class Loop:
+    def __init__(
+        self,
+        state: RunState,
+        reporting: ByEpoch,
+        observers: Dispatch,
+        checkpoints: Checkpoints | None,
+    ) -> None:
+        self.state, self.reporting = state, reporting
+        self.observers, self.checkpoints = observers, checkpoints
+        self.managed = False  # whether someone will say when the function has ended
+        self.ready = False  # whether `prepare` has nothing to do; it saves a call for each batch
+        self._stage = Stage.ANNOUNCED if state.record.announced else Stage.NEW
+
+    def epochs(self, length: int) -> Iterator[int]:
+        state = self.state
+        self.close_span()
+        span = self.begin_span(length)
+        try:
+            for index in range(state.epoch - span.first, length):
+                yield index
+                if state.span is not span:
+                    raise RuntimeError("run.epochs loops cannot be nested: let each end first.")
+                if not self.close(last=index == length - 1).obey():
+                    break
+        except GeneratorExit:
+            if state.span is span:
+                span.left, self.ready = True, False
+                state.open.stop_clock()
+            raise
+        except BaseException:
+            state.span = None
+            raise
+        self.end_span()
+
+    def begin_span(self, length: int | None) -> Span:
+        state = self.state
+        state.verdict.obey()  # again, if the function swallowed it
+        before, span = state.open, Span(state.epoch, length)
+        if state.epoch:
+            if state.stateful.carried_over:  # the same model trains on: later values replace these
+                state.final.defaults.overwrite(before.combined())
+            else:
+                state.final.meters.merge(before.combined())
+            state.asked = state.verdict = GO_ON
+            if self.checkpoints:
+                state.record.guard()
+                self.checkpoints.end()  # locals from the earlier loop cannot be brought back
+        self.reporting.clear()
+        state.span_starts.append(span.first)
+        self.announce()
+        if self.checkpoints and self.checkpoints.restore(state, self.observers, length):
+            self._stage = Stage.TRAINING
+        self._start_training()
+        state.take_open()
+        state.span, self.ready = span, True
+        if not state.epoch:
+            state.open.defaults = before.meters
+        return span
+
+    def end_span(self) -> None:
+        self.state.span = None
+        if not self.managed:
+            save_best(self.state)
+            self.end_training()
+
+    def close_span(self) -> None:
+        """Close the loop that is open, if one is, with the epoch that it was in."""
+        if self.state.span is not None:
+            self.state.span.left = False
+            try:
+                self.close(last=True).obey()
+            finally:
+                self.end_span()
+
+    def close_if_left(self) -> None:
+        if self.state.span is not None and self.state.span.left:
+            self.close_span()
+
+    def settled(self) -> RunState:
+        """As `close_if_left`; but a `finally` that reads the run must not commit a broken epoch."""
+        if sys.exception() is None:
+            self.close_if_left()
+        return self.state
+
+    def prepare(self) -> None:
+        """Whatever is due before a value is metered."""
+        self.close_if_left()
+        self.state.verdict.obey()
+        self.announce()
+        if not self.state.span_starts and not (self.checkpoints and self.checkpoints.found):
+            self._start_training()
+        self.ready = True
+
+    def keep_evaluation(self, name: str, meters: Meters, seconds: float) -> None:
+        epoch = self.state.open
+        epoch.evaluations[name] = meters
+        self.reporting.evaluated(meters)
+        epoch.last_batch = perf_counter()
+        epoch.eval_seconds += seconds
+
+    def after_step(self, input: Any, context: BatchValues | None) -> Verdict:
+        if context is not None:
+            self.observers.new_batch(self.state.step, input, context)
+        due = self.reporting.is_due(self.state.step)
+        return self.report(self.reporting.of_step()) if due else GO_ON
+
+    def report(self, report: Report | None) -> Verdict:
+        """Between two closes. Only pruning acts at once: a stop waits for the epoch's end."""
+        state = self.state
+        if report is not None:
+            self.observers.report(report)
+            state.record.commit()
+        return self._agree(state.asked if state.asked.prunes else state.verdict)[0]
+
+    def close(self, last: bool = False, resumable: bool = True) -> Verdict:
+        """Meters → one row → observers → a verdict → one commit → a checkpoint."""
+        state = self.state
+        state.record.guard()
+        state.closing = state.take_open()
+        state.closing.last = last
+        row = closing_row(state)
+        self.reporting.before_hooks()
+        state.record.set("epochs", state.epoch + 1)
+        try:
+            self.observers.new_epoch(state.epoch, row)
+        finally:
+            state.history.append(row)
+            state.epoch += 1
+        self.reporting.after_hooks()
+        state.record.commit()
+        asked, state.asked = state.asked, GO_ON
+        # The last epoch is never skipped on resuming.
+        checkpoints = (
+            self.checkpoints if state.stateful.objects and resumable and not last else None
+        )
+        due = checkpoints is not None and checkpoints.due(state.epoch)
+        verdict, due = self._agree(GO_ON if last and asked.stops else asked, row, due)
+        if checkpoints and due and verdict == GO_ON:
+            checkpoints.save(state, self.observers)
+        state.open.restart_clock()
+        return verdict
+
+    def announce(self) -> None:
+        if self._stage is Stage.NEW:
+            self._stage = Stage.ANNOUNCED
+            self.observers.new_trial()
+            self.state.record.commit(now=True)
+
+    def end_training(self) -> None:
+        if self._stage is Stage.TRAINING:
+            self._stage = Stage.ANNOUNCED
+            self.observers.call("on_end_train", self.state.step)
+
+    def _start_training(self) -> None:
+        if self._stage is not Stage.TRAINING:
+            self._stage = Stage.TRAINING
+            self.observers.call("on_start_train", self.state.step)
+
+    def _agree(
+        self, verdict: Verdict, row: Row | None = None, save: bool = False
+    ) -> tuple[Verdict, bool]:
+        """Every rank takes what rank 0's observers decided."""
+        state = self.state
+        if state.ranks.size > 1:
+            own = (verdict, state.best, state.stateful.last_offer, row, save)
+            verdict, best, score, row, save = state.ranks.share(own)
+            if state.ranks.rank:
+                state.best = best
+                if row is not None:
+                    state.history[-1] = row
+                if score is not None:
+                    state.stateful.offer(score)
+            state.stateful.last_offer = state.stateful.held = None
+        state.verdict = verdict
+        self.ready &= not verdict.prunes
+        return verdict, save

@@ -1,0 +1,97 @@
+"""All that a run knows. The loop changes it, and the built-in observers are offered it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import optuna
+
+from trialwatch._metrics.meters import Meter
+from trialwatch._metrics.open_epoch import OpenEpoch
+from trialwatch._metrics.rows import Row
+from trialwatch._ranks import Ranks
+from trialwatch._run.goal import Goal
+from trialwatch._run.record import Record
+from trialwatch._run.stateful import Stateful
+from trialwatch._run.verdict import GO_ON, Verdict
+
+Judge = Callable[[optuna.Trial, list[float]], Verdict]  # of a trial's latest report
+
+
+@dataclass
+class Span:
+    """The epochs of one loop."""
+
+    first: int  # the run's epoch at which it began
+    length: int | None  # None where a framework does not know it
+    left: bool = False  # by break, return or an error: its open epoch is set aside
+
+    @property
+    def end(self) -> int | None:
+        return None if self.length is None else self.first + self.length
+
+
+@dataclass
+class RunState:
+    params: dict[str, Any]  # as the space gave them
+    directory: Path | None
+    goal: Goal
+    record: Record
+    judge: Judge | None
+    ranks: Ranks
+    maximize: dict[str, bool]  # for each key that has a direction
+    resumed_rows: list[Row] | None  # those that it goes on from; None in a first attempt
+
+    step: int = 0
+    epoch: int = 0
+    history: list[Row] = field(default_factory=list)
+    best: dict[str, float] = field(default_factory=dict)
+    stateful: Stateful = field(default_factory=Stateful)
+
+    span: Span | None = None
+    span_starts: list[int] = field(default_factory=list)
+    open: OpenEpoch = field(default_factory=OpenEpoch)
+    closing: OpenEpoch = field(default_factory=OpenEpoch)  # the one whose row the hooks have
+    final: OpenEpoch = field(default_factory=OpenEpoch)  # what was metered between loops
+    echoes: dict[str, Meter] = field(default_factory=dict)  # meters that follow a key's values
+
+    asked: Verdict = GO_ON  # by `run.stop` or an observer, and not yet acted on
+    verdict: Verdict = GO_ON  # the latest that was acted on
+
+    def ask(self, verdict: Verdict) -> None:
+        self.asked |= verdict
+
+    def take_open(self) -> OpenEpoch:
+        """Hand over what has been metered, and begin afresh."""
+        taken, self.open = self.open, OpenEpoch(self.echoes)
+        return taken
+
+    def learn_directions(self, higher_is_better: dict[str, bool]) -> None:
+        for key, up in higher_is_better.items():
+            self.maximize.setdefault(key, up)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "history": json.dumps(self.history),  # text is far quicker to save than dicts
+            "maximize": self.maximize,
+            "record": json.dumps(self.record.snapshot()),
+            "stateful": self.stateful.states(),
+            "best": self.stateful.best,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """The record is left out: it goes back before the function starts."""
+        if saved["stateful"].keys() != self.stateful.objects.keys():
+            raise ValueError(f"it holds {', '.join(saved['stateful'])}")
+        self.stateful.load(saved["stateful"])
+        self.stateful.restore_best(saved["best"])
+        self.history[:] = rows_in(saved)
+        self.epoch, self.step = len(self.history), saved["step"]
+        self.maximize = saved["maximize"] | self.maximize
+
+
+def rows_in(saved: dict[str, Any]) -> list[Row]:
+    return [Row(row) for row in json.loads(saved["history"])]

@@ -1,0 +1,98 @@
+"""The seam at which it is decided what runs next, and whether a trial goes on."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import optuna
+from optuna.pruners import BasePruner
+from optuna.trial import FrozenTrial, TrialState
+
+from trialwatch._ranking import Ranking
+from trialwatch._run.verdict import Verdict
+from trialwatch._scheduling.samplers import Samplers
+from trialwatch._scheduling.verdicts import ask_pruner
+from trialwatch._seeds import derive_seed
+from trialwatch._space.space import Space
+from trialwatch._storage import keys, optuna_private
+from trialwatch._storage.claims import Next, Running
+from trialwatch._storage.held_trial import HeldTrial
+from trialwatch._storage.worker_storage import WorkerStorage
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a launch is to do, once its study is open."""
+
+    scheduler: type["Scheduler"]
+    study_id: int
+    study_name: str
+    seed: int
+    total: int | None
+    folder: Path
+    metrics: tuple[str, ...]
+    ranking: Ranking
+    keep_best: int
+    failed_before: frozenset[int] = frozenset()  # their points may be tried again
+
+    @property
+    def artifacts(self) -> Path:
+        return self.folder.with_name("artifacts")
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """What the study file says of how to search."""
+
+    space: Space
+    samplers: Samplers
+    pruner: BasePruner
+    is_grid: bool
+
+
+class Start(NamedTuple):
+    trial: optuna.Trial
+    params: dict[str, Any]
+    seed: int
+
+
+class Scheduler(ABC):
+    """Each worker has its own, which decides from what is stored. So workers stay peers."""
+
+    def __init__(self, plan: Plan, strategy: Strategy, storage: WorkerStorage) -> None:
+        self._plan, self._strategy, self._storage = plan, strategy, storage
+        self.study = optuna.Study(plan.study_name, storage, pruner=strategy.pruner)
+
+    def next(self, running: Running) -> FrozenTrial | Next:
+        """A waiting trial to go on with, or else what to do. It is asked inside the claim."""
+        mirror, total = self._storage.mirror, self._plan.total
+        if total is not None and mirror.spent + running.trials >= total:
+            return Next.WAIT if running.elsewhere and mirror.spent < total else Next.DONE
+        if waiting := mirror.select([TrialState.WAITING]):
+            return waiting[0]
+        wanted = self._when_none_waits()
+        # A running trial may yet free its point.
+        return Next.WAIT if running.trials and wanted is not Next.NEW else wanted
+
+    @abstractmethod
+    def start(self, held: HeldTrial) -> Start:
+        """Give a claimed trial its parameters and its seed."""
+
+    def judge(self, trial: optuna.Trial, values: list[float]) -> Verdict:
+        """Whether a trial goes on after this report."""
+        return ask_pruner(trial, values)
+
+    @abstractmethod
+    def _when_none_waits(self) -> Next: ...
+
+    def _open(self, held: HeldTrial, attempt: int = 0) -> optuna.Trial:
+        samplers = self._strategy.samplers
+        self.study.sampler = samplers.for_trial(self._plan.seed, held.trial.number, attempt)
+        return optuna_private.open_trial(self.study, held.id)
+
+    def _seed(self, held: HeldTrial, which: object) -> int:
+        """Stored, as the study's seed may change before the trial resumes."""
+        if keys.RUN_SEED not in held.trial.system_attrs:
+            held.set_hidden(keys.RUN_SEED, derive_seed(self._plan.seed, which))
+        return int(held.trial.system_attrs[keys.RUN_SEED])

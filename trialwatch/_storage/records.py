@@ -1,0 +1,89 @@
+"""Studies and trials as plain values, which cost far less to build than Optuna's own."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+from optuna.trial import TrialState
+
+from trialwatch._errors import InputError
+from trialwatch._storage import keys
+
+
+@dataclass(slots=True)
+class StoredStudy:
+    id: int
+    name: str
+    directions: list[str]  # MINIMIZE or MAXIMIZE
+    user_attrs: dict[str, Any]
+    system_attrs: dict[str, Any]
+
+    @property
+    def metrics(self) -> list[str] | None:
+        return self.system_attrs.get(keys.METRIC_NAMES)
+
+    @property
+    def launches(self) -> list[dict[str, Any]]:
+        found = {k: v for k, v in self.user_attrs.items() if k.startswith(keys.LAUNCH)}
+        return [found[key] for key in sorted(found, key=lambda key: (len(key), key))]
+
+    def check_format(self) -> None:
+        if (version := self.user_attrs.get(keys.FORMAT, 0)) > keys.FORMAT_VERSION:
+            raise InputError(
+                f"The study '{self.name}' is in format {version}, newer than this trialwatch "
+                f"reads ({keys.FORMAT_VERSION}), and is left as it is. Upgrade trialwatch."
+            )
+
+
+@dataclass(slots=True)
+class StoredTrial:
+    id: int
+    number: int
+    state: TrialState
+    started: datetime | None  # naive, in UTC
+    ended: datetime | None
+    drawn: dict[str, tuple[float, str]] = field(default_factory=dict)  # value, distribution JSON
+    values: list[float] = field(default_factory=list)
+    reports: dict[int, float] = field(default_factory=dict)
+    user_attrs: dict[str, Any] = field(default_factory=dict)
+    system_attrs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """As the function got them."""
+        written = dict(self.system_attrs.get(keys.PARAMS, {}))
+        for name, (value, distribution) in self.drawn.items():
+            if name not in written:
+                kind, attributes = parse_distribution(distribution)
+                if "choices" in attributes:
+                    written[name] = attributes["choices"][int(value)]
+                else:
+                    written[name] = int(value) if kind.startswith("Int") else value
+        return written
+
+    @property
+    def curve(self) -> dict[int, list[float]]:
+        """Its reports by step, for one objective or several."""
+        if self.reports:
+            return {step: [value] for step, value in self.reports.items()}
+        return keys.curve_in(self.system_attrs)
+
+    @property
+    def epochs(self) -> int:
+        """Those closed. Of plain Optuna's trials, the reports."""
+        closed = self.user_attrs.get("epochs", 0 if "uid" in self.user_attrs else None)
+        return closed if type(closed) is int else len(self.reports)
+
+    @property
+    def uid(self) -> str:
+        return str(
+            self.user_attrs.get("uid", f"{self.number:04d}")
+        )  # plain Optuna's trials have none
+
+
+@lru_cache(maxsize=4096)
+def parse_distribution(text: str) -> tuple[str, dict[str, Any]]:
+    parsed = json.loads(text)
+    return parsed["name"], parsed["attributes"]
