@@ -6,33 +6,20 @@ from typing import TYPE_CHECKING, Any
 from trialwatch._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from trialwatch import observers
-    from trialwatch._errors import InputError, SearchError
-    from trialwatch._evaluation.evaluation import Evaluation, evaluate
-    from trialwatch._evaluation.retrieval import retrieval_recall
-    from trialwatch._evaluation.steps import classification, regression
-    from trialwatch._metrics.history_file import read_history
-    from trialwatch._objectives.watch import watch
-    from trialwatch._run.observer import Metric, Observer
-    from trialwatch._run.run import Run
-    from trialwatch._search import search
-
-__all__ = [
-    "Evaluation",
-    "InputError",
-    "Metric",
-    "Observer",
-    "Run",
-    "SearchError",
-    "classification",
-    "evaluate",
-    "observers",
-    "read_history",
-    "regression",
-    "retrieval_recall",
-    "search",
-    "watch",
-]
+    from trialwatch import observers as observers
+    from trialwatch._errors import InputError as InputError
+    from trialwatch._errors import SearchError as SearchError
+    from trialwatch._evaluation.evaluation import Evaluation as Evaluation
+    from trialwatch._evaluation.evaluation import evaluate as evaluate
+    from trialwatch._evaluation.retrieval import retrieval_recall as retrieval_recall
+    from trialwatch._evaluation.steps import classification as classification
+    from trialwatch._evaluation.steps import regression as regression
+    from trialwatch._metrics.history_file import read_history as read_history
+    from trialwatch._objectives.watch import watch as watch
+    from trialwatch._run.observer import Metric as Metric
+    from trialwatch._run.observer import Observer as Observer
+    from trialwatch._run.run import Run as Run
+    from trialwatch._search import search as search
 
 # Imported on first use, so that the command starts quickly.
 _HOMES = {
@@ -50,6 +37,7 @@ _HOMES = {
     "search": "_search",
     "watch": "_objectives.watch",
 }
+__all__ = [*_HOMES, "observers"]
 
 
 def __getattr__(name: str) -> Any:

@@ -39,13 +39,15 @@ def test_the_names_of_its_system_attributes(tmp_path):
 
 
 def test_a_trial_is_opened_and_told_like_optunas_own():
-    study = optuna.create_study()
+    study, told = optuna.create_study(), []
+    study.sampler.after_trial = lambda study, trial, *result: told.append((trial.number, *result))
     trial = optuna_private.open_trial(study, optuna_private.trial_id(study.ask()))
     trial.report(3, 0)
     assert not optuna_private.stop_requested(study)
     study.stop()
-    optuna_private.tell(trial, optuna.trial.TrialState.PRUNED, None)
-    assert (study.trials[0].value, optuna_private.stop_requested(study)) == (3, True)
+    optuna_private.after_trial(trial, optuna.trial.TrialState.PRUNED, [3])
+    study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+    assert told[0] == told[1] and optuna_private.stop_requested(study)
 
 
 def test_a_pinned_qmc_sampler_takes_its_own_point():

@@ -5,12 +5,13 @@ from collections import namedtuple
 import optuna
 import psutil
 import pytest
+import sqlalchemy
 from optuna.testing.pytest_storages import StorageTestCase
 
 from tests.support import plain_storage
 from trialwatch import InputError, SearchError
 from trialwatch._storage import schema
-from trialwatch._storage.database import Database
+from trialwatch._storage.database import Database, sqlalchemy_url
 from trialwatch._storage.storage import Storage
 
 
@@ -97,3 +98,17 @@ def test_an_error_does_not_show_the_password(postgres_server):
     with pytest.raises(SearchError, match="missing") as caught:
         schema.ensure(Database(url))
     assert "hunter2" not in str(caught.value)
+
+
+def test_the_tables_are_those_that_optuna_creates(location, tmp_path, request):
+    def described(place):
+        found = sqlalchemy.inspect(sqlalchemy.create_engine(sqlalchemy_url(place)))
+        parts = (found.get_columns, found.get_indexes, found.get_unique_constraints)
+        return {table: repr([part(table) for part in parts]) for table in found.get_table_names()}
+
+    theirs = tmp_path / "theirs.db"
+    if isinstance(location, str):
+        theirs = request.getfixturevalue("postgres_server").new_database()
+    plain_storage(theirs)
+    schema.ensure(Database(location))
+    assert described(location) == described(theirs)

@@ -90,10 +90,10 @@ def test_a_write_arrives_without_a_commit(worker, location):
 
 def test_an_epoch_takes_at_most_one_transaction(project, location, monkeypatch):
     code = """
-    from sqlalchemy.event import listen
     def train(run, x):
         statements, sql = [], run.trial.storage.database._sql
-        listen(sql.connection, "before_cursor_execute", lambda *a: statements.append(a[2]))
+        run_it = sql.run
+        sql.run = lambda text, *values: statements.append(text) or run_it(text, *values)
         for epoch in run.epochs(6):
             print(statements.count("COMMIT"), file=open("commits", "a"))
             statements.clear()

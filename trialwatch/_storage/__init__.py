@@ -1,1 +1,1 @@
-"""The storage layer: Optuna's schema through SQLAlchemy, with claims and leases."""
+"""All SQL: Optuna's schema, with claims and leases."""

@@ -1,17 +1,21 @@
-"""One connection to SQLite or PostgreSQL, with transactions that are tried again."""
+"""One connection to SQLite or PostgreSQL, with transactions that are tried again.
 
+It uses the drivers themselves: SQLAlchemy adds 30 µs to a statement, and 0.1 s to a command.
+"""
+
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
-
-import sqlalchemy
-from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from trialwatch._errors import DatabaseError, InputError
 from trialwatch._text import without_passwords
+
+if TYPE_CHECKING:
+    import sqlalchemy
 
 Result = TypeVar("Result")
 
@@ -30,12 +34,11 @@ _POSTGRES_SESSION = "SET TIME ZONE 'UTC'; SET idle_in_transaction_session_timeou
 class Sql:
     """Runs statements that are written once for both databases, with `?` for each value."""
 
-    def __init__(self, connection: sqlalchemy.Connection) -> None:
-        self.connection = connection
-        self.postgres = connection.dialect.name == "postgresql"
+    def __init__(self, connection: Any, postgres: bool) -> None:
+        self.connection, self.postgres = connection, postgres
 
     def rows(self, statement: str, *values: Any) -> Sequence[Any]:
-        return self._execute(statement, values).fetchall()
+        return list(self._execute(statement, values).fetchall())
 
     def value(self, statement: str, *values: Any) -> Any:
         rows = self.rows(statement, *values)
@@ -43,7 +46,7 @@ class Sql:
 
     def run(self, statement: str, *values: Any) -> int:
         """Return the number of rows changed."""
-        return self._execute(statement, values).rowcount
+        return int(self._execute(statement, values).rowcount)
 
     def insert(self, into: str, rows: Sequence[tuple[Any, ...]], conflict: str = "") -> None:
         """Many rows a statement: one trip to the server, not one a row."""
@@ -53,10 +56,10 @@ class Sql:
             values = tuple([value for row in chunk for value in row])
             self._execute(f"INSERT INTO {into} VALUES {marks} {conflict}", values)
 
-    def _execute(self, statement: str, values: tuple[Any, ...]) -> sqlalchemy.CursorResult[Any]:
+    def _execute(self, statement: str, values: tuple[Any, ...]) -> Any:
         if self.postgres:
-            statement = statement.replace("?", "%s")
-        return self.connection.exec_driver_sql(statement, values or None)
+            return self.connection.execute(statement.replace("?", "%s"), values or None)
+        return self.connection.execute(statement, values)
 
 
 class Database:
@@ -70,7 +73,8 @@ class Database:
         self.hurry = False  # set when the user is waiting for the process to end
         self._sql: Sql | None = None
         self._sync_level: str | None = None
-        self._engine = _engine(location)
+        self._driver: Any = sqlite3 if self.file else _psycopg()
+        self._login = {} if self.file else _login(location)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Database, (self.location,)
@@ -82,7 +86,7 @@ class Database:
             with self.lock:
                 try:
                     return work(self._sql or self._connect())
-                except DBAPIError as error:
+                except self._driver.Error as error:
                     passing = self._may_pass(error)
                     self.close()
                     patience = min(self.patience, 2) if self.hurry else self.patience
@@ -101,7 +105,7 @@ class Database:
                 sql.run("BEGIN" if sql.postgres else "BEGIN IMMEDIATE")
                 result = work(sql)
                 sql.run("COMMIT")
-            except DBAPIError:
+            except self._driver.Error:
                 raise  # `read` closes the connection, which rolls back
             except BaseException:
                 self.close()
@@ -114,11 +118,15 @@ class Database:
         with self.lock:
             if self._sql is not None:
                 sql, self._sql, self._sync_level = self._sql, None, None
-                with suppress(DBAPIError):
+                with suppress(self._driver.Error):
                     sql.connection.close()
 
     def _connect(self) -> Sql:
-        self._sql = Sql(self._engine.connect())
+        if self.file:
+            opened = sqlite3.connect(self.file, 2, isolation_level=None, check_same_thread=False)
+        else:
+            opened = self._driver.connect(**self._login, autocommit=True)
+        self._sql = Sql(opened, postgres=not self.file)
         self.patience = self.patience or PATIENCE
         if self._sql.postgres:
             self._sql.run(_POSTGRES_SESSION)
@@ -132,20 +140,22 @@ class Database:
             sql.run(f"PRAGMA synchronous = {level}")
             self._sync_level = level
 
-    def _may_pass(self, error: DBAPIError) -> bool:
+    def _may_pass(self, error: Any) -> bool:
         if self.file is not None:
-            return "locked" in str(error.orig)
-        code = getattr(error.orig, "sqlstate", None)
-        lost = isinstance(error, (OperationalError, InterfaceError)) or error.connection_invalidated
-        return lost and code != "53100"  # a full disk does not mend itself
+            return "locked" in str(error)
+        lost = isinstance(error, (self._driver.OperationalError, self._driver.InterfaceError))
+        lost |= self._sql is not None and self._sql.connection.closed
+        return lost and error.sqlstate != "53100"  # a full disk does not mend itself
 
-    def _cause(self, error: DBAPIError) -> str:
-        cause = " ".join(str(error.orig).split())
-        password = self._engine.url.password
+    def _cause(self, error: Exception) -> str:
+        cause, password = " ".join(str(error).split()), self._login.get("password")
         return without_passwords(cause.replace(f'"{password}"', '"***"') if password else cause)
 
 
-def sqlalchemy_url(location: str | Path) -> sqlalchemy.URL:
+def sqlalchemy_url(location: str | Path) -> "sqlalchemy.URL":
+    """As Optuna reads it."""
+    import sqlalchemy
+
     if isinstance(location, Path):
         return sqlalchemy.URL.create("sqlite", database=str(location))
     try:
@@ -154,14 +164,14 @@ def sqlalchemy_url(location: str | Path) -> sqlalchemy.URL:
         raise InputError("storage is not a URL like postgresql://user@host:5432/name.") from None
 
 
-def _engine(location: str | Path) -> sqlalchemy.Engine:
+def _login(location: str | Path) -> dict[str, Any]:
     url = sqlalchemy_url(location)
-    options: dict[str, Any] = {"timeout": 2, "check_same_thread": False}
-    if not isinstance(location, Path):
-        options = {name: value for name, value in _POSTGRES.items() if name not in url.query}
+    return _POSTGRES | dict(url.get_dialect()().create_connect_args(url)[1])
+
+
+def _psycopg() -> Any:
     try:
-        return sqlalchemy.create_engine(
-            url, connect_args=options, isolation_level="AUTOCOMMIT", poolclass=sqlalchemy.NullPool
-        )
+        import psycopg
     except ImportError:
         raise InputError("PostgreSQL needs its driver: pip install 'psycopg[binary]'") from None
+    return psycopg

@@ -2,18 +2,14 @@
 
 import copy
 from collections.abc import Callable, Container
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import optuna
 from optuna.samplers import QMCSampler, TPESampler
 from optuna.study._frozen import FrozenStudy as FrozenStudy
-from optuna.study._tell import _tell_with_warning
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._storage import keys
-
-if TYPE_CHECKING:
-    from sqlalchemy import Connection
 
 
 def trial_id(trial: optuna.Trial | FrozenTrial) -> int:
@@ -34,11 +30,6 @@ def open_trial(study: optuna.Study, trial_id: int) -> optuna.Trial:
     study._thread_local.cached_all_trials = None
     study._thread_local.in_optimize_loop = True  # so that `study.stop()` is allowed
     return optuna.Trial(study, trial_id)
-
-
-def tell(trial: optuna.Trial, state: TrialState, values: list[float] | None) -> None:
-    """`study.tell()` without its deep copy of the trial."""
-    _tell_with_warning(trial.study, trial, values, state)
 
 
 def after_trial(trial: optuna.Trial, state: TrialState, values: list[float] | None) -> None:
@@ -64,12 +55,15 @@ def share_search_space(sampler: TPESampler, other: TPESampler) -> None:
     sampler._search_space = other._search_space
 
 
-def create_tables(connection: "Connection") -> int:
-    """Create Optuna's tables inside the caller's transaction; return their schema version."""
+def schema(dialect: str) -> tuple[list[str], int]:
+    """The statements that create Optuna's tables, and their schema version."""
     from optuna.storages._rdb import models
+    from sqlalchemy import create_mock_engine
 
-    models.BaseModel.metadata.create_all(connection)
-    return int(models.SCHEMA_VERSION)
+    made: list[Any] = []
+    engine = create_mock_engine(f"{dialect}://", lambda statement, *_: made.append(statement))
+    models.BaseModel.metadata.create_all(engine, checkfirst=False)
+    return [str(each.compile(dialect=engine.dialect)) for each in made], int(models.SCHEMA_VERSION)
 
 
 def seen_as(

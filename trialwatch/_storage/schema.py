@@ -77,7 +77,12 @@ def _create(sql: Sql, name: str) -> None:
         sql.rows(f"SELECT pg_advisory_xact_lock({_CREATION_LOCK})")
     if _check(sql, name):
         return
-    version = optuna_private.create_tables(sql.connection)
+    statements, version = optuna_private.schema("postgresql" if sql.postgres else "sqlite")
+    for statement in dict.fromkeys(statements):
+        # A database whose tables were dropped still has their types.
+        is_type = statement.startswith("CREATE TYPE")
+        if not (is_type and sql.value("SELECT to_regtype(?)", statement.split()[2])):
+            sql.run(statement)
     sql.run(
         "CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL, "
         "CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num))"

@@ -82,9 +82,9 @@ def _offer(study: optuna.Study, trial: StoredTrial) -> int | None:
             optuna_private.set_system_attr(live, f"{keys.CURVE}{step}", values)
         ending = complete and position == len(curve)
         if not ending and study.pruner.prune(study, optuna_private.frozen(live)):
-            optuna_private.tell(live, TrialState.PRUNED, None)
+            study.tell(live, state=TrialState.PRUNED)
             return position
-    optuna_private.tell(live, trial.state, trial.values if complete else None)
+    study.tell(live, trial.values if complete else None, trial.state)
     return None
 
 
