@@ -8,8 +8,8 @@ from typing import Any
 
 from trialwatch._errors import needs
 from trialwatch._evaluation.steps import count_samples
-from trialwatch._run.framework_loop import FrameworkLoop, scalars
 from trialwatch._run.run import Run
+from trialwatch.integrations._framework_loop import FrameworkLoop, scalars
 
 with needs("pytorch-ignite"):
     from ignite.engine import Engine, Events

@@ -9,8 +9,8 @@ from typing import Any
 
 from trialwatch._errors import needs
 from trialwatch._evaluation.steps import count_samples
-from trialwatch._run.framework_loop import FrameworkLoop
 from trialwatch._run.run import Run
+from trialwatch.integrations._framework_loop import FrameworkLoop
 
 with needs("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from trialwatch._errors import needs
-from trialwatch._run.framework_loop import FrameworkLoop, scalars
 from trialwatch._run.run import Run
+from trialwatch.integrations._framework_loop import FrameworkLoop, scalars
 
 with needs("transformers accelerate"):
     from transformers import TrainerCallback
