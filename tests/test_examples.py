@@ -54,3 +54,10 @@ def test_accuracy_against_latency(example):
     small, large = example("latency", "trials=2", sizes).trials
     assert small.values[0] < large.values[0]
     assert large.values[1] == large.user_attrs["at_best/latency_ms"] > 0
+
+
+def test_the_best_model_under_a_size(example):
+    sizes = "enqueue=[{lr: 0.01, width: 1024}, {lr: 0.01, width: 26}]"
+    study = example("small_model", "trials=2", sizes)
+    assert study.best_trial.user_attrs["at_best/parameters"] == 1960
+    assert study.trials[0].user_attrs["reason"] == "infeasible"

@@ -2,12 +2,19 @@
 
 import errno
 import os
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from trialwatch._text import without_passwords
+
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 OBSERVER_NOTE = "in observer "
+DISK_NOTE = "The study's own disk is full."
+_OUT_OF_MEMORY = re.compile(
+    r"MemoryError|out.of.memory|(cannot|can't|failed to|unable to) allocate", re.IGNORECASE
+)
 
 
 class InputError(ValueError):
@@ -57,7 +64,7 @@ def needs(packages: str) -> Iterator[None]:
 
 def describe(error: BaseException) -> str:
     """The error in one short line: a failed trial's `reason`."""
-    message = " ".join(str(error).split())
+    message = " ".join(without_passwords(str(error)).split())
     if len(message) > 500:
         message = message[:499] + "…"
     line = f"{type(error).__name__}: {message}" if message else type(error).__name__
@@ -73,12 +80,21 @@ def their_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
 
 
+def is_out_of_memory(reason: object) -> bool:
+    return _OUT_OF_MEMORY.search(str(reason)) is not None
+
+
+def is_want_of_space(error: BaseException) -> bool:
+    """On some disk: it may be /dev/shm, and not the study's."""
+    return any(isinstance(cause, OSError) and cause.errno in DISK_FULL for cause in _chain(error))
+
+
 def outage(error: BaseException) -> str | None:
     """The cause, if the machine is at fault and not the trial: a full disk, a lost database."""
     for cause in _chain(error):
         if isinstance(cause, DatabaseError):
             return str(cause)
-        if isinstance(cause, OSError) and cause.errno in DISK_FULL:
+        if DISK_NOTE in getattr(cause, "__notes__", ()):
             return f"the disk is full ({cause}); free some space"
     return None
 

@@ -1,10 +1,14 @@
 """The names of a trial's files, and how a file is replaced in one step."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from trialwatch._errors import DISK_NOTE, is_want_of_space
+from trialwatch._text import without_passwords
 
 PARAMS = "params.json"
 HISTORY = "history.csv"
@@ -12,6 +16,7 @@ LOG = "output.log"
 CHECKPOINT = "checkpoint.pt"
 BEST = "best.pt"
 PARTIAL = ".partial"
+NO_ROOM = 1 << 20  # bytes: a disk with less is full
 
 
 @contextmanager
@@ -29,21 +34,19 @@ def replacing(
         if guard:
             guard()
         os.replace(partial, path)
-    except BaseException:
+    except BaseException as error:
         Path(partial).unlink(missing_ok=True)
+        blame_disk(error)
         raise
 
 
-def last_lines(path: Path, most: int = 40) -> str:
-    """The end of a log, or nothing if there is no such file."""
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - 16_384))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-most:])
-    except OSError:
-        return ""
+def blame_disk(error: BaseException, if_full: Path | None = None) -> None:
+    """Mark a want of space as an outage: in a write of ours, or in any if this folder is full."""
+    with suppress(OSError):
+        if is_want_of_space(error) and (not if_full or shutil.disk_usage(if_full).free < NO_ROOM):
+            error.add_note(DISK_NOTE)
 
 
 def append_to_log(directory: Path, text: str) -> None:
     with suppress(OSError), (directory / LOG).open("ab") as log:
-        log.write(text.encode(errors="replace"))
+        log.write(without_passwords(text).encode(errors="replace"))

@@ -1,6 +1,6 @@
 """The one rule for which trials rank, and in what order, for one objective or several."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -18,9 +18,26 @@ class Scored(Protocol):
     def state(self) -> TrialState: ...
     @property
     def values(self) -> Any: ...
+    @property
+    def constraints(self) -> Mapping[str, float]: ...
 
 
 Trial = TypeVar("Trial", bound=Scored)
+
+
+def is_feasible(trial: Scored) -> bool:
+    """As in Optuna, a constraint above 0 is broken."""
+    return not any(excess > 0 for excess in trial.constraints.values())
+
+
+def nearest_to_feasible(trials: Sequence[Trial]) -> Trial:
+    """Each constraint counts by the share that it has of its worst breach: their units differ."""
+    worst: dict[str, float] = {}
+    for trial in trials:
+        worst |= {key: max(v, worst.get(key, 0.0)) for key, v in trial.constraints.items()}
+    return min(
+        trials, key=lambda t: sum(min(1, v / worst[k]) for k, v in t.constraints.items() if v > 0)
+    )
 
 
 def losses(values: Sequence[float], maximize: Sequence[bool]) -> Losses:
@@ -42,7 +59,7 @@ class Ranking:
         return cls(tuple(getattr(d, "name", d).lower() == "maximize" for d in directions))
 
     def ranks(self, trial: Scored) -> bool:
-        return trial.state == TrialState.COMPLETE and bool(trial.values)
+        return trial.state == TrialState.COMPLETE and bool(trial.values) and is_feasible(trial)
 
     def losses(self, trial: Scored) -> Losses:
         return losses(trial.values, self.maximize)

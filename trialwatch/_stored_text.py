@@ -1,12 +1,20 @@
-"""The one rule by which a parameter's value becomes stored text."""
+"""The one rule by which a value becomes stored text: no address, and no password."""
 
+import ast
 import json
+import re
+from contextlib import suppress
 from typing import Any
+
+from trialwatch._text import without_passwords
+
+LONGEST_ARRAY = 1000  # items; a longer one is data, and is stored as its summary
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def as_text(value: Any) -> str:
     """Equal only for values that are written alike: 1, 1.0 and true are three."""
-    return json.dumps(value, ensure_ascii=False, default=_stand_in)
+    return json.dumps(masked(value), ensure_ascii=False, default=lambda v: masked(_stand_in(v)))
 
 
 def as_stored(value: Any) -> Any:
@@ -14,8 +22,37 @@ def as_stored(value: Any) -> Any:
     return json.loads(as_text(value))
 
 
+def masked(value: Any) -> Any:
+    if isinstance(value, str):
+        return without_passwords(value)
+    if isinstance(value, dict):
+        return {masked(key): masked(inner) for key, inner in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(masked, value))
+    return value
+
+
+def respelt(stored: Any) -> Any:
+    """What version 0.1 stored, as it is stored today. It wrote NumPy's values by their repr."""
+    if isinstance(stored, dict):
+        return {key: respelt(inner) for key, inner in stored.items()}
+    if isinstance(stored, list):
+        return list(map(respelt, stored))
+    if not isinstance(stored, str):
+        return stored
+    if match := re.fullmatch(r"np\.\w+\((.*)\)|np\.(True|False)_", stored):
+        with suppress(ValueError, SyntaxError):
+            return ast.literal_eval(match[1] or match[2])
+    return without_passwords(_ADDRESS.sub("", stored))
+
+
 def _stand_in(thing: Any) -> Any:
     """For an object given from Python: something that is the same in every process."""
     if hasattr(thing, "__qualname__"):
         return f"{thing.__module__}.{thing.__qualname__}"
-    return thing.tolist() if hasattr(thing, "tolist") else repr(thing)
+    if isinstance(thing, (set, frozenset)):
+        return sorted(thing, key=as_text)
+    size = thing.numel() if hasattr(thing, "numel") else getattr(thing, "size", 0)
+    if hasattr(thing, "tolist") and size <= LONGEST_ARRAY:
+        return thing.tolist()
+    return _ADDRESS.sub("", repr(thing))

@@ -12,7 +12,13 @@ Item = TypeVar("Item")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _PORT = r"\d+(?:/[^\s@]*)?(?:\s|$)"
 _URL_PASSWORD = re.compile(rf"(\w:/{{1,2}}[^:/\s]*:)(?!{_PORT}).*@")
-_QUERY_PASSWORD = re.compile(r"((?:password|passwd|pwd)=)[^&\s]*", re.IGNORECASE)
+_LOGIN_PASSWORD = re.compile(
+    r"(//[\w.-]+:)(?!\d+/)[^\s@]+(?=@)|(?<![\w.-])([\w.-]+:)[^\s:@]+(?=@[\w.-]+:\d)"
+)
+_NAMED_PASSWORD = re.compile(
+    r"""((?:password|passwd|pwd)=)[^&\s]*|((?:password|passwd|pwd)['"]: ['"])[^'"]*""",
+    re.IGNORECASE,
+)
 
 
 def did_you_mean(word: object, known: Iterable[object]) -> str:
@@ -25,8 +31,15 @@ def did_you_mean(word: object, known: Iterable[object]) -> str:
 
 
 def printable(text: object) -> str:
-    """One line that cannot steer a terminal."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    """One line that cannot steer a terminal, and shows no password."""
+    return escaped(without_passwords(str(text)))
+
+
+def escaped(text: str, keep: str = "") -> str:
+    """With its control characters spelt out, but for those in `keep`."""
+    if text.replace(keep, "").isprintable():  # far quicker than the pattern
+        return text
+    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
 
 
 def printable_lines(text: str) -> str:
@@ -34,7 +47,10 @@ def printable_lines(text: str) -> str:
 
 
 def without_passwords(text: str) -> str:
-    return _QUERY_PASSWORD.sub(r"\1***", _URL_PASSWORD.sub(r"\1***@", text))
+    """Whatever is shown passes through here, and so does whatever is stored (`_stored_text`)."""
+    if "@" in text:
+        text = _LOGIN_PASSWORD.sub(r"\1\2***", _URL_PASSWORD.sub(r"\1***@", text))
+    return _NAMED_PASSWORD.sub(r"\1\2***", text) if "=" in text or ": " in text else text
 
 
 def short(value: object) -> str:

@@ -68,3 +68,10 @@ def test_a_failed_repeat_is_null_and_is_tried_again(project):
     words, x = ("rerun", "study.yaml", "--seeds", "2", "--json"), project.trials()[0].value
     assert json.loads(project.run(*words).stdout)[0]["values"] == [None, x]
     assert json.loads(project.run(*words).stdout)[0]["values"] == [x, x]
+
+
+def test_seeds_that_change_nothing_give_no_verdict(project):
+    code = "import random\ndef train(run, x):\n  random.seed(1337)\n  return x + random.random()"
+    project.write(code).run()
+    shown = project.run("rerun", "study.yaml").stdout
+    assert "The seeds changed nothing" in shown and "noise" not in shown

@@ -1,7 +1,9 @@
 import pandas as pd
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import trialwatch
 from trialwatch import Run, read_history
 from trialwatch._metrics.history_file import HistoryFile
 from trialwatch.observers import History
@@ -48,3 +50,19 @@ def test_any_rows_read_back_exactly(tmp_path, rows):
     for row in rows:
         file.append(row)
     assert read_history(tmp_path / "h.csv") == rows
+
+
+@pytest.mark.parametrize("end", ["\n", "\r", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_file_that_was_saved_again_gives_the_same_rows(tmp_path, end, encoding):
+    (tmp_path / "history.csv").write_bytes(f"epoch,loss{end}0,0.5{end}1,0.25{end}".encode(encoding))
+    assert [row["loss"] for row in trialwatch.read_history(tmp_path)] == [0.5, 0.25]
+
+
+@pytest.mark.parametrize(
+    "data", [b"epoch;loss\n0;0,5\n", b'epoch,loss\n0,"0,5"\n', "epoch\n0\n".encode("utf-16")]
+)
+def test_or_an_error_that_names_the_fix(tmp_path, data):
+    (tmp_path / "history.csv").write_bytes(data)
+    with pytest.raises(trialwatch.InputError, match="Save it as CSV"):
+        trialwatch.read_history(tmp_path)

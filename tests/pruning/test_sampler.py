@@ -23,7 +23,9 @@ def trial(state, curve, value=None):
 def seen(trials, direction="minimize", ranks_pruned=True):
     study = optuna.create_study(direction=direction)
     study.add_trials(trials)
-    recast = Hindsight(pruned_by_best=True).recast(study, study.trials, ranks_pruned)
+    recast = Hindsight(pruned_by_best=True).recast(
+        study, study.trials, TPESampler() if ranks_pruned else RandomSampler()
+    )
     assert [t.state for t in study.trials] == [t.state for t in trials]
     return [(t.state.name, t.value) for t in recast]
 
@@ -119,3 +121,16 @@ def test_it_takes_every_kind_of_parameter_and_repeats_under_a_seed():
         return [t.params for t in study.trials]
 
     assert draws() == draws()
+
+
+def test_a_second_study_learns_nothing_from_the_first():
+    def towards(target):
+        def objective(trial):
+            return abs(trial.suggest_float("x", 0, 1) - target)
+
+        study = optuna.create_study(sampler=sampler)
+        study.optimize(objective, 40)
+        return np.median([trial.params["x"] for trial in study.trials[20:]])
+
+    sampler = OutlookSampler(seed=0)
+    assert towards(0.1) < 0.3 and towards(0.9) > 0.7

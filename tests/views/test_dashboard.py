@@ -1,3 +1,4 @@
+import json
 import re
 import socket
 import urllib.error
@@ -99,6 +100,46 @@ def test_a_failure_does_not_overwrite_a_note(project):
     assert notes[0] == "mine"
     assert "killed by SIGABRT" in notes[1]
     assert notes[2] == ""
+
+
+def test_constraints_notes_and_a_trial_failed_by_hand(project, location):
+    code = """
+    def train(run, x):
+        run.log(size=-x)
+        for epoch in run.epochs(6):
+            run.log("val", loss=x + 1 / (epoch + 1))
+        if run.trial.number == 3:
+            from trialwatch._errors import Interrupted
+            raise Interrupted
+    """
+    queue, limits = [{"x": x} for x in (0.1, 0.5, 1.0, 0.4)], {"size": {"max": -0.3}}
+    median = {"name": "median", "n_startup_trials": 1}
+    project.write(
+        code, storage=location, enqueue=queue, constraints=limits, pruner=median, trials=4
+    )
+    project.run(status=130)
+    url = serve(project).replace("dashboard/", "api/")
+    study = json.load(urllib.request.urlopen(url))
+    assert [trial["number"] for trial in study["best_trials"]] == [1]
+    infeasible, _, pruned, waiting = study["trials"]
+    assert infeasible["constraints"][0] > 0 and "its max is -0.3" in infeasible["note"]["body"]
+    assert "not good enough" in pruned["note"]["body"]
+    assert "launch" not in str(study["user_attrs"])
+
+    tell = f"{url.partition('studies')[0]}trials/{waiting['trial_id']}/tell"
+    body, headers = b'{"state": "Fail"}', {"Content-Type": "application/json"}
+    urllib.request.urlopen(urllib.request.Request(tell, body, headers))
+    assert "as in the dashboard" in project.run("status", "study.yaml").stdout
+
+
+def test_a_long_traceback_keeps_the_users_line_and_the_message(project):
+    code = "def train(run, x):\n  raise ValueError('the cause\\n' + 'more\\n' * 500)"
+    shown = project.write(code, max_failures=1).run(status=1).stderr
+    study = project.study()
+    note = optuna_dashboard.get_note(optuna.Trial(study, study.trials[0]._trial_id))
+    for text in (shown, note):
+        assert 'train.py", line 2' in text and "ValueError: the cause" in text
+        assert "lines …]" in text and "The whole log is" in text
 
 
 def test_a_port_in_use(finished):

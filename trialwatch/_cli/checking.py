@@ -4,10 +4,12 @@ import json
 import re
 import sys
 from argparse import Namespace
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from typing import Any
 
+from trialwatch._config.definition import Definition
 from trialwatch._config.study_file import StudyFile
+from trialwatch._errors import DatabaseError
 from trialwatch._launch.dask.connection import checked_cluster
 from trialwatch._launch.resources import gpu_shares
 from trialwatch._objectives.prepare import prepare
@@ -25,20 +27,26 @@ def check(study: StudyFile, arguments: Namespace) -> int:
         checked_cluster(study)
     else:
         gpu_shares(study, study.settings.workers)
-    if not isinstance(study.location, str) and study.location.exists():
-        from trialwatch._storage.database import Database
-        from trialwatch._study.open import check_stored
-
-        database = Database(study.location)
-        for warning in check_stored(study, definition, database):
-            print(printable(warning), file=sys.stderr)
-        database.close()
+    stored = isinstance(study.location, str) or study.location.exists()
+    for warning in definition.remarks + (_compared(study, definition) if stored else []):
+        print(printable(warning), file=sys.stderr)
     for key, value in (study.as_understood() | {"space": definition.space}).items():
         nested = key == "space" and value
         print(f"{key}:" if nested else f"{key}: {_as_yaml(value)}")
         for name, form in value.items() if nested else ():
             print(f"  {_as_yaml(name)}: {_as_yaml(form)}")
     return 0
+
+
+def _compared(study: StudyFile, definition: Definition) -> list[str]:
+    from trialwatch._storage.database import Database
+    from trialwatch._study.open import check_stored
+
+    try:
+        with closing(Database(study.location)) as database:
+            return check_stored(study, definition, database)
+    except DatabaseError as error:  # a file is often checked where the server is out of reach
+        return [f"The file is not compared with the stored study. {error}"]
 
 
 def _as_yaml(value: Any) -> str:

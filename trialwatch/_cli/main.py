@@ -7,9 +7,10 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
-from trialwatch._errors import InputError, SearchError
-from trialwatch._text import did_you_mean, printable_lines, without_passwords
+from trialwatch._errors import InputError, SearchError, describe
+from trialwatch._text import did_you_mean, printable, printable_lines, without_passwords
 from trialwatch._version import __version__
 
 COMMANDS = {
@@ -59,9 +60,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
 
+    except (OSError, UnicodeError) as error:
+        print(f"error: {printable(describe(error))}", file=sys.stderr)
+        return 1
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it repeats what was typed
+
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="trialwatch",
         description="Watch the trials of a hyperparameter search.",
         epilog=_EPILOG,
@@ -85,7 +95,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     return parsers["run"].parse_intermixed_args(words)
 
 
-def _add_options(parsers: dict[str, argparse.ArgumentParser]) -> None:
+def _add_options(parsers: dict[str, _Parser]) -> None:
     add = {name: parser.add_argument for name, parser in parsers.items()}
     for name in ("run", "rerun"):
         add[name]("-v", "--verbose", action="store_true", help="show what trials print")

@@ -9,7 +9,7 @@ from typing import Any
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError
 from trialwatch._files import replacing
-from trialwatch._text import printable, without_passwords
+from trialwatch._text import escaped, printable, without_passwords
 from trialwatch._views.results import Results
 from trialwatch._views.wording import finite
 
@@ -29,6 +29,8 @@ def best(study: StudyFile, arguments: Namespace) -> int:
     trials = best_trials(results, arguments.n)
     listed = [results.as_json(trial) for trial in trials]
     print(as_json(listed) if arguments.json else best_text(results, trials))
+    if arguments.json and not trials:
+        print(best_text(results, trials), file=sys.stderr)
     return 0 if trials else 1
 
 
@@ -36,7 +38,8 @@ def export(study: StudyFile, arguments: Namespace) -> int:
     from trialwatch._views.export import epochs_csv, trials_csv
 
     results = Results(study)
-    sys.stdout.writelines(epochs_csv(results) if arguments.epochs else [trials_csv(results)])
+    parts = epochs_csv(results) if arguments.epochs else [trials_csv(results)]
+    sys.stdout.writelines(escaped(part, keep="\n") for part in parts)
     return 0
 
 

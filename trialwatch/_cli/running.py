@@ -12,7 +12,7 @@ from trialwatch._study.open import open_study
 from trialwatch._views.best import best_text, best_trials
 from trialwatch._views.live.choose import progress_view
 from trialwatch._views.results import Results
-from trialwatch._views.wording import command
+from trialwatch._views.wording import command, no_winner_text
 
 
 def run(study: StudyFile, arguments: Namespace) -> int:
@@ -33,7 +33,7 @@ def rerun(study: StudyFile, arguments: Namespace) -> int:
     for trial in search.ranked():
         distinct.setdefault(repr(sorted(trial.params.items())), trial)
     if not (originals := list(distinct.values())[: arguments.n]):
-        raise InputError("No trial is complete, so there is none to run again.")
+        raise InputError(f"{no_winner_text(search)} So there is none to run again.")
     opener = partial(open_reruns, originals, arguments.seeds)
     if isinstance(reruns := _launch(study, arguments, opener), int):
         return reruns

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import re
 import warnings
 from functools import partial
 from typing import Any, cast
@@ -10,7 +11,9 @@ from optuna import pruners, samplers
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 
-from trialwatch._config import imports
+from trialwatch._config import imports, sources
+from trialwatch._config.document import Keys
+from trialwatch._config.settings import Part, read_part
 from trialwatch._config.study_file import StudyFile
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.observer import SETTINGS, Observer
@@ -27,7 +30,7 @@ _SAMPLERS: dict[str, type[BaseSampler]] = {
     "gp": samplers.GPSampler,
     "nsga2": samplers.NSGAIISampler,
 }
-_PACKAGES = {"qmc": ["scipy"], "cmaes": ["cmaes"], "gp": ["scipy", "torch"]}
+_PLAIN_KINDS = {"str", "Literal", "Path", "PathLike", "dict", "Dict", "Mapping"}
 PRUNERS: dict[str, type[BasePruner]] = {
     "auto": OutlookPruner,
     "none": pruners.NopPruner,
@@ -45,24 +48,62 @@ def default_options(name: Any, report_every: int | None) -> dict[str, Any]:
     return {"percentile": 25.0} if name == "percentile" else {}
 
 
-def build_pruner(study: StudyFile) -> BasePruner:
-    name, options = study.settings.pruner
+def build_pruner(study: StudyFile, part: Part, keys: Keys = ("pruner",)) -> BasePruner:
+    name, options = part
     kind = PRUNERS.get(name) if isinstance(name, str) else None
+    kind = kind or imports.resolve(name, study, keys)
     options = default_options(name, study.settings.report_every) | options
-    named = kind or imports.resolve(name, study, ("pruner",))
-    return cast(BasePruner, imports.instance(named, options, BasePruner, study, ("pruner",)))
+    options = _with_objects(kind, options, study, keys)
+    return cast(BasePruner, imports.instance(kind, options, BasePruner, study, keys))
 
 
-def build_samplers(study: StudyFile) -> Samplers:
-    name, options = study.settings.sampler
+def build_samplers(study: StudyFile, part: Part, keys: Keys = ("sampler",)) -> Samplers:
+    name, options = part
     word = name if isinstance(name, str) else ""
-    for package in _PACKAGES.get(word, ()):
-        if importlib.util.find_spec(package) is None:
-            study.document.refuse(("sampler",), f"{word} needs: pip install {package}")
-    kind = _SAMPLERS.get(word) or imports.resolve(name, study, ("sampler",))
+    if word == "cmaes" and importlib.util.find_spec(word) is None:
+        study.document.refuse(keys, "cmaes needs: pip install cmaes")
+    kind = _SAMPLERS.get(word) or imports.resolve(name, study, keys)
     with warnings.catch_warnings(action="ignore"):  # Optuna's, of what is experimental
-        first = imports.instance(kind, options, BaseSampler, study, ("sampler",))
+        options = _with_objects(kind, options, study, keys)
+        first = imports.instance(kind, options, BaseSampler, study, keys)
     return Samplers(kind, options, first, for_auto=study.settings.pruner.name == "auto")
+
+
+def _with_objects(
+    kind: Any, options: dict[str, Any], study: StudyFile, keys: Keys
+) -> dict[str, Any]:
+    """An option that cannot be text names an object, as the study's own keys do."""
+    accepted = imports.options_of(kind) if callable(kind) else {}
+    return options | {
+        name: _object(value, accepted[name].annotation, study, (*keys, name))
+        for name, value in options.items()
+        if name in accepted and isinstance(value, (str, dict))
+    }
+
+
+def _object(written: str | dict[str, Any], annotation: Any, study: StudyFile, keys: Keys) -> Any:
+    wanted = imports.kinds_in(annotation)
+    if not wanted or wanted & {"Any", "object"}:  # only the value can tell
+        file = written.rpartition(":")[0] if isinstance(written, str) else ""
+        is_file = file.endswith(".py") and sources.here(study.source_path(file)).is_file()
+        return imports.resolve(written, study, keys) if is_file else written
+    is_part = any(kind.endswith(("Pruner", "Sampler")) for kind in wanted)
+    words = PRUNERS if any(kind.endswith("Pruner") for kind in wanted) else _SAMPLERS
+    named = written.get("name") if isinstance(written, dict) else written
+    is_reference = isinstance(named, str) and re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", named)
+    if wanted & _PLAIN_KINDS or not (is_part or is_reference or "Callable" in wanted):
+        return written
+    try:
+        part = read_part(written, list(words) if is_part else ())
+    except ValueError as error:
+        study.document.refuse(keys, str(error).replace("Class", "name"))
+    if is_part and words is PRUNERS:
+        return build_pruner(study, part, keys)
+    if is_part:
+        return build_samplers(study, part, keys).first
+    found = imports.resolve(part.name, study, keys)
+    builds = part.options or (isinstance(found, type) and not wanted & {"Callable", "type", "Type"})
+    return imports.construct(found, part.options, study, keys) if builds else found
 
 
 def build_observers(study: StudyFile) -> list[ObserverLike]:
@@ -73,6 +114,7 @@ def build_observers(study: StudyFile) -> list[ObserverLike]:
         if isinstance(named, Observer) and not options:
             found.append(named)
             continue
+        options = _with_objects(named, options, study, keys)
         # The four common settings work whether or not the class's __init__ takes them.
         accepted = inspect.signature(named).parameters if callable(named) else {}
         later = {k: v for k, v in options.items() if k in SETTINGS and k not in accepted}

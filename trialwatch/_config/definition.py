@@ -13,3 +13,4 @@ class Definition:
     labels: dict[str, list[Any]]  # each choice as Optuna stores it
     queue: list[dict[str, Any]]  # the points to try first
     source: str | None  # a hash of the objective's code
+    remarks: list[str]  # on what may not mean what was meant

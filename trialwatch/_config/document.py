@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from trialwatch._errors import InputError
-from trialwatch._text import printable, without_passwords
+from trialwatch._text import printable
 
 Keys = tuple[Any, ...]
 
@@ -25,7 +25,7 @@ class Document:
         place = next((self.places[path] for path in known if path in self.places), self.source)
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
         parts = (place, path.removeprefix("."), message.strip())
-        return printable(without_passwords(": ".join(part for part in parts if part)))
+        return printable(": ".join(part for part in parts if part))
 
     def override(self, dotted: str, value: Any, place: str) -> None:
         """Set `space.lr.high`, say. What the path goes through is copied, as aliases share it."""

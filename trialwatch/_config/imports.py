@@ -46,9 +46,9 @@ def resolve(reference: Any, study: StudyFile, keys: Keys) -> Any:
     return found
 
 
-def _construct(kind: Any, options: dict[str, Any], study: StudyFile, keys: Keys) -> Any:
+def construct(kind: Any, options: dict[str, Any], study: StudyFile, keys: Keys) -> Any:
     """`kind(**options)`, with a wrong option refused at its own line."""
-    accepted = inspect.signature(kind).parameters
+    accepted = options_of(kind)
     takes_any = any(p.kind == p.VAR_KEYWORD for p in accepted.values())
     for option, value in options.items():
         if option not in accepted and not takes_any:
@@ -65,11 +65,32 @@ def _construct(kind: Any, options: dict[str, Any], study: StudyFile, keys: Keys)
         study.document.refuse(keys, f"{kind.__name__}: {error}")
 
 
+def options_of(kind: Any) -> dict[str, inspect.Parameter]:
+    """With those of its bases, where it passes `**options` on."""
+    found = dict(inspect.signature(kind).parameters)
+    passes_on = any(p.kind == p.VAR_KEYWORD for p in found.values())
+    for base in kind.__mro__[1:-1] if passes_on and isinstance(kind, type) else ():
+        if "__init__" in vars(base):
+            found = dict(inspect.signature(base).parameters) | found
+    return found
+
+
+def kinds_in(annotation: Any) -> set[str]:
+    """The outermost types that an annotation allows, by name: it is often only text."""
+    if annotation is inspect.Parameter.empty:
+        return set()
+    text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+    text = re.sub(r"^(?:typing\.)?(?:Optional|Union)\[(.*)\]$", r"\1", text)
+    while (outer := re.sub(r"\[[^\[\]]*\]", "", text)) != text:
+        text = outer
+    names = {part.strip(" '\"").rpartition(".")[2] for part in re.split("[|,]", text)}
+    return {"None" if name == "NoneType" else name for name in names}
+
+
 def _misfit(annotation: Any, value: Any) -> str | None:
     """The annotation, if it is a simple one and the value does not fit it."""
-    text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
-    parts = [part.strip() for part in text.split("|")]
-    if not set(parts) <= {*_SIMPLE, "None"}:
+    parts = sorted(kinds_in(annotation), key=lambda name: (name == "None", name))
+    if not parts or not set(parts) <= {*_SIMPLE, "None"}:
         return None
     allowed = [kind for part in parts for kind in _SIMPLE.get(part, (type(None),))]
     return None if type(value) in allowed else " or ".join(parts)
@@ -139,7 +160,7 @@ def instance(thing: Any, options: dict[str, Any], base: type, study: StudyFile, 
     if isinstance(thing, base) and not options:
         return thing
     wrong_class = isinstance(thing, type) and not issubclass(thing, base)
-    built = _construct(thing, options, study, keys) if callable(thing) and not wrong_class else None
+    built = construct(thing, options, study, keys) if callable(thing) and not wrong_class else None
     if not isinstance(built, base):
         study.document.refuse(keys, f"it must name a subclass of {base.__name__}.")
     return built

@@ -3,10 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    WithJsonSchema,
+)
 
 from trialwatch._directions import direction
 from trialwatch._text import did_you_mean
@@ -24,28 +31,29 @@ class Part(NamedTuple):
     options: dict[str, Any]
 
 
-def _part(*words: str, free: bool = False) -> Any:
-    def read(written: Any) -> Part:
-        options = dict(written) if isinstance(written, Mapping) else {"name": written}
-        if "name" not in options:
-            raise ValueError("with options, it needs a name: {name: …, option: value}.")
-        name = options.pop("name")
-        if name is None and "none" in words:
-            name = "none"
-        if isinstance(name, str) and name.strip().lower() in words:
-            name = name.strip().lower()
-        elif isinstance(name, (int, float, list, dict, type(None))) or (
-            isinstance(name, str) and ":" not in name and not free
-        ):
-            hint = did_you_mean(name, words) or "Write file.py:Class or module:Class."
-            raise ValueError(f"{name!r} is not known. {hint}")
-        return Part(name, options)
+def read_part(written: Any, words: Sequence[str], free: bool = False) -> Part:
+    options = dict(written) if isinstance(written, Mapping) else {"name": written}
+    if "name" not in options:
+        raise ValueError("with options, it needs a name: {name: …, option: value}.")
+    name = options.pop("name")
+    if name is None and "none" in words:
+        name = "none"
+    if isinstance(name, str) and name.strip().lower() in words:
+        name = name.strip().lower()
+    elif isinstance(name, (int, float, list, dict, type(None))) or (
+        isinstance(name, str) and ":" not in name and not free
+    ):
+        hint = did_you_mean(name, words) or "Write file.py:Class or module:Class."
+        raise ValueError(f"{name!r} is not known. {hint}")
+    return Part(name, options)
 
+
+def _part(*words: str, free: bool = False) -> Any:
     reference = {"type": "string", "pattern": ":"}
     name = {"anyOf": [{"enum": words}, reference]} if words else reference
     with_options = {"type": "object", "properties": {"name": name}, "required": ["name"]}
     schema = WithJsonSchema({"anyOf": [name, with_options]})
-    return Annotated[Any, PlainValidator(read), schema]
+    return Annotated[Any, PlainValidator(lambda written: read_part(written, words, free)), schema]
 
 
 def _seconds(written: Any) -> Any:
@@ -79,6 +87,24 @@ def _objective(written: Any) -> Any:
     return written
 
 
+def _bounds(written: Any) -> dict[str, float]:
+    if not isinstance(written, Mapping) or not written:
+        raise ValueError("write its bounds, such as {max: 1e6} or {min: 0.9}.")
+    for word, bound in written.items():
+        if word not in ("min", "max"):
+            meant = {"low": "min", "high": "max"}.get(word, word)
+            raise ValueError(f"{word!r} is not a bound. {did_you_mean(meant, ['min', 'max'])}")
+        if type(bound) not in (int, float) or not abs(bound) < 1e300:
+            raise ValueError(f"{word} must be a finite number, not {bound!r}.")
+    if written.get("min", -1e300) > written.get("max", 1e300):
+        raise ValueError("min is above max, so no trial could meet it. Swap them.")
+    return dict(written)
+
+
+def _word(written: Any) -> Any:
+    return written.strip().lower() if isinstance(written, str) else written
+
+
 def _one_or_list(item: dict[str, Any]) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [item, {"type": "array", "items": item}]})
 
@@ -104,6 +130,12 @@ _LONG_FORM = _RANGE | {
     "when": {"type": "object"},
 }
 _Form = Annotated[Any, WithJsonSchema({"properties": _LONG_FORM, "additionalProperties": False})]
+_BOUNDS = {key: {"type": "number"} for key in ("min", "max")}
+_Bounds = Annotated[
+    Any,
+    PlainValidator(_bounds),
+    WithJsonSchema({"type": "object", "properties": _BOUNDS, "additionalProperties": False}),
+]
 _Sampler: Any = _part(*SAMPLERS)
 _Pruner: Any = _part(*PRUNERS)
 _Observer: Any = _part()
@@ -137,8 +169,12 @@ class Settings(BaseModel):
     """Report the metric every N train batches, and not each epoch."""
     patience: Count | None = None
     """End a trial after N reports without a better value."""
-    best: dict[str, Annotated[Direction, WithJsonSchema(_DIRECTION)]] = {}
+    best: dict[Text, Annotated[Direction, WithJsonSchema(_DIRECTION)]] = {}
     """More keys to keep the best values of, each with its direction."""
+    constraints: dict[Text, _Bounds] = {}
+    """Bounds on logged keys, such as {params: {max: 1e6}}. A trial that breaks one cannot win."""
+    nan: Annotated[Literal["prune", "skip"], BeforeValidator(_word)] = "prune"
+    """Whether a NaN metric prunes the trial, or is an epoch without the metric."""
     observers: Annotated[list[_Observer], BeforeValidator(_listed)] = []
     """Observers for each trial: file.py:Class, or {name: file.py:Class, option: value}."""
     enqueue: list[dict[str, Any]] = []

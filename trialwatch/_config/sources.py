@@ -54,7 +54,7 @@ def pack(study: StudyFile) -> Sources:
     settings, files = study.settings, dict[Path, bytes]()
     folders, waiting = [study.folder, Path.cwd()], list[Path]()
     parts = [settings.sampler, settings.pruner, *settings.observers]
-    for named in [settings.objective, *(part.name for part in parts)]:
+    for named in _within([settings.objective, *parts]):
         where = named.rpartition(":")[0].strip() if isinstance(named, str) else ""
         if where.endswith(".py"):
             waiting.append(file := study.source_path(where))
@@ -70,6 +70,15 @@ def pack(study: StudyFile) -> Sources:
             for module in _imported(files[file]):
                 waiting += _local(module, folders)
     return Sources(files, list(dict.fromkeys(folders)), Path.cwd())
+
+
+def _within(named: Any) -> Iterator[Any]:
+    """Each name, and each option, which may name an object too."""
+    if isinstance(named, (list, tuple, dict)):
+        for inner in named.values() if isinstance(named, dict) else named:
+            yield from _within(inner)
+    else:
+        yield named
 
 
 def _home_of(thing: Any) -> tuple[Path, Path] | None:

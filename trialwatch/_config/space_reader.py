@@ -1,13 +1,17 @@
 """Turns what is written under `space` and `enqueue` into a Space and its points."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import replace
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from trialwatch._config.document import Document, Keys
-from trialwatch._space.parameters import Choices, Constant, Parameter, Range
-from trialwatch._space.space import Space
+from trialwatch._space.parameters import Choices, Constant, Parameter, Range, is_equal, ordinary
+from trialwatch._space.space import MOST_GRID_POINTS, Space
 from trialwatch._stored_text import as_text
 from trialwatch._text import did_you_mean
 
@@ -19,6 +23,7 @@ _OTHER_TOOLS = {"min": "low", "max": "high", "values": "choices", "q": "step", "
 
 def read_space(written: Mapping[Any, Any], document: Document) -> Space:
     parameters: dict[str, Parameter] = {}
+    written = ordinary(dict(written))
     for name, form in written.items():
         if not isinstance(name, str) or not 0 < len(name) <= 200 or not name.isprintable():
             document.refuse(("space", name), "a parameter's name must be text, such as lr.")
@@ -84,7 +89,9 @@ def _from_optuna(form: Any) -> Any:
 
 
 def _parameter(form: Any, keys: Keys, document: Document) -> Parameter:
-    if isinstance(form, (list, tuple)):
+    if isinstance(form, Iterator):
+        document.refuse(keys, "an iterator can be read only once. Put list(…) around it.")
+    if _is_several(form):
         return _choices(form, keys, document)
     if not isinstance(form, Mapping):
         return Constant(form)
@@ -103,14 +110,26 @@ def _parameter(form: Any, keys: Keys, document: Document) -> Parameter:
     return Constant(form["value"]) if "value" in form else _range(form, keys, document)
 
 
-def _choices(values: Any, keys: Keys, document: Document) -> Choices:
-    if not isinstance(values, (list, tuple)) or not values:
+def _is_several(form: Any) -> bool:
+    if isinstance(form, (str, bytes, bytearray)):
+        return False
+    is_row = hasattr(form, "dtype") and not hasattr(form, "numel") and getattr(form, "ndim", 0) == 1
+    return is_row or isinstance(form, (Sequence, Set, ValuesView))
+
+
+def _choices(written: Any, keys: Keys, document: Document) -> Choices:
+    if not (_is_several(written) or isinstance(written, np.ndarray)) or not len(written):
         document.refuse(keys, "choices are a list of one value or more, such as [adam, sgd].")
-    seen = set()
-    for position, text in enumerate(map(as_text, values)):
-        if text in seen:
+    if len(written) > MOST_GRID_POINTS:
+        document.refuse(keys, "these are too many choices. Write a range, or {value: …}.")
+    values = ordinary(list(written))
+    if isinstance(written, (set, frozenset)):  # whose order differs between processes
+        values.sort(key=lambda v: (0, v) if type(v) in (int, float) else (1, as_text(v)))
+    seen: dict[str, Any] = {}
+    for position, (text, value) in enumerate(zip(map(as_text, values), values, strict=True)):
+        if text in seen and (seen[text] is value or is_equal(seen[text], value) or text == "NaN"):
             document.refuse((*keys, position), f"the choice {text} is given twice. Keep one.")
-        seen.add(text)
+        seen[text] = value
     return Choices(values)
 
 
@@ -120,11 +139,13 @@ def _range(form: Mapping[str, Any], keys: Keys, document: Document) -> Range:
             document.refuse(keys, f"a range needs 'low' and 'high', and '{key}' is missing.")
     numbers = {key: form[key] for key in ("low", "high")}
     numbers |= {"step": form["step"]} if form.get("step") is not None else {}
+    numbers = {k: float(v) if isinstance(v, (Decimal, Fraction)) else v for k, v in numbers.items()}
     for key, number in numbers.items():
         is_number = isinstance(number, (int, float)) and not isinstance(number, bool)
         if not is_number or not abs(number) < 1e300:
             document.refuse((*keys, key), f"{as_text(number)} is not a finite number.")
-    low, high, step, log = form["low"], form["high"], numbers.get("step"), form.get("log", False)
+    low, high, step = numbers["low"], numbers["high"], numbers.get("step")
+    log = form.get("log", False)
     if not isinstance(log, bool):
         document.refuse((*keys, "log"), f"write true or false, not {as_text(log)}.")
     all_whole = all(isinstance(number, int) for number in numbers.values())
@@ -149,10 +170,8 @@ def _range(form: Mapping[str, Any], keys: Keys, document: Document) -> Range:
         document.refuse((*keys, "step"), "it is too small for this range.")
     if log and low <= 0:
         document.refuse((*keys, "low"), "on a log scale it must be above 0.")
-    if log and step is not None and not (whole and step == 1):
-        document.refuse((*keys, "step"), "a log scale has no step. Remove one of them.")
     if whole:
-        found = Range(int(low), int(high), log, int(step or 1), True)
+        found = Range(int(low), int(high), log, int(step or 1), True, "type" in form)
     else:
         found = Range(float(low), float(high), log, step and float(step), False)
     return replace(found, high=found.at(found.size - 1)) if found.size else found
@@ -172,7 +191,8 @@ def _condition(
         parameter = parameters[parent]
         if parameter.size is None:
             document.refuse((*keys, parent), "a condition needs choices, or a range with steps.")
-        several = isinstance(wanted, list) and parameter.index(wanted) is None
+        several = _is_several(wanted) and parameter.index(wanted) is None
+        wanted = ordinary(list(wanted)) if several else wanted
         if several and not wanted:
             document.refuse((*keys, parent), "the list is empty, so this would never be drawn.")
         condition[parent] = set()

@@ -16,9 +16,10 @@ from trialwatch._config.document import Document
 from trialwatch._config.settings import Part, Settings
 from trialwatch._config.space_reader import read_space
 from trialwatch._errors import InputError
+from trialwatch._space.parameters import ordinary
 from trialwatch._space.space import Space
 from trialwatch._stored_text import as_text
-from trialwatch._text import did_you_mean, printable, without_passwords
+from trialwatch._text import did_you_mean, printable
 
 _NEEDED = {
     "objective": "Name the training function, such as `objective: train.py:train`.",
@@ -44,7 +45,7 @@ class StudyFile:
         return self.output / "trials"
 
     def source_path(self, written: str) -> Path:
-        return (self.folder / Path(written.replace("\\", "/")).expanduser()).resolve()
+        return Path(os.path.realpath(_path(self.folder, written.replace("\\", "/"))))
 
     def as_understood(self) -> dict[str, Any]:
         """Every setting as plain data, without passwords."""
@@ -53,7 +54,7 @@ class StudyFile:
             if len(shown.get(key, ())) == 1:
                 shown[key] = shown[key][0]
         shown |= {"name": self.name, "output": str(self.output)}
-        shown |= {"storage": without_passwords(self.settings.storage or str(self.location))}
+        shown |= {"storage": self.settings.storage or str(self.location)}
         shown |= {"space": self.space.written()} if self.space.parameters else {}
         ordered = {key: shown[key] for key in Settings.model_fields if key in shown}
         return json.loads(as_text(ordered))  # type: ignore[no-any-return]
@@ -72,11 +73,12 @@ def load(
     if not isinstance(document.data, dict):
         document.refuse((), "a study file is a mapping, with keys such as objective and direction.")
     _override(document, overrides)
+    document.data = ordinary(document.data)
     settings = _validated(document)
     if (name := settings.name or stem) is None:
         document.refuse(("name",), "a study that is not in a file needs a name.")
-    if len(name.encode(errors="replace")) > 200:
-        document.refuse(("name",), "it may have at most 200 bytes.")
+    if not name.isprintable() or len(name.encode()) > 200:
+        document.refuse(("name",), "it must be printable text of at most 200 bytes.")
     if settings.output is None and (Path(name).is_absolute() or ".." in Path(name).parts):
         document.refuse(("name",), "it would lead out of runs/. Choose another, or set `output`.")
     check_objectives(settings, document)
@@ -112,7 +114,7 @@ def _override(document: Document, overrides: Sequence[str] | Mapping[str, Any]) 
         return
     for word in overrides:
         key, equals, text = word.partition("=")
-        place = printable(f"the override {without_passwords(word)}")
+        place = printable(f"the override {key if key == 'storage' else word}")
         if not equals or not all(key.split(".")):
             raise InputError(f"{place}: write key=value, such as trials=100 or space.lr.high=0.01.")
         is_text = key in ("name", "output", "storage", "objective")  # so braces and # are safe
@@ -166,11 +168,13 @@ def _location(written: str | None, folder: Path, document: Document) -> Path | s
     scheme, is_url, rest = url.partition("://")
     dialect = scheme.partition("+")[0].lower()
     if not is_url:
-        if re.search(r"^[\w+]+:|password=|host=", url):
+        if re.search(r"^[\w+]+:|password=|host=|:.*@|^\s*(postgres|sqlite)[\w+]*\W?//", url):
             document.refuse(("storage",), "write a file, or postgresql://user@host:5432/name.")
         return _path(folder, url)
     if dialect in ("postgresql", "postgres"):
         return url
+    if not dialect.isalnum():  # what stands there may be the password
+        document.refuse(("storage",), "write a file, or postgresql://user@host:5432/name.")
     if dialect != "sqlite":
         document.refuse(("storage",), f"'{dialect}' is not supported. Use sqlite or postgresql.")
     file = unquote(rest.removeprefix("/").partition("?")[0])
@@ -191,4 +195,4 @@ def _masked(value: Any) -> Any:
         return {k: "***" if _SECRET.search(str(k)) else _masked(v) for k, v in value.items()}
     if isinstance(value, list):
         return [_masked(item) for item in value]
-    return without_passwords(value) if isinstance(value, str) else value
+    return value

@@ -14,7 +14,7 @@ from ruamel.yaml.resolver import VersionedResolver
 
 from trialwatch._config.document import Document, Keys
 from trialwatch._errors import InputError
-from trialwatch._text import did_you_mean, printable, without_passwords
+from trialwatch._text import did_you_mean, printable
 
 MOST_BYTES = 256 * 1024
 MOST_DEPTH = 32
@@ -97,7 +97,7 @@ class _Survey:
         self._values = self._characters = self.line = 0
 
     def refuse(self, line: int, message: str) -> NoReturn:
-        raise InputError(printable(without_passwords(f"{self._place(line)}: {message}"))) from None
+        raise InputError(printable(f"{self._place(line)}: {message}")) from None
 
     def visit(self, node: Any, keys: Keys, written_at: Any) -> None:
         self.line = written_at.start_mark.line

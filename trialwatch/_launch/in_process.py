@@ -5,7 +5,7 @@ from typing import Any
 
 from trialwatch._config.definition import Definition
 from trialwatch._config.study_file import StudyFile
-from trialwatch._errors import Interrupted
+from trialwatch._errors import DatabaseError, Interrupted, SearchError
 from trialwatch._launch import lost_workers
 from trialwatch._launch.workers import Oversight
 from trialwatch._objectives.prepare import prepare
@@ -34,12 +34,17 @@ class InProcess:
         owner, process = Owner.of_new_launch(lease_seconds()), Process(self._oversight.note_once)
         runner = TrialRunner(prepared.objective, self._study.settings, plan, process, self)
         storage = WorkerStorage(Database(database.location), plan.study_id, owner)
+        cause = lost_workers.STOPPED
         try:
             with suppress(Interrupted):
                 return Worker(runner, prepared.strategy, storage).work()
             return Ending.SIGINT
+        except SearchError:
+            cause = lost_workers.STOPPED_THE_LAUNCH
+            raise
         finally:
-            lost_workers.settle(database, plan, owner.worker, lost_workers.STOPPED)
+            with suppress(DatabaseError):
+                lost_workers.settle(database, plan, owner.worker, cause)
 
     def stop(self) -> None:
         pass

@@ -18,6 +18,9 @@ MOST_DEATHS = 3
 STOPPED = Outcome(TrialState.WAITING)  # by us; a kill from outside has a reason
 
 
+STOPPED_THE_LAUNCH = Outcome(TrialState.WAITING, "stopped its launch")
+
+
 def cause_of_death(code: int) -> Outcome:
     code = -signal.SIGTERM if code == 128 + signal.SIGTERM else code
     if code >= 0:
@@ -53,5 +56,6 @@ def _count_death(held: HeldTrial, cause: Outcome, plan: Plan) -> Outcome:
     deaths = 1 if reached > lease.get("reached", -1) else lease.get("deaths", 0) + 1
     counted = {"deaths": deaths, "reached": max(reached, lease.get("reached", 0))}
     held.set_hidden(keys.LEASE, lease | counted)
-    reason = f"{cause.reason} {deaths} times without progress (out of memory?)"
+    guess = "is the disk too small for it?" if cause == STOPPED_THE_LAUNCH else "out of memory?"
+    reason = f"{cause.reason} {deaths} times without progress ({guess})"
     return cause if deaths < MOST_DEATHS else Outcome(TrialState.FAIL, reason)

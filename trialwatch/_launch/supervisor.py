@@ -13,7 +13,7 @@ from optuna.trial import TrialState
 from trialwatch._config.definition import Definition
 from trialwatch._config.settings import Settings
 from trialwatch._errors import DatabaseError, InputError, SearchError
-from trialwatch._launch.lost_workers import STOPPED, cause_of_death, settle
+from trialwatch._launch.lost_workers import STOPPED, STOPPED_THE_LAUNCH, cause_of_death, settle
 from trialwatch._launch.worker_processes import WorkerProcesses
 from trialwatch._launch.workers import Oversight
 from trialwatch._run.outcome import Outcome
@@ -29,6 +29,11 @@ LAST_WRITE = 0.7  # seconds for rank 0 to write what it has, after another rank 
 MOST_CRASHES_IDLE = 3  # workers in a row that crash outside any trial
 MOST_KILLED_IDLE = 30
 RANK_EXITED = Outcome(TrialState.FAIL, "a rank exited with status 0")
+
+_EDITED = (
+    "The objective's source has changed since the launch began, and a new worker runs the new "
+    "code. Its trials may not be comparable with earlier ones."
+)
 
 NewProcesses = Callable[[dict[str, str], int], WorkerProcesses]  # an environment, and the ranks
 
@@ -46,6 +51,8 @@ class Slot:
     cause: Outcome | None = None
     finished: bool = False
     rank_left: bool = False
+
+    when_stopped: Outcome = STOPPED
 
     def end_in(self, seconds: float, cause: Outcome | None) -> None:
         self.deadline, self.cause = time.monotonic() + seconds, cause
@@ -105,7 +112,7 @@ class Supervisor:
             slot.processes.kill()
         with suppress(DatabaseError):  # then the next launch finds them abandoned
             for slot in slots:
-                self._settle(slot, STOPPED)
+                self._settle(slot, slot.when_stopped)
 
     def _fill(self, environments: list[dict[str, str]]) -> None:
         for environment in environments:
@@ -131,6 +138,7 @@ class Supervisor:
     def _receive(self, slot: Slot, rank: int, message: Any) -> None:
         match message:
             case messages.Fatal(text, bad_input):
+                slot.when_stopped = STOPPED_THE_LAUNCH
                 raise (InputError if bad_input and not self._open else SearchError)(text)
             case messages.Note(text):
                 self._oversight.note_once(text)
@@ -141,14 +149,20 @@ class Supervisor:
                 pass
             case messages.Ready(definition):
                 slot.ready, self._definition = True, self._definition or definition
+                if definition.source != self._definition.source:
+                    self._oversight.note_once(_EDITED)
                 if self._open:
                     slot.processes.tell(self._open[1])
             case messages.Began(uid):
-                slot.trial, self._crashes_idle, self._killed_idle = uid, 0, 0
-                if limit := self._settings.trial_timeout:
-                    slot.end_in(limit + GRACE, Outcome(TrialState.PRUNED, "timeout"))
-            case messages.Ended(outcome) if self._open:
-                slot.end_in(inf, None)
+                self._crashes_idle *= not slot.trial  # this one has lived from trial to trial
+                slot.trial, self._killed_idle = uid, 0
+            case messages.Clock(left):
+                seconds = inf if left is None else left + GRACE
+                slot.end_in(
+                    seconds, None if left is None else Outcome(TrialState.PRUNED, "timeout")
+                )
+            case messages.Ended(outcome, leaving) if self._open:
+                slot.end_in(*((GRACE, STOPPED) if leaving else (inf, None)))  # a thread may hang
                 self._oversight.count(self._open[1], slot.trial, outcome)
                 if outcome.state == TrialState.FAIL:
                     slot.processes.tell(Order.GO_ON, everyone=False)
@@ -175,6 +189,8 @@ class Supervisor:
         elif not slot.finished and (deaths or not slot.ready):
             self._killed_idle += cause.state == TrialState.WAITING
             self._crashes_idle += cause.state != TrialState.WAITING
+            if slot.trial and cause.state == TrialState.FAIL:
+                self._oversight.listener.note(f"A worker crashed between trials: {cause.reason}.")
             if self._crashes_idle >= MOST_CRASHES_IDLE or self._killed_idle >= MOST_KILLED_IDLE:
                 raise SearchError(
                     f"Workers keep dying outside any trial; the last: {cause.reason}."

@@ -17,8 +17,13 @@ import psutil
 from trialwatch._worker import process_group
 from trialwatch._worker.messages import Order
 
-# Waits for the supervisor's end of a pipe to close, however it dies, and then kills its group.
-_GUARD = "trap '' INT TERM HUP; read line; kill -s KILL 0"
+# Waits for the supervisor's end of a pipe to close, however it dies. Then it kills all that have
+# the worker's mark in their environment, in whatever session, and its own group.
+_GUARD = """trap '' INT TERM HUP; read line
+for file in $(grep -ls "$0" /proc/[0-9]*/environ); do
+  file=${file%/*}; kill -s KILL ${file##*/}
+done
+kill -s KILL 0"""
 _WORKER = (
     "import sys; sys.path[:] = sys.argv[2:]; del sys.argv[2:]; "
     "from trialwatch._worker.main import main; main(int(sys.argv.pop()))"
@@ -27,8 +32,9 @@ _WORKER = (
 
 class WorkerProcesses:
     def __init__(self, environment: dict[str, str], ranks: int) -> None:
+        mark = f"TRIALWATCH_WORKER_{os.urandom(8).hex()}"
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD],
+            ["/bin/sh", "-c", _GUARD, mark],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -42,7 +48,7 @@ class WorkerProcesses:
         self._channels: list[Connection] = []
         port = process_group.free_port() if ranks > 1 else 0
         for rank in range(ranks):
-            own = dict(environment)
+            own = environment | {mark: "1"}
             if self._scratch:
                 own |= process_group.environment(rank, ranks, Path(self._scratch.name), port)
             self._start(own, output)
@@ -108,6 +114,10 @@ class WorkerProcesses:
             with suppress(psutil.Error):
                 if process.poll() is None:
                     strays += psutil.Process(process.pid).children(recursive=True)
+        for process in self._processes:
+            process.kill()
+        with suppress(subprocess.TimeoutExpired, ValueError):
+            self._guard.communicate(b"\n", timeout=2)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._guard.pid, signal.SIGKILL)
         for stray in strays:
@@ -116,8 +126,6 @@ class WorkerProcesses:
         for process in (*self._processes, self._guard):
             process.kill()
             process.wait()
-        assert self._guard.stdin is not None
-        self._guard.stdin.close()
         for channel in self._channels:
             channel.close()
         if self._output:

@@ -7,13 +7,16 @@ from typing import Protocol
 from optuna.trial import TrialState
 
 from trialwatch._config.definition import Definition
-from trialwatch._errors import SearchError
-from trialwatch._files import LOG, last_lines
+from trialwatch._errors import SearchError, is_out_of_memory
+from trialwatch._files import LOG
+from trialwatch._logs import gist_of_log
 from trialwatch._run.outcome import Outcome
 from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage.database import Database
 from trialwatch._text import count
 from trialwatch._worker.messages import Ending
+
+BACKING_OFF = 5  # more failures in a row, while the search steers away from a want of memory
 
 
 class Workers(Protocol):
@@ -52,9 +55,9 @@ class Oversight:
         """Raise when too many trials have failed in a row."""
         if outcome.state.is_finished():
             self._failures = self._failures + 1 if outcome.state == TrialState.FAIL else 0
-        if self._failures >= self.max_failures:
-            log = plan.folder / uid / LOG
+        if self._failures >= self.max_failures + BACKING_OFF * is_out_of_memory(outcome.reason):
             raise SearchError(
                 f"Stopped after {count(self._failures, 'failed trial')} in a row. The last: "
-                f"{outcome.reason}\nThe end of {log}:\n{last_lines(log)}"
+                f"{outcome.reason}\nFrom {plan.folder / uid / LOG}:\n"
+                f"{gist_of_log(plan.folder / uid)}"
             )

@@ -4,14 +4,22 @@ import csv
 import io
 import os
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
-from trialwatch._files import HISTORY, replacing
+from trialwatch._errors import InputError, Notice
+from trialwatch._files import HISTORY, blame_disk, replacing
+from trialwatch._text import without_passwords
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 _NEEDS_QUOTES = re.compile('[,;"\t\r\n]')  # some spreadsheets split at ; and tabs
+_RESAVED = re.compile(rb"\xef\xbb\xbf|[^\n]*\r")  # with a byte order mark, or other line ends
+_OTHER_SEPARATOR = re.compile(r'("[^"]*"|[^",\r\n]*)[;\t]')
+MOST_TIME_REWRITING = 0.02
+SMALL_FILE = 1 << 16  # bytes
 
 
 def read_history(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -27,9 +35,20 @@ def read_history(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
 def read_cells(file: Path) -> tuple[list[str], list[list[str]]]:
     """A history's column names, and each row's cells unparsed."""
     data = file.read_bytes()
-    whole_lines = data[: data.rfind(b"\n") + 1]  # a running trial may be writing the last
-    lines = csv.reader(io.StringIO(whole_lines.decode("utf-8-sig", "replace"), newline=""))
-    return [name.removeprefix("'") for name in next(lines, [])], list(filter(None, lines))
+    if not data.endswith((b"\n", b"\r")) and data.count(b"\n") > 1 and not _RESAVED.match(data):
+        data = data[: data.rfind(b"\n") + 1]  # ours, and cut short by a crash or a full disk
+        warnings.warn(f"{file}: its last line has no end, and is left out.", Notice, stacklevel=3)
+    advice = "Save it as CSV in UTF-8, with commas between cells and points in numbers."
+    try:
+        text = data.decode("utf-8-sig")
+        header, *lines = list(csv.reader(io.StringIO(text, newline=""))) or [[]]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{file} cannot be read ({error}). {advice}") from None
+    if _OTHER_SEPARATOR.match(text):
+        raise InputError(f"{file} has semicolons or tabs between its cells. {advice}")
+    if '"' in text and not re.search(r"\d\.\d", text) and re.search(r'"-?\d+,\d+(E.\d+)?"', text):
+        raise InputError(f"{file} has decimal commas. {advice}")
+    return [name.removeprefix("'") for name in header], list(filter(any, lines))
 
 
 def joined(cells: list[str]) -> str:
@@ -38,32 +57,54 @@ def joined(cells: list[str]) -> str:
 
 
 class HistoryFile:
-    """Appends a row in one write. A row with a new column rewrites the file, atomically."""
+    """Appends a row in one write. A new column rewrites the file, atomically.
+
+    If they keep coming to a large file, they wait for a later rewrite, or for `flush`.
+    """
 
     def __init__(self, path: Path, rows: list[dict[str, Any]]) -> None:
         self._path = path
-        self._columns: dict[str, None] = {}
+        self._columns = _columns(rows)
+        self._lines = [self._line(row) for row in rows]
+        self._in_file: list[str] = []  # the columns that its header has
+        self._next_rewrite = 0.0
         if rows:
-            self._rewrite(rows)
+            self.flush()
         else:
             path.unlink(missing_ok=True)
 
     def append(self, row: dict[str, Any]) -> None:
-        if not row.keys() <= self._columns.keys():
-            self._rewrite([*(read_history(self._path) if self._columns else []), row])
-            return
-        line = csv_line(dict.get(row, name) for name in self._columns).encode(errors="replace")
-        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        self._columns |= dict.fromkeys(row)
+        self._lines.append(self._line(row))
+        line = self._lines[-1][0]
+        if len(self._columns) > len(self._in_file):
+            if perf_counter() >= self._next_rewrite:
+                return self.flush()
+            line = csv_line(dict.get(row, name) for name in self._in_file).encode(errors="replace")
         try:
-            while line:
-                line = line[os.write(descriptor, line) :]
-        finally:
-            os.close(descriptor)
+            with open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+                file.write(line)
+        except FileNotFoundError:
+            self._in_file = []
+            self.flush()
+        except OSError as error:
+            blame_disk(error)
+            raise
 
-    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+    def flush(self) -> None:
+        if len(self._in_file) == (width := len(self._columns)):
+            return
+        started = perf_counter()
         with replacing(self._path) as file:
-            file.write(as_csv(rows).encode(errors="replace"))
-        self._columns = _columns(rows)
+            file.write(csv_line(self._columns).encode(errors="replace"))
+            file.writelines(line[:-1] + b"," * (width - had) + b"\n" for line, had in self._lines)
+            large = file.tell() > SMALL_FILE
+        self._in_file = list(self._columns)
+        self._next_rewrite = started + large * (perf_counter() - started) / MOST_TIME_REWRITING
+
+    def _line(self, row: dict[str, Any]) -> tuple[bytes, int]:
+        line = csv_line(dict.get(row, name) for name in self._columns)
+        return line.encode(errors="replace"), len(self._columns)
 
 
 def as_csv(rows: list[dict[str, Any]], first: Iterable[str] = ()) -> str:
@@ -86,6 +127,7 @@ def _cell(value: Any) -> str:
         return ""
     if not isinstance(value, str):
         return str(value)
+    value = without_passwords(value)
     # A leading apostrophe is how a spreadsheet is told "this is text".
     if value.lstrip(" ").startswith(_FORMULA_STARTS) or not isinstance(_parse(value), str):
         value = f"'{value}"

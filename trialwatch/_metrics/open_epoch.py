@@ -22,6 +22,9 @@ class OpenEpoch:
         self._other_seconds = 0.0
         self.logged: list[str] = []  # the row's keys that hold the user's own values
         self.last = False  # whether it closes as the last of its loop
+        self.left = False  # whether its loop was left in it, perhaps by an error
+        self.cut_short: list[str] = []  # the keys that are left out of its row for that
+        self.rounds = 1  # of training and then evaluating
 
     def count_other_batch(self, now: float) -> None:
         self._other_seconds, self.last_batch = now - self.last_batch, now
@@ -32,6 +35,7 @@ class OpenEpoch:
         # A lone batch of another phase is part of the step, as a discriminator's is.
         if self.other_batches == 1:
             self.eval_seconds = max(0.0, self.eval_seconds - self._other_seconds)
+        self.rounds += self.other_batches > 1
         self.other_batches = 0
 
     def restart_clock(self) -> None:

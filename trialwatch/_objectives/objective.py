@@ -1,16 +1,20 @@
 """What every kind of objective is: something that runs a trial, and gives its `Outcome`."""
 
+import os
+import sys
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.ending import conduct
 from trialwatch._run.goal import Goal
 from trialwatch._run.outcome import Outcome
 from trialwatch._run.run import Assignment, Run, loop_of
+from trialwatch._space.parameters import own_copy
 from trialwatch._space.space import Space
 
 
@@ -29,6 +33,7 @@ class Objective(ABC):
         afterwards: Callable[[], None] = lambda: None,
     ) -> Outcome:
         """`afterwards` is called however the training ends, and may raise to void its result."""
+        params, process = {name: own_copy(value) for name, value in params.items()}, os.getpid()
         run = Run(
             assignment, params=params, observers=self.observers, best=self.best, directory=directory
         )
@@ -37,6 +42,8 @@ class Objective(ABC):
             try:
                 return self.train(run, params)
             finally:
+                if os.getpid() != process:
+                    _leave(sys.exception())
                 afterwards()
 
         return conduct(loop_of(run), train)
@@ -44,3 +51,12 @@ class Objective(ABC):
     @abstractmethod
     def train(self, run: Run, params: dict[str, Any]) -> Any:
         """Return the trial's value, or None for its metric's best."""
+
+
+def _leave(error: BaseException | None) -> NoReturn:
+    """A child that the function forked must not go on to end its parent's trial."""
+    code = error.code if isinstance(error, SystemExit) else error
+    if not isinstance(code, int | None):
+        traceback.print_exception(error)
+    sys.stdout.flush()
+    os._exit(code if isinstance(code, int) else code is not None)

@@ -7,13 +7,15 @@ import optuna
 
 from trialwatch._objectives.function import FunctionObjective
 from trialwatch._run.run import Run
-from trialwatch._scheduling.verdicts import explanation
+from trialwatch._scheduling.verdicts import explanation, should_prune
+from trialwatch._storage import optuna_private
 
 
 class OptunaObjective(FunctionObjective):
     def train(self, run: Run, params: dict[str, Any]) -> Any:
         assert run.trial is not None
-        run.trial.report = _Report(run.trial, run)  # type: ignore[method-assign]
+        optuna_private.override(run.trial, "report", partial(_report, run.trial, run, set()))
+        optuna_private.override(run.trial, "should_prune", partial(should_prune, run.trial))
         try:
             return self.function(run.trial, **params if self.takes_params else {})
         except optuna.TrialPruned as pruned:
@@ -22,20 +24,11 @@ class OptunaObjective(FunctionObjective):
             raise
 
 
-class _Report:
-    """`trial.report` for a plain objective: each report also becomes a row."""
-
-    def __init__(self, trial: optuna.Trial, run: Run) -> None:
-        self._trial, self._run = trial, run
-        self._steps: set[int] = set()
-
-    def __call__(self, value: float, step: int) -> None:
-        optuna.Trial.report(self._trial, value, step)
-        if int(step) not in self._steps:  # Optuna ignores a step's second report
-            self._steps.add(int(step))
-            self._run.step = int(step)
-            self._run.log(value=float(value))
-            self._run.end_epoch()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (optuna.Trial.report, self._trial)  # a pickled trial is Optuna's own
+def _report(trial: optuna.Trial, run: Run, steps: set[int], value: float, step: int) -> None:
+    """Each report also becomes a row."""
+    optuna.Trial.report(trial, value, step)
+    if int(step) not in steps:  # Optuna ignores a step's second report
+        steps.add(int(step))
+        run.step = int(step)
+        run.log(value=float(value))
+        run.end_epoch()

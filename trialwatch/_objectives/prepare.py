@@ -14,7 +14,7 @@ from trialwatch._config.space_reader import read_enqueued
 from trialwatch._config.study_file import StudyFile, check_objectives
 from trialwatch._objectives.function import FunctionObjective
 from trialwatch._objectives.objective import Objective
-from trialwatch._objectives.signature import checked
+from trialwatch._objectives.signature import checked, unmeant_whole_numbers
 from trialwatch._objectives.watch import Watched
 from trialwatch._run.goal import Goal, checked_best
 from trialwatch._scheduling.scheduler import Strategy
@@ -31,7 +31,8 @@ class Prepared:
 
 def prepare(study: StudyFile) -> Prepared:
     settings, document = study.settings, study.document
-    samplers, pruner = build_samplers(study), build_pruner(study)
+    samplers = build_samplers(study, settings.sampler)
+    pruner = build_pruner(study, settings.pruner)
     if study.space.searched:  # before the objective's import, which may be slow
         _check_space(study, study.space)
     named = imports.resolve(settings.objective, study, ("objective",))
@@ -50,7 +51,14 @@ def prepare(study: StudyFile) -> Prepared:
     merged = replace(
         own,
         space=Space(inherited | study.space.parameters, conditions | study.space.conditions),
-        goal=Goal(tuple(metrics), maximize, settings.report_every, settings.patience),
+        goal=Goal(
+            tuple(metrics),
+            maximize,
+            settings.report_every,
+            settings.patience,
+            limits=settings.constraints,
+            skips_nan=settings.nan == "skip",
+        ),
         observers=[*own.observers, *build_observers(study)],
         best=own.best | checked_best(settings.best),
     )
@@ -60,15 +68,20 @@ def prepare(study: StudyFile) -> Prepared:
             document.refuse((key,), "a plain Optuna objective reports and stops by itself.")
         if getattr(settings, key) and not metrics:
             document.refuse((key,), "it needs a `metric` to watch.")
+    if objective.goal.plain and settings.constraints:
+        document.refuse(("constraints",), "a plain Optuna objective calls trial.set_constraint.")
+    if objective.goal.plain and settings.nan == "skip":
+        document.refuse(("nan",), "a plain Optuna objective decides by itself what it reports.")
     if settings.ranks > 1 and objective.goal.plain:
         document.refuse(("ranks",), "only rank 0 has the trial, so the function must take `run`.")
     space = objective.space
     labels = {name: kind.labels for name, kind in space.searched.items() if hasattr(kind, "labels")}
     queue, source = _check_space(study, space), _source_hash(own.function)
+    remarks = [document.describe(*remark) for remark in unmeant_whole_numbers(objective)]
     return Prepared(
         objective,
         Strategy(space, samplers, pruner, is_grid=settings.sampler.name == "grid"),
-        Definition(metrics, as_stored(space.written()), labels, queue, source),
+        Definition(metrics, as_stored(space.written()), labels, queue, source, remarks),
     )
 
 

@@ -1,13 +1,18 @@
 """Holds a function's signature against its space, and tells which kind of objective it is."""
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import replace
 
-from trialwatch._config.document import Document
+from trialwatch._config.document import Document, Keys
+from trialwatch._config.imports import kinds_in
 from trialwatch._objectives.function import FunctionObjective
 from trialwatch._objectives.optuna_style import OptunaObjective
+from trialwatch._space.parameters import Range
 from trialwatch._space.space import Space
 from trialwatch._text import did_you_mean
+
+SHORT_LOG_RANGE = 100
 
 
 def checked(objective: FunctionObjective, document: Document) -> FunctionObjective:
@@ -21,6 +26,12 @@ def checked(objective: FunctionObjective, document: Document) -> FunctionObjecti
     )
     if not callable(function) or any(test(function) for test in lazy):
         document.refuse(("objective",), f"{name} must be a plain function: no yield, no async.")
+    if getattr(function, "__globals__", {}).get("__name__") == "hydra.main":
+        document.refuse(
+            ("objective",),
+            f"{name} is a @hydra.main function, which reads its own command line. Name a function "
+            f"that takes the run, builds the config with hydra.compose, and calls this one.",
+        )
     try:
         first, *rest = inspect.signature(function).parameters.values()
     except ValueError:
@@ -40,6 +51,27 @@ def checked(objective: FunctionObjective, document: Document) -> FunctionObjecti
         return objective
     objective.goal = replace(objective.goal, plain=True, metrics=("value",))
     return OptunaObjective(**vars(objective))
+
+
+def unmeant_whole_numbers(objective: FunctionObjective) -> Iterator[tuple[Keys, str]]:
+    """Ranges that are of whole numbers only because their bounds were written with no point."""
+    arguments = inspect.signature(objective.function).parameters
+    for name, kind in objective.space.searched.items():
+        if isinstance(kind, Range) and kind.whole and not kind.typed and kind.step == 1:
+            argument = arguments.get(name)
+            said = (
+                kinds_in(argument.annotation) | {type(argument.default).__name__}
+                if argument
+                else set()
+            )
+            if "float" in said or (kind.log and kind.high <= SHORT_LOG_RANGE and "int" not in said):
+                yield (
+                    ("space", name),
+                    (
+                        f"this searches whole numbers only. For any number, write {kind.low}.0 and "
+                        f"{kind.high}.0. If whole numbers are meant, add type: int."
+                    ),
+                )
 
 
 def _check_argument(

@@ -39,9 +39,10 @@ class Watched:
         objective = self._for_study(trial.study)
         uid = keys.new_uid(trial.number)
         directory = self.directory and self.directory / uid
-        trial.set_user_attr = functools.partial(_set_attr, trial)  # type: ignore[method-assign]
         assignment = Assignment(uid, derive_seed(uid), objective.goal, Record(trial), ask_pruner)
         outcome = objective.run(assignment, objective.space.draw(trial), directory)
+        for key, value in outcome.verdict_attrs(optuna_private.frozen(trial)).items():
+            assignment.record.set(key, value)
         if outcome.error is not None:
             raise outcome.error
         return outcome.values[0] if outcome.values and len(outcome.values) == 1 else outcome.values
@@ -84,16 +85,3 @@ def watch(  # type: ignore[misc]
         return Watched(objective, None if directory is None else Path(directory))
 
     return wrap if fn is None else wrap(fn)
-
-
-def _set_attr(trial: optuna.Trial, key: str, value: Any) -> None:
-    """Optuna's own storages cannot take a NumPy or torch value as an attribute."""
-    optuna.Trial.set_user_attr(trial, key, _plain(value))
-
-
-def _plain(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _plain(inner) for key, inner in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value.tolist() if hasattr(value, "tolist") else value

@@ -33,10 +33,11 @@ class Dispatch:
         self._task, self._state = task, state
         every = [_instance(entry) for entry in given]
         every += [kind() for kind in defaults if not any(isinstance(o, kind) for o in every)]
+        every = [o.join_run(state, reporting) if isinstance(o, BuiltIn) else o for o in every]
         self.observers = sorted(every, key=lambda observer: -observer.priority)
         for observer in self.observers:
             if isinstance(observer, BuiltIn):
-                observer.join_run(task, state, reporting)
+                observer.begin_run(task)
         self.per_batch = [(o, n) for o in self.observers if (n := _wanted(o, "batch"))]
         self._per_epoch = [(o, _wanted(o, "epoch"), _overrides(o, "value")) for o in self.observers]
 
@@ -75,6 +76,12 @@ class Dispatch:
         if errors:
             raise errors[0]
 
+    def rewind(self, states: dict[str, Any]) -> None:
+        """Go back, within one attempt, to what `state_dict` gave."""
+        for name in states:
+            self._named()[name].load_state_dict(states[name])
+        self._call_all([o for o in self.observers if isinstance(o, BuiltIn)], "rewound")
+
     def state_dict(self) -> dict[str, Any]:
         return {
             name: observer.state_dict()
@@ -101,8 +108,8 @@ class Dispatch:
                 getattr(observer, hook)(self._task, *arguments)
             except Exception as error:
                 errors.append(_blamed(error, observer, hook))
-        if errors:
-            raise errors[0]
+        if errors:  # a real error must not hide behind a pruning
+            raise min(errors, key=lambda error: isinstance(error, optuna.TrialPruned))
 
     def _named(self) -> dict[str, Observer]:
         seen: Counter[str] = Counter()

@@ -1,6 +1,7 @@
 """Runs a function as one trial, and says how it ended."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
-from trialwatch._errors import Abort, TrialTimeout, describe, outage, their_traceback
-from trialwatch._files import append_to_log
+from trialwatch._errors import Abort, Notice, TrialTimeout, describe, outage, their_traceback
+from trialwatch._files import append_to_log, blame_disk
 from trialwatch._metrics.meters import Meters
 from trialwatch._metrics.open_epoch import OpenEpoch
 from trialwatch._metrics.rows import Row
+from trialwatch._run import limits
 from trialwatch._run.checkpoint.checkpoints import save_best
 from trialwatch._run.loop import Loop
 from trialwatch._run.outcome import Outcome, last_report
@@ -23,14 +25,25 @@ from trialwatch._storage import optuna_private
 
 def conduct(loop: Loop, function: Callable[[], Any]) -> Outcome:
     """Only what leaves the trial unfinished is raised."""
+    try:
+        return _to_the_end(loop, function)
+    finally:
+        loop.state.over = True
+
+
+def _to_the_end(loop: Loop, function: Callable[[], Any]) -> Outcome:
     state, loop.managed = loop.state, True
     try:
         if state.params:
             loop.announce()
         returned = function()
+        if returned is None:
+            _warn_of_an_unseen_loop(state)
         _close_what_is_open(loop)
         loop.end_training()
-        values = trial_values(state, returned, _store_final(state, state.ranks.gather))
+        final = _store_final(state, state.ranks.gather)
+        values = trial_values(state, returned, final)
+        limits.at_the_end(state, final, complete=True)
         save_best(state)
     except BaseException as error:
         return end_early(loop, error)
@@ -41,12 +54,15 @@ def conduct(loop: Loop, function: Callable[[], Any]) -> Outcome:
         return _ended_by(state, error)
     if state.verdict.reason:
         state.record.set("reason", state.verdict.reason)
-    return Outcome(TrialState.COMPLETE, state.verdict.reason, values, state.history)
+    reason, rows = state.verdict.reason, state.history
+    return Outcome(TrialState.COMPLETE, reason, values, rows, breaches=state.breaches)
 
 
 def end_early(loop: Loop, error: BaseException) -> Outcome:
     """End a pruned or failed trial. One that is only interrupted does not end."""
     state = loop.state
+    if state.directory is not None:
+        blame_disk(error, if_full=state.directory)
     goes_on_later = isinstance(error, KeyboardInterrupt) or outage(error)
     if isinstance(error, Abort) or (state.record.resumable and goes_on_later):
         raise error
@@ -55,6 +71,7 @@ def end_early(loop: Loop, error: BaseException) -> Outcome:
         state.span = None  # its open epoch is not whole
     elif state.span_starts:
         _store_final(state, lambda own: [own])
+    limits.at_the_end(state, Row(), complete=False)
     outcome = _ended_by(state, error)
     if not state.record.resumable:  # a launch keeps only the best complete trials' weights
         save_best(state)
@@ -67,6 +84,8 @@ def end_early(loop: Loop, error: BaseException) -> Outcome:
     for hook in (loop.announce, loop.end_training, end_trial):
         try:
             hook()
+        except optuna.TrialPruned:
+            pass  # it is ending already
         except Exception as another:
             if outcome.state == TrialState.PRUNED:
                 outcome = _ended_by(state, another)
@@ -78,9 +97,11 @@ def end_early(loop: Loop, error: BaseException) -> Outcome:
 def classify(error: BaseException, verdict_reason: str | None = None) -> Outcome:
     """What an error means for its trial."""
     if isinstance(error, optuna.TrialPruned):
-        return Outcome(TrialState.PRUNED, verdict_reason or "pruned", error=error)
+        return Outcome(
+            TrialState.PRUNED, verdict_reason or "pruned", error=error, detail=str(error)
+        )
     if isinstance(error, TrialTimeout):
-        return Outcome(TrialState.PRUNED, "timeout", error=error)
+        return Outcome(TrialState.PRUNED, "timeout", error=error, detail=str(error))
     return Outcome(TrialState.FAIL, describe(error), error=error)
 
 
@@ -92,7 +113,22 @@ def _ended_by(state: RunState, error: BaseException) -> Outcome:
     elif state.directory is not None and not state.ranks.rank:
         append_to_log(state.directory, f"{found.reason}: {error}".removesuffix(": ") + "\n")
     agreed = state.verdict.prunes and isinstance(error, optuna.TrialPruned)
-    return replace(found, rows=state.history, agreed=agreed)
+    return replace(found, rows=state.history, agreed=agreed, breaches=state.breaches)
+
+
+def _warn_of_an_unseen_loop(state: RunState) -> None:
+    if state.epoch or state.span_starts or state.goal.report_every:
+        return
+    for key in state.goal.metrics:
+        meter = state.open.combined().by_key.get(key.removesuffix("/mean"))
+        if meter and (state.open.rounds > 1 or 1 < meter.read().count == meter.weight):
+            return warnings.warn(
+                f"'{key}' was logged many times but no epoch was closed, so the trial's value is "
+                "not its best, and nothing is pruned. Loop over run.epochs(n), or call "
+                "run.end_epoch() after each epoch.",
+                Notice,
+                stacklevel=2,
+            )
 
 
 def _close_what_is_open(loop: Loop) -> None:

@@ -1,8 +1,10 @@
 """Turns what an epoch metered, on every rank and in its hooks, into its row."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from trialwatch._errors import Notice
 from trialwatch._metrics.meters import Meters
 from trialwatch._metrics.rows import Row
 from trialwatch._run.state import RunState
@@ -23,11 +25,33 @@ def closing_row(state: RunState) -> Row:
             state.ask(asked)
         closing.samples = sum(samples for _, samples, _ in everyone)
         means = meters.means()
+    closing.cut_short = _cut_short(state, meters)
+    for key in closing.cut_short:
+        del means[key], meters.by_key[key]
     row = Row(epoch=state.epoch, step=state.step)
     _join(state, row, means, meters)
     for key, extreme in meters.extremes().items():
         row.setdefault(key, extreme)
     return row
+
+
+def _cut_short(state: RunState, meters: Meters) -> list[str]:
+    """The keys that could set a best, of which a loop that was left has only a part.
+
+    An error that the function catches leaves the loop as `break` does. Only the weight can tell.
+    """
+    parts = []
+    for key in dict.fromkeys(wanted.removesuffix("/mean") for wanted in state.maximize):
+        if (meter := meters.by_key.get(key)) is None or not meter.weight:
+            continue
+        weight, count = state.lightest.get(key, (0, 0))
+        if state.closing.left and meter.weight < weight and meter.count < count:
+            parts.append(key)
+            said = f"A loop was left part of the way through an epoch, so its '{key}' is left out."
+            warnings.warn(said, Notice, stacklevel=2)
+        elif not count or meter.count < count:
+            state.lightest[key] = (meter.weight, meter.count)
+    return parts
 
 
 def join_what_a_hook_metered(state: RunState, row: Row) -> None:

@@ -1,7 +1,7 @@
 """What a study wants of a run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trialwatch._directions import direction
 
@@ -13,6 +13,12 @@ class Goal:
     report_every: int | None = None
     patience: int | None = None
     plain: bool = False  # a plain Optuna objective, which reports and prunes by itself
+    limits: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # min, max by key
+    skips_nan: bool = False
+
+    def summary(self) -> list[object]:
+        """What a curve means. A checkpoint is of no use under another."""
+        return [[key.removesuffix("/mean") for key in self.metrics], bool(self.report_every)]
 
 
 def checked_best(best: Mapping[str, str] | None) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from trialwatch._metrics.meters import Meters
 from trialwatch._metrics.rows import BatchValues, Row
+from trialwatch._run import limits
 from trialwatch._run.checkpoint.checkpoints import Checkpoints, save_best
 from trialwatch._run.dispatch import Dispatch
 from trialwatch._run.epoch_row import closing_row
@@ -61,6 +62,12 @@ class Loop:
         state = self.state
         state.verdict.obey()  # again, if the function swallowed it
         before, span = state.open, Span(state.epoch, length)
+        if not state.epoch and not state.span_starts:
+            self.announce()
+            verdict = state.ranks.share(limits.before_training(state))
+            state.verdict |= verdict
+            verdict.obey()
+        state.lightest = {}
         if state.epoch:
             if state.stateful.carried_over:  # the same model trains on: later values replace these
                 state.final.defaults.overwrite(before.combined())
@@ -91,7 +98,7 @@ class Loop:
     def close_span(self) -> None:
         """Close the loop that is open, if one is, with the epoch that it was in."""
         if self.state.span is not None:
-            self.state.span.left = False
+            self.state.span.left, self.state.open.left = False, True
             try:
                 self.close(last=True).obey()
             finally:
@@ -118,6 +125,7 @@ class Loop:
 
     def keep_evaluation(self, name: str, meters: Meters, seconds: float) -> None:
         epoch = self.state.open
+        epoch.rounds += name in epoch.evaluations
         epoch.evaluations[name] = meters
         self.reporting.evaluated(meters)
         epoch.last_batch = perf_counter()
@@ -144,6 +152,8 @@ class Loop:
         state.closing = state.take_open()
         state.closing.last = last
         row = closing_row(state)
+        if state.echoes.keys() & state.closing.cut_short:
+            self.reporting.clear()
         self.reporting.before_hooks()
         state.record.set("epochs", state.epoch + 1)
         try:

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
+
+from trialwatch._storage import keys
+from trialwatch._text import short, without_passwords
 
 
 @dataclass(frozen=True)
@@ -16,10 +19,32 @@ class Outcome:
     rows: Sequence[dict[str, Any]] | None = None  # None where only its history.csv has them
     error: BaseException | None = None
     agreed: bool = False  # whether every rank met that error at the same point
+    detail: str = ""  # why it was pruned
+    breaches: Mapping[str, str] = field(default_factory=dict)  # the study's constraints, in words
 
     def bare(self) -> "Outcome":
         """Fit to keep, or to send: an error holds on to every local of the function."""
-        return Outcome(self.state, self.reason, self.values)
+        return Outcome(self.state, self.reason, self.values, detail=self.detail)
+
+    def verdict_attrs(self, trial: FrozenTrial) -> dict[str, Any]:
+        """`detail` and `feasible`. What the user has under those names moves aside."""
+        broken = breaches(constraints := trial.constraints, self.breaches)
+        said = [self.detail, *(text for text in broken if text not in self.detail)]
+        attrs: dict[str, Any] = {}
+        if detail := " ".join(without_passwords("; ".join(filter(None, said))).split()):
+            attrs["detail"] = detail[:500]
+        if constraints:
+            attrs["feasible"] = not broken
+        theirs = {k: v for k, v in trial.user_attrs.items() if k in attrs and v != attrs[k]}
+        return attrs | {keys.THEIRS + key: value for key, value in theirs.items()}
+
+
+def breaches(constraints: Mapping[str, float], said: Mapping[str, str]) -> list[str]:
+    return [
+        said.get(key) or f"the constraint {key} is broken by {short(float(excess))}"
+        for key, excess in constraints.items()
+        if excess > 0
+    ]
 
 
 def last_report(reports: Mapping[int, float]) -> float | None:

@@ -1,11 +1,14 @@
 """Where a run's results are kept: an Optuna trial on any storage, or nowhere."""
 
 import math
+import warnings
+from functools import partial
 from typing import Any
 
 import optuna
 
-from trialwatch._storage import optuna_private
+from trialwatch._errors import Notice
+from trialwatch._storage import keys, optuna_private
 
 
 class Record:
@@ -18,11 +21,13 @@ class Record:
     def __init__(self, trial: optuna.Trial | None = None) -> None:
         self.trial = trial
         self._written: dict[str, Any] = {}
+        if trial is not None:
+            optuna_private.override(trial, "set_user_attr", partial(_set_theirs, trial))
 
-    def set(self, key: str, value: float | str) -> None:
+    def set(self, key: str, value: Any) -> None:
         if self.trial is not None and self._written.get(key) != value:
             self._written[key] = value
-            self.trial.set_user_attr(key, value)
+            optuna.Trial.set_user_attr(self.trial, key, value)
 
     def set_hidden(self, key: str, value: Any) -> None:
         if self.trial is not None:
@@ -46,3 +51,20 @@ class Record:
 
     def rewind(self, snapshot: dict[str, Any]) -> None:
         pass
+
+
+def _set_theirs(trial: optuna.Trial, key: str, value: Any) -> None:
+    if keys.is_reserved(key):
+        said = f"The attribute '{key}' is trialwatch's, so yours is stored as '{keys.THEIRS}{key}'."
+        warnings.warn(said, Notice, stacklevel=3)
+        key = keys.THEIRS + key
+    optuna.Trial.set_user_attr(trial, key, _plain(value))
+
+
+def _plain(value: Any) -> Any:
+    """Optuna's own storages cannot take a NumPy or torch value as an attribute."""
+    if type(value) is dict:
+        return {key: _plain(inner) for key, inner in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value

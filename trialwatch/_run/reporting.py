@@ -31,7 +31,11 @@ class ByEpoch:
             return None
         first, *others = state.goal.metrics
         values = [row.get(first), *(row.get(k, constant_in(state.history, k)) for k in others)]
-        return Report(state.epoch, values, state.epoch, last=state.closing.last)
+        return Report(state.epoch, self._known(values), state.epoch, last=state.closing.last)
+
+    def _known(self, values: list[Any]) -> list[Any]:
+        skipped = self._state.goal.skips_nan and any(value != value for value in values)
+        return [None] * len(values) if skipped else values
 
     def planned_step(self, end: int) -> int:
         """The last step, while an epoch closes, of a loop that runs up to the epoch `end`."""
@@ -128,7 +132,8 @@ class ByStep(ByEpoch):
 
     def _take(self, values: Meter, step: int, epoch: int, last: bool = False) -> Report:
         marked = self._marked_epoch(values)
-        report = Report(step, [values.mean], epoch if marked is None else marked, marked is None)
+        known = self._known([values.mean])
+        report = Report(step, known, epoch if marked is None else marked, marked is None)
         report.last, self._left_over = last, Meter()
         self.clear()
         return report

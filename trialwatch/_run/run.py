@@ -64,13 +64,14 @@ class Run:
         observers: Iterable[ObserverLike] = (),
         best: Mapping[str, str] | None = None,
         directory: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
     ) -> None:
         if not isinstance(assignment, Assignment | None):
             raise TypeError("Run takes its arguments by name, such as Run(params=…).")
-        ranks = Ranks()
-        given = assignment or ranks.share(
-            Assignment(new_uid(0), int.from_bytes(os.urandom(4)) >> 1)
-        )
+        if seed is not None and (not hasattr(seed, "__index__") or seed < 0):
+            raise TypeError(f"A seed is a whole number, 0 or more, not {seed!r}.")
+        ranks, seed = Ranks(), int.from_bytes(os.urandom(4)) >> 1 if seed is None else int(seed)
+        given = assignment or ranks.share(Assignment(new_uid(0), seed))
         goal, record, checkpoints = given.goal, given.record, given.checkpoints
         self.uid, self.seed, self.trial = given.uid, given.seed, record.trial
         self.rank, self.world_size = ranks.rank, ranks.size
@@ -223,6 +224,7 @@ class Run:
         outcome = (
             ending.conduct(loop, lambda: None) if error is None else ending.end_early(loop, error)
         )
+        self._state.over = True
         if outcome.error is not None and outcome.error is not error:
             raise outcome.error
 

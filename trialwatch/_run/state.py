@@ -48,6 +48,9 @@ class RunState:
     epoch: int = 0
     history: list[Row] = field(default_factory=list)
     best: dict[str, float] = field(default_factory=dict)
+    best_epochs: dict[str, int] = field(default_factory=dict)
+    lightest: dict[str, tuple[float, int]] = field(default_factory=dict)  # weight and count by key
+    breaches: dict[str, str] = field(default_factory=dict)  # broken constraints, in words
     stateful: Stateful = field(default_factory=Stateful)
 
     span: Span | None = None
@@ -59,6 +62,7 @@ class RunState:
 
     asked: Verdict = GO_ON  # by `run.stop` or an observer, and not yet acted on
     verdict: Verdict = GO_ON  # the latest that was acted on
+    over: bool = False
 
     def ask(self, verdict: Verdict) -> None:
         self.asked |= verdict
@@ -67,6 +71,12 @@ class RunState:
         """Hand over what has been metered, and begin afresh."""
         taken, self.open = self.open, OpenEpoch(self.echoes)
         return taken
+
+    def best_row(self) -> Row | None:
+        """Where the first of the study's metrics that epochs log was best."""
+        epochs = Row(self.best_epochs)
+        epoch = next((epochs[key] for key in self.goal.metrics if key in epochs), None)
+        return None if epoch is None or epoch >= len(self.history) else self.history[epoch]
 
     def learn_directions(self, higher_is_better: dict[str, bool]) -> None:
         for key, up in higher_is_better.items():
@@ -77,6 +87,8 @@ class RunState:
             "step": self.step,
             "history": json.dumps(self.history),  # text is far quicker to save than dicts
             "maximize": self.maximize,
+            "lightest": dict(self.lightest),
+            "goal": self.goal.summary(),
             "record": json.dumps(self.record.snapshot()),
             "stateful": self.stateful.states(),
             "best": self.stateful.best,
@@ -86,6 +98,9 @@ class RunState:
         """The record is left out: it goes back before the function starts."""
         if saved["stateful"].keys() != self.stateful.objects.keys():
             raise ValueError(f"it holds {', '.join(saved['stateful'])}")
+        if saved.get("goal", self.goal.summary()) != self.goal.summary():
+            raise ValueError("the study's metric has changed")
+        self.lightest = dict(saved.get("lightest", {}))
         self.stateful.load(saved["stateful"])
         self.stateful.restore_best(saved["best"])
         self.history[:] = rows_in(saved)

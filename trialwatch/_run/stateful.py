@@ -27,14 +27,18 @@ class Stateful:
 
     def name(self, objects: dict[str, Any]) -> None:
         for name, thing in objects.items():
-            protocol = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
-            if not (protocol or _is_generator(thing)) or isinstance(thing, type):
+            if _is_container(thing):
+                _refuse_objects_in(thing, name)
+            elif not (_has_state_dict(thing) or _is_generator(thing)) or isinstance(thing, type):
                 raise TypeError(
                     f"run.epochs cannot save '{name}', a {type(thing).__name__}. Name only objects "
-                    "with state_dict and load_state_dict, or a torch.Generator."
+                    "with state_dict and load_state_dict, a torch.Generator, or a dict or list, "
+                    f"such as state={{'{name}': {name}}}."
                 )
         objects = {name: unwrapped(thing) for name, thing in objects.items()}
-        self.carried_over = any(self.objects.get(n) is thing for n, thing in objects.items())
+        # Folds may well share a dict.
+        telling = {n: thing for n, thing in objects.items() if not _is_container(thing)} or objects
+        self.carried_over = any(self.objects.get(n) is thing for n, thing in telling.items())
         if not self.carried_over:
             self._best_of_these = None
         self.objects = objects
@@ -48,19 +52,19 @@ class Stateful:
             )
 
     def states(self) -> States:
-        return {
-            name: thing.get_state() if _is_generator(thing) else thing.state_dict()
-            for name, thing in self.objects.items()
-        }
+        return {name: _state_of(thing) for name, thing in self.objects.items()}
 
     def generators(self) -> States:
         return {n: thing.get_state() for n, thing in self.objects.items() if _is_generator(thing)}
 
     def load(self, states: States) -> None:
         for name, state in states.items():
-            thing = self.objects[name]
             # A copy, because an optimizer goes on to train in the tensors that it is given.
-            (thing.set_state if _is_generator(thing) else thing.load_state_dict)(_copied(state))
+            thing, state = self.objects[name], _copied(state)
+            if _is_container(thing):
+                _refilled(thing, state)
+            else:
+                (thing.set_state if _is_generator(thing) else thing.load_state_dict)(state)
 
     def hold(self) -> None:
         self.held = _copied(self.states())
@@ -85,7 +89,11 @@ class Stateful:
                 "best={'val/loss': 'minimize'}."
             )
         same = [n for n, thing in self.objects.items() if self._best_owners.get(n) is thing]
-        self.load({name: self._best_of_these[1][name] for name in same})
+        states = {name: self._best_of_these[1][name] for name in same}
+        for name in states.keys() & self.optimizers.keys():  # one may have gained a group since
+            if len(states[name].get("param_groups", ())) != len(self.objects[name].param_groups):
+                del states[name]
+        self.load(states)
 
     def rates(self) -> list[Scalar]:
         return [
@@ -102,6 +110,47 @@ class Stateful:
             for index in range(len(optimizer.param_groups))
         ]
         return ["lr"] if len(keys) == 1 else keys
+
+
+def _state_of(thing: Any) -> Any:
+    if _is_container(thing):
+        return thing
+    return thing.get_state() if _is_generator(thing) else thing.state_dict()
+
+
+def _has_state_dict(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def _is_container(thing: object) -> bool:
+    return isinstance(thing, (dict, list)) and not _has_state_dict(thing)
+
+
+def _refuse_objects_in(container: Any, name: str) -> None:
+    for inner in container.values() if isinstance(container, dict) else container:
+        if _has_state_dict(inner) or _is_generator(inner):
+            kind = type(inner).__name__
+            raise TypeError(f"'{name}' holds a {kind}. Give that to run.epochs by its own name.")
+        if _is_container(inner):
+            _refuse_objects_in(inner, name)
+
+
+def _refilled(old: Any, new: Any) -> Any:
+    """`old` with the content of `new`, where it can take it: others may hold it, or its parts."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        content = {key: _refilled(old.get(key), inner) for key, inner in new.items()}
+        old.clear()
+        for key, inner in content.items():  # a Counter's update would add
+            old[key] = inner
+    elif isinstance(old, list) and isinstance(new, list):
+        old[:] = map(_refilled, old + [None] * len(new), new)
+    elif is_tensor(old) and is_tensor(new):
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            return new.to(old.device)
+        old.detach().copy_(new)
+    else:
+        return new
+    return old
 
 
 def _is_generator(thing: object) -> bool:

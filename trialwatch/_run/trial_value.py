@@ -57,8 +57,9 @@ def _from_metrics(state: RunState, final: Row) -> list[float]:
         raise SearchError(
             f"report_every needs a metric from run.batch, log or evaluate: not '{first}'."
         )
-    if first not in bests and history and any(v != v for v in history[-1].values()):
-        return [math.nan] * len(metrics)  # it left its loop on a NaN, before any evaluation
+    last = history[-1].values() if history else ()
+    if first not in bests and any(v != v for v in (*last, *(row.get(first) for row in history))):
+        return [math.nan] * len(metrics)  # all were NaN, or it left on one before any evaluation
     if first not in bests:
         _never_logged(state, first, final)
     loops = {
@@ -71,7 +72,7 @@ def _from_metrics(state: RunState, final: Row) -> list[float]:
         )
     values = {first: bests[first]}
     for key in others:
-        best = next(row for row in history if row.get(first) == values[first])
+        best = state.best_row() or Row()
         if not any(key in row for row in history):
             _never_logged(state, key, final)
         if (value := best.get(key, constant_in(history, key))) is None:

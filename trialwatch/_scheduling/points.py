@@ -50,11 +50,11 @@ class Points:
         point, (open_points, _) = self._space.point(params), self._taken(claimed)
         return point in self._tried or point in open_points
 
-    def replace_repeat(self, held: HeldTrial) -> None:
+    def replace_repeat(self, held: HeldTrial, in_order: bool) -> None:
         claimed = held.trial
         if claimed.params and not self.is_repeat(self._space.as_written(claimed.params), claimed):
             return
-        if (params := self._untried(claimed)) is not None:
+        if (params := self._untried(claimed, in_order)) is not None:
             stored = {name: self._searched[name].stored(value) for name, value in params.items()}
             held.replace_params(stored, self._kinds)
 
@@ -65,14 +65,14 @@ class Points:
         yield from (point for point in self._space.points() if point not in failed)
         yield from (point for point in self._space.points() if point in failed)
 
-    def _untried(self, claimed: FrozenTrial) -> dict[str, Any] | None:
+    def _untried(self, claimed: FrozenTrial, in_order: bool) -> dict[str, Any] | None:
         open_points, _ = self._taken(claimed)
 
         def is_new(point: Point | None) -> bool:
             return point not in self._tried and point not in open_points
 
         fixed = self._space.as_written(claimed.system_attrs.get(keys.FIXED_PARAMS, {}))
-        if self._is_grid and not fixed:
+        if self._is_grid and in_order and not fixed:
             if self._grid_at is None or not is_new(self._grid_at):
                 self._grid_at = next(filter(is_new, self._grid), None)
             return None if self._grid_at is None else self._space.at(self._grid_at)

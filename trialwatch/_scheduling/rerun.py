@@ -6,7 +6,7 @@ from typing import Any
 from optuna.pruners import NopPruner
 
 from trialwatch._scheduling.scheduler import Plan, Scheduler, Start, Strategy
-from trialwatch._space.parameters import Constant, own_copy
+from trialwatch._space.parameters import Constant
 from trialwatch._storage import keys
 from trialwatch._storage.claims import Next
 from trialwatch._storage.held_trial import HeldTrial
@@ -23,9 +23,9 @@ class Rerun(Scheduler):
         drawn, params = space.as_written(held.trial.params), dict[str, Any]()
         for name, kind in space.parameters.items():
             if name in drawn:
-                params[name] = own_copy(drawn[name])
+                params[name] = drawn[name]
             elif isinstance(kind, Constant) and space.is_active(name, params):
-                params[name] = own_copy(kind.value)
+                params[name] = kind.value
             elif name in original["params"]:  # it was a constant then
                 params[name] = original["params"][name]
         seed = self._seed(held, ("rerun", original["repeat"]))

@@ -1,6 +1,8 @@
 """The seam at which it is decided what runs next, and whether a trial goes on."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._ranking import Ranking
 from trialwatch._run.verdict import Verdict
+from trialwatch._scheduling.reframing import Reframing
 from trialwatch._scheduling.samplers import Samplers
 from trialwatch._scheduling.verdicts import ask_pruner
 from trialwatch._seeds import derive_seed
@@ -35,6 +38,9 @@ class Plan:
     ranking: Ranking
     keep_best: int
     failed_before: frozenset[int] = frozenset()  # their points may be tried again
+
+    since: int = 0  # the first trial of today's space and code
+    former_names: frozenset[str] = frozenset()  # the parameters of the launch before
 
     @property
     def artifacts(self) -> Path:
@@ -64,6 +70,8 @@ class Scheduler(ABC):
         self._plan, self._strategy, self._storage = plan, strategy, storage
         self.study = optuna.Study(plan.study_name, storage, pruner=strategy.pruner)
 
+        self.off_the_clock: Callable[[], AbstractContextManager[None]] = nullcontext
+
     def next(self, running: Running) -> FrozenTrial | Next:
         """A waiting trial to go on with, or else what to do. It is asked inside the claim."""
         mirror, total = self._storage.mirror, self._plan.total
@@ -81,14 +89,16 @@ class Scheduler(ABC):
 
     def judge(self, trial: optuna.Trial, values: list[float]) -> Verdict:
         """Whether a trial goes on after this report."""
-        return ask_pruner(trial, values)
+        with self.off_the_clock():
+            return ask_pruner(trial, values)
 
     @abstractmethod
     def _when_none_waits(self) -> Next: ...
 
     def _open(self, held: HeldTrial, attempt: int = 0) -> optuna.Trial:
-        samplers = self._strategy.samplers
-        self.study.sampler = samplers.for_trial(self._plan.seed, held.trial.number, attempt)
+        plan, samplers = self._plan, self._strategy.samplers
+        reframe = Reframing(self._strategy.space, plan.since)
+        self.study.sampler = samplers.for_trial(plan.seed, held.trial.number, attempt, reframe)
         return optuna_private.open_trial(self.study, held.id)
 
     def _seed(self, held: HeldTrial, which: object) -> int:

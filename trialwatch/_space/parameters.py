@@ -1,13 +1,16 @@
 """The three kinds of parameter: a range, choices, and a constant."""
 
 import copy
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, is_dataclass
 from decimal import Decimal
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from optuna import Trial
 from optuna.distributions import (
     BaseDistribution,
@@ -16,7 +19,10 @@ from optuna.distributions import (
     IntDistribution,
 )
 
+from trialwatch._storage import optuna_private
+from trialwatch._storage.optuna_private import Adjust
 from trialwatch._stored_text import as_text
+from trialwatch._text import without_passwords
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Range:
     log: bool
     step: float | None  # whole numbers always have one
     whole: bool
+    typed: bool = field(default=True, compare=False)  # whether `whole` was said, or inferred
 
     @cached_property
     def size(self) -> int | None:
@@ -52,16 +59,23 @@ class Range:
     def stored(self, value: Any) -> float:
         return int(value) if self.whole else float(value)
 
-    def draw(self, trial: Trial, name: str) -> float:
-        if self.whole:
-            low, high, step = int(self.low), int(self.high), int(self.step or 1)
-            return trial.suggest_int(name, low, high, step=step, log=self.log)
-        return float(trial.suggest_float(name, self.low, self.high, step=self.step, log=self.log))
+    def draw(self, trial: Trial, name: str, steer: Adjust) -> float:
+        def adjust(*proposal: Any) -> float:
+            return self._on_a_step(steer(*proposal))
+
+        return self.stored(optuna_private.suggest(trial, name, self.distribution(), adjust))
+
+    def _on_a_step(self, value: float) -> float:
+        """As it was written: 0.3, where a sampler adds up to 0.30000000000000004."""
+        if not self.step or not self.size:
+            return value
+        return self.at(min(max(round((value - self.low) / self.step), 0), self.size - 1))
 
     def distribution(self) -> BaseDistribution:
+        step = None if self.log else self.step  # Optuna's log scales have no steps
         if self.whole:
-            return IntDistribution(int(self.low), int(self.high), self.log, int(self.step or 1))
-        return FloatDistribution(self.low, self.high, self.log, self.step)
+            return IntDistribution(int(self.low), int(self.high), self.log, int(step or 1))
+        return FloatDistribution(self.low, self.high, self.log, step)
 
     def written(self) -> dict[str, Any]:
         form = {"type": "int" if self.whole else "float", "low": self.low, "high": self.high}
@@ -73,6 +87,12 @@ class Choices:
     def __init__(self, values: Sequence[Any]) -> None:
         self.values, self.size = list(values), len(values)
         texts = [as_text(value) for value in values]
+        self._written = list(values)
+        for index, text in enumerate(texts if len(set(texts)) < self.size else ()):
+            if text in texts[:index]:  # objects that look alike, such as two lambdas
+                self._written[index] = f"{text.strip(chr(34))} #{index}"
+                texts[index] = as_text(self._written[index])
+        self._identities = {id(value): index for index, value in enumerate(self.values)}
         self._indexes = {text: index for index, text in enumerate(texts)}
         seen = Counter(filter(_is_scalar, values))
         # Optuna finds a choice by ==, so those that are equal in Python are stored as text.
@@ -88,9 +108,10 @@ class Choices:
         return self.values[index]
 
     def index(self, value: Any) -> int | None:
-        index = self._indexes.get(as_text(value))
+        index = self._identities.get(id(value))
+        index = self._indexes.get(as_text(value)) if index is None else index
         if index is None and not isinstance(value, bool):  # 1 for 1.0, or keys in another order
-            equal = [i for i, v in enumerate(self.values) if v == value and type(v) is not bool]
+            equal = [i for i, v in enumerate(self.values) if is_equal(v, value)]
             index = equal[0] if len(equal) == 1 else None
         return index
 
@@ -99,14 +120,14 @@ class Choices:
         assert index is not None
         return self.labels[index]
 
-    def draw(self, trial: Trial, name: str) -> Any:
-        return own_copy(self.by_label[trial.suggest_categorical(name, self.labels)])
+    def draw(self, trial: Trial, name: str, steer: Adjust) -> Any:
+        return self.by_label[optuna_private.suggest(trial, name, self.distribution(), steer)]
 
     def distribution(self) -> BaseDistribution:
         return CategoricalDistribution(self.labels)
 
     def written(self) -> dict[str, Any]:
-        return {"choices": self.values}
+        return {"choices": self._written}
 
 
 @dataclass(frozen=True)
@@ -120,8 +141,8 @@ class Constant:
     def index(self, value: Any) -> int | None:
         return 0 if as_text(value) == as_text(self.value) else None
 
-    def draw(self, trial: Trial, name: str) -> Any:
-        return own_copy(self.value)
+    def draw(self, trial: Trial, name: str, steer: Adjust) -> Any:
+        return self.value
 
     def written(self) -> dict[str, Any]:
         return {"value": self.value}
@@ -134,10 +155,29 @@ def values_of(parameter: Parameter) -> Iterator[Any]:
     return (parameter.at(index) for index in range(parameter.size or 0))
 
 
+def is_equal(choice: Any, value: Any) -> bool:
+    """An array answers == item by item, and True would be 1."""
+    return type(choice) is not bool and (choice == value) is True
+
+
 def _is_scalar(value: Any) -> bool:
-    return value is None or (type(value) in (bool, int, float, str) and value == value)
+    if type(value) is str:
+        return without_passwords(value) == value
+    return value is None or (type(value) in (bool, int, float) and value == value)
+
+
+def ordinary(value: Any) -> Any:
+    """With NumPy's numbers, and the like, as the Python numbers that they read as."""
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if isinstance(value, np.generic):
+        return float(str(value)) if isinstance(value, np.floating) else value.item()
+    if type(value) is dict:
+        return {ordinary(key): ordinary(inner) for key, inner in value.items()}
+    return type(value)(map(ordinary, value)) if type(value) in (list, tuple) else value
 
 
 def own_copy(value: Any) -> Any:
-    """A trial that changes its list must not change the next trial's."""
-    return copy.deepcopy(value) if isinstance(value, (list, dict)) else value
+    """A trial that changes its list must not change the next trial's, or what is stored."""
+    containers = (list, dict, tuple, set, np.ndarray, Namespace, SimpleNamespace)
+    return copy.deepcopy(value) if isinstance(value, containers) or is_dataclass(value) else value

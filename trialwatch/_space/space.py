@@ -7,7 +7,9 @@ from typing import Any
 
 from optuna import Trial
 
-from trialwatch._space.parameters import Constant, Parameter, values_of
+from trialwatch._space.parameters import Choices, Constant, Parameter, values_of
+from trialwatch._storage.optuna_private import Adjust
+from trialwatch._stored_text import masked
 
 MOST_GRID_POINTS = 100_000
 
@@ -29,11 +31,11 @@ class Space:
             for parent, allowed in self.conditions[name].items()
         )
 
-    def draw(self, trial: Trial) -> dict[str, Any]:
+    def draw(self, trial: Trial, steer: Adjust = lambda name, kind, value: value) -> dict[str, Any]:
         params: dict[str, Any] = {}
         for name, parameter in self.parameters.items():
             if self.is_active(name, params):
-                params[name] = parameter.draw(trial, name)
+                params[name] = parameter.draw(trial, name, steer)
         return params
 
     def with_constants(self, earlier: Mapping[str, Any], params: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +46,9 @@ class Space:
     def as_written(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """From Optuna's labels back to the choices that they stand for."""
         return {
-            name: getattr(self.parameters.get(name), "by_label", {}).get(value, value)
+            name: kind.by_label.get(value, value)
+            if isinstance(kind := self.parameters.get(name), Choices)
+            else value
             for name, value in stored.items()
         }
 
@@ -121,9 +125,9 @@ class Space:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether JSON brings it back as it was."""
+    """Whether it comes back from the database as it was."""
     if type(value) is dict:
         return all(type(key) is str and _is_plain(inner) for key, inner in value.items())
     if type(value) is list:
         return all(map(_is_plain, value))
-    return type(value) in (type(None), bool, int, float, str)
+    return type(value) in (type(None), bool, int, float, str) and masked(value) == value

@@ -36,8 +36,7 @@ Decide = Callable[[Running], FrozenTrial | Next]
 def claim(
     sql: Sql, study_id: int, mirror: Mirror, owner: leases.Owner, decide: Decide
 ) -> FrozenTrial | Next:
-    """`decide` sees a mirror that is up to date, and nobody else can claim meanwhile."""
-    writes.lock_study(sql, study_id)
+    """The study must be locked. `decide` sees a mirror that is up to date."""
     mirror.refresh(sql)
     held = _requeue_abandoned(sql, mirror, owner).values()
     chosen = decide(Running(len(held), any(lease["launch"] != owner.launch for lease in held)))
@@ -79,9 +78,8 @@ def _requeue_abandoned(sql: Sql, mirror: Mirror, owner: leases.Owner) -> dict[in
 
 def _lease(sql: Sql, trial: StoredTrial, owner: leases.Owner) -> FrozenTrial:
     lease = trial.system_attrs[keys.LEASE] = owner.lease(trial.system_attrs.get(keys.LEASE, {}))
-    if not keys.is_uid(
-        trial.user_attrs.get("uid"), trial.number
-    ):  # plain Optuna may copy another's
+    # Plain Optuna may have copied another trial's.
+    if not keys.is_uid(trial.user_attrs.get("uid"), trial.number):
         trial.user_attrs["uid"] = keys.new_uid(trial.number)
     uid = to_json(trial.user_attrs["uid"])
     writes.apply(sql, trial.id, Changes(attrs={"uid": uid}, hidden={keys.LEASE: to_json(lease)}))

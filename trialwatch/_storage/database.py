@@ -3,6 +3,7 @@
 It uses the drivers themselves: SQLAlchemy adds 30 µs to a statement, and 0.1 s to a command.
 """
 
+import os
 import sqlite3
 import threading
 import time
@@ -73,6 +74,7 @@ class Database:
         self.hurry = False  # set when the user is waiting for the process to end
         self._sql: Sql | None = None
         self._sync_level: str | None = None
+        self._identities: dict[str, int] = {}  # SQLite goes on writing to a file that is deleted
         self._driver: Any = sqlite3 if self.file else _psycopg()
         self._login = {} if self.file else _login(location)
 
@@ -88,6 +90,7 @@ class Database:
                     return work(self._sql or self._connect())
                 except self._driver.Error as error:
                     passing = self._may_pass(error)
+                    self.check_files()
                     self.close()
                     patience = min(self.patience, 2) if self.hurry else self.patience
                     if not passing or time.monotonic() - started >= patience:
@@ -104,6 +107,7 @@ class Database:
             try:
                 sql.run("BEGIN" if sql.postgres else "BEGIN IMMEDIATE")
                 result = work(sql)
+                self.check_files()
                 sql.run("COMMIT")
             except self._driver.Error:
                 raise  # `read` closes the connection, which rolls back
@@ -114,16 +118,24 @@ class Database:
 
         return self.read(transaction)
 
+    def check_files(self) -> None:
+        for path, identity in self._identities.items():
+            if _identity(path) != identity:
+                raise DatabaseError(f"{path} was deleted, moved or replaced while it was in use.")
+
     def close(self) -> None:
         with self.lock:
             if self._sql is not None:
                 sql, self._sql, self._sync_level = self._sql, None, None
+                self._identities.pop(f"{self.file}-wal", None)  # the last to leave removes it
                 with suppress(self._driver.Error):
                     sql.connection.close()
 
     def _connect(self) -> Sql:
         if self.file:
-            opened = sqlite3.connect(self.file, 2, isolation_level=None, check_same_thread=False)
+            self.check_files()
+            opened = _open_sqlite(self.file)
+            self._identities[str(self.file)] = _identity(self.file)
         else:
             opened = self._driver.connect(**self._login, autocommit=True)
         self._sql = Sql(opened, postgres=not self.file)
@@ -135,6 +147,8 @@ class Database:
     def _set_sync_level(self, sql: Sql, durable: bool) -> None:
         if self._sync_level is None:
             self._wal = sql.value("PRAGMA journal_mode") == "wal"
+            if self._wal and (identity := _identity(journal := f"{self.file}-wal")):
+                self._identities[journal] = identity
         level = "NORMAL" if self._wal and not durable else "FULL"  # NORMAL is safe only in WAL
         if level != self._sync_level:
             sql.run(f"PRAGMA synchronous = {level}")
@@ -150,6 +164,22 @@ class Database:
     def _cause(self, error: Exception) -> str:
         cause, password = " ".join(str(error).split()), self._login.get("password")
         return without_passwords(cause.replace(f'"{password}"', '"***"') if password else cause)
+
+
+def _open_sqlite(file: Path) -> sqlite3.Connection:
+    """It creates no file. Where none can be created beside it either, it can still be read."""
+    options = "mode=rw"
+    if not (os.access(file, os.W_OK) and os.access(file.parent, os.W_OK)):
+        options = "mode=ro" if os.path.exists(f"{file}-wal") else "immutable=1"
+    uri = f"{file.absolute().as_uri()}?{options}"
+    return sqlite3.connect(uri, 2, isolation_level=None, check_same_thread=False, uri=True)
+
+
+def _identity(path: Path | str) -> int:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return 0
 
 
 def sqlalchemy_url(location: str | Path) -> "sqlalchemy.URL":

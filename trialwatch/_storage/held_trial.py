@@ -1,9 +1,8 @@
 """A trial under its lease: changed in memory, and written many changes at a time."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
-from functools import lru_cache
 from typing import Any
 
 from optuna.distributions import BaseDistribution, distribution_to_json
@@ -13,11 +12,11 @@ from trialwatch._errors import LeaseLost
 from trialwatch._storage import keys, leases, optuna_private, reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.mirror import freeze
-from trialwatch._storage.writes import Changes, checked_key, to_json
+from trialwatch._storage.writes import Changes, checked_key, checked_step, to_json
+from trialwatch._stored_text import masked
 
 SHARED_COMMIT = 0.25  # seconds: epochs that are shorter share a transaction
 LATEST_WRITE = 0.5  # seconds that a write waits in memory, at most
-_as_json = lru_cache(maxsize=1024)(lambda distribution, _: distribution_to_json(distribution))
 
 
 class HeldTrial:
@@ -43,7 +42,7 @@ class HeldTrial:
 
     def set_attr(self, key: str, value: Any) -> None:
         with self._lock:
-            self._pending().attrs[checked_key(key)] = _quick_json(value)
+            self._pending().attrs[checked_key(key)] = _quick_json(masked(value))
             self.trial.user_attrs[key] = value
 
     def set_hidden(self, key: str, value: Any) -> None:
@@ -61,6 +60,7 @@ class HeldTrial:
                 self.trial.system_attrs.pop(key, None)
 
     def set_report(self, step: int, value: float) -> None:
+        checked_step(step, postgres=self._database.file is None)
         with self._lock:
             self._pending().reports[step] = self.trial.intermediate_values[step] = value
 
@@ -73,18 +73,21 @@ class HeldTrial:
             stored.update(reports)
 
     def set_param(self, name: str, internal: float, distribution: BaseDistribution) -> None:
-        # The repr tells apart choices that are equal in Python, such as 1 and True.
-        text = _as_json(distribution, repr(getattr(distribution, "choices", None)))
+        text = distribution_to_json(distribution)
         with self._lock:
             self._pending().drawn[checked_key(name)] = (float(internal), text)
             self.trial.params[name] = distribution.to_external_repr(internal)
             self.trial.distributions[name] = distribution
 
-    def replace_params(self, params: dict[str, Any], kinds: dict[str, BaseDistribution]) -> None:
-        """The old ones must not have been written yet."""
+    def remove_params(self, names: Iterable[str]) -> None:
         with self._lock:
-            for mapping in (self.trial.params, self.trial.distributions, self._changes.drawn):
-                mapping.clear()
+            for name in names:
+                self._pending().drawn[name] = None  # a slow draw may have been written already
+                del self.trial.params[name], self.trial.distributions[name]
+
+    def replace_params(self, params: dict[str, Any], kinds: dict[str, BaseDistribution]) -> None:
+        with self._lock:
+            self.remove_params(list(self.trial.params))
             for name, value in params.items():
                 self.set_param(name, kinds[name].to_internal_repr(value), kinds[name])
 

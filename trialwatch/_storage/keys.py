@@ -21,9 +21,17 @@ PACE = "trialwatch:pace"  # [epochs planned, samples a second], for the live vie
 CURVE = "trialwatch:curve:"  # + step: the reports of a multi-objective trial
 RERUN = "trialwatch:rerun"  # {uid, repeat, params} of the trial that it repeats
 
+CONSTRAINED = "trialwatch:constrained"  # it has constraints, whose values are not known yet
+
+# A trial's user attributes. What the user sets under one of these names goes to THEIRS + name.
+RESERVED = ("uid", "epochs", "reason")
+RESERVED_PREFIXES = ("best/", "best_epoch/", "at_best/", "final/")
+THEIRS = "user/"
+
 # Optuna's own. Their names are private to it, so a test holds them to its behaviour.
 FIXED_PARAMS = "fixed_params"
 METRIC_NAMES = "study:metric_names"
+CONSTRAINTS = "constraints"  # a list; or, with ":" and a name, one value
 RUNG = "completed_rung_"
 ARTIFACT = "artifacts:"
 NOTE = ("dashboard:{}:note_ver", "dashboard:{}:note_str:0")  # of a study; {} is a trial's id
@@ -32,6 +40,17 @@ NOTE = ("dashboard:{}:note_ver", "dashboard:{}:note_str:0")  # of a study; {} is
 def curve_in(system_attrs: Mapping[str, Any]) -> dict[int, list[float]]:
     found = [(key, value) for key, value in system_attrs.items() if key.startswith(CURVE)]
     return dict(sorted((int(key.removeprefix(CURVE)), value) for key, value in found))
+
+
+def constraints_in(system_attrs: Mapping[str, Any]) -> dict[str, float]:
+    """As `FrozenTrial.constraints`."""
+    found = {str(index): v for index, v in enumerate(system_attrs.get(CONSTRAINTS) or ())}
+    named = f"{CONSTRAINTS}:"
+    return found | {k[len(named) :]: v for k, v in system_attrs.items() if k.startswith(named)}
+
+
+def is_reserved(key: str) -> bool:
+    return key in RESERVED or str(key).startswith(RESERVED_PREFIXES)
 
 
 def new_uid(number: int) -> str:

@@ -2,14 +2,19 @@
 
 import copy
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any, cast
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.samplers import QMCSampler, TPESampler
+from optuna.samplers._lazy_random_state import LazyRandomState as LazyRandomState
 from optuna.study._frozen import FrozenStudy as FrozenStudy
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._storage import keys
+
+Adjust = Callable[[str, BaseDistribution, Any], Any]  # from the value proposed to the one used
 
 
 def trial_id(trial: optuna.Trial | FrozenTrial) -> int:
@@ -32,6 +37,44 @@ def open_trial(study: optuna.Study, trial_id: int) -> optuna.Trial:
     return optuna.Trial(study, trial_id)
 
 
+def suggest(trial: optuna.Trial, name: str, distribution: BaseDistribution, adjust: Adjust) -> Any:
+    """`trial.suggest_*`, with the sampler's proposal adjusted before it is stored."""
+    stored = trial._cached_frozen_trial.distributions
+    if name not in stored and name not in trial._fixed_params and not distribution.single():
+        if trial._is_relative_param(name, distribution):
+            proposal = trial.relative_params[name]
+        else:
+            study = optuna.pruners._filter_study(trial.study, latest := frozen(trial))
+            proposal = trial.study.sampler.sample_independent(study, latest, name, distribution)
+        trial._fixed_params = trial._fixed_params | {name: adjust(name, distribution, proposal)}
+    return optuna.Trial._suggest(trial, name, distribution)
+
+
+def route_suggestions(trial: optuna.Trial, to: Callable[[str, BaseDistribution], Any]) -> None:
+    override(trial, "_suggest", to)
+
+
+def override(trial: optuna.Trial, method: str, replacement: Callable[..., Any]) -> None:
+    """For this trial alone. Pickled or copied, it has Optuna's own method again."""
+    setattr(trial, method, _Override(trial, method, replacement))
+
+
+class _Override:
+    def __init__(self, trial: optuna.Trial, method: str, replacement: Callable[..., Any]) -> None:
+        self._trial, self._method, self._replacement = trial, method, replacement
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self._replacement(*arguments, **named)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (getattr(optuna.Trial, self._method), self._trial)
+
+
+def identity(study: optuna.Study) -> tuple[object, int]:
+    """Equal for every object that stands for the same study."""
+    return study._storage, study._study_id
+
+
 def after_trial(trial: optuna.Trial, state: TrialState, values: list[float] | None) -> None:
     """The sampler's part of `study.tell()`."""
     trial.study._thread_local.cached_all_trials = None
@@ -50,7 +93,7 @@ def pin_qmc(sampler: QMCSampler, seed: int, index: int) -> None:
     sampler._find_sample_id = lambda *_: index  # type: ignore[method-assign]
 
 
-def share_search_space(sampler: TPESampler, other: TPESampler) -> None:
+def share_search_space(sampler: TPESampler, other: Any) -> None:
     """A new sampler would else compare the distributions of every trial again."""
     sampler._search_space = other._search_space
 
@@ -69,33 +112,30 @@ def schema(dialect: str) -> tuple[list[str], int]:
 def seen_as(
     study: optuna.Study, change: Callable[[list[FrozenTrial]], list[FrozenTrial]]
 ) -> optuna.Study:
-    """The study for a sampler to read, with its list of trials changed."""
-    return cast(optuna.Study, _StudyView(study, change))
+    """The study for a sampler or a pruner to read, with its list of trials changed."""
+    view = copy.copy(getattr(study, "_study", study))  # Hyperband's stand-in cannot be copied
+    vars(view).update(stop=study.stop)
+    view._storage = cast(Any, _StorageView(study._storage, change))
+    return view
 
 
-class _StudyView:
+class _StorageView:
     def __init__(
-        self, study: optuna.Study, change: Callable[[list[FrozenTrial]], list[FrozenTrial]]
+        self, storage: Any, change: Callable[[list[FrozenTrial]], list[FrozenTrial]]
     ) -> None:
-        self._study, self._change = study, change
+        self._storage, self._change = storage, change
         self._changed: list[FrozenTrial] | None = None
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._study, name)
+        return getattr(self._storage, name)
 
-    def _get_trials(
-        self,
-        deepcopy: bool = True,
-        states: Container[TrialState] | None = None,
-        use_cache: bool = False,
+    def get_all_trials(
+        self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
     ) -> list[FrozenTrial]:
         if self._changed is None:
-            self._changed = self._change(self._study._get_trials(deepcopy=False))
+            self._changed = self._change(self._storage.get_all_trials(study_id, deepcopy=False))
         trials = [trial for trial in self._changed if states is None or trial.state in states]
         return copy.deepcopy(trials) if deepcopy else trials
-
-    get_trials = _get_trials
-    trials = property(_get_trials)
 
 
 def set_metric_names(study: optuna.Study, names: list[str]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from optuna.trial import TrialState
 
+from trialwatch._errors import DatabaseError
 from trialwatch._storage import keys
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy, StoredTrial
@@ -16,6 +17,7 @@ from trialwatch._storage.records import StoredStudy, StoredTrial
 STATES = tuple(TrialState)
 NON_FINITE = {"INF_POS": math.inf, "INF_NEG": -math.inf, "NAN": math.nan}
 IN_STUDY = "trial_id IN (SELECT trial_id FROM trials WHERE study_id = ?)"
+_UNFINISHED = "SELECT trial_id FROM trials WHERE study_id = ? AND state IN ('RUNNING', 'WAITING')"
 _TRIALS = "SELECT trial_id, number, state, datetime_start, datetime_complete FROM trials"
 
 
@@ -24,11 +26,17 @@ def study_id(sql: Sql, name: str) -> int | None:
     return found
 
 
+def check_present(sql: Sql, expected_id: int, name: str) -> None:
+    if study_id(sql, name) != expected_id:
+        raise DatabaseError(f"The study '{name}' was deleted or renamed while it ran.")
+
+
 def find_study(sql: Sql, name: str) -> StoredStudy | None:
     return None if (found := study_id(sql, name)) is None else read_study(sql, found)
 
 
-def read_study(sql: Sql, study_id: int) -> StoredStudy:
+def read_study(sql: Sql, study_id: int, notes: bool = False) -> StoredStudy:
+    """`notes` are the dashboard's, of which most trials have one."""
     name = sql.value("SELECT study_name FROM studies WHERE study_id = ?", study_id)
     if name is None:
         raise KeyError(f"There is no study with the id {study_id}.")
@@ -39,7 +47,9 @@ def read_study(sql: Sql, study_id: int) -> StoredStudy:
         {
             key: json.loads(text)
             for key, text in sql.rows(
-                f"SELECT key, value_json FROM study_{kind}_attributes WHERE study_id = ?", study_id
+                f"SELECT key, value_json FROM study_{kind}_attributes "
+                "WHERE study_id = ? AND key NOT LIKE ?",
+                *(study_id, "" if notes else "dashboard:%"),
             )
         }
         for kind in ("user", "system")
@@ -125,10 +135,9 @@ def _filled(
             hidden = sql.rows(query.format("system"))
         else:  # a view needs only ours, and of the leases only those that are held
             held = id_list([-1, *(t.id for t in by_id.values() if t.state == TrialState.RUNNING)])
-            brief = (
-                f"{query.format('system')} AND key LIKE ? AND (key != ? OR trial_id IN ({held}))"
-            )
-            hidden = sql.rows(brief, "trialwatch:%", keys.LEASE)
+            brief = f"AND (key LIKE ? OR key LIKE ?) AND (key != ? OR trial_id IN ({held}))"
+            wanted = ("trialwatch:%", f"{keys.CONSTRAINTS}%", keys.LEASE)
+            hidden = sql.rows(f"{query.format('system')} {brief}", *wanted)
         for trial_id, key, value in _parsed(hidden):
             by_id[trial_id].system_attrs[key] = value
     return trials
@@ -160,6 +169,20 @@ def numbers_in(sql: Sql, study_id: int, *states: TrialState) -> list[int]:
     return [number for (number,) in sql.rows(query, study_id)]
 
 
+def first_number_since(sql: Sql, study_id: int, moment: str) -> int:
+    """The number from which on every trial began after this moment."""
+    query = "SELECT max(number) FROM trials WHERE study_id = ? AND datetime_start < ?"
+    return 0 if (last := sql.value(query, study_id, moment)) is None else int(last) + 1
+
+
+def have_reported(sql: Sql, study_id: int) -> bool:
+    """Whether any unfinished trial has begun a curve."""
+    among = f"trial_id IN ({_UNFINISHED})"
+    query = f"SELECT 1 FROM trial_intermediate_values WHERE {among} UNION ALL "
+    query += f"SELECT 1 FROM trial_system_attributes WHERE {among} AND key LIKE ? LIMIT 1"
+    return bool(sql.value(query, study_id, study_id, f"{keys.CURVE}%"))
+
+
 def distributions(sql: Sql, study_id: int) -> Sequence[tuple[str, str]]:
     """Each parameter's name with each distribution, as JSON, that it was drawn from."""
     query = f"SELECT DISTINCT param_name, distribution_json FROM trial_params WHERE {IN_STUDY}"
@@ -176,6 +199,13 @@ def system_attr(sql: Sql, study_id: int, key: str) -> dict[int, Any]:
     """By the id of each trial that has it."""
     query = f"SELECT trial_id, value_json FROM trial_system_attributes WHERE key = ? AND {IN_STUDY}"
     return {trial_id: json.loads(text) for trial_id, text in sql.rows(query, key, study_id)}
+
+
+def queued_points(sql: Sql, study_id: int) -> list[tuple[int, Any]]:
+    """The number and the fixed parameters of each trial that was enqueued."""
+    query = "SELECT number, value_json FROM trial_system_attributes JOIN trials USING (trial_id)"
+    rows = sql.rows(f"{query} WHERE key = ? AND study_id = ?", keys.FIXED_PARAMS, study_id)
+    return [(number, json.loads(text)) for number, text in rows]
 
 
 def _time(stored: datetime | str | None) -> datetime | None:

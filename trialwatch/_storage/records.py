@@ -71,16 +71,26 @@ class StoredTrial:
         return keys.curve_in(self.system_attrs)
 
     @property
+    def constraints(self) -> dict[str, float]:
+        return keys.constraints_in(self.system_attrs)
+
+    @property
+    def ours(self) -> dict[str, Any]:
+        """Its user attributes, if trialwatch ran it: those of others may only look like ours."""
+        ran = keys.PARAMS in self.system_attrs or keys.is_uid(
+            self.user_attrs.get("uid"), self.number
+        )
+        return self.user_attrs if ran else {}
+
+    @property
     def epochs(self) -> int:
         """Those closed. Of plain Optuna's trials, the reports."""
-        closed = self.user_attrs.get("epochs", 0 if "uid" in self.user_attrs else None)
+        closed = self.ours.get("epochs", 0) if self.ours else None
         return closed if type(closed) is int else len(self.reports)
 
     @property
     def uid(self) -> str:
-        return str(
-            self.user_attrs.get("uid", f"{self.number:04d}")
-        )  # plain Optuna's trials have none
+        return str(self.ours.get("uid", f"{self.number:04d}"))
 
 
 @lru_cache(maxsize=4096)

@@ -34,6 +34,8 @@ def ensure(database: Database) -> str | None:
     present, warning = exists(database), None
     if database.file is not None:
         database.file.parent.mkdir(parents=True, exist_ok=True)
+        if not database.file.exists():  # touching one that is open would drop its locks
+            database.file.touch()
         if kind := network_file_system(database.file):
             warning = (
                 f"{database.name} is on a network file system ({kind}), where SQLite is slow and "

@@ -21,6 +21,7 @@ from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.mirror import Mirror, freeze
 from trialwatch._storage.records import StoredStudy
 from trialwatch._storage.writes import Changes, checked_key, to_json
+from trialwatch._stored_text import masked
 
 
 class Storage(BaseStorage):
@@ -70,7 +71,7 @@ class Storage(BaseStorage):
         return self._study(study_id).user_attrs
 
     def get_study_system_attrs(self, study_id: int) -> dict[str, Any]:
-        return self._study(study_id).system_attrs
+        return self._study(study_id, notes=True).system_attrs
 
     def get_all_studies(self) -> list[optuna_private.FrozenStudy]:
         ids = self.database.read(lambda sql: sql.rows("SELECT study_id FROM studies ORDER BY 1"))
@@ -78,7 +79,7 @@ class Storage(BaseStorage):
             optuna_private.FrozenStudy(
                 s.name, None, s.user_attrs, s.system_attrs, s.id, directions=_directions(s)
             )
-            for s in (self._study(row[0]) for row in ids)
+            for s in (self._study(row[0], notes=True) for row in ids)
         ]
 
     def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
@@ -110,7 +111,7 @@ class Storage(BaseStorage):
         def change(sql: Sql) -> None:
             _lock_unfinished(sql, trial_id)
             _check_distribution(sql, trial_id, param_name, distribution)
-            writes.apply(sql, trial_id, Changes(drawn=drawn))
+            writes.apply(sql, trial_id, Changes(drawn=dict(drawn)))
 
         self.database.write(change)
 
@@ -132,7 +133,7 @@ class Storage(BaseStorage):
         self._change(trial_id, Changes(reports={step: intermediate_value}))
 
     def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._change(trial_id, Changes(attrs={checked_key(key): to_json(value)}))
+        self._change(trial_id, Changes(attrs={checked_key(key): to_json(masked(value))}))
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
         self._change(trial_id, Changes(hidden={checked_key(key): to_json(value)}))
@@ -155,8 +156,8 @@ class Storage(BaseStorage):
         self.database.read(mirror.refresh)
         return mirror
 
-    def _study(self, study_id: int) -> StoredStudy:
-        return self.database.read(lambda sql: reads.read_study(sql, study_id))
+    def _study(self, study_id: int, notes: bool = False) -> StoredStudy:
+        return self.database.read(lambda sql: reads.read_study(sql, study_id, notes))
 
     def _set_study_attr(self, study_id: int, kind: str, key: str, value: Any) -> None:
         self._study(study_id)

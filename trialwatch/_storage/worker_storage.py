@@ -10,7 +10,7 @@ from optuna.distributions import BaseDistribution, check_distribution_compatibil
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._errors import DatabaseError, LeaseLost
-from trialwatch._storage import claims, leases, writes
+from trialwatch._storage import claims, leases, reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.held_trial import SHARED_COMMIT, HeldTrial
 from trialwatch._storage.mirror import Mirror
@@ -22,20 +22,24 @@ class WorkerStorage(Storage):
         super().__init__(database)
         self.mirror = self._mirrors[study_id] = Mirror(study_id)
         self._study_id, self._owner = study_id, owner
+        self._name = self.get_study_name_from_id(study_id)
         self._held: HeldTrial | None = None
         self._refreshed, self._closed = 0.0, threading.Event()
         threading.Thread(target=self._write_late_changes, daemon=True).start()
 
     def claim(self, decide: claims.Decide) -> HeldTrial | claims.Next:
         """Take the next trial, in the transaction in which `decide` checks the budget."""
+
+        def transaction(sql: Sql) -> FrozenTrial | claims.Next:
+            writes.lock_study(sql, self._study_id)
+            reads.check_present(sql, self._study_id, self._name)
+            return claims.claim(sql, self._study_id, self.mirror, self._owner, decide)
+
         with self.database.lock:
             self._let_go()
             if not self.mirror.trials:  # the long first read, without holding anyone up
                 self.database.read(self.mirror.refresh)
-            found = self.database.write(
-                lambda sql: claims.claim(sql, self._study_id, self.mirror, self._owner, decide),
-                durable=False,
-            )
+            found = self.database.write(transaction, durable=False)
             if isinstance(found, claims.Next):
                 return found
             self.mirror.put(found)

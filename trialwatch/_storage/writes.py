@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -12,16 +13,18 @@ from optuna.trial import TrialState
 from trialwatch._storage import keys, reads
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy
+from trialwatch._text import without_passwords
 
-LONGEST_KEY = 512  # PostgreSQL's column; SQLite would take more
+LONGEST_KEY, LAST_STEP = 512, 2**31 - 1  # PostgreSQL's columns; SQLite would take more
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _UPDATE_JSON = "DO UPDATE SET value_json = excluded.value_json"
 
 
 @dataclass
 class Changes:
-    """What is to be written of one trial. In `attrs`, `hidden` and `reports`, None deletes."""
+    """What is to be written of one trial. None deletes."""
 
-    drawn: dict[str, tuple[float, str]] = field(default_factory=dict)
+    drawn: dict[str, tuple[float, str] | None] = field(default_factory=dict)
     reports: dict[int, float | None] = field(default_factory=dict)
     attrs: dict[str, str | None] = field(default_factory=dict)  # as JSON
     hidden: dict[str, str | None] = field(default_factory=dict)
@@ -42,9 +45,18 @@ to_json = json.JSONEncoder(default=plain).encode
 
 
 def checked_key(key: str) -> str:
-    if len(key) > LONGEST_KEY or "\0" in key:
-        raise ValueError(f"{key[:40]!r}… cannot be a key: use at most {LONGEST_KEY} characters.")
-    return key
+    if not isinstance(key, str) or len(key) > LONGEST_KEY or _UNSTORABLE.search(key):
+        raise ValueError(
+            f"{str(key)[:40]!r} cannot be a key: use text of at most {LONGEST_KEY} characters, "
+            "which UTF-8 can carry, with no NUL."
+        )
+    return without_passwords(key)
+
+
+def checked_step(step: int, postgres: bool) -> int:
+    if step > (last := LAST_STEP if postgres else 2**63 - 1):
+        raise ValueError(f"This database stores steps up to {last:,}, not {step:,}. Count fewer.")
+    return step
 
 
 def timestamp(moment: datetime | None) -> str | None:
@@ -150,7 +162,7 @@ def move_choices(
 def apply(sql: Sql, trial_id: int, changes: Changes) -> None:
     sql.insert(
         "trial_params (trial_id, param_name, param_value, distribution_json)",
-        [(trial_id, name, *drawn) for name, drawn in changes.drawn.items()],
+        [(trial_id, name, *drawn) for name, drawn in changes.drawn.items() if drawn],
         "ON CONFLICT (trial_id, param_name) DO UPDATE "
         "SET param_value = excluded.param_value, distribution_json = excluded.distribution_json",
     )
@@ -171,6 +183,7 @@ def apply(sql: Sql, trial_id: int, changes: Changes) -> None:
         "intermediate_value = excluded.intermediate_value, "
         "intermediate_value_type = excluded.intermediate_value_type",
     )
+    _delete(sql, "trial_params", "param_name", trial_id, changes.drawn)
     _delete(sql, "trial_intermediate_values", "step", trial_id, changes.reports)
     for kind, attrs in (("user", changes.attrs), ("system", changes.hidden)):
         sql.insert(

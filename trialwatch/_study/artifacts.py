@@ -10,15 +10,20 @@ from contextlib import suppress
 
 from optuna.trial import TrialState
 
-from trialwatch._files import HISTORY, LOG, last_lines
+from trialwatch._files import HISTORY, LOG
+from trialwatch._logs import gist_of_log
 from trialwatch._metrics.history_file import read_history
 from trialwatch._run.outcome import Outcome
 from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage import keys
 from trialwatch._study.chart import chart
-from trialwatch._text import printable_lines, without_passwords
+from trialwatch._text import printable
 
 LONGEST_NOTE = 1800  # the dashboard loads every note with every request
+
+
+LONGEST_LOG = 20_000
+_ONLY_WORDS = re.compile(r"(?!.*(//|www))[A-Za-z0-9 ,.;:()/%+'-]*")
 
 
 def publish(plan: Plan, uid: str, outcome: Outcome) -> dict[str, str]:
@@ -44,19 +49,20 @@ def publish(plan: Plan, uid: str, outcome: Outcome) -> dict[str, str]:
         add("curves.svg", "image/svg+xml", picture)
     add(HISTORY, "text/csv")
     if outcome.state == TrialState.FAIL:
-        add(LOG, "text/plain", _end_of_log(plan, uid, 200))
+        add(LOG, "text/plain", gist_of_log(plan.folder / uid, LONGEST_LOG))
     return listed
 
 
-def note(plan: Plan, uid: str, outcome: Outcome) -> str:
-    """A failed trial's traceback, as Markdown."""
-    log = _end_of_log(plan, uid, 30) if outcome.state == TrialState.FAIL else ""
-    log = re.sub("(?<=~~)~", " ~", log)[-LONGEST_NOTE:]  # so that it cannot close the fence
+def note(plan: Plan, uid: str, outcome: Outcome, detail: str) -> str:
+    """Why it was stopped, or a failed trial's traceback, as Markdown."""
+    if outcome.state != TrialState.FAIL:
+        # In a code span, text stays text.
+        said = printable(detail).replace("`", "'")
+        title = "Pruned" if outcome.state == TrialState.PRUNED else "Infeasible"
+        return said and f"**{title}:** {said if _ONLY_WORDS.fullmatch(said) else f'`{said}`'}"
+    log = gist_of_log(plan.folder / uid, LONGEST_NOTE)
+    log = re.sub("(?<=~~)~", " ~", log)  # so that it cannot close the fence
     return log and f"~~~text\n{log}\n~~~"
-
-
-def _end_of_log(plan: Plan, uid: str, lines: int) -> str:
-    return printable_lines(without_passwords(last_lines(plan.folder / uid / LOG, lines)))
 
 
 def _link_or_copy(source: str, target: str) -> None:

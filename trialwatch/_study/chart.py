@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from trialwatch._text import printable, short, thinned
+from trialwatch._text import printable, thinned
 
-WIDTH, HEIGHT = 420, 230  # of one panel
-LEFT, RIGHT, TOP, BOTTOM = 62, 406, 34, 204
+WIDTH, HEIGHT = 200, 150  # as the dashboard shows it
+LEFT, RIGHT, TOP, BELOW = 44, 196, 17, 16  # a panel's margins
 MOST_PANELS, MOST_POINTS = 2, 200
 COLOURS = ("#2563eb", "#ea580c", "#16a34a")
 
@@ -16,7 +16,7 @@ Points = Sequence[tuple[float, float]]
 
 
 def chart(rows: Sequence[dict[str, Any]], metrics: Sequence[str]) -> str | None:
-    """A panel for the metric and one for the loss, each with a line for every phase."""
+    """A panel for each metric, or else for the loss, with a line for every phase."""
     keys = {key: None for row in rows for key in row}
     names = dict.fromkeys([*(_name(metric.removesuffix("/mean")) for metric in metrics), "loss"])
     panels = []
@@ -24,16 +24,20 @@ def chart(rows: Sequence[dict[str, Any]], metrics: Sequence[str]) -> str | None:
         lines = {key: _points(rows, key) for key in keys if _name(key) == name}
         if lines := {key: points for key, points in lines.items() if points}:
             panels.append(lines)
-    if not (panels := panels[:MOST_PANELS]):
+    if not (panels := panels[: min(MOST_PANELS, len(metrics))]):
         return None
+    height = (HEIGHT - BELOW) // len(panels)
     drawn = [
-        f'<g transform="translate(0 {i * HEIGHT})">{_panel(lines)}</g>'
+        f'<g transform="translate(0 {i * height})">{_panel(lines, height, rows[-1]["epoch"])}</g>'
         for i, lines in enumerate(panels)
     ]
-    height = HEIGHT * len(panels)
+    drawn += [
+        _text(LEFT, HEIGHT - 4, "0"),
+        _text(RIGHT, HEIGHT - 4, f"epoch {rows[-1]['epoch']}", "end"),
+    ]
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 '
-        f'{WIDTH} {height}" font-family="sans-serif" font-size="13" fill="#444">'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{3 * WIDTH}" height="{3 * HEIGHT}" '
+        f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="10" fill="#333">'
         f'<rect width="100%" height="100%" fill="white"/>{"".join(drawn)}</svg>\n'
     )
 
@@ -51,30 +55,29 @@ def _points(rows: Sequence[dict[str, Any]], key: str) -> Points:
     return thinned(points, MOST_POINTS)
 
 
-def _panel(lines: dict[str, Points]) -> str:
-    epochs, values = zip(*(point for points in lines.values() for point in points), strict=True)
-    last, low, high = max(epochs), min(values), max(values)
+def _panel(lines: dict[str, Points], bottom: int, last: int) -> str:
+    values = [value for points in lines.values() for _, value in points]
+    low, high = min(values), max(values)
     across, span = (RIGHT - LEFT) / (last or 1), high / 2 - low / 2  # halved: it cannot overflow
     parts = [
-        f'<path d="M{LEFT} {TOP}V{BOTTOM}H{RIGHT}" fill="none" stroke="#bbb"/>',
-        _text(LEFT - 5, TOP + 5, short(float(high)), "end"),
-        _text(LEFT - 5, BOTTOM, short(float(low)), "end"),
-        _text(LEFT, BOTTOM + 17, "0"),
-        _text(RIGHT, BOTTOM + 17, f"epoch {last}", "end"),
+        f'<path d="M{LEFT} {TOP}V{bottom}H{RIGHT}" fill="none" stroke="#bbb"/>',
+        _text(LEFT - 3, TOP + 7, f"{high:.3g}", "end"),
+        _text(LEFT - 3, bottom, f"{low:.3g}", "end"),
     ]
     for index, ((key, points), colour) in enumerate(zip(lines.items(), COLOURS, strict=False)):
         path = [
             f"{LEFT + x * across:.1f},"
-            f"{BOTTOM - (BOTTOM - TOP) * ((y / 2 - low / 2) / span if span else 0.5):.1f}"
+            f"{bottom - (bottom - TOP) * ((y / 2 - low / 2) / span if span else 0.5):.1f}"
             for x, y in points
         ]
         parts.append(  # the last point twice, so that a single one shows as a dot
             f'<polyline points="{" ".join(path)} {path[-1]}" fill="none" stroke="{colour}" '
-            f'stroke-width="{2 if len(path) > 1 else 7}" stroke-linecap="round"/>'
+            f'stroke-width="{1.5 if len(path) > 1 else 5}" stroke-linecap="round"/>'
         )
-        label = key if len(key) <= 24 else f"{key[:23]}…"
-        place = LEFT + index * (RIGHT - LEFT) // len(lines)
-        parts.append(f'<g fill="{colour}">{_text(place, TOP - 14, label)}</g>')
+        room = 32 // min(len(lines), len(COLOURS))  # in characters
+        label = key if len(key) <= room else f"{key[: room - 1]}…"
+        place = 8 + index * room * 6
+        parts.append(f'<g fill="{colour}">{_text(place, TOP - 5, label)}</g>')
     return "".join(parts)
 
 

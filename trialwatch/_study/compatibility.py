@@ -1,6 +1,7 @@
 """Compares a study file with the stored study: some changes are carried over, some refused."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from trialwatch._storage import keys, leases, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy, parse_distribution
 from trialwatch._storage.writes import Changes, to_json
-from trialwatch._stored_text import as_text
+from trialwatch._stored_text import as_text, respelt
 
 _KINDS = {"FloatDistribution": "float", "IntDistribution": "int"}
 
@@ -72,10 +73,15 @@ class Compatibility:
                 ("report_every",), f"the stored curves are by {'step' if every else 'epoch'}"
             )
 
+        limits = self._last.get("settings", {}).get("constraints", {})
+        if self._last and limits != self.study.settings.constraints and self._has_results():
+            self._refuse(("constraints",), f"the stored study's are {as_text(limits or None)}")
+
     def _has_results(self) -> bool:
         """A study of failures alone may have its misspelt metric mended."""
         states = (TrialState.COMPLETE, TrialState.PRUNED)
-        return bool(reads.numbers_in(self.sql, self.stored.id, *states))
+        finished = reads.numbers_in(self.sql, self.stored.id, *states)
+        return bool(finished) or reads.have_reported(self.sql, self.stored.id)
 
     def _check_parameter(self, name: str, text: str) -> None:
         form = self.definition.space.get(name, {"value": None})
@@ -112,7 +118,9 @@ class Compatibility:
         """The choice that a stored label stood for."""
         for launch in reversed(self.stored.launches):
             if choices := launch["space"].get(name, {}).get("choices"):
-                return Choices(choices).by_label.get(label, label)
+                texts = {json.dumps(choice, ensure_ascii=False): choice for choice in choices}
+                as_text_then = texts.get(label, label) if label not in choices else label
+                return respelt(Choices(choices).by_label.get(label, as_text_then))
         return label
 
     def _relabel_queue(self) -> None:
@@ -133,8 +141,18 @@ class Compatibility:
         apart = "Earlier trials may not be comparable with new ones."
         for name, was in self._last.get("space", {}).items():
             now = self.definition.space.get(name, {})
-            if "value" in was and "value" in now and as_text(was["value"]) != as_text(now["value"]):
+            if (
+                "value" in was
+                and "value" in now
+                and as_text(respelt(was["value"])) != as_text(now["value"])
+            ):
                 change = f"from {as_text(was['value'])} to {as_text(now['value'])}"
                 self.warnings.append(f"The constant {name} has changed {change}. {apart}")
-        if self._last and self._last["source"] != self.definition.source:
+        was, now = (
+            self._last.get("settings", {}).get("objective"),
+            self.study.as_understood()["objective"],
+        )
+        if was and re.split("[:.]", was)[-1].strip() != re.split("[:.]", now)[-1].strip():
+            self.warnings.append(f"The objective has changed from {was} to {now}. {apart}")
+        elif self._last and self._last["source"] != self.definition.source:
             self.warnings.append(f"The objective's source has changed. {apart}")

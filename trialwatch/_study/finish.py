@@ -20,10 +20,13 @@ def finish(
     held.guard()
     if outcome.reason is not None:
         held.set_attr("reason", outcome.reason)
+    for key, value in (verdict := outcome.verdict_attrs(held.trial)).items():
+        held.set_attr(key, value)
     for key, meta in artifacts.publish(plan, held.uid, outcome).items():
         held.set_hidden(key, meta)
     others = complete() if retention.has_weights(plan, held.uid) else ()
-    held.end(outcome.state, values_of(held.trial, outcome), artifacts.note(plan, held.uid, outcome))
+    note = artifacts.note(plan, held.uid, outcome, verdict.get("detail", ""))
+    held.end(outcome.state, values_of(held.trial, outcome), note)
     retention.clear_after(held.trial, others, plan)
 
 

@@ -1,14 +1,17 @@
 """Creates the study or joins it, in one transaction, and puts the launch on record."""
 
 import json
+import math
 import os
 import platform
 import secrets
 import socket
 import subprocess
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.records import StoredStudy
 from trialwatch._storage.writes import Changes, to_json
 from trialwatch._study.compatibility import Compatibility
+from trialwatch._text import count
 from trialwatch._version import __version__
 
 
@@ -32,7 +36,15 @@ def check_stored(study: StudyFile, definition: Definition, database: Database) -
 
     def check(sql: Sql) -> list[str]:
         stored = reads.find_study(sql, study.name)
-        return Compatibility(sql, study, stored, definition).warnings if stored else []
+        if stored is None:
+            return _of_stray_folders(study)
+        warnings = Compatibility(sql, study, stored, definition).warnings
+        if stored.launches and not study.trials_folder.exists():
+            warnings.append(
+                f"{study.trials_folder} is missing, so earlier trials have no logs, histories or "
+                "weights here. If it was moved, set `output`."
+            )
+        return warnings
 
     for key, path in (
         ("output", study.trials_folder),
@@ -41,13 +53,22 @@ def check_stored(study: StudyFile, definition: Definition, database: Database) -
         nearest = path and next(folder for folder in (path, *path.parents) if folder.exists())
         if nearest and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             study.document.refuse((key,), f"{nearest} is not a folder that can be written to.")
-    return database.read(check) if schema.exists(database) else []
+    return database.read(check) if schema.exists(database) else _of_stray_folders(study)
+
+
+def _of_stray_folders(study: StudyFile) -> list[str]:
+    found = len(list(study.trials_folder.glob("[0-9]*-*")))
+    said = (
+        f"{study.trials_folder} holds {count(found, 'folder')} of a study that is not in the "
+        "database, so this is a new one. If the database was moved, put it back or set `storage`."
+    )
+    return [said] if found else []
 
 
 def open_study(
     study: StudyFile, definition: Definition, database: Database
 ) -> tuple[Plan, list[str]]:
-    warnings = check_stored(study, definition, database)
+    warnings = definition.remarks + check_stored(study, definition, database)
     if warning := schema.ensure(database):
         warnings.append(warning)
     record, drawn_seed = _launch_record(study, definition), secrets.randbits(31)
@@ -66,10 +87,15 @@ def open_study(
         if definition.metrics or (stored.metrics and stored.launches):
             names = definition.metrics or None
             writes.set_study_attrs(sql, study_id, "system", {keys.METRIC_NAMES: names})
-        _enqueue(sql, study_id, definition.queue)
-        failed = frozenset(reads.numbers_in(sql, study_id, TrialState.FAIL))
-        plan = new_plan(Search, study, reads.read_study(sql, study_id), study.trials_folder)
-        return replace(plan, failed_before=failed)
+        stored = reads.read_study(sql, study_id)
+        plan = replace(
+            new_plan(Search, study, stored, study.trials_folder),
+            failed_before=frozenset(reads.numbers_in(sql, study_id, TrialState.FAIL)),
+            since=_first_of_today(sql, stored),
+            former_names=frozenset(n for launch in stored.launches[-2:-1] for n in launch["space"]),
+        )
+        _enqueue(sql, plan, definition.queue)
+        return plan
 
     return make_folders(database.write(transaction)), warnings
 
@@ -96,13 +122,26 @@ def make_folders(plan: Plan) -> Plan:
     return plan
 
 
-def _enqueue(sql: Sql, study_id: int, queue: list[dict[str, Any]]) -> None:
-    queued = reads.system_attr(sql, study_id, keys.FIXED_PARAMS).values()
-    known = {json.dumps(params, sort_keys=True) for params in queued}
-    for params in queue:
-        if (text := json.dumps(params, sort_keys=True)) not in known:
-            known.add(text)
-            trial_id = writes.insert_trial(sql, study_id, TrialState.WAITING)
+def _first_of_today(sql: Sql, stored: StoredStudy) -> int:
+    def meaning(launch: dict[str, Any]) -> tuple[Any, ...]:
+        return launch["space"], launch["source"], launch["settings"].get("objective")
+
+    launches = stored.launches[::-1]
+    alike = list(takewhile(lambda launch: meaning(launch) == meaning(launches[0]), launches))
+    return reads.first_number_since(sql, stored.id, alike[-1]["started"])
+
+
+def _enqueue(sql: Sql, plan: Plan, queue: list[dict[str, Any]]) -> None:
+    """A point that failed is tried again, but only once until the code or the space changes."""
+    tried = defaultdict(list)
+    for number, params in reads.queued_points(sql, plan.study_id) if queue else ():
+        tried[json.dumps(params, sort_keys=True)].append(number)
+    spent = len(reads.numbers_in(sql, plan.study_id, *set(TrialState) - {TrialState.FAIL}))
+    for text, params in {json.dumps(params, sort_keys=True): params for params in queue}.items():
+        numbers = tried[text]
+        again = plan.failed_before.issuperset(numbers) and spent < (plan.total or math.inf)
+        if not numbers or (again and sum(number >= plan.since for number in numbers) < 2):
+            trial_id = writes.insert_trial(sql, plan.study_id, TrialState.WAITING)
             writes.apply(sql, trial_id, Changes(hidden={keys.FIXED_PARAMS: to_json(params)}))
 
 

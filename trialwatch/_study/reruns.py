@@ -48,7 +48,7 @@ def open_reruns(
         for original, repeat in new:
             about = to_json({"uid": original.uid, "repeat": repeat, "params": original.params})
             changes = Changes(
-                drawn=original.drawn,
+                drawn=dict(original.drawn),
                 attrs={"rerun_of": to_json(original.uid)},
                 hidden={keys.RERUN: about},
             )

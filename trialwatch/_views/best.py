@@ -4,7 +4,7 @@ from trialwatch._storage.records import StoredTrial
 from trialwatch._text import printable, short
 from trialwatch._views.range_hints import edge_hints
 from trialwatch._views.results import Results, with_prefix
-from trialwatch._views.wording import counts_text, params_text, table
+from trialwatch._views.wording import counts_text, no_winner_text, params_text, table
 
 SHOWN, MOST_BEST_COLUMNS = 5, 3
 
@@ -15,12 +15,12 @@ def best_trials(results: Results, most: int | None = None) -> list[StoredTrial]:
 
 def best_text(results: Results, trials: list[StoredTrial]) -> str:
     if not trials:
-        return "No trial is complete."
+        return no_winner_text(results)
     others = [key for key in with_prefix(trials[0], "best/") if key not in results.metrics]
     others = others[:MOST_BEST_COLUMNS]
     rows = [["trial", *results.metrics, *(f"best {key}" for key in others), "parameters"]]
     for trial in trials:
-        bests = [short(trial.user_attrs.get(f"best/{key}", "")) for key in others]
+        bests = [short(trial.ours.get(f"best/{key}", "")) for key in others]
         rows.append([trial.uid, *map(short, trial.values), *bests, params_text(results, trial)])
     title = "Best trials" if len(results.metrics) == 1 else "The Pareto front"
     lines = table(rows)

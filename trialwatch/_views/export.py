@@ -5,10 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from trialwatch._metrics.history_file import as_csv, csv_line, joined
+from trialwatch._ranking import is_feasible
+from trialwatch._storage import keys
 from trialwatch._storage.records import StoredTrial
 from trialwatch._views.results import Results
 
 _IDENTITY = ("number", "uid", "state")
+
+
+_COMPUTED = ("number", "state", "value", "started", "seconds")
 
 
 def trials_csv(results: Results) -> str:
@@ -21,7 +26,8 @@ def trials_csv(results: Results) -> str:
         if trial.started and trial.ended:
             row["seconds"] = (trial.ended - trial.started).total_seconds()
         for key, value in trial.user_attrs.items():
-            row.setdefault(key, _flat(value))
+            taken = key in _COMPUTED or key.startswith(("params/", "value/"))
+            row.setdefault(keys.THEIRS + key if taken else key, _flat(value))
         rows.append(row)
     columns = {key: None for row in rows for key in row}
     params = [key for key in columns if key.startswith("params/")]
@@ -45,6 +51,7 @@ def epochs_csv(results: Results) -> Iterator[str]:
 
 def _identity(trial: StoredTrial) -> dict[str, Any]:
     params = {f"params/{name}": _flat(value) for name, value in trial.params.items()}
+    params |= {"feasible": _flat(is_feasible(trial))} if trial.constraints else {}
     return {"number": trial.number, "uid": trial.uid, "state": trial.state.name} | params
 
 

@@ -8,6 +8,7 @@ from optuna.trial import TrialState
 
 from trialwatch._config.components import PRUNERS, default_options
 from trialwatch._errors import InputError
+from trialwatch._scheduling.verdicts import ask_pruner
 from trialwatch._storage import keys, optuna_private
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count
@@ -74,6 +75,8 @@ def _offer(study: optuna.Study, trial: StoredTrial) -> int | None:
     live, curve = study.ask(), trial.curve
     if keys.LAST_STEP in trial.system_attrs:
         optuna_private.set_system_attr(live, keys.LAST_STEP, trial.system_attrs[keys.LAST_STEP])
+    for name, excess in trial.constraints.items():
+        live.set_constraint(name, excess)
     complete = trial.state == TrialState.COMPLETE
     for position, (step, values) in enumerate(curve.items(), 1):
         if len(values) == 1:
@@ -81,7 +84,7 @@ def _offer(study: optuna.Study, trial: StoredTrial) -> int | None:
         else:
             optuna_private.set_system_attr(live, f"{keys.CURVE}{step}", values)
         ending = complete and position == len(curve)
-        if not ending and study.pruner.prune(study, optuna_private.frozen(live)):
+        if not ending and ask_pruner(live, values).prunes:
             study.tell(live, state=TrialState.PRUNED)
             return position
     study.tell(live, trial.values if complete else None, trial.state)

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from optuna.trial import TrialState
-
 from trialwatch._ranking import losses
 from trialwatch._storage import keys
 from trialwatch._storage.records import StoredTrial
@@ -17,6 +15,12 @@ from trialwatch._views.wording import params_text, table
 # Student's t, two-sided at 95%, by degrees of freedom. In between, the stricter one serves.
 _T_95 = {1: 12.71, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262}
 _T_95 |= {14: 2.145, 19: 2.093, 29: 2.045, 60: 2.0}
+
+
+_SAME = (
+    "The seeds changed nothing, so there is no verdict. If the function sets a seed of its own, "
+    "use run.seed there."
+)
 
 
 @dataclass
@@ -57,7 +61,7 @@ def gather(reruns: Results, originals: list[StoredTrial], seeds: int) -> list[Re
             trial.system_attrs[keys.RERUN]["uid"],
             trial.system_attrs[keys.RERUN]["repeat"],
         ): trial.values
-        for trial in reruns.in_state(TrialState.COMPLETE)
+        for trial in reruns.ranking.best_first(reruns.trials)
     }
     found = [Repeats(t, [values.get((t.uid, seed)) for seed in range(seeds)]) for t in originals]
     return sorted(found, key=lambda r: (r.values.count(None), losses(r.means, reruns.maximize)))
@@ -75,13 +79,21 @@ def reruns_text(results: Results, ranked: list[Repeats]) -> str:
         )
     lines = [table(rows), ""]
     if any(None in repeats.values for repeats in ranked):
-        lines.append("Some repeats failed, diverged or timed out, and are in no mean.")
+        lines.append("Some repeats failed, were stopped or were infeasible, and are in no mean.")
+    if _seeds_changed_nothing(ranked):
+        return "\n".join([*lines, _SAME])
     if len(ranked) > 1:
         lines.append(printable(_verdict(results, ranked[0], ranked[1])))
     winner = results.ranked()[0]
     if len(results.metrics) == 1 and ranked[0].original.number != winner.number:
         lines.append(printable(f"The search's winner, {winner.uid}, is not the best on average."))
     return "\n".join(lines).rstrip()
+
+
+def _seeds_changed_nothing(ranked: list[Repeats]) -> bool:
+    """But for rounding, which threads bring to any sum."""
+    repeated = [values for repeats in ranked if len(values := repeats.of(0)) > 1]
+    return bool(repeated) and all(math.isclose(min(v), max(v), rel_tol=1e-7) for v in repeated)
 
 
 def _verdict(results: Results, first: Repeats, second: Repeats) -> str:

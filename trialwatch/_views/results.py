@@ -14,7 +14,7 @@ from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError
 from trialwatch._files import HISTORY
 from trialwatch._metrics.history_file import read_cells
-from trialwatch._ranking import Ranking
+from trialwatch._ranking import Ranking, is_feasible
 from trialwatch._storage import keys, reads, schema
 from trialwatch._storage.database import Database
 from trialwatch._storage.records import StoredTrial
@@ -53,6 +53,7 @@ class Results:
         self._feed = reads.TrialFeed(found.id, reports=reports)
         self.by_number: dict[int, StoredTrial] = {}
         self.counts: Counter[TrialState] = Counter()
+        self._infeasible: set[int] = set()
         self.refresh()
 
     def refresh(self) -> list[StoredTrial]:
@@ -63,6 +64,8 @@ class Results:
                 self.counts[before.state] -= 1
             self.counts[trial.state] += 1
             self.by_number[trial.number] = trial
+            if trial.state in (TrialState.COMPLETE, TrialState.PRUNED) and not is_feasible(trial):
+                self._infeasible.add(trial.number)
         return changed
 
     @property
@@ -108,8 +111,7 @@ class Results:
         """A complete trial's values; a pruned one's at its best epoch, where that is known."""
         first, *others = [metric.removesuffix("/mean") for metric in self.metrics]
         found = [
-            trial.user_attrs.get(key)
-            for key in (f"best/{first}", *(f"at_best/{m}" for m in others))
+            trial.ours.get(key) for key in (f"best/{first}", *(f"at_best/{m}" for m in others))
         ]
         known = trial.state != TrialState.COMPLETE and all(
             isinstance(v, (int, float)) for v in found
@@ -136,7 +138,7 @@ class Results:
 
     def full_length(self, trial: StoredTrial) -> float:
         """The epochs that the trial would have run with no pruner."""
-        if trial.state != TrialState.PRUNED or trial.user_attrs.get("reason", "pruned") != "pruned":
+        if trial.state != TrialState.PRUNED or trial.ours.get("reason", "pruned") != "pruned":
             return self.trained(trial)
         return max(self.trained(trial), planned_epochs(trial) or self._longest)
 
@@ -145,7 +147,7 @@ class Results:
         return max((trial.epochs for trial in self.in_state(TrialState.COMPLETE)), default=0)
 
     def epochs_spent_and_saved(self) -> tuple[int, int]:
-        self.read_reports([trial for trial in self.trials if "uid" not in trial.user_attrs])
+        self.read_reports([trial for trial in self.trials if not trial.ours])
         spent = sum(map(self.trained, self.trials))
         return round(spent), round(sum(map(self.full_length, self.trials)) - spent)
 
@@ -153,11 +155,15 @@ class Results:
         """The commonest cause first."""
         causes: dict[str, list[StoredTrial]] = {}
         for trial in self.in_state(TrialState.FAIL):
-            causes.setdefault(str(trial.user_attrs.get("reason", "not recorded")), []).append(trial)
+            causes.setdefault(cause_of(trial), []).append(trial)
         return dict(sorted(causes.items(), key=lambda pair: -len(pair[1])))
 
     def in_state(self, state: TrialState) -> list[StoredTrial]:
         return [trial for trial in self.by_number.values() if trial.state == state]
+
+    @property
+    def infeasible(self) -> list[StoredTrial]:
+        return [self.by_number[number] for number in sorted(self._infeasible)]
 
     def ranked(self) -> list[StoredTrial]:
         """Best first; with several objectives, the Pareto front."""
@@ -188,9 +194,14 @@ def planned_epochs(trial: StoredTrial) -> int | None:
     return planned
 
 
+def cause_of(failed: StoredTrial) -> str:
+    outside = (
+        "ended from outside, as in the dashboard" if failed.ours else "plain Optuna keeps none"
+    )
+    return str(failed.ours.get("reason", outside))
+
+
 def with_prefix(trial: StoredTrial, prefix: str) -> dict[str, Any]:
     return {
-        k.removeprefix(prefix): v
-        for k, v in sorted(trial.user_attrs.items())
-        if k.startswith(prefix)
+        k.removeprefix(prefix): v for k, v in sorted(trial.ours.items()) if k.startswith(prefix)
     }

@@ -7,11 +7,12 @@ from optuna.trial import TrialState
 from trialwatch._storage import keys, leases
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count, printable, short
-from trialwatch._views.results import Results, planned_epochs, with_prefix
+from trialwatch._views.results import Results, cause_of, planned_epochs, with_prefix
 from trialwatch._views.wording import (
     STATES,
     counts_text,
     epochs_text,
+    no_winner_text,
     params_text,
     progress,
     table,
@@ -29,9 +30,10 @@ def status(results: Results) -> dict[str, Any]:
         "name": results.stored.name,
         "total": results.total,
         "counts": {word: results.counts[state] for state, word in STATES.items()},
+        **({"infeasible": len(results.infeasible)} if results.infeasible else {}),
         "running": [_running(trial, abandoned.get(trial.id, False)) for trial in running],
         "failures": [
-            {"number": trial.number, "uid": trial.uid, "reason": trial.user_attrs.get("reason")}
+            {"number": trial.number, "uid": trial.uid, "reason": cause_of(trial)}
             for trial in results.in_state(TrialState.FAIL)
         ],
         "epochs_spent": spent,
@@ -43,7 +45,7 @@ def _running(trial: StoredTrial, abandoned: bool) -> dict[str, Any]:
     return {
         "number": trial.number,
         "uid": trial.uid,
-        "epochs": trial.user_attrs.get("epochs", 0),
+        "epochs": trial.epochs,
         "epochs_planned": planned_epochs(trial),
         "best": with_prefix(trial, "best/"),
         "params": trial.params,
@@ -63,6 +65,8 @@ def status_text(results: Results) -> str:
     if len(results.metrics) == 1 and (ranked := results.ranked()):
         best = values_text(results, ranked[0].values)
         lines.append(printable(f"Best: {ranked[0].uid}  {best}  {params_text(results, ranked[0])}"))
+    elif results.infeasible and not results.ranked():
+        lines.append(no_winner_text(results))
     if found["running"]:
         metric = results.metrics[0].removesuffix("/mean")
         rows = [["Running", "epochs", f"best {metric}", "host", "parameters"]]

@@ -12,9 +12,11 @@ from typing import Any
 
 from optuna.trial import TrialState
 
+from trialwatch._ranking import is_feasible, nearest_to_feasible
+from trialwatch._run.outcome import breaches
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count, printable, short
-from trialwatch._views.results import Results, planned_epochs
+from trialwatch._views.results import Results, cause_of, planned_epochs
 
 STATES = {
     TrialState.COMPLETE: "complete",
@@ -43,7 +45,24 @@ def values_text(results: Results, values: Sequence[float]) -> str:
 
 def counts_text(results: Results) -> str:
     parts = [f"{n:,} {word}" for state, word in STATES.items() if (n := results.counts[state])]
-    return ", ".join(parts) or "no trials"
+    broken = f"; {len(results.infeasible):,} infeasible" if results.infeasible else ""
+    return (", ".join(parts) or "no trials") + broken
+
+
+def state_text(trial: StoredTrial) -> str:
+    broken = trial.state != TrialState.FAIL and not is_feasible(trial)
+    return "infeasible" if broken else STATES[trial.state]
+
+
+def no_winner_text(results: Results) -> str:
+    if not (infeasible := results.infeasible):
+        return "No trial is complete."
+    nearest = nearest_to_feasible(infeasible)
+    why = nearest.ours.get("detail") or "; ".join(breaches(nearest.constraints, {}))
+    return printable(
+        f"No complete trial is feasible. The nearest is {nearest.uid} "
+        f"({params_text(results, nearest)}): {why}."
+    )
 
 
 def epochs_text(spent: int, saved: int) -> str:
@@ -56,7 +75,11 @@ def progress(trial: StoredTrial) -> str:
 
 
 def finished_line(results: Results, trial: StoredTrial) -> str:
-    reason, epochs = trial.user_attrs.get("reason"), trial.user_attrs.get("epochs", 0)
+    reason, epochs = trial.ours.get("reason"), trial.epochs
+    if trial.state == TrialState.FAIL:
+        reason = cause_of(trial)
+    elif not is_feasible(trial):
+        reason = f"infeasible: {trial.ours.get('detail', '')}".removesuffix(": ")
     parts = [trial.uid, f"{STATES[trial.state]:8}", values_text(results, trial.values)]
     parts += [count(epochs, "epoch"), params_text(results, trial)]
     parts += [f"({reason})"] if reason not in (None, "pruned") else []

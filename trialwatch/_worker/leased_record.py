@@ -7,21 +7,27 @@ import optuna
 from trialwatch._run.record import Record
 from trialwatch._storage import keys
 from trialwatch._storage.held_trial import HeldTrial
+from trialwatch._stored_text import as_stored, respelt
 
-_PER_EPOCH = (keys.RUNG, keys.CURVE, keys.LAST_STEP, keys.ARTIFACT)  # system attributes to undo
-_OURS = ("best/", "best_epoch/", "at_best/", "final/")
+_PER_EPOCH = (keys.RUNG, keys.CURVE, keys.LAST_STEP, keys.ARTIFACT, keys.CONSTRAINTS)  # to undo
 
 
 class LeasedRecord(Record):
     resumable = True
 
-    def __init__(self, trial: optuna.Trial, held: HeldTrial) -> None:
+    def __init__(self, trial: optuna.Trial, held: HeldTrial, params: dict[str, Any]) -> None:
         super().__init__(trial)
         self._held = held
         self.resumed = held.lease["attempt"] > 1
-        self.announced = self.resumed and keys.PARAMS in held.trial.system_attrs
+        stored = held.trial.system_attrs.get(keys.PARAMS)
+        self.announced = (
+            self.resumed
+            and stored is not None
+            and stored.keys() <= params.keys() | trial.params.keys()
+            and as_stored(params).items() <= respelt(stored).items()
+        )
 
-    def set(self, key: str, value: float | str) -> None:
+    def set(self, key: str, value: Any) -> None:
         self._held.set_attr(key, value)
 
     def remove(self, key: str) -> None:
@@ -47,7 +53,7 @@ class LeasedRecord(Record):
     def rewind(self, snapshot: dict[str, Any]) -> None:
         attrs, hidden, now = snapshot.get("attrs", {}), snapshot.get("hidden", {}), self.snapshot()
         # The user's own attributes stay: some were set by hooks that are not called again.
-        ours = [k for k in now["attrs"] if k.startswith(_OURS) or k in ("epochs", "reason")]
+        ours = [k for k in now["attrs"] if keys.is_reserved(k) and k != "uid"]
         self._held.remove(
             attrs=[key for key in ours if key not in attrs],
             hidden=[key for key in now["hidden"] if key not in hidden],

@@ -56,6 +56,14 @@ class Ended:
     """After a failure, the worker waits to be told that it may go on."""
 
     outcome: Outcome
+    leaving: bool = False  # to be replaced
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The seconds that are left of `trial_timeout`; None while the clock stands still."""
+
+    left: float | None
 
 
 @dataclass(frozen=True)

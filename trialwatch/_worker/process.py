@@ -1,7 +1,6 @@
 """A worker's hold on its process: its output, its signals and its memory."""
 
 import faulthandler
-import gc
 import os
 import signal
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trialwatch._errors import Interrupted, Notice, TrialTimeout
+from trialwatch._worker.leftovers import Leftovers
 
 _HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 
@@ -40,10 +40,14 @@ class Process:
     def limited_to(self, seconds: float | None) -> Iterator[None]:
         yield
 
+    def set_clock(self, seconds: float) -> float:
+        """Return the seconds that were left of the limit. 0 stops the clock."""
+        return 0
+
     def hears_sigterm(self) -> bool:
         return True
 
-    def tidy_up(self, after_failure: bool) -> bool:
+    def tidy_up(self, failure: str | None) -> bool:
         """Give back what the last trial held. False if the process is unfit for another."""
         return True
 
@@ -66,6 +70,7 @@ class OwnProcess(Process):
         super().__init__(notify)
         self._timing = False
         self._own_output = os.dup(2)
+        self._leftovers: Leftovers | None = None
         faulthandler.enable()  # so that a segmentation fault leaves a traceback
         for stream in (sys.stdout, sys.stderr):
             stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
@@ -87,6 +92,7 @@ class OwnProcess(Process):
     @contextmanager
     def limited_to(self, seconds: float | None) -> Iterator[None]:
         self._listen()  # an earlier trial's framework may have taken the signals
+        self._leftovers = self._leftovers or Leftovers()
         self.timed_out = False
         if seconds:
             self._timing = True
@@ -101,9 +107,12 @@ class OwnProcess(Process):
     def hears_sigterm(self) -> bool:
         return bool(signal.getsignal(signal.SIGTERM) == self._on_signal)
 
-    def tidy_up(self, after_failure: bool) -> bool:
+    def set_clock(self, seconds: float) -> float:
+        return signal.setitimer(signal.ITIMER_REAL, seconds)[0]
+
+    def tidy_up(self, failure: str | None) -> bool:
         # The timer's exception may have struck anywhere, in the storage too.
-        return _free_memory(after_failure) and not self.timed_out
+        return not self.timed_out and (self._leftovers is None or self._leftovers.clear(failure))
 
     def _listen(self) -> None:
         for number in _HANDLED:
@@ -117,21 +126,6 @@ class OwnProcess(Process):
         elif self.signal is None:
             self.signal = number
             raise Interrupted
-
-
-def _free_memory(after_failure: bool) -> bool:
-    """False if the last trial has spoilt the CUDA context."""
-    torch = sys.modules.get("torch")
-    on_gpu = torch is not None and torch.cuda.is_initialized()
-    if after_failure or on_gpu:
-        gc.collect()
-    if torch is not None and on_gpu:
-        try:
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
-        except RuntimeError:
-            return False
-    return True
 
 
 def _redirect(descriptor: int) -> None:

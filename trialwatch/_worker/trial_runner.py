@@ -5,6 +5,8 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from trialwatch._config.settings import Settings
@@ -20,7 +22,7 @@ from trialwatch._run.run import Assignment
 from trialwatch._run.state import Judge
 from trialwatch._scheduling.scheduler import Plan
 from trialwatch._seeds import seed_everything
-from trialwatch._worker.messages import Channel, Order, RankLeft
+from trialwatch._worker.messages import Channel, Clock, Order, RankLeft
 from trialwatch._worker.process import Process
 
 SLOW_ORDER = 0.25  # seconds for a supervisor to pass on a signal that reached us both
@@ -62,8 +64,10 @@ class TrialRunner:
         """Run the objective. Whatever it does wrong stays inside its trial."""
         if not self.ranks.rank:
             self.ranks.share(job)
+        if limit := self._settings.trial_timeout:
+            self.channel.send(Clock(limit))
         try:
-            with self.process.limited_to(self._settings.trial_timeout):
+            with self.process.limited_to(limit):
                 try:
                     outcome = self._attempt(job, record, judge)
                 except StartOver:
@@ -76,6 +80,19 @@ class TrialRunner:
         if outcome.error is not None:
             self._consider(outcome, outcome.error)
         return outcome
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """The sampler's and the pruner's time does not count towards `trial_timeout`."""
+        if not self._settings.trial_timeout or not (left := self.process.set_clock(0)):
+            yield
+            return
+        self.channel.send(Clock(None))
+        try:
+            yield
+        finally:
+            self.channel.send(Clock(left))
+            self.process.set_clock(left)
 
     def leave_ranks(self, outcome: Outcome) -> None:
         """With several ranks, hand the trial to the supervisor, which ends them all."""

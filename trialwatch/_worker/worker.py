@@ -8,8 +8,8 @@ from pathlib import Path
 
 from optuna.trial import TrialState
 
-from trialwatch._errors import DatabaseError, Interrupted, LeaseLost, describe, outage
-from trialwatch._files import LOG, replacing
+from trialwatch._errors import DatabaseError, Interrupted, LeaseLost, SearchError, describe, outage
+from trialwatch._files import LOG, PARTIAL, replacing
 from trialwatch._run.outcome import Outcome
 from trialwatch._scheduling.scheduler import Strategy
 from trialwatch._storage import optuna_private
@@ -28,6 +28,8 @@ class Worker:
     def __init__(self, runner: TrialRunner, strategy: Strategy, storage: WorkerStorage) -> None:
         self._runner, self._plan, self._storage = runner, runner.plan, storage
         self._scheduler = self._plan.scheduler(self._plan, strategy, storage)
+
+        self._scheduler.off_the_clock = runner.off_the_clock
 
     def work(self) -> Ending:
         """Run trials until none is left, and return why."""
@@ -63,8 +65,8 @@ class Worker:
             with suppress(LeaseLost, DatabaseError):
                 held.commit(now=True)
             raise
-        fit = runner.process.tidy_up(after_failure=outcome.state == TrialState.FAIL)
-        channel.send(Ended(outcome))
+        fit = runner.process.tidy_up(outcome.reason if outcome.state == TrialState.FAIL else None)
+        channel.send(Ended(outcome, leaving=not fit))
         if outcome.state == TrialState.FAIL:
             runner.take_orders(None)
         if runner.halt is not None:
@@ -74,11 +76,15 @@ class Worker:
 
     def _train_and_finish(self, held: HeldTrial) -> Outcome:
         directory = self._plan.folder / held.uid
-        directory.mkdir(parents=True, exist_ok=True)
+        _check_still_there(self._plan.folder)
+        for folder in (directory, self._plan.artifacts):
+            folder.mkdir(exist_ok=True)
         if held.lease["attempt"] > 1:
-            _take_over(directory / LOG)
+            _take_over(directory)
         with self._runner.process.writing_to(directory / LOG):
             outcome = self._train(held)
+        # The function may remove its own folder; but if it fails without it, that is why.
+        _check_still_there(directory if outcome.state == TrialState.FAIL else self._plan.folder)
         finish(
             held, outcome, self._plan, lambda: self._storage.mirror.select([TrialState.COMPLETE])
         )
@@ -88,17 +94,32 @@ class Worker:
         try:
             trial, params, seed = self._scheduler.start(held)
         except Exception as error:
-            if outage(error):
-                raise
-            traceback.print_exception(error)
-            return Outcome(TrialState.FAIL, f"{describe(error)} (in the sampler)")
-        job, record = Job(held.uid, seed, params), LeasedRecord(trial, held)
+            return _failed_in_the_sampler(error)
+        job, record = Job(held.uid, seed, params), LeasedRecord(trial, held, params)
         outcome = self._runner.train(job, record, self._scheduler.judge)
-        optuna_private.after_trial(trial, outcome.state, values_of(held.trial, outcome))
+        try:
+            optuna_private.after_trial(trial, outcome.state, values_of(held.trial, outcome))
+        except Exception as error:  # as in a constraints_func, without which it cannot be ranked
+            return outcome if outcome.state == TrialState.FAIL else _failed_in_the_sampler(error)
         return outcome
 
 
-def _take_over(log: Path) -> None:
-    """A worker that was given up for dead may have the file open: let it print to an orphan."""
+def _failed_in_the_sampler(error: Exception) -> Outcome:
+    if outage(error):
+        raise error
+    traceback.print_exception(error)
+    return Outcome(TrialState.FAIL, f"{describe(error)} (in the sampler)")
+
+
+def _check_still_there(folder: Path) -> None:
+    if not folder.is_dir():
+        raise SearchError(f"{folder} was deleted or moved while it was in use.")
+
+
+def _take_over(directory: Path) -> None:
+    """A worker that was given up for dead may have the log open: let it print to an orphan."""
+    for half_written in directory.glob(f"*{PARTIAL}"):
+        half_written.unlink(missing_ok=True)
+    log = directory / LOG
     with suppress(FileNotFoundError), log.open("rb") as old, replacing(log) as new:
         shutil.copyfileobj(old, new)

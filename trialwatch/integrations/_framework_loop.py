@@ -1,12 +1,14 @@
 """A loop that a framework owns: its callbacks say when steps, evaluations and epochs end."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
 from trialwatch._metrics.meters import Meters
 from trialwatch._run.run import Run, loop_of
 from trialwatch._run.state import Span
+from trialwatch._run.verdict import GO_ON
 
 
 class FrameworkLoop:
@@ -31,6 +33,23 @@ class FrameworkLoop:
         self._loop.close_span()
         self.state.stateful.name(stateful)
         self._span = self._loop.begin_span(length)
+
+    def mark(self) -> Callable[[], None]:
+        """Return what takes the run back to this moment, for a framework that starts again."""
+        state, loop = self.state, self._loop
+        epoch, step, defaults = state.epoch, state.step, state.open.defaults
+        record, observers = copy.deepcopy((state.record.snapshot(), loop.observers.state_dict()))
+
+        def go_back() -> None:
+            del state.history[epoch:]
+            state.epoch, state.step, state.span = epoch, step, self._span
+            state.asked = state.verdict = GO_ON
+            state.take_open()
+            state.open.defaults = defaults
+            state.record.rewind(copy.deepcopy(record))
+            loop.observers.rewind(copy.deepcopy(observers))
+
+        return go_back
 
     def plan(self, length: int | None) -> None:
         if self._span is not None:

@@ -27,7 +27,7 @@ class WatchCallback(Callback):
         self._loop = FrameworkLoop(run)
         self._seen: dict[str, Any] = {}
         self._stepped: set[str] = set()  # the keys that this epoch has metered batch by batch
-        self._began = self._split = False
+        self._began = self._split = self._unsure = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         optimizers = {f"optimizer{i or ''}": each for i, each in enumerate(trainer.optimizers)}
@@ -43,9 +43,11 @@ class WatchCallback(Callback):
             self._loop.close()
         if not self._loop.active:
             raise StopIteration  # ends fit at once; should_stop would let an empty epoch run
-        self._began, self._split, self._stepped = True, False, set()
+        self._began, self._split, self._unsure, self._stepped = True, False, False, set()
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._unsure and self._loop.active:
+            self._close_in_mid_epoch(trainer)
         self._rates = self._loop.state.stateful.rates()  # by its end, the scheduler has moved on
 
     def on_train_batch_end(
@@ -66,9 +68,15 @@ class WatchCallback(Callback):
             return
         self._loop.evaluated(str(trainer.state.fn), values, perf_counter() - self._started)
         out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
-        if self._loop.active and not (trainer.is_last_batch or trainer.should_stop or out_of_steps):
-            self._split = True
-            trainer.should_stop = not self._loop.close(resumable=False)
+        if self._loop.active and not (trainer.is_last_batch or out_of_steps):
+            # Under min_epochs, only the next batch shows that a stop was not granted.
+            self._unsure = trainer.should_stop
+            if not self._unsure:
+                self._close_in_mid_epoch(trainer)
+
+    def _close_in_mid_epoch(self, trainer: Trainer) -> None:
+        self._split, self._unsure = True, False
+        trainer.should_stop |= not self._loop.close(resumable=False)
 
     on_test_start, on_test_end = on_validation_start, on_validation_end
 

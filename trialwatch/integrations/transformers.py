@@ -6,6 +6,7 @@ Trainer(model, args, callbacks=[watch], …).train(resume_from_checkpoint=watch.
 
 import math
 import os
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,6 +30,8 @@ class WatchCallback(TrainerCallback):
         self._due = self._training = False
         self._logged_at = 0
         self._resumed_at: int | None = None
+        self._ended_at: int | None = None  # the step of an epoch's end that was brought forward
+        self._go_back: Callable[[], None] = lambda: None
 
     @property
     def checkpoint(self) -> str | None:
@@ -44,13 +47,17 @@ class WatchCallback(TrainerCallback):
                 "the Trainer did not resume. Pass resume_from_checkpoint=callback.checkpoint to "
                 "its train()"
             )
-        self._loop.begin(None, {})
+        if self._training:  # again, with no end in between: auto_find_batch_size starts over
+            self._go_back()
+        else:
+            self._loop.begin(None, {})
+            self._go_back = self._loop.mark()
         self._loop.plan(_planned_evaluations(args, state))
         # For `lr` alone: as in the Trainer's own logs, the first group's.
         first_group = SimpleNamespace(param_groups=parts["optimizer"].param_groups[:1])
         self._loop.state.stateful.optimizers = {"optimizer": first_group}
         self._due, self._training, self._logged_at = False, True, state.global_step
-        self._resumed_at = state.global_step or None
+        self._resumed_at, self._ended_at = state.global_step or None, None
         args.logging_nan_inf_filter = False  # it would show a diverged loss as 0
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -58,9 +65,21 @@ class WatchCallback(TrainerCallback):
             self._loop.step(args.train_batch_size * args.gradient_accumulation_steps, {})
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        # A checkpoint on an epoch's last step comes before that epoch's evaluation, which a
+        # resumed Trainer would skip. So the epoch ends first.
+        by_epoch = args.eval_strategy != "steps" and args.save_strategy == "steps"
+        if by_epoch and control.should_save and float(state.epoch).is_integer():
+            control.should_evaluate |= (
+                args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
+            )
+            self.on_epoch_end(args, state, control)
+            self._ended_at = state.global_step
         control.should_log |= control.should_evaluate  # so that each row has its train/loss
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if state.global_step in (self._ended_at, self._resumed_at):
+            control.should_evaluate = False
+            return
         self._due |= args.eval_strategy == "no" and not control.should_training_stop
         control.should_log |= control.should_evaluate or args.eval_strategy == "no"
 

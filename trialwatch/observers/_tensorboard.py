@@ -27,7 +27,7 @@ class TensorBoard(BuiltIn):
         with needs("tensorboard"):
             import tensorboard  # noqa: F401
 
-    def _reset(self, task: Run) -> None:
+    def begin_run(self, task: Run) -> None:
         self._writer: Any = None
         self._folder: Path | None = None
         if os.path.isabs(self.log_dir):
@@ -54,6 +54,9 @@ class TensorBoard(BuiltIn):
         if self._writer is not None:
             self._writer.close()
             self._writer = None
+
+    def rewound(self, task: Run) -> None:
+        self.on_end_train(task, task.step)  # the next writer purges what was undone
 
     def _open(self, task: Run, epoch: int, bests: dict[str, float]) -> None:
         from torch.utils.tensorboard import SummaryWriter, summary

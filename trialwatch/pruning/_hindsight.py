@@ -2,19 +2,22 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from optuna import Study
 from optuna.distributions import BaseDistribution
-from optuna.samplers import BaseSampler, TPESampler
+from optuna.samplers import BaseGASampler, BaseSampler, GPSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._ranking import losses
-from trialwatch._storage import optuna_private
+from trialwatch._ranking import is_feasible, losses
+from trialwatch._storage import keys, optuna_private
 from trialwatch.pruning._curve import Curve, maximized
 
 _CANNOT_COMPLETE = ("diverged", "timeout")
+_KNOW_CONSTRAINTS = (TPESampler, GPSampler, BaseGASampler)
+
+Reframe = Callable[[list[FrozenTrial]], list[FrozenTrial]]
 
 
 class Hindsight:
@@ -22,13 +25,22 @@ class Hindsight:
 
     def __init__(self, pruned_by_best: bool) -> None:
         self._pruned_by_best = pruned_by_best
+        self._start_on(None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_study": None}
+
+    def _start_on(self, study: object) -> None:
+        self._study = study
         self._known: dict[int, FrozenTrial | None] = {}  # by number; None for a failure
         self._same_scale = True  # whether trials return what they report
         self.saw_pruning = False
 
     def recast(
-        self, study: Study, trials: list[FrozenTrial], ranks_pruned: bool
+        self, study: Study, trials: list[FrozenTrial], sampler: BaseSampler
     ) -> list[FrozenTrial]:
+        if self._study != (identity := optuna_private.identity(study)):
+            self._start_on(identity)
         maximize, known = maximized(study), self._known
         for trial in trials:
             if trial.number not in known and trial.state.is_finished():
@@ -36,16 +48,22 @@ class Hindsight:
         seen = [known.get(trial.number, trial) for trial in trials]
         if not self._same_scale:
             seen = [new and old for new, old in zip(seen, trials, strict=True)]
+        if not isinstance(sampler, _KNOW_CONSTRAINTS):
+            seen = [
+                t if t and (is_feasible(t) or not t.state.is_finished()) else None for t in seen
+            ]
         # TPE puts a pruned trial with no reports last of all; other samplers need a value.
+        ranks_pruned = isinstance(sampler, TPESampler)
         worst = None if ranks_pruned or all(seen) else _worst(seen, maximize)
         bad = TrialState.COMPLETE if worst else TrialState.PRUNED
-        return [new or _as(old, bad, worst) for new, old in zip(seen, trials, strict=True)]
+        recast = [new or _as(old, bad, worst) for new, old in zip(seen, trials, strict=True)]
+        return recast if ranks_pruned else _with_every_constraint(recast)
 
     def is_failure(self, trial: FrozenTrial) -> bool:
         return self._known.get(trial.number, trial) is None
 
     def _judged(self, trial: FrozenTrial, maximize: Sequence[bool]) -> FrozenTrial | None:
-        if trial.state == TrialState.FAIL:
+        if trial.state == TrialState.FAIL or trial.user_attrs.get("reason") == "infeasible":
             return None if trial.params else trial
         if not self._pruned_by_best:
             return trial
@@ -65,18 +83,20 @@ class Hindsight:
 class InformedSampler(BaseSampler):
     """Any sampler, reading the study through `Hindsight`."""
 
-    def __init__(self, sampler: BaseSampler, hindsight: Hindsight) -> None:
-        self.inner, self.hindsight = sampler, hindsight
-        self._view: tuple[int, Study] | None = None
+    def __init__(self, sampler: BaseSampler, hindsight: Hindsight, reframe: Reframe = list) -> None:
+        self.inner, self.hindsight, self._reframe = sampler, hindsight, reframe
+        self._view: tuple[object, Study] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_view": None}
 
     def _seen(self, study: Study, trial: FrozenTrial) -> Study:
-        if (view := self._view) is None or view[0] != trial.number:
-            is_tpe = isinstance(self.inner, TPESampler)
-            seen = optuna_private.seen_as(study, lambda t: self.hindsight.recast(study, t, is_tpe))
-            view = self._view = (trial.number, seen)
+        def recast(trials: list[FrozenTrial]) -> list[FrozenTrial]:
+            return self._reframe(self.hindsight.recast(study, trials, self.inner))
+
+        whose = (optuna_private.identity(study), trial.number)
+        if (view := self._view) is None or view[0] != whose:
+            view = self._view = (whose, optuna_private.seen_as(study, recast))
         return view[1]
 
     def infer_relative_search_space(
@@ -117,6 +137,18 @@ def _as(trial: FrozenTrial, state: TrialState, values: list[float] | None) -> Fr
     twin = copy.copy(trial)
     twin.state, twin.values, twin.intermediate_values = state, values, {}
     return twin
+
+
+def _with_every_constraint(trials: list[FrozenTrial]) -> list[FrozenTrial]:
+    """GPSampler fails on a trial that ended before it set one."""
+    names = {name for trial in trials for name in trial.constraints}
+    for position, trial in enumerate(trials):
+        if missing := names - trial.constraints.keys():
+            twin = trials[position] = copy.copy(trial)
+            twin.system_attrs = trial.system_attrs | {
+                f"{keys.CONSTRAINTS}:{n}": 0.0 for n in missing
+            }
+    return trials
 
 
 def _worst(trials: list[FrozenTrial | None], maximize: Sequence[bool]) -> list[float] | None:

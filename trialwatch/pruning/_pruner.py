@@ -28,8 +28,12 @@ class OutlookPruner(BasePruner):
         self._rivals: WeakKeyDictionary[Study, Rivals] = WeakKeyDictionary()
         self._lock = threading.Lock()  # for study.optimize(n_jobs=…)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_rivals": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        OutlookPruner.__init__(self)
 
     def prune(self, study: Study, trial: FrozenTrial) -> bool:
         return self.explain(study, trial) is not None
@@ -71,6 +75,7 @@ def _to_beat(curve: Curve, rivals: Rivals) -> Iterator[tuple[Curve, Curve]]:
         yield from ((rival, rival) for rival in rivals.front)
         return
     running = [other for other in rivals.running.values() if other.steps and not other.diverged]
+    running = [curve] if rivals.constrained else running  # another may yet prove infeasible
     leader = min(rivals.front + sorted(running, key=lambda c: c.number), key=lambda c: c.point)
     if leader is curve:
         return

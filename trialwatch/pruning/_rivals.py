@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._ranking import Losses, Ranking, covers
+from trialwatch._storage import keys
 from trialwatch.pruning._curve import Curve
 
 
@@ -17,6 +18,7 @@ class Rivals:
         self._values: dict[int, Losses] = {}  # of the trials that reached the front
         self.longest = 0  # the last step of the longest complete trial
         self.running: dict[int, Curve] = {}
+        self.constrained = False
         self._open: set[int] = set()
         self._seen = 0
 
@@ -26,6 +28,7 @@ class Rivals:
         self._seen = len(trials)
         for position in sorted(self._open):
             trial = trials[position]
+            self.constrained |= keys.CONSTRAINED in trial.system_attrs or bool(trial.constraints)
             if trial.number == asking.number:
                 continue
             if trial.state == TrialState.RUNNING:

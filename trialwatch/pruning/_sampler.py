@@ -7,9 +7,10 @@ import numpy as np
 from optuna import Study
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import RandomSampler, TPESampler
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
-from trialwatch.pruning._curve import maximized
+from trialwatch._ranking import Ranking
+from trialwatch._space.cube import to_places
 from trialwatch.pruning._hindsight import Hindsight, InformedSampler
 
 NEAR = 0.7  # of the distance that a random point has from its nearest trial
@@ -75,9 +76,9 @@ class OutlookSampler(InformedSampler):
 
 def _recent_best(study: Study, tried: list[FrozenTrial], trial: FrozenTrial) -> int | None:
     """Its place in `tried`, if the best trial is one of the last few."""
-    sign = -1 if maximized(study)[0] else 1
-    complete = [i for i, other in enumerate(tried) if other.state == TrialState.COMPLETE]
-    best = min(complete, key=lambda i: sign * tried[i].values[0], default=None)
+    ranking = Ranking.of(study.directions)
+    ranked = [i for i, other in enumerate(tried) if ranking.ranks(other)]
+    best = min(ranked, key=lambda i: ranking.losses(tried[i])[0], default=None)
     return best if best and trial.number - tried[best].number <= REFINE_FOR else None
 
 
@@ -94,12 +95,4 @@ class _Places:
         return np.asarray(np.sqrt(np.where(self._is_choice, gaps != 0, gaps**2).sum(axis=1)))
 
     def _in_cube(self, sets: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        return np.column_stack([_scaled([s[n] for s in sets], k) for n, k in self._space.items()])
-
-
-def _scaled(values: list[Any], kind: Any) -> np.ndarray:
-    if isinstance(kind, CategoricalDistribution):
-        return np.array([kind.to_internal_repr(value) for value in values], dtype=float)
-    column = np.array([kind.low, kind.high, *values], dtype=float)
-    column = np.log(column) if kind.log else column
-    return np.asarray((column[2:] - column[0]) / (column[1] - column[0]))
+        return np.column_stack([to_places([s[n] for s in sets], k) for n, k in self._space.items()])

@@ -1,22 +1,38 @@
 """What the built-in observers are offered beside their hooks' arguments."""
 
-from typing import Any
+import copy
+import threading
+from typing import Any, Self
 
 from trialwatch._metrics.rows import Row
 from trialwatch._run.observer import Observer
 from trialwatch._run.reporting import ByEpoch, Report
 from trialwatch._run.state import RunState
 
+_JOINING = threading.Lock()
+
 
 class BuiltIn(Observer):
     """It joins each run afresh, so it carries nothing between trials."""
 
-    def join_run(self, task: Any, state: RunState, reporting: ByEpoch) -> None:
-        self._run_state, self._reporting = state, reporting
-        self._reset(task)
+    _run_state: RunState
+    _reporting: ByEpoch
+    _thread: int
 
-    def _reset(self, task: Any) -> None:
-        pass
+    def join_run(self, state: RunState, reporting: ByEpoch) -> Self:
+        """Return itself; or a copy, while a trial in another thread is using it."""
+        with _JOINING:
+            busy = hasattr(self, "_run_state") and not self._run_state.over
+            joined = copy.copy(self) if busy and self._thread != threading.get_ident() else self
+            vars(joined).update(_run_state=state, _reporting=reporting)
+            vars(joined).update(_thread=threading.get_ident())
+        return joined
+
+    def rewound(self, task: Any) -> None:
+        """The run has gone back to an earlier epoch."""
+
+    def begin_run(self, task: Any) -> None:
+        """A run begins."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_run_state", "_reporting")}

@@ -16,8 +16,8 @@ class Best(ReportReader):
 
     priority = -10
 
-    def _reset(self, task: Run) -> None:
-        self._epochs: dict[str, int] = {}
+    def begin_run(self, task: Run) -> None:
+        self._epochs = self._run_state.best_epochs
         self._at_best: list[str] = []
         self._lead: str | None = None  # the key that says which epoch is the best
 
@@ -76,6 +76,6 @@ class Best(ReportReader):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._run_state.best.update(state["values"])
-        self._epochs, self._at_best = dict(state["epochs"]), list(state["at_best"])
-        self._lead = state["lead"]
+        self._run_state.best = dict(state["values"])
+        self._epochs = self._run_state.best_epochs = dict(state["epochs"])
+        self._at_best, self._lead = list(state["at_best"]), state["lead"]

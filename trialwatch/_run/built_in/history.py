@@ -27,7 +27,7 @@ class History(BuiltIn):
         super().__init__(**settings)
         self.filename, self.append = filename, append
 
-    def _reset(self, task: Run) -> None:
+    def begin_run(self, task: Run) -> None:
         self._file: HistoryFile | None = None
         self._path: Path | None = None
         name = Path(f"{os.fspath(self.filename).removesuffix('.csv')}.csv")
@@ -54,9 +54,16 @@ class History(BuiltIn):
             rows = rows[every - 1 :: every]
         self._file = HistoryFile(self._path, rows)
 
+    def rewound(self, task: Run) -> None:
+        self._rewind(self._run_state.history)
+
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
         self._run_state.record.guard()
         if self._file is None:
             self._rewind([])
         if self._file is not None:
             self._file.append(context)
+
+    def on_end_train(self, task: Run, step: int) -> None:
+        if self._file is not None:
+            self._file.flush()

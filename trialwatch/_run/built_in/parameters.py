@@ -18,11 +18,13 @@ class Parameters(BuiltIn):
 
     priority = 100
 
-    def _reset(self, task: Run) -> None:
+    def begin_run(self, task: Run) -> None:
         self._names: set[str] | None = None
+        self._given = as_stored(self._run_state.params)  # the function may change its own
 
     def on_new_trial(self, task: Run, step: int, parameters: dict[str, Any], uid: str) -> None:
         self._names = set(parameters)
+        parameters = parameters | self._given
         number = task.trial.number if task.trial else 0
         text = as_text({"uid": uid, "number": number, "params": parameters, "seed": task.seed})
         record = self._run_state.record

@@ -18,7 +18,7 @@ class Pruning(ReportReader):
 
     priority = -20
 
-    def _reset(self, task: Run) -> None:
+    def begin_run(self, task: Run) -> None:
         self._latest: list[float] = []
         self._planned: int | None = None
         self._loops = 0  # patience starts afresh in each loop
@@ -63,7 +63,8 @@ class Pruning(ReportReader):
 
     def _divergence(self, step: int, values: list[Any]) -> Verdict:
         for metric, value in zip(self._run_state.goal.metrics, values, strict=True):
-            if value is not None and not math.isfinite(value):
+            skipped = value is None or (value != value and self._run_state.goal.skips_nan)
+            if not skipped and not math.isfinite(value):
                 return prune("diverged", f"at step {step}, {metric} is {value}")
         return GO_ON
 

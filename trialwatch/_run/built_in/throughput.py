@@ -15,7 +15,7 @@ class Throughput(BuiltIn):
 
     priority = 50
 
-    def _reset(self, task: Run) -> None:
+    def begin_run(self, task: Run) -> None:
         self._samples = self._seconds = 0.0
         self._loss = Meter()
 

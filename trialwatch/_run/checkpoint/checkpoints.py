@@ -14,7 +14,7 @@ from trialwatch._run.checkpoint.generators import generator_states, restore_gene
 from trialwatch._run.record import Record
 from trialwatch._run.state import RunState, rows_in
 from trialwatch._storage.keys import FORMAT_VERSION
-from trialwatch._stored_text import as_stored, as_text
+from trialwatch._stored_text import as_text, respelt
 
 MOST_TIME_SAVING = 0.05
 LEAST_PAUSE = 1.0  # seconds: less work than this is not worth 5% to keep
@@ -28,6 +28,7 @@ class Part(Protocol):
 class Checkpoints:
     def __init__(self, directory: Path, every: int | None, params: dict[str, Any]) -> None:
         self._path, self._every, self._params = directory / CHECKPOINT, every, params
+        self._drawn = as_text(params)
         self._next_save = 0.0
         self._enabled = True
         self.found: dict[str, Any] | None = None  # what an earlier attempt left, until it is used
@@ -74,7 +75,7 @@ class Checkpoints:
         if state.ranks.rank:
             return
         content = state.state_dict() | {"observers": observers.state_dict(), "ranks": ranks}
-        content |= {"format": FORMAT_VERSION, "params": as_text(self._params), "partner": partner}
+        content |= {"format": FORMAT_VERSION, "params": self._drawn, "partner": partner}
         try:
             torch_file.save(content, self._path, state.record.guard)
         except torch_file.Unsavable as error:
@@ -113,7 +114,7 @@ class Checkpoints:
         if version > FORMAT_VERSION:
             raise SearchError(f"{self._path} is from a newer trialwatch. Upgrade to go on.")
         by_repr = json.loads(json.dumps(self._params, default=repr))  # as version 0.1 wrote objects
-        if _sorted(drawn) not in (_sorted(as_stored(self._params)), _sorted(by_repr)):
+        if _sorted(drawn) not in (_sorted(json.loads(self._drawn)), _sorted(by_repr)):
             self._give_up("the search space has changed")
             return None
         return found
@@ -135,4 +136,4 @@ def save_best(state: RunState) -> None:
 
 
 def _sorted(params: dict[str, Any]) -> str:
-    return json.dumps(params, sort_keys=True)
+    return json.dumps(respelt(params), sort_keys=True)

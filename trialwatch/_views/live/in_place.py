@@ -18,7 +18,7 @@ from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage.records import StoredTrial
 from trialwatch._views.live.layout import FAILURES, LEADERS, Standing, live_layout
 from trialwatch._views.live.lines import Lines
-from trialwatch._views.results import Results
+from trialwatch._views.results import Results, cause_of
 
 
 class InPlace(Lines):
@@ -95,7 +95,7 @@ class Terminal(InPlace):
             with suppress(OSError):
                 self._live.stop()
         for trial in self.standing.failures if self.results else ():
-            self.note(f"Trial {trial.uid} failed: {trial.user_attrs.get('reason')}")
+            self.note(f"Trial {trial.uid} failed: {cause_of(trial)}")
 
 
 class Notebook(InPlace):

@@ -11,7 +11,7 @@ from rich.text import Text
 from trialwatch._storage import keys
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import duration, printable, short, thinned
-from trialwatch._views.results import Results
+from trialwatch._views.results import Results, cause_of
 from trialwatch._views.wording import counts_text, params_text, progress
 
 BAR, SPARK = 24, 24
@@ -48,7 +48,7 @@ def live_layout(results: Results, standing: Standing, height: int, plain: bool) 
         title = "Best" if len(results.metrics) == 1 else "Front"
         parts += ["", _table([title, "  ".join(results.metrics), "parameters"], rows, "green")]
     if failures:
-        rows = [[str(t.number), str(t.user_attrs.get("reason", ""))] for t in failures]
+        rows = [[str(t.number), cause_of(t)] for t in failures]
         parts += ["", _table(["Failed", "cause"], rows, "red")]
     return Group(*parts)
 

@@ -6,16 +6,25 @@ from html import escape
 from importlib import resources
 from string import Template
 
-from trialwatch._files import BEST, LOG, last_lines
+from trialwatch._files import BEST
+from trialwatch._logs import gist_of_log
 from trialwatch._storage import keys
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count, printable_lines, short, without_passwords
 from trialwatch._views.range_hints import edge_hints
 from trialwatch._views.report.plots import drawn_trials, plot_data
 from trialwatch._views.results import Results, with_prefix
-from trialwatch._views.wording import command, counts_text, epochs_text, params_text, value_text
+from trialwatch._views.wording import (
+    command,
+    counts_text,
+    epochs_text,
+    no_winner_text,
+    params_text,
+    state_text,
+    value_text,
+)
 
-MOST_LEADERS, MOST_FRONT, MOST_CAUSES = 10, 100, 20
+MOST_LEADERS, MOST_FRONT, MOST_CAUSES, MOST_STOPPED = 10, 100, 20, 200
 
 
 def report(results: Results, study_words: Sequence[str]) -> str:
@@ -32,6 +41,7 @@ def report(results: Results, study_words: Sequence[str]) -> str:
     sample = f"The plots below show {len(trials):,} of {results.done:,} trials, evenly sampled."
     hints = edge_hints(results.study.space, leaders[0]) if leaders and not several else []
     data = json.dumps(plot_data(results, trials, leaders), separators=(",", ":"))
+    stars = "Stars are the front." if several else "The star is the winner."
     here = resources.files(__package__)
     return Template(here.joinpath("page.html").read_text("utf-8")).substitute(
         name=_escaped(results.stored.name),
@@ -40,19 +50,18 @@ def report(results: Results, study_words: Sequence[str]) -> str:
         leaders=_leaders(results, leaders) + "".join(map(_paragraph, hints)),
         sample=_paragraph(sample) if len(trials) < results.done else "",
         failures=_failures(results),
-        reproduce=_reproduce(results, leaders[0], study_words) if leaders else _NONE_COMPLETE,
+        reproduce=_reproduce(results, leaders[0], study_words) if leaders else "",
+        stopped=_stopped(results, trials),
+        marks=f"{stars}{' Crosses break a constraint.' * bool(results.infeasible)}",
         data=data.replace("<", "\\u003c"),
         plotly=resources.files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8"),
         script=here.joinpath("plots.js").read_text("utf-8"),
     )
 
 
-_NONE_COMPLETE = "<p>No trial is complete.</p>"
-
-
 def _leaders(results: Results, leaders: list[StoredTrial]) -> str:
     if not leaders:
-        return _NONE_COMPLETE
+        return _paragraph(no_winner_text(results))
     names = list(dict.fromkeys(name for trial in leaders for name in results.searched(trial)))
     bests = [key for key in with_prefix(leaders[0], "best/") if key not in results.metrics]
     extras = {f"best/{key}": f"best {key}" for key in bests[:3]}
@@ -61,7 +70,7 @@ def _leaders(results: Results, leaders: list[StoredTrial]) -> str:
         [
             trial.uid,
             *map(short, trial.values),
-            *(short(trial.user_attrs.get(k, "")) for k in extras),
+            *(short(trial.ours.get(k, "")) for k in extras),
         ]
         + [value_text(trial.params[name]) if name in trial.params else "" for name in names]
         for trial in leaders
@@ -70,11 +79,27 @@ def _leaders(results: Results, leaders: list[StoredTrial]) -> str:
     return f"<div class=wide><table>{head}{''.join(_cells('td', r) for r in rows)}</table></div>"
 
 
+def _stopped(results: Results, trials: list[StoredTrial]) -> str:
+    stopped = [trial for trial in trials if "detail" in trial.ours]
+    rows = [
+        [t.uid, state_text(t), params_text(results, t), t.ours["detail"]]
+        for t in stopped[-MOST_STOPPED:]
+    ]
+    table = _cells("th", ["trial", "", "parameters", "why"]) + "".join(
+        _cells("td", r) for r in rows
+    )
+    title = f"Why {count(len(rows), 'trial')} did not rank" + " (the latest)" * (
+        len(rows) < len(stopped)
+    )
+    section = f"<h2>Stopped trials</h2><details id=stopped><summary>{title}</summary>"
+    return f"{section}<div class=scrolls><table>{table}</table></div></details>" if rows else ""
+
+
 def _failures(results: Results) -> str:
     causes, parts = results.failures_by_cause(), []
     for cause, trials in list(causes.items())[:MOST_CAUSES]:
         directory = results.directory(latest := trials[-1])
-        log = last_lines(directory / LOG, 25) if directory else ""
+        log = gist_of_log(directory, 3000) if directory else ""
         title = _escaped(f"{count(len(trials), 'trial')}: {cause}")
         about = _paragraph(f"The latest is {latest.uid}: {params_text(results, latest)}")
         trace = f"<pre>{_escaped(log)}</pre>" if log else ""
@@ -98,11 +123,12 @@ def _reproduce(results: Results, winner: StoredTrial, study_words: Sequence[str]
         "weights": directory and (directory / BEST).exists() and f"trials/{winner.uid}/{BEST}",
     }
     rows = [f"<tr><th>{k}<td>{_escaped(v)}" for k, v in facts.items() if v not in (None, False, "")]
+    which = "the winner" if len(results.metrics) == 1 else "the front's first trial"
     return (
-        f"<table class=facts>{''.join(rows)}</table>"
+        f"<h2>Reproducing {which}</h2><table class=facts>{''.join(rows)}</table>"
         "<p>To repeat it exactly, seed Python, NumPy and torch with <code>run.seed</code>, and "
-        "call the objective with <code>trialwatch.Run(params=parameters)</code> and those "
-        "parameters. To see whether its lead holds under other seeds:</p>"
+        "call the objective with <code>trialwatch.Run(params=parameters, seed=seed)</code> and "
+        "those parameters. To see whether its result holds under other seeds:</p>"
         f"<pre>{_escaped(command('rerun', *study_words))}</pre>"
     )
 

@@ -1,16 +1,14 @@
 """The numbers behind the report's plots, as plain data for `plots.js`."""
 
 import math
-import warnings
-from contextlib import suppress
 from typing import Any
 
-import optuna
 from optuna.trial import TrialState
 
-from trialwatch._storage.mirror import freeze
+from trialwatch._ranking import is_feasible
 from trialwatch._storage.records import StoredTrial, parse_distribution
 from trialwatch._text import printable
+from trialwatch._views.report.importances import importances
 from trialwatch._views.results import Results
 from trialwatch._views.wording import finite, value_text
 
@@ -33,12 +31,17 @@ def plot_data(
     return {
         "metrics": list(map(printable, results.metrics)),
         "progress": finite(_progress(results)),
-        "importances": finite(_importances(results, trials)),
+        "importances": [
+            shares and {printable(name): share for name, share in shares.items()}
+            for shares in importances(results, trials)
+        ],
         "parameters": finite([_parameter(name, trials) for name in names]),
         "trials": [
             {
                 "uid": printable(trial.uid),
                 "pruned": trial.state == TrialState.PRUNED,
+                "infeasible": not is_feasible(trial),
+                "detail": printable(trial.ours.get("detail", "")),
                 "rank": ranks.get(trial.number),
                 "values": finite(results.reached(trial)),
                 "curves": _curves(results, trial, share),
@@ -54,7 +57,7 @@ def _progress(results: Results) -> list[list[list[float]]]:
     spent = 0.0
     for trial in sorted(results.trials, key=lambda trial: (not trial.ended, str(trial.ended))):
         spent += results.trained(trial)
-        values = trial.values if trial.state == TrialState.COMPLETE else []
+        values = trial.values if results.ranking.ranks(trial) else []
         for line, value, up in zip(lines, values, results.maximize, strict=False):
             if not line or (value > line[-1][1] if up else value < line[-1][1]):
                 line.append([spent, value])
@@ -65,8 +68,11 @@ def _parameter(name: str, trials: list[StoredTrial]) -> dict[str, Any]:
     latest = next(trial for trial in reversed(trials) if name in trial.drawn)
     form = parse_distribution(latest.drawn[name][1])[1]
     show = value_text if "choices" in form else float
+    choices = form.get("choices", [])
+    numeric = all(type(choice) in (int, float) for choice in choices)
     return {
         "name": printable(name),
+        "order": list(map(value_text, sorted(choices))) if choices and numeric else None,
         "scale": "category" if "choices" in form else "log" if form.get("log") else "linear",
         "values": [show(t.params[name]) if name in t.drawn else None for t in trials],
     }
@@ -90,23 +96,3 @@ def _number(row: list[Any], column: int) -> float | None:
         return value if math.isfinite(value := float(row[column])) else None
     except (ValueError, IndexError):
         return None
-
-
-def _importances(results: Results, trials: list[StoredTrial]) -> dict[str, float]:
-    """Pruned trials count too, by their best value: under `auto` they are most of a study."""
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = optuna.create_study(directions=results.directions)
-    with warnings.catch_warnings(action="ignore"):
-        for trial in trials:
-            values, frozen = results.reached(trial), freeze(trial)
-            if values and all(map(math.isfinite, values)):
-                with suppress(ValueError):  # a value outside its range, enqueued by plain Optuna
-                    study.add_trial(
-                        optuna.create_trial(
-                            values=values, params=frozen.params, distributions=frozen.distributions
-                        )
-                    )
-        if len(study.get_trials(deepcopy=False)) < 5:
-            return {}
-        found = optuna.importance.get_param_importances(study)
-    return {printable(name): float(share) for name, share in found.items()}

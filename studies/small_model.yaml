@@ -1,0 +1,9 @@
+objective: ../examples/small_model.py:train
+metric: val/acc
+direction: maximize
+constraints: {parameters: {max: 2000}}
+trials: 30
+seed: 0
+space:
+  lr: {low: 1e-3, high: 1e-1, log: true}
+  width: {low: 4, high: 1024, log: true, step: 2}
