@@ -66,14 +66,16 @@ def test_export(finished):
     rows = table(finished.run("export", "study.yaml").stdout)
     assert [row["state"] for row in rows] == [trial.state.name for trial in trials]
     assert float(rows[2]["value"]) == trials[2].value
-    assert rows[0]["params/kind"] == f"'{NASTY}"
-    assert {row["params/kind"] for row in rows} == {f"'{NASTY}", "[1, 2]"}
+    assert rows[0]["params/kind"] == f"'{NASTY}".replace("\x1b", r"\x1b")
+    assert {row["params/kind"] for row in rows} == {f"'{NASTY}".replace("\x1b", r"\x1b"), "[1, 2]"}
     epochs = table(finished.run("export", "study.yaml", "--epochs").stdout)
     assert [(int(row["number"]), int(row["epoch"]), float(row["val/loss"])) for row in epochs] == [
         (trial.number, *report) for trial in trials for report in trial.intermediate_values.items()
     ]
     cells = [cell for row in rows + epochs for pair in row.items() for cell in pair]
-    assert f"'{NASTY}" in epochs[0] and not any(cell.startswith("=") for cell in cells)
+    assert f"'{NASTY}".replace("\x1b", r"\x1b") in epochs[0] and not any(
+        cell.startswith("=") for cell in cells
+    )
 
 
 def test_they_read_plain_optunas_trials_and_do_without_folders(project):

@@ -130,3 +130,9 @@ def test_it_resumes_bit_for_bit(tmp_path, kinds):
     assert resumed.began_at == 2
     for key in ("train_loss", "val_loss", "lr", "step", "sometimes"):
         assert column(resumed, key) == column(calm, key)
+
+
+def test_validations_stay_rows_while_min_epochs_overrules_a_stop():
+    stopping = lightning.pytorch.callbacks.EarlyStopping("validations", patience=1)
+    fit(run := trialwatch.Run(), callbacks=[stopping], min_epochs=2, val_check_interval=1)
+    assert column(run, "validations") == [1, 2, 3, 4, 5, 6]

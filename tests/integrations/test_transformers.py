@@ -111,3 +111,37 @@ def test_it_resumes_from_the_trainers_checkpoint(tmp_path, told_to_resume):
     assert resumed.began_at == 3 * told_to_resume
     for key in ("train/loss", "val/loss", "step", "lr"):
         assert column(resumed, key) == column(calm, key)
+
+
+@pytest.mark.parametrize("killed_at", [4, 7])
+def test_a_checkpoint_on_an_epochs_last_step_loses_no_row(tmp_path, killed_at):
+    def train(run, interrupt):
+        class Interrupt(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **parts):
+                if state.global_step == killed_at:
+                    interrupt()
+
+        trainer, watch = trainer_for(run, run.directory, save_strategy="steps", save_steps=3)
+        trainer.add_callback(Interrupt)
+        trainer.train(resume_from_checkpoint=watch.checkpoint)
+
+    calm, resumed = interrupted_once(train, tmp_path)
+    assert resumed.began_at == killed_at // 3
+    assert column(resumed, "step") == [3, 6, 9]
+    assert column(resumed, "val/loss") == column(calm, "val/loss")
+
+
+def test_a_restart_with_smaller_batches_replaces_its_rows(tmp_path):
+    class Overflow(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **parts):
+            if state.global_step == 5 and state.train_batch_size == 4:
+                raise RuntimeError("CUDA out of memory.")
+
+    def train(run):
+        trainer, _ = trainer_for(run, tmp_path, auto_find_batch_size=True)
+        trainer.add_callback(Overflow)
+        trainer.train()
+        assert column(run, "step") == [4, 8, 12]
+
+    trial = one_trial(train, metric="val/loss", directory=tmp_path)
+    assert len(trialwatch.read_history(tmp_path / trial.user_attrs["uid"])) == 3

@@ -62,13 +62,13 @@ def test_the_share_is_set_before_the_import_and_a_spoilt_context_costs_only_the_
             cuda.empty_cache = lambda: open("freed", "w").close()
             sys.modules["torch"] = types.SimpleNamespace(cuda=cuda, manual_seed=lambda seed: None)
             if run.trial.number == 0:
-                raise RuntimeError("CUDA out of memory")
+                raise RuntimeError("shapes do not match")
             cuda.synchronize = spoilt
             spoilt()
         return x
     """
     project.write(code, trials=1, gpus_per_trial=1).launch(env={"CUDA_VISIBLE_DEVICES": "3,4"})
-    out_of_memory, spoilt, after = project.lines("seen")
-    assert out_of_memory == spoilt != after and after.startswith("3 ")
+    harmless, spoilt, after = project.lines("seen")
+    assert harmless == spoilt != after and after.startswith("3 ")
     assert (project.folder / "freed").exists()
     assert project.states() == {"FAIL": 2, "COMPLETE": 1}

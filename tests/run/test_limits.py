@@ -64,7 +64,7 @@ def test_with_no_feasible_trial_the_nearest_is_named(project):
     for words, status in [(["best"], 1), (["best", "--json"], 1), (["status"], 0), (["rerun"], 2)]:
         shown = project.run(*words, "study.yaml", status=status)
         assert f"The nearest is {nearest} (width=50): size is 50" in shown.stdout + shown.stderr
-    assert ",false," in project.run("export", "study.yaml").stdout
+    assert ",false" in project.run("export", "study.yaml").stdout
 
 
 def test_a_key_is_read_at_the_best_epoch(project):

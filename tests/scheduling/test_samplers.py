@@ -134,7 +134,7 @@ def test_a_search_backs_away_from_a_want_of_memory(project, sampler):
 
 
 def test_options_that_are_objects(project):
-    code = SIMPLE.replace("epochs(3)", "epochs(9)").replace("1 / (epoch + 1)", "epoch")
+    code = SIMPLE.replace("epochs(3)", "epochs(9)").replace("1 / (epoch + 1)", "epoch / 1e6")
     median = {"name": "median", "n_startup_trials": 1}
     pruner = {"name": "optuna.pruners:PatientPruner", "wrapped_pruner": median, "patience": 1}
     project.write(code, pruner=pruner, enqueue=[{"x": 0.3}]).run()

@@ -10,6 +10,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._scheduling.scheduler import Plan, Strategy
 from trialwatch._seeds import derive_seed
+from trialwatch._space.parameters import Range
 from trialwatch._space.space import Point
 from trialwatch._storage import keys
 from trialwatch._storage.held_trial import HeldTrial
@@ -85,6 +86,10 @@ class Points:
                     for name, kind in self._kinds.items()
                 }
             )
+            for name, kind in self._searched.items():
+                params[name] = (
+                    kind.on_a_step(params[name]) if isinstance(kind, Range) else params[name]
+                )
             params |= {name: value for name, value in fixed.items() if name in params}
             if is_new(self._space.point(params)):
                 return self._space.active_part(params)

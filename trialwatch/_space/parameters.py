@@ -61,11 +61,11 @@ class Range:
 
     def draw(self, trial: Trial, name: str, steer: Adjust) -> float:
         def adjust(*proposal: Any) -> float:
-            return self._on_a_step(steer(*proposal))
+            return self.on_a_step(steer(*proposal))
 
         return self.stored(optuna_private.suggest(trial, name, self.distribution(), adjust))
 
-    def _on_a_step(self, value: float) -> float:
+    def on_a_step(self, value: float) -> float:
         """As it was written: 0.3, where a sampler adds up to 0.30000000000000004."""
         if not self.step or not self.size:
             return value
