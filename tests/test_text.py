@@ -8,6 +8,13 @@ def test_a_password_is_masked(password):
     assert without_passwords(f"postgresql://me:{password}@host/db") == "postgresql://me:***@host/db"
 
 
-def test_a_port_is_no_password():
-    text = "https://host:80/a is down; write to me@example.org"
+@pytest.mark.parametrize(
+    "text",
+    [
+        "https://host:80/a is down; write to me@example.org",
+        "cannot reach http://localhost:5000, so recall@10 is missing",
+        "models:/bert:v2@champion docker://trainer:v1@sha256:ab pwd=0.01",
+    ],
+)
+def test_what_only_looks_like_a_password(text):
     assert without_passwords(text) == text

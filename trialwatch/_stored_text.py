@@ -26,7 +26,10 @@ def masked(value: Any) -> Any:
     if isinstance(value, str):
         return without_passwords(value)
     if isinstance(value, dict):
-        return {masked(key): masked(inner) for key, inner in value.items()}
+        return {
+            masked(key): "***" if key == "password" else masked(inner)
+            for key, inner in value.items()
+        }
     if type(value) in (list, tuple):
         return type(value)(map(masked, value))
     return value
@@ -43,6 +46,9 @@ def respelt(stored: Any) -> Any:
     if match := re.fullmatch(r"np\.\w+\((.*)\)|np\.(True|False)_", stored):
         with suppress(ValueError, SyntaxError):
             return ast.literal_eval(match[1] or match[2])
+    if match := re.fullmatch(r"(?:array|tensor)\((\[.*\])[^\]]*\)|(\{[^:]+\})", stored, re.DOTALL):
+        with suppress(ValueError, SyntaxError):
+            return as_stored(ast.literal_eval(match[1] or match[2]))
     return without_passwords(_ADDRESS.sub("", stored))
 
 

@@ -11,13 +11,14 @@ Item = TypeVar("Item")
 # Control characters, bidirectional overrides, and what UTF-8 or XML cannot carry.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _PORT = r"\d+(?:/[^\s@]*)?(?:\s|$)"
-_URL_PASSWORD = re.compile(rf"(\w:/{{1,2}}[^:/\s]*:)(?!{_PORT}).*@")
+# A database's URL is masked even with a slash missing, or with spaces in its password.
+_URL_PASSWORD = re.compile(rf"((?:postgres|sql)[\w+]{{0,20}}:/{{1,2}}[^:/\s]*:)(?!{_PORT}).*@")
 _LOGIN_PASSWORD = re.compile(
-    r"(//[\w.-]+:)(?!\d+/)[^\s@]+(?=@)|(?<![\w.-])([\w.-]+:)[^\s:@]+(?=@[\w.-]+:\d)"
+    r"(//[\w.%+-]*:)(?!\d+/)\S+(?=@(?!sha256:))"
+    r"|(?<![\w.-])([\w.-]+:)[^\s:@]+(?=@(?!sha256:)[\w.-]+:\d)"
 )
 _NAMED_PASSWORD = re.compile(
-    r"""((?:password|passwd|pwd)=)[^&\s]*|((?:password|passwd|pwd)['"]: ['"])[^'"]*""",
-    re.IGNORECASE,
+    r"""((?:password|passwd|;pwd)=)[^&\s]*|((?:password|passwd)['"]: ['"])[^'"]*""", re.IGNORECASE
 )
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import math
 import threading
+from collections import deque
 
+import numpy as np
 import optuna
 import pytest
 import torch
@@ -66,6 +68,24 @@ def test_a_dict_and_a_list_resume_in_place(tmp_path):
     assert resumed.began_at == 2
     for run in (calm, resumed):
         assert [(row["rate"], row["seen"]) for row in run.history][2:] == [(1, 6), (0.5, 10)]
+
+
+def test_so_do_the_arrays_and_deques_in_them(tmp_path):
+    def train(run, interrupt):
+        total, recent = np.zeros(1), deque(maxlen=3)
+        for epoch in run.epochs(4, state={"parts": (total, recent)}):
+            if epoch == 2:
+                interrupt()
+            total += 1
+            recent.append(epoch)
+            run.log(total=total, recent=sum(recent))
+
+    _, resumed = interrupted_once(train, tmp_path)
+    assert (resumed.began_at, resumed.history[3]["total"], resumed.history[3]["recent"]) == (
+        2,
+        4,
+        6,
+    )
 
 
 def test_a_changed_parameter_and_a_function_as_a_choice_resume(tmp_path):

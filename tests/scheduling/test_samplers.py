@@ -34,6 +34,7 @@ def test_optunas_grid_sampler_visits_every_point(project):
     grid = {"name": "optuna.samplers:GridSampler", "search_space": dict.fromkeys("ab", [1, 2, 3])}
     project.write(code, metric=None, space=None, sampler=grid, trials=9).run()
     assert len(set(zip(drawn(project, "a"), drawn(project, "b"), strict=True))) == 9
+    assert project.run("rerun", "study.yaml").stdout.count("5/5") == 3
 
 
 OWN_DRAWS = """
@@ -166,3 +167,20 @@ def test_a_hydra_function_is_refused(project):
     train = functools.wraps(lambda config: 0)(inside["decorated"])
     """
     assert "@hydra.main" in project.write(code).run("check", "study.yaml", status=2).stderr
+
+
+def test_choices_that_look_alike_stay_apart(project):
+    images = [f"docker://trainer:v{version}@gpu" for version in (1, 2)]
+    code = "def train(run, x): return int(x[-5])"
+    project.write(code, metric=None, space={"x": images}, sampler="grid").launch()
+    assert [trial.value for trial in project.trials()] == [1, 2]
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "qmc"])
+def test_an_edit_of_an_imported_module_reopens_the_space(project, sampler):
+    code = "import sizes\ndef train(trial): return trial.suggest_int('x', 1, sizes.MOST)"
+    project.write(code, metric=None, space=None, sampler=sampler, trials=6)
+    for most in (2, 20):
+        (project.folder / "sizes.py").write_text(f"MOST = {most}")
+        project.run()
+    assert project.states()["COMPLETE"] >= 4 and max(drawn(project)) > 2

@@ -3,7 +3,10 @@
 import copy
 import sys
 import warnings
+from collections import deque
 from typing import Any
+
+import numpy as np
 
 from trialwatch._errors import Notice
 from trialwatch._evaluation.wrappers import unwrapped
@@ -144,6 +147,15 @@ def _refilled(old: Any, new: Any) -> Any:
             old[key] = inner
     elif isinstance(old, list) and isinstance(new, list):
         old[:] = map(_refilled, old + [None] * len(new), new)
+    elif type(old) is tuple and type(new) is tuple and len(old) == len(new):
+        return tuple(map(_refilled, old, new))
+    elif isinstance(old, (deque, set)) and type(new) is type(old):
+        old.clear()
+        (old.extend if isinstance(old, deque) else old.update)(new)
+    elif isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and old.flags.writeable:
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            return new
+        old[...] = new
     elif is_tensor(old) and is_tensor(new):
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             return new.to(old.device)

@@ -23,19 +23,22 @@ class Reframing:
     def __call__(self, trials: list[FrozenTrial]) -> list[FrozenTrial]:
         if not self.since:
             return trials
-        today = {name: kind.distribution() for name, kind in self.space.searched.items()}
-        always = today.keys() - self.space.conditions.keys()
-        recent = [t for t in trials[self.since :] if t.state == TrialState.COMPLETE]
-        for trial in recent:  # only they show what the function draws by itself
-            today = trial.distributions | today
-        always |= {name for name in today if recent and all(name in t.params for t in recent)}
+        complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+        # Only the latest trials show what the function draws by itself.
+        today = {name: kind for trial in complete for name, kind in trial.distributions.items()}
+        today |= {name: kind.distribution() for name, kind in self.space.searched.items()}
+        earlier = {name for trial in trials if trial.number < self.since for name in trial.params}
+        recent = [trial.params for trial in complete if trial.number >= self.since]
+        always = {n for n in today.keys() - earlier if all(n in params for params in recent)}
+        always = (always | self.space.searched.keys()) - self.space.conditions.keys()
         return [_reframed(t, today, always) if t.number < self.since else t for t in trials]
 
 
 def _reframed(
     trial: FrozenTrial, today: dict[str, BaseDistribution], always: set[str]
 ) -> FrozenTrial:
-    kinds = {name: kind for name, kind in today.items() if name in always or name in trial.params}
+    kinds = {name: today.get(name, kind) for name, kind in trial.distributions.items()}
+    kinds |= {name: kind for name, kind in today.items() if name in always}
     if kinds == trial.distributions or not trial.state.is_finished():
         return trial
     kept = {n: v for n, v in trial.params.items() if n in kinds and _holds(kinds[n], v)}

@@ -31,5 +31,8 @@ class Rerun(Scheduler):
         seed = self._seed(held, ("rerun", original["repeat"]))
         return Start(self._open(held), space.with_constants(original["params"], params), seed)
 
+    def is_stopped(self) -> bool:
+        return False  # that is about the search
+
     def _when_none_waits(self) -> Next:
         return Next.DONE

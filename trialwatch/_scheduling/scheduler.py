@@ -87,6 +87,10 @@ class Scheduler(ABC):
     def start(self, held: HeldTrial) -> Start:
         """Give a claimed trial its parameters and its seed."""
 
+    def is_stopped(self) -> bool:
+        """Whether the objective or the sampler has called `study.stop()`."""
+        return optuna_private.stop_requested(self.study)
+
     def judge(self, trial: optuna.Trial, values: list[float]) -> Verdict:
         """Whether a trial goes on after this report."""
         with self.off_the_clock():

@@ -5,6 +5,7 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution
+from optuna.samplers import BruteForceSampler, GridSampler
 
 from trialwatch._scheduling.backing_off import backed_off, out_of_memory_streak
 from trialwatch._scheduling.paths import Paths
@@ -58,6 +59,8 @@ class Search(Scheduler):
             return optuna_private.suggest(trial, name, kind, partial(self._steered, held))
 
     def _steered(self, held: HeldTrial, name: str, kind: BaseDistribution, proposal: Any) -> Any:
+        if isinstance(self._strategy.samplers.first, (GridSampler, BruteForceSampler)):
+            return proposal  # they keep their own account of what is tried
         if streak := out_of_memory_streak(self._storage.mirror.finished):
             proposal = backed_off(streak, name, kind, proposal)
         if not self._paths.may_repeat(held.trial, name, kind):

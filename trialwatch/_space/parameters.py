@@ -4,6 +4,7 @@ import copy
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass
 from decimal import Decimal
 from functools import cached_property
@@ -104,6 +105,9 @@ class Choices:
             self.labels = list(texts)
         self.by_label = dict(zip(self.labels, self.values, strict=True))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Choices, (self.values,)  # the identities are those of this process
+
     def at(self, index: int) -> Any:
         return self.values[index]
 
@@ -180,4 +184,7 @@ def ordinary(value: Any) -> Any:
 def own_copy(value: Any) -> Any:
     """A trial that changes its list must not change the next trial's, or what is stored."""
     containers = (list, dict, tuple, set, np.ndarray, Namespace, SimpleNamespace)
-    return copy.deepcopy(value) if isinstance(value, containers) or is_dataclass(value) else value
+    if isinstance(value, containers) or is_dataclass(value):
+        with suppress(TypeError, RuntimeError):  # it holds an open file, or the like
+            return copy.deepcopy(value)
+    return value

@@ -41,7 +41,11 @@ class Space:
     def with_constants(self, earlier: Mapping[str, Any], params: dict[str, Any]) -> dict[str, Any]:
         """A trial keeps the constants that it began with."""
         kept = [name for name in earlier if isinstance(self.parameters.get(name), Constant)]
-        return params | {n: earlier[n] for n in kept if n in params and _is_plain(params[n])}
+        return params | {
+            n: earlier[n]
+            for n in kept
+            if n in params and _is_plain(params[n]) and "***" not in str(earlier[n])
+        }
 
     def as_written(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """From Optuna's labels back to the choices that they stand for."""

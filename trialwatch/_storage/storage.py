@@ -50,7 +50,7 @@ class Storage(BaseStorage):
         self._mirrors.pop(study_id, None)
 
     def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
-        self._set_study_attr(study_id, "user", key, value)
+        self._set_study_attr(study_id, "user", key, masked(value))
 
     def set_study_system_attr(self, study_id: int, key: str, value: Any) -> None:
         self._set_study_attr(study_id, "system", key, value)

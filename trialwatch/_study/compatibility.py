@@ -103,9 +103,10 @@ class Compatibility:
     def _plan_rewrite(self, name: str, text: str, old_labels: list[Any], new: Choices) -> None:
         moves = {}
         for index in reads.indexes_tried(self.sql, self.stored.id, name, text):
-            value = self._written(name, old_labels[index])
-            if (moved := new.index(value)) is None:
-                self._refuse(("space", name), f"the choice {as_text(value)} was tried, and is gone")
+            if (moved := self._place_of(old_labels[index], name, new)) is None:
+                self._refuse(
+                    ("space", name), f"the choice {old_labels[index]} was tried, and is gone"
+                )
             moves[index] = moved or 0
         running = reads.running_trials(self.sql, self.stored.id)
         if not all(leases.abandoned_among(self.sql, running).values()):
@@ -114,21 +115,27 @@ class Compatibility:
             )
         self._rewrites.append((name, text, moves))
 
-    def _written(self, name: str, label: Any) -> Any:
-        """The choice that a stored label stood for."""
+    def _place_of(self, label: Any, name: str, new: Choices) -> int | None:
+        """Among the new choices, that of the one which a stored label stood for."""
         for launch in reversed(self.stored.launches):
-            if choices := launch["space"].get(name, {}).get("choices"):
-                texts = {json.dumps(choice, ensure_ascii=False): choice for choice in choices}
-                as_text_then = texts.get(label, label) if label not in choices else label
-                return respelt(Choices(choices).by_label.get(label, as_text_then))
-        return label
+            if old := launch["space"].get(name, {}).get("choices"):
+                then = Choices(old)
+                # Version 0.1 masked nothing, and had its own text for objects.
+                texts = [json.dumps(choice, ensure_ascii=False) for choice in old]
+                labels = next((each for each in (then.labels, old, texts) if label in each), None)
+                for spelling in (then, Choices(respelt(old))) if labels else ():
+                    value = spelling.written()["choices"][(labels or []).index(label)]
+                    if (place := new.index(value)) is not None:
+                        return place
+                break
+        return new.index(label)
 
     def _relabel_queue(self) -> None:
         for trial_id, old in reads.system_attr(self.sql, self.stored.id, keys.FIXED_PARAMS).items():
             fixed = dict(old)
             for name in fixed.keys() & self.definition.labels.keys():
                 choices = Choices(self.definition.space[name]["choices"])
-                if (index := choices.index(self._written(name, fixed[name]))) is None:
+                if (index := self._place_of(fixed[name], name, choices)) is None:
                     del fixed[name]  # queued, and its choice removed before it ran
                 else:
                     fixed[name] = self.definition.labels[name][index]
@@ -144,7 +151,7 @@ class Compatibility:
             if (
                 "value" in was
                 and "value" in now
-                and as_text(respelt(was["value"])) != as_text(now["value"])
+                and as_text(respelt(was["value"])) != as_text(respelt(now["value"]))
             ):
                 change = f"from {as_text(was['value'])} to {as_text(now['value'])}"
                 self.warnings.append(f"The constant {name} has changed {change}. {apart}")

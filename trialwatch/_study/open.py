@@ -7,6 +7,7 @@ import platform
 import secrets
 import socket
 import subprocess
+import zlib
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +18,7 @@ from typing import Any
 
 from optuna.trial import TrialState
 
+from trialwatch._config import sources
 from trialwatch._config.definition import Definition
 from trialwatch._config.study_file import StudyFile
 from trialwatch._ranking import Ranking
@@ -124,7 +126,12 @@ def make_folders(plan: Plan) -> Plan:
 
 def _first_of_today(sql: Sql, stored: StoredStudy) -> int:
     def meaning(launch: dict[str, Any]) -> tuple[Any, ...]:
-        return launch["space"], launch["source"], launch["settings"].get("objective")
+        return (
+            launch["space"],
+            launch["source"],
+            launch.get("code"),
+            launch["settings"].get("objective"),
+        )
 
     launches = stored.launches[::-1]
     alike = list(takewhile(lambda launch: meaning(launch) == meaning(launches[0]), launches))
@@ -156,6 +163,7 @@ def _launch_record(study: StudyFile, definition: Definition) -> dict[str, Any]:
         "settings": {k: v for k, v in study.as_understood().items() if k != "space"},
         "space": definition.space,
         "source": definition.source,
+        "code": zlib.crc32(b"".join(sorted(sources.pack(study).files.values()))),
         "versions": versions,
     }
     with suppress(OSError, subprocess.SubprocessError):

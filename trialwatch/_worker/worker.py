@@ -34,7 +34,7 @@ class Worker:
     def work(self) -> Ending:
         """Run trials until none is left, and return why."""
         try:
-            while not optuna_private.stop_requested(self._scheduler.study):
+            while not self._scheduler.is_stopped():
                 self._runner.take_orders()
                 if self._runner.winding_down:
                     break
@@ -66,6 +66,7 @@ class Worker:
                 held.commit(now=True)
             raise
         fit = runner.process.tidy_up(outcome.reason if outcome.state == TrialState.FAIL else None)
+        fit |= self._scheduler.is_stopped()  # a new worker would not know of it
         channel.send(Ended(outcome, leaving=not fit))
         if outcome.state == TrialState.FAIL:
             runner.take_orders(None)
