@@ -11,9 +11,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import optuna
 
 import trialwatch
-from benchmarks.tables import QUIET, load, new_study
+from benchmarks.tables import QUIET, load
+from trialwatch.pruning import ForecastPruner, ForecastSampler
 
 BUDGETS = (10, 20, 30)  # in whole trainings
 
@@ -34,13 +36,17 @@ def search(path: Path, method: str, seed: int) -> list[float]:
 
     def train(run: trialwatch.Run) -> None:
         nonlocal spent
-        row = table.nearest(run.trial)
+        row = table.nearest(run.params)
         for epoch in run.epochs(epochs):
             spent += 1
             run.log(loss=float(table.curves[row, epoch]), cost=float(table.points[row, 0]))
 
-    objective = trialwatch.watch(train, metric=["loss", "cost"], observers=[QUIET])
-    study, complete = new_study(method, seed, epochs, objectives=2), []
+    metrics, complete = ["loss", "cost"], []
+    objective = trialwatch.watch(train, metric=metrics, space=table.space, observers=[QUIET])
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    pair = {"sampler": ForecastSampler(seed=seed), "pruner": ForecastPruner()}
+    plain = {"sampler": optuna.samplers.TPESampler(seed=seed), "pruner": optuna.pruners.NopPruner()}
+    study = optuna.create_study(directions=["minimize"] * 2, **pair if method == "auto" else plain)
     while spent < BUDGETS[-1] * epochs:
         study.optimize(objective, n_trials=1)
         if values := study.get_trials(deepcopy=False)[-1].values:
@@ -53,7 +59,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=8)
     arguments = parser.parse_args()
-    paths = sorted(arguments.folder.glob("*.csv.gz"))
+    paths = sorted(arguments.folder.glob("[lt]*.csv.gz"))
     print(f"| Trainings' worth of epochs | {' | '.join(map(str, BUDGETS))} |\n|---|---|---|---|")
     with ProcessPoolExecutor() as pool:
         for method in ("auto", "none"):

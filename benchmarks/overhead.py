@@ -146,19 +146,20 @@ def length() -> Iterator[Line]:
 
 
 def growth() -> Iterator[Line]:
-    for sampler, pruner in (("tpe", "none"), ("random", "median"), ("tpe", "auto")):
+    for sampler, pruner in (("tpe", "none"), ("random", "median"), ("auto", "auto")):
         cells = []
-        for size in (100, 1000, 10_000):
+        for size in (200, 1000, 10_000):
             with tempfile.TemporaryDirectory() as folder:
                 past = by_hand.past_trials(size)
                 file = by_hand.stored(past, Path(folder, "study.db"))
                 settings = {"sampler": sampler, "pruner": pruner, "storage": str(file)}
-                marks = launch("empty", trials=size + 13, **settings)
-            ours = (marks[-1][0] - marks[2][0]) / 10
-            floor = by_hand.per_trial("memory", 10, pruner.replace("auto", "median"), sampler, past)
+                marks = launch("empty", trials=size + 33, **settings)
+            ours = (marks[-1][0] - marks[2][0]) / 30
+            peer = ("median", "tpe") if sampler == "auto" else (pruner, sampler)
+            floor = by_hand.per_trial("memory", 30, *peer, past)
             cells.append(f"{ms(ours)} ({ms(floor)})")
         yield (
-            f"{sampler} and {pruner} at 100, 1,000 and 10,000 trials (in memory)",
+            f"{sampler} and {pruner} at 200, 1,000 and 10,000 trials (in memory)",
             "; ".join(cells),
         )
 

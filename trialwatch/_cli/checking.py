@@ -27,6 +27,10 @@ def check(study: StudyFile, arguments: Namespace) -> int:
         checked_cluster(study)
     else:
         gpu_shares(study, study.settings.workers)
+    if study.settings.warm_start:
+        from trialwatch._study.warm_start import earlier_studies
+
+        earlier_studies(study)
     stored = isinstance(study.location, str) or study.location.exists()
     for warning in definition.remarks + (_compared(study, definition) if stored else []):
         print(printable(warning), file=sys.stderr)

@@ -19,9 +19,10 @@ from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.observer import SETTINGS, Observer
 from trialwatch._scheduling.samplers import Samplers
 from trialwatch._space.parameters import own_copy
-from trialwatch.pruning import OutlookPruner
+from trialwatch.pruning import ForecastPruner, ForecastSampler
 
 _SAMPLERS: dict[str, type[BaseSampler]] = {
+    "auto": ForecastSampler,
     "tpe": samplers.TPESampler,
     "random": samplers.RandomSampler,
     "grid": samplers.RandomSampler,  # for what a function draws beyond the grid
@@ -32,7 +33,7 @@ _SAMPLERS: dict[str, type[BaseSampler]] = {
 }
 _PLAIN_KINDS = {"str", "Literal", "Path", "PathLike", "dict", "Dict", "Mapping"}
 PRUNERS: dict[str, type[BasePruner]] = {
-    "auto": OutlookPruner,
+    "auto": ForecastPruner,
     "none": pruners.NopPruner,
     "median": pruners.MedianPruner,
     "percentile": pruners.PercentilePruner,

@@ -16,9 +16,10 @@ from pydantic import (
 )
 
 from trialwatch._directions import direction
+from trialwatch._scheduling.budget import Budget
 from trialwatch._text import did_you_mean
 
-SAMPLERS = ("tpe", "random", "grid", "qmc", "cmaes", "gp", "nsga2")
+SAMPLERS = ("auto", "tpe", "random", "grid", "qmc", "cmaes", "gp", "nsga2")
 PRUNERS = ("auto", "none", "median", "percentile", "asha", "hyperband", "threshold")
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}
 _DURATION = r"(\d+\.?\d*|\.\d+) *(ms|min|s|m|h|d|) *"
@@ -63,6 +64,19 @@ def _seconds(written: Any) -> Any:
     if len(text) > 24 or not re.fullmatch(f"(?:{_DURATION})+", text):
         raise ValueError(f"{written!r} is not a duration. Write seconds, or 90s, 10m, 2h.")
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION, text))
+
+
+def read_budget(written: Any) -> Budget:
+    text = written.strip().lower() if isinstance(written, str) else ""
+    if match := re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,12}) *epochs?", text):
+        budget = Budget(int(re.sub("[,_]", "", match[1])), in_seconds=False)
+    elif len(text) <= 24 and re.fullmatch(f"(?:{_DURATION})+", text) and text[-1].isalpha():
+        budget = Budget(_seconds(text), in_seconds=True)
+    else:
+        raise ValueError(f"write epochs or a time, such as 600 epochs or 8h, not {written!r}.")
+    if not budget.amount:
+        raise ValueError("it must be above 0.")
+    return budget
 
 
 def _whole(written: Any) -> Any:
@@ -159,9 +173,11 @@ class Settings(BaseModel):
     """The study's name. By default, the file's stem."""
     trials: Count | None = None
     """The total of complete and pruned trials, over all workers and launches."""
+    budget: Annotated[Any, PlainValidator(read_budget), WithJsonSchema({"type": "string"})] = None
+    """The study's total of training, over all workers and launches: 600 epochs, or 8h."""
     space: dict[Any, _Form] = {}
     """Each parameter's range, choices or constant."""
-    sampler: _Sampler = Part("tpe", {})
+    sampler: _Sampler = Part("auto", {})
     """How parameters are drawn."""
     pruner: _Pruner = Part("auto", {})
     """How hopeless trials are stopped."""
@@ -179,6 +195,10 @@ class Settings(BaseModel):
     """Observers for each trial: file.py:Class, or {name: file.py:Class, option: value}."""
     enqueue: list[dict[str, Any]] = []
     """Parameter sets to try first, each once."""
+    warm_start: Annotated[
+        list[Text], BeforeValidator(_listed), _one_or_list({"type": "string"})
+    ] = []
+    """Earlier studies to learn from: their folders or study files. They are only read."""
     seed: Natural | None = None
     """The seed of the sampler and of each trial. By default it is drawn once, and stored."""
     workers: Processes = 1

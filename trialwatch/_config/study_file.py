@@ -16,6 +16,7 @@ from trialwatch._config.document import Document
 from trialwatch._config.settings import Part, Settings
 from trialwatch._config.space_reader import read_space
 from trialwatch._errors import InputError
+from trialwatch._scheduling.budget import Budget
 from trialwatch._space.parameters import ordinary
 from trialwatch._space.space import Space
 from trialwatch._stored_text import as_text
@@ -187,6 +188,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Part):
         name = value.name if isinstance(value.name, (str, type)) else type(value.name)
         return _masked({"name": name, **value.options} if value.options else name)
+    if isinstance(value, Budget):
+        return str(value)
     return [_plain(item) for item in value] if isinstance(value, list) else value
 
 

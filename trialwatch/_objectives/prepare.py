@@ -97,8 +97,11 @@ def _check_space(study: StudyFile, space: Space) -> list[dict[str, Any]]:
                 f"the grid has more than {MOST_GRID_POINTS:,} points. Take larger steps, or "
                 "another sampler.",
             )
-    elif settings.trials is None and settings.timeout is None:
-        document.refuse((), "the study would never end. Add `trials: 40`, or `timeout: 2h`.")
+    elif not (settings.trials or settings.budget or settings.timeout):
+        document.refuse(
+            (),
+            "the study would never end. Add `trials: 40`, `budget: 600 epochs` or `timeout: 2h`.",
+        )
     return read_enqueued(settings.enqueue, space, document)
 
 

@@ -11,6 +11,7 @@ from trialwatch._storage import keys
 from trialwatch._storage.claims import Next
 from trialwatch._storage.held_trial import HeldTrial
 from trialwatch._storage.worker_storage import WorkerStorage
+from trialwatch.pruning._forecast.circumstances import Circumstances
 
 
 class Rerun(Scheduler):
@@ -29,7 +30,11 @@ class Rerun(Scheduler):
             elif name in original["params"]:  # it was a constant then
                 params[name] = original["params"][name]
         seed = self._seed(held, ("rerun", original["repeat"]))
-        return Start(self._open(held), space.with_constants(original["params"], params), seed)
+        return Start(
+            self._open(held, Circumstances()),
+            space.with_constants(original["params"], params),
+            seed,
+        )
 
     def is_stopped(self) -> bool:
         return False  # that is about the search

@@ -11,7 +11,8 @@ from optuna.samplers import BaseSampler, QMCSampler, RandomSampler, TPESampler
 
 from trialwatch._seeds import derive_seed
 from trialwatch._storage import optuna_private
-from trialwatch.pruning import OutlookSampler
+from trialwatch.pruning import ForecastSampler, OutlookSampler
+from trialwatch.pruning._forecast.circumstances import Circumstances
 from trialwatch.pruning._hindsight import Hindsight, InformedSampler, Reframe
 
 # All that these remember is in the study, so each trial can have its own.
@@ -30,16 +31,21 @@ class Samplers:
         # One that cannot be seeded is kept, with whatever state it has.
         self._seeded = callable(kind) and "seed" in inspect.signature(kind).parameters
         self._lasting: BaseSampler | None = None
+        self._first_tpe = first if isinstance(first, TPESampler) else TPESampler()
         self._hindsight = Hindsight(pruned_by_best=for_auto)
 
     def for_trial(
-        self, study_seed: int, number: int, attempt: int = 0, reframe: Reframe = list
+        self, study_seed: int, number: int, circumstances: Circumstances, reframe: Reframe
     ) -> BaseSampler:
         sampler = self.first
         if self._seeded:
             base = study_seed if self._options.get("seed") is None else self._options["seed"]
-            options = self._options | {"seed": derive_seed(base, "sampler", number, attempt)}
+            seed = derive_seed(base, "sampler", number, circumstances.attempt)
+            options = self._options | {"seed": seed}
             with warnings.catch_warnings(action="ignore"):
+                if isinstance(sampler, ForecastSampler):
+                    sampler.brief(base, circumstances, self._tpe({"seed": seed}))
+                    return sampler
                 if self._kind is TPESampler:
                     return self._tpe(options)
                 sampler = self._kind(**options)
@@ -67,5 +73,5 @@ class Samplers:
             else InformedSampler(TPESampler(**options), self._hindsight)
         )
         informed.hindsight = self._hindsight
-        optuna_private.share_search_space(informed.inner, self.first)
+        optuna_private.share_search_space(informed.inner, self._first_tpe)
         return informed  # type: ignore[no-any-return]

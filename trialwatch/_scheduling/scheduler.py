@@ -13,6 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._ranking import Ranking
 from trialwatch._run.verdict import Verdict
+from trialwatch._scheduling.budget import Budget
 from trialwatch._scheduling.reframing import Reframing
 from trialwatch._scheduling.samplers import Samplers
 from trialwatch._scheduling.verdicts import ask_pruner
@@ -22,6 +23,7 @@ from trialwatch._storage import keys, optuna_private
 from trialwatch._storage.claims import Next, Running
 from trialwatch._storage.held_trial import HeldTrial
 from trialwatch._storage.worker_storage import WorkerStorage
+from trialwatch.pruning._forecast.circumstances import Circumstances, Earlier
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class Plan:
 
     since: int = 0  # the first trial of today's space and code
     former_names: frozenset[str] = frozenset()  # the parameters of the launch before
+
+    budget: Budget | None = None
+    earlier: tuple[Earlier, ...] = ()  # the studies of `warm_start`
 
     @property
     def artifacts(self) -> Path:
@@ -99,10 +104,12 @@ class Scheduler(ABC):
     @abstractmethod
     def _when_none_waits(self) -> Next: ...
 
-    def _open(self, held: HeldTrial, attempt: int = 0) -> optuna.Trial:
+    def _open(self, held: HeldTrial, circumstances: Circumstances) -> optuna.Trial:
         plan, samplers = self._plan, self._strategy.samplers
         reframe = Reframing(self._strategy.space, plan.since)
-        self.study.sampler = samplers.for_trial(plan.seed, held.trial.number, attempt, reframe)
+        self.study.sampler = samplers.for_trial(
+            plan.seed, held.trial.number, circumstances, reframe
+        )
         return optuna_private.open_trial(self.study, held.id)
 
     def _seed(self, held: HeldTrial, which: object) -> int:

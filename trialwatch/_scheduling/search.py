@@ -1,22 +1,31 @@
-"""The scheduler of a search: it draws new points until the total is reached."""
+"""The scheduler of a search: it draws new points until the total or the budget is reached."""
 
+import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BruteForceSampler, GridSampler
+from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._scheduling.backing_off import backed_off, out_of_memory_streak
+from trialwatch._scheduling.budget import Ledger
 from trialwatch._scheduling.paths import Paths
 from trialwatch._scheduling.points import Points
 from trialwatch._scheduling.scheduler import Plan, Scheduler, Start, Strategy
+from trialwatch._scheduling.warm_points import WarmPoints
 from trialwatch._storage import keys, optuna_private
-from trialwatch._storage.claims import Next
+from trialwatch._storage.claims import Next, Running
 from trialwatch._storage.held_trial import HeldTrial
 from trialwatch._storage.worker_storage import WorkerStorage
+from trialwatch.pruning._forecast.circumstances import Circumstances
 
 SAMPLER_TRIES = 3  # then a repeat is replaced by a point drawn at random
+
+
+A_TRIAL = 0.4  # of a whole training, on average, when trials are scarce
 
 
 class Search(Scheduler):
@@ -25,16 +34,36 @@ class Search(Scheduler):
         self._points = Points(self.study, storage.mirror, strategy, plan)
         self._paths = Paths(storage.mirror, set(strategy.space.searched), plan)
 
+        self._warm_points = WarmPoints(() if strategy.is_grid else plan.earlier, storage.mirror)
+        self._ledger = plan.budget and Ledger(plan.budget, storage.mirror)
+        kinds = {name: kind.distribution() for name, kind in strategy.space.searched.items()}
+        self._usual = Circumstances(kinds, plan.since, plan.earlier)
+
+    def next(self, running: Running) -> FrozenTrial | Next:
+        chosen = super().next(running)
+        is_begun = isinstance(chosen, FrozenTrial) and keys.LEASE in chosen.system_attrs
+        if not self._ledger or is_begun or chosen is Next.DONE or self._ledger.unpromised() > 0:
+            return chosen
+        begun = [
+            t
+            for t in self._storage.mirror.select([TrialState.WAITING])
+            if keys.LEASE in t.system_attrs
+        ]
+        if begun:  # the budget cuts off no trial
+            return begun[0]
+        return Next.WAIT if running.trials else Next.DONE
+
     def start(self, held: HeldTrial) -> Start:
         claimed, points, space = held.trial, self._points, self._strategy.space
         streak = out_of_memory_streak(self._storage.mirror.finished)
-        steer, trial = partial(self._steered, held), self._open(held)
+        circumstances = self._circumstances(claimed)
+        steer, trial = partial(self._steered, held), self._open(held, circumstances)
         if points.may_repeat(claimed):
             for attempt in range(1, 0 if self._strategy.is_grid else SAMPLER_TRIES + 1):
                 if not points.is_repeat(space.draw(trial, steer), claimed):
                     break
                 held.replace_params({}, {})
-                trial = self._open(held, attempt)
+                trial = self._open(held, replace(circumstances, attempt=attempt))
             self._storage.settle(held, lambda: points.replace_repeat(held, in_order=not streak))
         drawn = space.draw(trial, steer)
         # The space may have changed since an earlier attempt.
@@ -52,6 +81,19 @@ class Search(Scheduler):
         left = self._points.any_left() and (self._strategy.is_grid or self._paths.any_left())
         return Next.NEW if left else Next.USED_UP
 
+    def _circumstances(self, claimed: FrozenTrial) -> Circumstances:
+        """The search plans for whichever limit comes first."""
+        mirror, plan, ledger = self._storage.mirror, self._plan, self._ledger
+        # The total itself must not count: a search to 20 and then to 40 trials is one to 40.
+        by_trials = A_TRIAL * ((plan.total or math.inf) - mirror.spent)
+        if not ledger or not plan.budget or by_trials < (left := ledger.trainings_left(claimed)):
+            return replace(self._usual, trials_are_scarce=bool(plan.total))
+        # Cheap points teach the most for their cost; the last ones only have to be good.
+        thrift = min(
+            1.0, 3 * max(0.0, ledger.left() + ledger.spent_on(claimed)) / plan.budget.amount
+        )
+        return replace(self._usual, trainings_left=left, thrift=thrift, spent_on=ledger.spent_on)
+
     def _suggest(
         self, held: HeldTrial, trial: optuna.Trial, name: str, kind: BaseDistribution
     ) -> Any:
@@ -61,6 +103,7 @@ class Search(Scheduler):
     def _steered(self, held: HeldTrial, name: str, kind: BaseDistribution, proposal: Any) -> Any:
         if isinstance(self._strategy.samplers.first, (GridSampler, BruteForceSampler)):
             return proposal  # they keep their own account of what is tried
+        proposal = self._warm_points.value(held.trial, name, kind, proposal)
         if streak := out_of_memory_streak(self._storage.mirror.finished):
             proposal = backed_off(streak, name, kind, proposal)
         if not self._paths.may_repeat(held.trial, name, kind):

@@ -21,6 +21,8 @@ PACE = "trialwatch:pace"  # [epochs planned, samples a second], for the live vie
 CURVE = "trialwatch:curve:"  # + step: the reports of a multi-objective trial
 RERUN = "trialwatch:rerun"  # {uid, repeat, params} of the trial that it repeats
 
+SECONDS = "trialwatch:seconds"  # of training, over all attempts
+FORECAST = "trialwatch:forecast"  # what the sampler leaves for the pruner
 CONSTRAINED = "trialwatch:constrained"  # it has constraints, whose values are not known yet
 
 # A trial's user attributes. What the user sets under one of these names goes to THEIRS + name.

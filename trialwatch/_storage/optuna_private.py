@@ -93,7 +93,7 @@ def pin_qmc(sampler: QMCSampler, seed: int, index: int) -> None:
     sampler._find_sample_id = lambda *_: index  # type: ignore[method-assign]
 
 
-def share_search_space(sampler: TPESampler, other: Any) -> None:
+def share_search_space(sampler: TPESampler, other: TPESampler) -> None:
     """A new sampler would else compare the distributions of every trial again."""
     sampler._search_space = other._search_space
 
@@ -109,11 +109,22 @@ def schema(dialect: str) -> tuple[list[str], int]:
     return [str(each.compile(dialect=engine.dialect)) for each in made], int(models.SCHEMA_VERSION)
 
 
+def whole(study: optuna.Study) -> optuna.Study:
+    """Under Hyperband, a sampler is given only a bracket of the study."""
+    return getattr(study, "_study", study)
+
+
+def note_on(study: optuna.Study, trial: FrozenTrial, key: str, value: Any) -> None:
+    """A system attribute from a sampler. Optuna's copy of the running trial gets it too."""
+    study._storage.set_trial_system_attr(trial._trial_id, key, value)
+    trial.system_attrs[key] = value
+
+
 def seen_as(
     study: optuna.Study, change: Callable[[list[FrozenTrial]], list[FrozenTrial]]
 ) -> optuna.Study:
     """The study for a sampler or a pruner to read, with its list of trials changed."""
-    view = copy.copy(getattr(study, "_study", study))  # Hyperband's stand-in cannot be copied
+    view = copy.copy(whole(study))
     vars(view).update(stop=study.stop)
     view._storage = cast(Any, _StorageView(study._storage, change))
     return view

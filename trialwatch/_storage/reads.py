@@ -26,6 +26,12 @@ def study_id(sql: Sql, name: str) -> int | None:
     return found
 
 
+def search_names(sql: Sql) -> list[str]:
+    """Of the database's studies, less those that hold another's reruns."""
+    names = [name for (name,) in sql.rows("SELECT study_name FROM studies ORDER BY study_id")]
+    return [n for n in names if not (n.endswith(".rerun") and n.removesuffix(".rerun") in names)]
+
+
 def check_present(sql: Sql, expected_id: int, name: str) -> None:
     if study_id(sql, name) != expected_id:
         raise DatabaseError(f"The study '{name}' was deleted or renamed while it ran.")

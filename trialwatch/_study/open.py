@@ -29,6 +29,7 @@ from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.records import StoredStudy
 from trialwatch._storage.writes import Changes, to_json
 from trialwatch._study.compatibility import Compatibility
+from trialwatch._study.warm_start import earlier_studies
 from trialwatch._text import count
 from trialwatch._version import __version__
 
@@ -71,6 +72,7 @@ def open_study(
     study: StudyFile, definition: Definition, database: Database
 ) -> tuple[Plan, list[str]]:
     warnings = definition.remarks + check_stored(study, definition, database)
+    earlier = earlier_studies(study)
     if warning := schema.ensure(database):
         warnings.append(warning)
     record, drawn_seed = _launch_record(study, definition), secrets.randbits(31)
@@ -93,6 +95,8 @@ def open_study(
         plan = replace(
             new_plan(Search, study, stored, study.trials_folder),
             failed_before=frozenset(reads.numbers_in(sql, study_id, TrialState.FAIL)),
+            budget=study.settings.budget,
+            earlier=earlier,
             since=_first_of_today(sql, stored),
             former_names=frozenset(n for launch in stored.launches[-2:-1] for n in launch["space"]),
         )

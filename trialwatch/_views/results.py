@@ -10,11 +10,13 @@ from typing import Any, Literal, cast
 
 from optuna.trial import TrialState
 
+from trialwatch._config.settings import read_budget
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError
 from trialwatch._files import HISTORY
 from trialwatch._metrics.history_file import read_cells
 from trialwatch._ranking import Ranking, is_feasible
+from trialwatch._scheduling.budget import Budget
 from trialwatch._storage import keys, reads, schema
 from trialwatch._storage.database import Database
 from trialwatch._storage.records import StoredTrial
@@ -93,6 +95,17 @@ class Results:
         """As at the latest launch, which may have overridden the file's."""
         launches = self.stored.launches
         return launches[-1]["settings"].get("trials") if launches else self.study.settings.trials
+
+    @cached_property
+    def budget(self) -> Budget | None:
+        written = self.stored.launches and self.stored.launches[-1]["settings"].get("budget")
+        return read_budget(written) if written else None
+
+    def spent(self) -> float:
+        """Of the budget."""
+        if self.budget and self.budget.in_seconds:
+            return float(sum(trial.system_attrs.get(keys.SECONDS, 0) for trial in self.trials))
+        return sum(map(self.trained, self.trials))
 
     def read_reports(self, trials: list[StoredTrial]) -> None:
         self.database.read(lambda sql: reads.read_reports(sql, trials))

@@ -62,6 +62,8 @@ def status_text(results: Results) -> str:
         printable(f"{found['name']}: {done} trials done ({counts_text(results)})"),
         epochs_text(found["epochs_spent"], found["epochs_saved"]),
     ]
+    if results.budget:
+        lines.append(f"Budget: {results.budget.progress(results.spent())}")
     if len(results.metrics) == 1 and (ranked := results.ranked()):
         best = values_text(results, ranked[0].values)
         lines.append(printable(f"Best: {ranked[0].uid}  {best}  {params_text(results, ranked[0])}"))

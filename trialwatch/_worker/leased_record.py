@@ -1,5 +1,6 @@
 """A run's record on a held trial: written an epoch at a time, and able to go back."""
 
+from time import perf_counter
 from typing import Any
 
 import optuna
@@ -9,7 +10,14 @@ from trialwatch._storage import keys
 from trialwatch._storage.held_trial import HeldTrial
 from trialwatch._stored_text import as_stored, respelt
 
-_PER_EPOCH = (keys.RUNG, keys.CURVE, keys.LAST_STEP, keys.ARTIFACT, keys.CONSTRAINTS)  # to undo
+_PER_EPOCH = (
+    keys.RUNG,
+    keys.CURVE,
+    keys.LAST_STEP,
+    keys.ARTIFACT,
+    keys.CONSTRAINTS,
+    keys.SECONDS,
+)  # to undo
 
 
 class LeasedRecord(Record):
@@ -18,6 +26,7 @@ class LeasedRecord(Record):
     def __init__(self, trial: optuna.Trial, held: HeldTrial, params: dict[str, Any]) -> None:
         super().__init__(trial)
         self._held = held
+        self._started = perf_counter()
         self.resumed = held.lease["attempt"] > 1
         stored = held.trial.system_attrs.get(keys.PARAMS)
         self.announced = (
@@ -37,7 +46,11 @@ class LeasedRecord(Record):
         self._held.set_hidden(keys.PACE, [planned, samples_per_second])
 
     def commit(self, *, now: bool = False) -> None:
+        self.note_the_time()
         self._held.commit(now=now)
+
+    def note_the_time(self) -> None:
+        self._held.set_hidden(keys.SECONDS, perf_counter() - self._started)
 
     def guard(self) -> None:
         self._held.guard()
@@ -63,3 +76,4 @@ class LeasedRecord(Record):
             self.set(key, value)
         for key, value in hidden.items():
             self.set_hidden(key, value)
+        self._started = perf_counter() - hidden.get(keys.SECONDS, 0)

@@ -98,6 +98,7 @@ class Worker:
             return _failed_in_the_sampler(error)
         job, record = Job(held.uid, seed, params), LeasedRecord(trial, held, params)
         outcome = self._runner.train(job, record, self._scheduler.judge)
+        record.note_the_time()
         try:
             optuna_private.after_trial(trial, outcome.state, values_of(held.trial, outcome))
         except Exception as error:  # as in a constraints_func, without which it cannot be ranked

@@ -1,9 +1,10 @@
 """Pruning and sampling that save epochs, for any Optuna study.
 
-study = optuna.create_study(sampler=OutlookSampler(), pruner=OutlookPruner())
+study = optuna.create_study(sampler=ForecastSampler(), pruner=ForecastPruner())
 """
 
+from trialwatch.pruning._forecast.pair import ForecastPruner, ForecastSampler
 from trialwatch.pruning._pruner import OutlookPruner
 from trialwatch.pruning._sampler import OutlookSampler
 
-__all__ = ["OutlookPruner", "OutlookSampler"]
+__all__ = ["ForecastPruner", "ForecastSampler", "OutlookPruner", "OutlookSampler"]

@@ -1,4 +1,4 @@
-"""`pruner: auto`: stop a trial when even a hopeful outlook would not beat the best so far."""
+"""Stops a trial when even a hopeful outlook would not beat the best so far."""
 
 import threading
 from collections.abc import Iterator

@@ -28,6 +28,7 @@ class InPlace(Lines):
         results = self.open(plan)
         self.standing, self._started = Standing(plan.total), time.monotonic()
         self._running: dict[int, StoredTrial] = {}
+        self._spent_before = results.spent() if results.budget else 0
         self._marks = deque([(self._started, results.done)], maxlen=20)  # the recent pace counts
         self.show(results, [trial for trial in results.trials if trial.state != TrialState.FAIL])
 
@@ -53,6 +54,9 @@ class InPlace(Lines):
         if self.total and done - done_then >= self.study.settings.workers:
             each = (latest - since) / (done - done_then)
             ends.append(each * (self.total - results.done) - min(each, now - latest))
+        if results.budget and done > done_then and (spent := results.spent()) > self._spent_before:
+            pace = (now - self._started) / (spent - self._spent_before)
+            ends.append(pace * (results.budget.amount - spent))
         if timeout := self.study.settings.timeout:
             ends.append(self._started + timeout - now)
         return min(ends, default=None)

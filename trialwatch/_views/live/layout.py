@@ -68,13 +68,16 @@ def sparkline(values: Sequence[float], plain: bool = False) -> str:
 
 def _headline(results: Results, standing: Standing, plain: bool) -> Text:
     line = _line("")
-    if standing.total:
-        filled = round(BAR * min(1, results.done / standing.total))
+    budget, spent = results.budget, results.spent() if results.budget else 0
+    if standing.total or budget:
+        shares = results.done / (standing.total or math.inf), spent / budget.amount if budget else 0
+        filled = round(BAR * min(1, max(shares)))
         line.append(("#" if plain else "━") * filled, "cyan")
         line.append(("." if plain else "─") * (BAR - filled) + "  ", "dim")
     line.append(
         f"{results.done:,}{f'/{standing.total:,}' if standing.total else ''} trials", "bold"
     )
+    line.append(f", {budget.progress(spent)}" if budget else "")
     line.append(f"  {duration(max(1, round(standing.elapsed)))} elapsed")
     if standing.left is not None:
         line.append(f", about {duration(max(1, round(standing.left)))} left")

@@ -47,7 +47,8 @@ class Lines:
 
     def begin(self, plan: Plan) -> None:
         results, workers = self.open(plan), count(self.study.settings.workers, "worker")
-        self.note(f"{plan.study_name}: {counts_text(results)} so far; {workers}")
+        budget = f"{results.budget.progress(results.spent())}; " if results.budget else ""
+        self.note(f"{plan.study_name}: {counts_text(results)} so far; {budget}{workers}")
 
     def open(self, plan: Plan) -> Results:
         self.total = plan.total

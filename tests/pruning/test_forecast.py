@@ -1,0 +1,209 @@
+"""The default pair: what it must do on any study. How well it searches is in benchmarks/."""
+
+import math
+import pickle
+import re
+import subprocess
+import sys
+
+import numpy as np
+import optuna
+import pytest
+
+from trialwatch.pruning import ForecastPruner, ForecastSampler
+from trialwatch.pruning._forecast import process
+from trialwatch.pruning._forecast.worth import log_improvement
+
+RANGE = {"low": 0.0, "high": 1.0}
+BOWL = """
+import os
+from trialwatch._errors import Interrupted
+def train(run, x, y):
+    for epoch in run.epochs(10, state={}):
+        if f"{run.trial.number} {epoch}" == os.environ.get("STOP"):
+            raise Interrupted
+        run.batch("train", 1)
+        run.batch("train", 1)
+        run.log("val", loss=(x - 0.2) ** 2 + (y - 0.7) ** 2 + 0.1 / (epoch + 1))
+"""
+
+
+def bowl(trial):
+    return (trial.suggest_float("x", 0, 1) - 0.2) ** 2 + (trial.suggest_float("y", 0, 1) - 0.7) ** 2
+
+
+def searched(
+    level=bowl, trials=30, curve=None, value=min, unit=lambda loss: loss, seed=0, **options
+):
+    """In plain Optuna, where no length is known beforehand."""
+
+    def objective(trial):
+        at, reports = level(trial), []
+        for step in range(10):
+            reports.append(curve(trial, at, step) if curve else at + 0.1 / (step + 1))
+            trial.report(unit(reports[-1]), step)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+        return unit(value(reports))
+
+    pair = {"sampler": ForecastSampler(seed=seed), "pruner": ForecastPruner()}
+    study = optuna.create_study(**pair, **options)
+    study.optimize(objective, trials, catch=MemoryError)
+    return study
+
+
+def epochs(study):
+    return sum(len(trial.intermediate_values) for trial in study.trials)
+
+
+def test_it_finds_a_bowl_and_stops_most_trials():
+    study = searched()
+    assert study.best_value < 0.011 and epochs(study) < 200
+    assert study.best_value == min(min(t.intermediate_values.values()) for t in study.trials)
+
+
+def test_no_scale_offset_or_direction_matters():
+    plain, other = (
+        searched(trials=12),
+        searched(trials=12, unit=lambda v: 7 - 1e3 * v, direction="maximize"),
+    )
+    for ours, theirs in zip(plain.trials, other.trials, strict=True):
+        assert ours.params == pytest.approx(theirs.params) and ours.state == theirs.state
+
+
+def test_slow_starters_are_found_out():
+    def curve(trial, x, step):  # the better the end, the worse the first half
+        return 2 + x if step < 5 else 1 - x
+
+    study = searched(lambda trial: trial.suggest_float("x", 0, 1), 40, curve)
+    assert study.best_params["x"] > 0.9
+
+
+def test_choices_conditions_and_steps_drawn_in_the_function():
+    def level(trial):
+        width = abs(math.log2(trial.suggest_categorical("width", [64, 8, 16, 32])) - 5)
+        if trial.suggest_categorical("kind", ["a", "b", "c"]) == "b":
+            return width + abs(trial.suggest_float("rate", 1e-4, 1, log=True) - 0.01)
+        return width + 1 + trial.suggest_int("depth", 1, 9, step=2) / 10
+
+    best = searched(level, 40).best_params
+    assert (best["kind"], best["width"]) == ("b", 32)
+
+
+@pytest.mark.parametrize("trouble", ["fails", "diverges", "gives up", "is infeasible"])
+def test_it_keeps_away_from_trouble(trouble):
+    def level(trial):
+        x, y = trial.suggest_float("x", 0, 1), trial.suggest_float("y", 0, 1)
+        if trouble == "is infeasible":
+            trial.set_constraint("x", x - 0.4)
+        elif x > 0.4 and trouble != "diverges":
+            raise MemoryError if trouble == "fails" else optuna.TrialPruned
+        return math.nan if x > 0.4 and trouble == "diverges" else y - x
+
+    study = searched(level, 40)
+    assert sum(trial.params["x"] > 0.45 for trial in study.trials[20:]) <= 7
+    assert study.best_value < -0.25
+
+
+@pytest.mark.parametrize(
+    ("value", "modelled"), [(lambda reports: reports[-1], True), (np.mean, False)]
+)
+def test_a_value_that_is_not_the_best_report(value, modelled):
+    study = searched(curve=lambda trial, at, step: at + abs(step - 6) / 10, value=value)
+    assert ("trialwatch:forecast" in study.trials[-1].system_attrs) == modelled
+    assert sum(trial.state.name == "COMPLETE" for trial in study.trials) > 1
+
+
+@pytest.mark.parametrize("unit", [lambda v: 1.0, lambda v: 1e300 * v, lambda v: 1e-300 * v, round])
+def test_flat_and_extreme_values(unit):
+    assert len(searched(trials=15, unit=unit).trials) == 15
+
+
+def test_with_no_reports_under_threads_and_after_pickling():
+    study = optuna.create_study(sampler=ForecastSampler(seed=0), pruner=ForecastPruner())
+    study.optimize(bowl, 10, n_jobs=2)
+    study = pickle.loads(pickle.dumps(study))
+    study.optimize(bowl, 15)
+    assert study.best_value < 0.005
+
+
+def test_trials_that_run_at_once_do_not_crowd():
+    study = searched(trials=10)
+    points = []
+    for trial in [study.ask() for _ in range(4)]:
+        bowl(trial)
+        points.append(list(trial.params.values()))
+    assert min(math.dist(a, b) for a in points for b in points if a is not b) > 0.03
+
+
+def test_several_objectives_and_many_parameters_are_handed_over():
+    several = optuna.create_study(directions=["minimize"] * 2, sampler=ForecastSampler(seed=0))
+    several.optimize(lambda trial: (bowl(trial), trial.params["x"]), 12)
+    many = searched(lambda trial: sum(trial.suggest_float(f"{n}", 0, 1) for n in range(50)), 12)
+    assert not [s for s in (several, many) if "trialwatch:forecast" in s.trials[-1].system_attrs]
+
+
+def test_the_slopes_are_those_of_the_likelihood():
+    from scipy.optimize import approx_fprime
+
+    random = np.random.default_rng(0)
+    points = np.c_[random.random((6, 2)), random.integers(2, size=6)]
+    rows = process.Rows(np.arange(12) % 6, random.choice([0.2, 0.5, 1], 12), random.normal(size=12))
+    settings = process.prior(3)[0] + random.normal(0, 0.3, 10)
+    model = process.Process(
+        points, np.array([False, False, True]), rows, settings, lambda x: x[:, :1]
+    )
+    by_differences = approx_fprime(settings, lambda s: model.misfit(s)[0], 1e-7)
+    assert model.misfit(settings)[1] == pytest.approx(by_differences, rel=1e-3, abs=1e-3)
+
+
+def test_the_expected_improvement():
+    draws = np.random.default_rng(0).normal(1, 2, 400_000)
+    found = log_improvement(np.array([1, 1e3, -1e3]), np.array([2, 1, 1]), 0)
+    assert math.exp(found[0]) == pytest.approx(np.maximum(-draws, 0).mean(), rel=0.02)
+    assert -math.inf < found[1] < -1e5 and found[2] == pytest.approx(math.log(1e3))
+
+
+def test_a_stopped_trial_tells_its_forecast(project):
+    project.write(BOWL, space=dict.fromkeys("xy", RANGE), pruner=None, trials=15).run()
+    pruned = [trial for trial in project.trials() if trial.state.name == "PRUNED"]
+    assert len(pruned) > 4
+    for trial in pruned:
+        numbers = re.fullmatch(
+            r"at step \d, it has reached (\S+), and its forecast is (\S+) "
+            r"\((\S+) to (\S+)\)\. .*'s (\S+)",
+            trial.user_attrs["detail"],
+        )
+        reached, middle, low, high, bar = map(float, numbers.groups())
+        assert low <= middle <= high <= reached and bar <= reached
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"report_every": 2}, {"budget": "90 epochs", "trials": None}]
+)
+def test_an_interrupted_search_ends_the_same(project, monkeypatch, settings):
+    usual = {
+        "space": dict.fromkeys("xy", RANGE),
+        "pruner": None,
+        "trials": 16,
+        "checkpoint_every": 1,
+    }
+    project.write(BOWL, **usual | settings).run("study.yaml", "name=calm", "output=runs/study")
+    calm = project.trials("calm")
+    for trial in calm[3::4]:
+        monkeypatch.setenv("STOP", f"{trial.number} {trial.user_attrs['epochs'] - 1}")
+        project.run(status=130)
+    monkeypatch.delenv("STOP")
+    project.run()
+    told = [[(t.params, t.intermediate_values) for t in each] for each in (calm, project.trials())]
+    assert told[0] == told[1] and "PRUNED" in project.states()
+
+
+def test_it_imports_no_torch():
+    code = (
+        "import optuna, sys, trialwatch.pruning as p\n"
+        "study = optuna.create_study(sampler=p.ForecastSampler())\n"
+        "study.optimize(lambda trial: trial.suggest_float('x', 0, 1), 9)\n"
+        "sys.exit('torch' in sys.modules or 'scipy' not in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0

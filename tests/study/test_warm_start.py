@@ -1,0 +1,61 @@
+import pytest
+
+RANGE = {"low": 0.0, "high": 1.0}
+CODE = """
+def train(run, x, y, z=0.5, scale=1):
+    for epoch in run.epochs(6):
+        run.log("val", loss=scale * (abs(x - 0.1) + abs(y - 0.9) + 0.1 / (epoch + 1)))
+"""
+
+
+@pytest.fixture
+def earlier(project):
+    """On another scale and in the other direction, with a parameter that is then dropped."""
+    space = dict.fromkeys("xyz", RANGE) | {"scale": -100}
+    project.write(
+        CODE, space=space, direction="maximize", name="old", trials=30, pruner="auto"
+    ).run()
+    (project.folder / "study.yaml").rename(project.folder / "old.yaml")
+    return project
+
+
+@pytest.mark.parametrize("source", ["runs/old", "old.yaml", "runs/old/study.db"])
+@pytest.mark.parametrize("sampler", ["auto", "random"])
+def test_the_best_point_is_tried_first_and_nothing_is_copied(earlier, source, sampler):
+    file = earlier.folder / "runs/old/study.db"
+    before, space = file.read_bytes(), {"x": RANGE, "y": {"low": 0.0, "high": 0.6}}
+    earlier.write(CODE, space=space, warm_start=[source], sampler=sampler, pruner="auto").run()
+    first = earlier.trials()[0]
+    assert first.params == pytest.approx({"x": 0.1, "y": 0.6}, abs=0.07)
+    assert first.state.name == "COMPLETE" and len(earlier.trials()) == 3
+    assert file.read_bytes() == before
+
+
+def test_the_sampler_learns_from_the_rest(earlier):
+    earlier.write(CODE, space=dict.fromkeys("xy", RANGE), warm_start="runs/old", trials=7).run()
+    earlier.run("study.yaml", "name=cold", "output=runs/study", "warm_start=[]")
+    warm, cold = (sum(t.value for t in earlier.trials(name)[3:]) for name in ("study", "cold"))
+    assert warm < 0.75 * cold
+
+
+def test_a_study_that_misleads_is_overcome(earlier):
+    turned = CODE.replace("x - 0.1", "x - 0.8").replace("y - 0.9", "y - 0.2")
+    settings = {"space": dict.fromkeys("xy", RANGE), "pruner": "auto", "trials": 30}
+    earlier.write(turned, warm_start="runs/old", **settings).run()
+    assert earlier.study().best_value < 0.1
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"warm_start": "runs/none"}, "there is no study"),
+        ({"warm_start": "train.py"}, "not a database"),
+        ({"warm_start": "runs/old", "name": "old"}, "that is this study"),
+        ({"warm_start": "runs/old", "space": {"other": RANGE}}, "none of this study's"),
+    ],
+)
+def test_what_cannot_be_learnt_from_is_refused(earlier, settings, cause):
+    earlier.write("def train(run): pass", direction="maximize", **settings)
+    for command in ("check", "run"):
+        assert cause in earlier.run(command, "study.yaml", status=2).stderr
+    assert not (earlier.folder / "runs/study").exists()
