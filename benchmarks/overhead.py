@@ -29,7 +29,7 @@ Line = tuple[str, str]
 def study(objective: str, **settings: Any) -> Iterator[Path]:
     """A folder with a study file for one of the functions in jobs.py."""
     usual = {"metric": "val/loss", "direction": "min", "sampler": "random", "pruner": "median"}
-    usual |= {"objective": f"{HERE / 'jobs.py'}:{objective}", "seed": 0}
+    usual |= {"objective": f"{HERE / 'jobs.py'}:{objective}" if objective else None, "seed": 0}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "study.yaml").write_text(json.dumps(usual | {"space": SPACE} | settings))
         yield Path(folder)
@@ -69,6 +69,18 @@ def trial() -> Iterator[Line]:
             rounds = range(1 if kind == "sqlite" else 3)
             theirs = statistics.median(by_hand.per_trial(kind, 100, pruner) for _ in rounds)
             yield f"… by hand, {kind}", f"{ms(theirs)} ({theirs / ours:.2g}× ours)"
+
+
+def program() -> Iterator[Line]:
+    words = ["sh", "-c", "for n in $(seq 20); do echo val/loss=$n; done"]
+
+    def launched(trials: int) -> float:
+        with study("", command=words, trials=trials, pruner="none") as folder:
+            return command(folder, "-m", "trialwatch", "study.yaml")
+
+    ours = statistics.median((launched(101) - launched(1)) / 100 for _ in range(3))
+    bare = timeit.timeit(lambda: subprocess.run(words, capture_output=True), number=100) / 100
+    yield "A `command` of 20 epochs", f"{ms(ours)}; the bare program {ms(bare)}"
 
 
 def postgres() -> Iterator[Line]:
@@ -205,7 +217,7 @@ def start() -> Iterator[Line]:
             yield title, f"{ms(took)} ({took / bare:.2g}× `import optuna`)"
 
 
-MEASURES = [trial, postgres, batch, digits, length, growth, workers, commit, start]
+MEASURES = [trial, program, postgres, batch, digits, length, growth, workers, commit, start]
 
 if __name__ == "__main__":
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")

@@ -101,7 +101,7 @@ def unseen_tasks() -> dict[str, Any]:
             shells,
             adam
             | {
-                "batch": log(8, 256),
+                "batch": log(8, 128),
                 "smoothing": line(0.0, 0.4),
                 "optimizer": ["sgd", "adam"],
                 "schedule": ["constant", "cosine", "steps"],
@@ -115,7 +115,7 @@ def unseen_tasks() -> dict[str, Any]:
             | momentum
             | {
                 "init": log(0.05, 5.0),
-                "batch": log(16, 256),
+                "batch": log(16, 128),
                 "dropout": line(0.0, 0.4),
                 "one_minus_beta2": log(1e-4, 0.5),
             },

@@ -94,6 +94,10 @@ class Project:
         (self.folder / "train.py").write_text(textwrap.dedent(code))
         return self
 
+    def write_script(self, code, **settings):
+        """As `write`, with train.py as the command."""
+        return self.write(code, **{"objective": None, "command": "python train.py"} | settings)
+
     def start(self, *words, env=None, prefix=(), launcher=(), **options):
         process = subprocess.Popen(
             [

@@ -36,15 +36,25 @@ def test_a_pages_python_runs(page, tmp_path):
 def test_a_pages_study_files_are_valid(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PGPASSWORD", "unused")
     for text in blocks(page, "yaml"):
-        head = "" if "objective:" in text else "objective: a.py:f\ndirection: min\n"
+        head = "" if "direction:" in text else "objective: a.py:f\ndirection: min\n"
         (tmp_path / "study.yaml").write_text(head + text)
         assert study_file.load(tmp_path / "study.yaml").name
 
 
 def test_the_readmes_study_runs(project):
     (project.folder / "train.py").write_text(blocks(PAGES[0], "python")[0])
-    (project.folder / "study.yaml").write_text(blocks(PAGES[0], "yaml")[0])
+    (project.folder / "study.yaml").write_text(blocks(PAGES[0], "yaml")[1])
     assert "Best trials" in project.run("study.yaml", "trials=2").stdout
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/programs.md"])
+def test_a_pages_command_runs(project, page):
+    lines = [f"| end of epoch {n:3d} | time: 0.1s | valid loss {5 - n:5.2f} |" for n in (1, 2)]
+    (project.folder / "main.py").write_text(f"print(*{lines}, sep='\\n')")
+    text = next(text for text in blocks(ROOT / page, "yaml") if "command:" in text)
+    (project.folder / "study.yaml").write_text(text)
+    project.run("study.yaml", "trials=1")
+    assert project.study().best_value == 3
 
 
 def test_links_lead_somewhere():

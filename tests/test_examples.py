@@ -1,6 +1,9 @@
+import pandas
+import psutil
 import pytest
+from ruamel.yaml import YAML
 
-from tests.support import ROOT
+from tests.support import ROOT, wait_for
 
 pytestmark = pytest.mark.processes
 
@@ -61,3 +64,33 @@ def test_the_best_model_under_a_size(example):
     study = example("small_model", "trials=2", sizes)
     assert study.best_trial.user_attrs["at_best/parameters"] == 1960
     assert study.trials[0].user_attrs["reason"] == "infeasible"
+
+
+def test_a_script_that_is_killed_has_each_epoch_once(project):
+    words = (ROOT / "studies/script.yaml", f"output={project.location.parent}", "space.epochs=60")
+    launch, folder = project.start(*words, "trials=1"), project.location.parent / "trials"
+    wait_for(lambda: [log for log in folder.glob("*/output.log") if "epoch   5" in log.read_text()])
+    for child in psutil.Process(launch.pid).children(recursive=True):
+        if "--save" in child.cmdline():
+            child.kill()
+    assert "goes on" in project.finish(launch).stderr
+    (trial,) = project.trials("script")
+    assert "--resume" in (project.directory(trial) / "output.log").read_text()
+    project.run(*words, "trials=1", "name=calm")
+    assert trial.intermediate_values == project.trials("calm")[0].intermediate_values
+    assert [row["epoch"] for row in project.history(trial)] == list(range(60))
+    assert trial.user_attrs["best/val/acc"] > 90
+
+
+def test_hydra(example, project):
+    trial = example("hydra", "trials=1").best_trial
+    given = YAML().load(project.directory(trial) / ".hydra/config.yaml")
+    assert given["optimizer"]["lr"] == trial.params["optimizer.lr"]
+    assert trial.user_attrs["epochs"] == 20 and trial.user_attrs["at_best/val/acc"] > 0.9
+
+
+def test_lightning_cli(example, project):
+    trial = example("lightning_cli", "trials=1").best_trial
+    logged = pandas.read_csv(*project.directory(trial).rglob("metrics.csv"))["val/loss"].dropna()
+    assert list(trial.intermediate_values.values()) == pytest.approx(list(logged))
+    assert len(logged) == 8 and "train/loss" in project.history(trial)[0]

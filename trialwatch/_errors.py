@@ -29,6 +29,10 @@ class DatabaseError(SearchError):
     """The database stayed out of reach, or would not take a write."""
 
 
+class ProgramFailed(Exception):
+    """Its message is the program's own last error."""
+
+
 class Notice(UserWarning):
     """A warning of ours. A worker passes it on, so that it is not only in `output.log`."""
 
@@ -39,6 +43,13 @@ class Abort(BaseException):
 
 class Interrupted(Abort):
     """The worker was asked to stop."""
+
+
+class Killed(Abort):
+    """The trial's program was killed from outside."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
 
 
 class LeaseLost(Abort):
@@ -68,12 +79,15 @@ def describe(error: BaseException) -> str:
     if len(message) > 500:
         message = message[:499] + "…"
     line = f"{type(error).__name__}: {message}" if message else type(error).__name__
+    line = message if isinstance(error, ProgramFailed) else line
     places = [note for note in getattr(error, "__notes__", ()) if note.startswith(OBSERVER_NOTE)]
     return f"{line} ({places[0]})" if places else line
 
 
 def their_traceback(error: BaseException) -> str:
     """From the user's function on: the frames of ours that led to it explain nothing."""
+    if isinstance(error, ProgramFailed):
+        return ""  # it has printed its own
     ours, frames = os.path.dirname(__file__) + os.sep, error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
         frames = frames.tb_next

@@ -14,6 +14,7 @@ PARAMS = "params.json"
 HISTORY = "history.csv"
 LOG = "output.log"
 CHECKPOINT = "checkpoint.pt"
+READINGS = "readings.jsonl"  # a program's rows, while its trial is unfinished
 BEST = "best.pt"
 PARTIAL = ".partial"
 NO_ROOM = 1 << 20  # bytes: a disk with less is full

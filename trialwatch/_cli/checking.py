@@ -39,6 +39,8 @@ def check(study: StudyFile, arguments: Namespace) -> int:
         print(f"{key}:" if nested else f"{key}: {_as_yaml(value)}")
         for name, form in value.items() if nested else ():
             print(f"  {_as_yaml(name)}: {_as_yaml(form)}")
+    if definition.example:
+        print(f"# For example: {printable(definition.example)}")
     return 0
 
 

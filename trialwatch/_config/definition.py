@@ -14,3 +14,4 @@ class Definition:
     queue: list[dict[str, Any]]  # the points to try first
     source: str | None  # a hash of the objective's code
     remarks: list[str]  # on what may not mean what was meant
+    example: str = ""  # a command line

@@ -15,6 +15,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
+from trialwatch._config.command_words import FORMS, read_form, read_words
 from trialwatch._directions import direction
 from trialwatch._scheduling.budget import Budget
 from trialwatch._text import did_you_mean
@@ -143,7 +144,24 @@ _LONG_FORM = _RANGE | {
     "value": {},
     "when": {"type": "object"},
 }
-_Form = Annotated[Any, WithJsonSchema({"properties": _LONG_FORM, "additionalProperties": False})]
+_GROUP = {
+    "propertyNames": {"not": {"enum": ["low", "high", "choices", "value", "lo", "hi"]}},
+    "not": {"required": ["min", "max"]},
+}
+_Form = Annotated[
+    Any,
+    WithJsonSchema({"anyOf": [{"properties": _LONG_FORM, "additionalProperties": False}, _GROUP]}),
+]
+_Words = Annotated[Any, PlainValidator(read_words), WithJsonSchema({"type": ["string", "array"]})]
+_Texts = Annotated[list[Text], BeforeValidator(_listed), _one_or_list({"type": "string"})]
+_READ = {
+    "type": ["string", "object"],
+    "properties": {form: {"type": "string"} for form in FORMS},
+    "additionalProperties": False,
+}
+_Read = Annotated[
+    list[Annotated[Any, PlainValidator(read_form)]], BeforeValidator(_listed), _one_or_list(_READ)
+]
 _BOUNDS = {key: {"type": "number"} for key in ("min", "max")}
 _Bounds = Annotated[
     Any,
@@ -161,13 +179,25 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
 
-    objective: Annotated[Any, PlainValidator(_objective), WithJsonSchema({"type": "string"})]
+    objective: Annotated[Any, PlainValidator(_objective), WithJsonSchema({"type": "string"})] = None
     """The training function: file.py:function, or package.module:function."""
+    command: _Words = None
+    """In place of objective: a program and its arguments. No shell runs it."""
+    arguments: Annotated[Literal["equals", "spaced", "hydra"], BeforeValidator(_word)] | None = None
+    """How the command gets parameters: --lr=0.1 (the default), --lr 0.1, or lr=0.1."""
+    switches: _Texts = []
+    """Parameters that the command gets as a bare --name when they are true."""
+    config: Text | None = None
+    """A YAML or JSON file, of which {config} is a copy with the parameters set."""
+    read: _Read = []
+    """Where the command's numbers come from. By default, the pairs and JSON that it prints."""
+    resume: _Words = None
+    """Words to add to the command when an interrupted trial goes on."""
     direction: Annotated[
         list[Direction], Field(min_length=1), BeforeValidator(_listed), _one_or_list(_DIRECTION)
     ]
     """Whether lower or higher values are better; a list for several objectives."""
-    metric: Annotated[list[Text], BeforeValidator(_listed), _one_or_list({"type": "string"})] = []
+    metric: _Texts = []
     """The logged key to optimise, such as val/loss; a list for several objectives."""
     name: Text | None = None
     """The study's name. By default, the file's stem."""
@@ -176,7 +206,7 @@ class Settings(BaseModel):
     budget: Annotated[Any, PlainValidator(read_budget), WithJsonSchema({"type": "string"})] = None
     """The study's total of training, over all workers and launches: 600 epochs, or 8h."""
     space: dict[Any, _Form] = {}
-    """Each parameter's range, choices or constant."""
+    """Each parameter's range, choices or constant; or a group of parameters."""
     sampler: _Sampler = Part("auto", {})
     """How parameters are drawn."""
     pruner: _Pruner = Part("auto", {})
@@ -195,9 +225,7 @@ class Settings(BaseModel):
     """Observers for each trial: file.py:Class, or {name: file.py:Class, option: value}."""
     enqueue: list[dict[str, Any]] = []
     """Parameter sets to try first, each once."""
-    warm_start: Annotated[
-        list[Text], BeforeValidator(_listed), _one_or_list({"type": "string"})
-    ] = []
+    warm_start: _Texts = []
     """Earlier studies to learn from: their folders or study files. They are only read."""
     seed: Natural | None = None
     """The seed of the sampler and of each trial. By default it is drawn once, and stored."""
@@ -234,5 +262,6 @@ def json_schema() -> str:
             entry["default"] = default.name
         elif not default:
             entry.pop("default", None)
+    schema["oneOf"] = [{"required": ["objective"]}, {"required": ["command"]}]
     draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
     return json.dumps(draft | schema, indent=2) + "\n"

@@ -8,12 +8,28 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from trialwatch._config.study_file import StudyFile
 
 VARIABLE = "TRIALWATCH_SOURCES"
+_SCRIPTS = (
+    ".py",
+    ".sh",
+    ".bash",
+    ".r",
+    ".jl",
+    ".pl",
+    ".rb",
+    ".js",
+    ".yaml",
+    ".yml",
+    ".toml",
+    ".gin",
+)
+_HYDRA_FOLDERS = ("conf", "config", "configs")
 _root = Path("/")  # in a worker: where the files are, each under its whole path
 
 
@@ -49,6 +65,23 @@ def here(path: Path) -> Path:
     return copy if copy.exists() else path
 
 
+def folder_here(path: Path) -> Path:
+    """A folder from which relative paths lead to the files that travelled."""
+    (copy := _root / path.relative_to("/")).mkdir(parents=True, exist_ok=True)
+    return copy
+
+
+def of_command(study: StudyFile) -> list[Path]:
+    """The scripts and configs that it names. Other files may be data, or what it writes."""
+    words, config = study.settings.command or [], study.settings.config
+    named = [word.rpartition("=")[2] for word in words if word.lower().endswith(_SCRIPTS)]
+    named += [word for word in words[:1] if "/" in word and not word.startswith("/")]
+    for module in [after.replace(".", "/") for word, after in pairwise(words) if word == "-m"]:
+        named += [f"{module}.py", f"{module}/__main__.py"]
+    paths = map(study.source_path, [*named, *filter(None, [config])])
+    return [path for path in paths if os.path.isfile(here(path))]
+
+
 def pack(study: StudyFile) -> Sources:
     """The files that the study names, and the local modules that they import."""
     settings, files = study.settings, dict[Path, bytes]()
@@ -64,6 +97,11 @@ def pack(study: StudyFile) -> Sources:
         elif not isinstance(named, str) and (found := _home_of(named)):
             waiting.append(found[0])
             folders.insert(0, found[1])
+    for file in of_command(study):
+        waiting.append(file)
+        if file.suffix == ".py":
+            folders.insert(0, file.parent)
+            waiting += [f for name in _HYDRA_FOLDERS for f in file.parent.glob(f"{name}/**/*.yaml")]
     while waiting:
         if (file := waiting.pop()) not in files and file.is_file():
             files[file] = file.read_bytes()

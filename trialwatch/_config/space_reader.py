@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trialwatch._config.document import Document, Keys
+from trialwatch._config.space_groups import flat_point, flattened
 from trialwatch._space.parameters import Choices, Constant, Parameter, Range, is_equal, ordinary
 from trialwatch._space.space import MOST_GRID_POINTS, Space
 from trialwatch._stored_text import as_text
@@ -23,16 +24,16 @@ _OTHER_TOOLS = {"min": "low", "max": "high", "values": "choices", "q": "step", "
 
 def read_space(written: Mapping[Any, Any], document: Document) -> Space:
     parameters: dict[str, Parameter] = {}
-    written = ordinary(dict(written))
+    written, groups, inherited = flattened(ordinary(dict(written)), document)
     for name, form in written.items():
-        if not isinstance(name, str) or not 0 < len(name) <= 200 or not name.isprintable():
-            document.refuse(("space", name), "a parameter's name must be text, such as lr.")
         parameters[name] = _parameter(_from_optuna(form), ("space", name), document)
-    conditions = {
-        name: _condition(form["when"], name, parameters, document)
-        for name, form in written.items()
-        if isinstance(form, Mapping) and "when" in form
-    }
+    conditions: dict[str, dict[str, set[int]]] = {}
+    for name, form in written.items():
+        own = [form["when"]] if isinstance(form, Mapping) and "when" in form else []
+        for when in inherited[name] + own:
+            for parent, allowed in _condition(when, name, parameters, document).items():
+                known = conditions.setdefault(name, {})
+                known[parent] = known.get(parent, allowed) & allowed
     ordered: dict[str, Parameter] = {}
     while waiting := [name for name in parameters if name not in ordered]:
         for name in waiting:
@@ -41,7 +42,7 @@ def read_space(written: Mapping[Any, Any], document: Document) -> Space:
         if not any(name in ordered for name in waiting):
             circle = f"the conditions of {', '.join(waiting)} go round in a circle."
             document.refuse(("space", waiting[0], "when"), circle)
-    return Space(ordered, conditions)
+    return Space(ordered, conditions, groups)
 
 
 def read_enqueued(
@@ -50,7 +51,7 @@ def read_enqueued(
     """Each entry as Optuna stores it. Optuna itself would take wrong names and values silently."""
     queue = []
     for position, entry in enumerate(entries):
-        stored = {}
+        stored, entry = {}, flat_point(entry, space.parameters)
         for name, value in entry.items():
             keys = ("enqueue", position, name)
             if (parameter := space.parameters.get(name)) is None:

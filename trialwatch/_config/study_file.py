@@ -22,11 +22,10 @@ from trialwatch._space.space import Space
 from trialwatch._stored_text import as_text
 from trialwatch._text import did_you_mean, printable
 
-_NEEDED = {
-    "objective": "Name the training function, such as `objective: train.py:train`.",
-    "direction": "It is never guessed: write `direction: minimize` or `direction: maximize`.",
-}
+_NO_DIRECTION = "It is never guessed: write `direction: minimize` or `direction: maximize`."
+_OF_A_COMMAND = ("arguments", "switches", "config", "read", "resume")
 _OTHER_TOOLS = {"n_trials": "trials", "n_jobs": "workers", "parameters": "space", "params": "space"}
+_OTHER_TOOLS |= {"program": "command", "script": "command"}
 _KINDS = {"int": "a whole number", "float": "a number", "string": "text", "list": "a list"}
 _SECRET = re.compile("password|passwd|secret|token$|api_?key|credential", re.IGNORECASE)
 
@@ -54,6 +53,8 @@ class StudyFile:
         for key in ("metric", "direction"):
             if len(shown.get(key, ())) == 1:
                 shown[key] = shown[key][0]
+        for key in shown.keys() & {"command", "resume"}:
+            shown[key] = without_secrets(shown[key])
         shown |= {"name": self.name, "output": str(self.output)}
         shown |= {"storage": self.settings.storage or str(self.location)}
         shown |= {"space": self.space.written()} if self.space.parameters else {}
@@ -82,11 +83,28 @@ def load(
         document.refuse(("name",), "it must be printable text of at most 200 bytes.")
     if settings.output is None and (Path(name).is_absolute() or ".." in Path(name).parts):
         document.refuse(("name",), "it would lead out of runs/. Choose another, or set `output`.")
+    _check_kind(settings, document)
     check_objectives(settings, document)
     output = _path(folder, settings.output or f"runs/{name}")
     location = _location(settings.storage, folder, document) or output / "study.db"
     space = read_space(settings.space, document)
     return StudyFile(settings, document, folder, name, space, output, location)
+
+
+def _check_kind(settings: Settings, document: Document) -> None:
+    if settings.command is None:
+        if settings.objective is None:
+            document.refuse(
+                (),
+                "'objective' is missing. Name the training function, such as `objective: "
+                "train.py:train`, or a program, such as `command: python train.py`.",
+            )
+        for key in [key for key in _OF_A_COMMAND if getattr(settings, key)]:
+            document.refuse((key,), "it goes with `command`, and not with `objective`.")
+    elif settings.objective is not None:
+        document.refuse(("command",), "it stands in place of `objective`. Keep one of them.")
+    elif not settings.metric:
+        document.refuse(("command",), "it needs a `metric`: the key to read from the program.")
 
 
 def check_objectives(settings: Settings, document: Document) -> None:
@@ -119,6 +137,7 @@ def _override(document: Document, overrides: Sequence[str] | Mapping[str, Any]) 
         if not equals or not all(key.split(".")):
             raise InputError(f"{place}: write key=value, such as trials=100 or space.lr.high=0.01.")
         is_text = key in ("name", "output", "storage", "objective")  # so braces and # are safe
+        is_text |= key in ("command", "resume") and text != "null" and not text.startswith("[")
         value = text if is_text else yaml_reader.parse(text, place, numbered=False).data
         document.override(key, value, place)
 
@@ -143,7 +162,7 @@ def _explain(error: Any, document: Document) -> str:
     if not isinstance(document.data.get(keys[0]), (list, dict)):
         keys = keys[:1]  # a single value that stands for a list of one
     if kind == "missing":
-        return document.describe((), f"'{keys[0]}' is missing. {_NEEDED[keys[0]]}")
+        return document.describe((), f"'{keys[0]}' is missing. {_NO_DIRECTION}")
     if kind == "value_error":
         return document.describe(keys, str(error["ctx"]["error"]))
     wanted = (_KINDS | {"dict": "a mapping"}).get(kind.removesuffix("_type"))
@@ -191,6 +210,21 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Budget):
         return str(value)
     return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def without_secrets(words: Sequence[str]) -> list[str]:
+    """Of a command line: `--token x`, and `token=x`."""
+    shown = []
+    for before, word in zip(["", *words], words, strict=False):
+        name, equals, _ = word.partition("=")
+        if re.fullmatch(r"--[\w-]+", before) and _is_secret(before) and not word.startswith("--"):
+            word = "***"
+        shown.append(f"{name}=***" if equals and _is_secret(name) else word)
+    return shown
+
+
+def _is_secret(option: str) -> bool:
+    return bool(_SECRET.search(option.replace("-", "_")))
 
 
 def _masked(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """The processes that fill one worker's place: its ranks, and whatever they start."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -12,18 +11,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from trialwatch._process_tree import ProcessTree
 from trialwatch._worker import process_group
 from trialwatch._worker.messages import Order
 
-# Waits for the supervisor's end of a pipe to close, however it dies. Then it kills all that have
-# the worker's mark in their environment, in whatever session, and its own group.
-_GUARD = """trap '' INT TERM HUP; read line
-for file in $(grep -ls "$0" /proc/[0-9]*/environ); do
-  file=${file%/*}; kill -s KILL ${file##*/}
-done
-kill -s KILL 0"""
 _WORKER = (
     "import sys; sys.path[:] = sys.argv[2:]; del sys.argv[2:]; "
     "from trialwatch._worker.main import main; main(int(sys.argv.pop()))"
@@ -32,14 +23,7 @@ _WORKER = (
 
 class WorkerProcesses:
     def __init__(self, environment: dict[str, str], ranks: int) -> None:
-        mark = f"TRIALWATCH_WORKER_{os.urandom(8).hex()}"
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, mark],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            process_group=0,  # of its own, so that Ctrl-C reaches only the supervisor
-        )
+        self._tree = ProcessTree()
         self._scratch = tempfile.TemporaryDirectory(prefix="trialwatch-") if ranks > 1 else None
         self._output, output = os.pipe()
         os.set_blocking(self._output, False)
@@ -48,7 +32,7 @@ class WorkerProcesses:
         self._channels: list[Connection] = []
         port = process_group.free_port() if ranks > 1 else 0
         for rank in range(ranks):
-            own = environment | {mark: "1"}
+            own = environment | self._tree.mark
             if self._scratch:
                 own |= process_group.environment(rank, ranks, Path(self._scratch.name), port)
             self._start(own, output)
@@ -64,7 +48,7 @@ class WorkerProcesses:
             stderr=output,
             env=environment,
             pass_fds=[theirs.fileno()],
-            process_group=self._guard.pid,
+            process_group=self._tree.group,
         )
         theirs.close()
         self._processes.append(process)
@@ -109,23 +93,7 @@ class WorkerProcesses:
             process.terminate()
 
     def kill(self) -> None:
-        strays = []  # children that have left the group
-        for process in self._processes:
-            with suppress(psutil.Error):
-                if process.poll() is None:
-                    strays += psutil.Process(process.pid).children(recursive=True)
-        for process in self._processes:
-            process.kill()
-        with suppress(subprocess.TimeoutExpired, ValueError):
-            self._guard.communicate(b"\n", timeout=2)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._guard.pid, signal.SIGKILL)
-        for stray in strays:
-            with suppress(psutil.Error):
-                stray.kill()
-        for process in (*self._processes, self._guard):
-            process.kill()
-            process.wait()
+        self._tree.kill(self._processes)
         for channel in self._channels:
             channel.close()
         if self._output:

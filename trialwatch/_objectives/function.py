@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from trialwatch._groups import nested
 from trialwatch._objectives.objective import Objective
 from trialwatch._run.run import Run
 
@@ -14,4 +15,7 @@ class FunctionObjective(Objective):
     takes_params: bool = False
 
     def train(self, run: Run, params: dict[str, Any]) -> Any:
-        return self.function(run, **params if self.takes_params else {})
+        return self.function(run, **self.arguments(params))
+
+    def arguments(self, params: dict[str, Any]) -> dict[str, Any]:
+        return nested(params, self.space.groups) if self.takes_params else {}

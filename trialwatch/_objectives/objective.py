@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from trialwatch._ranks import Ranks
+from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.ending import conduct
 from trialwatch._run.goal import Goal
 from trialwatch._run.outcome import Outcome
+from trialwatch._run.record import Record
 from trialwatch._run.run import Assignment, Run, loop_of
 from trialwatch._space.parameters import own_copy
 from trialwatch._space.space import Space
@@ -25,6 +28,13 @@ class Objective(ABC):
     observers: Sequence[ObserverLike] = ()
     best: dict[str, str] = field(default_factory=dict)
 
+    def checkpoints(
+        self, usual: Checkpoints, record: Record, ranks: Ranks, again: bool
+    ) -> Checkpoints | None:
+        """Deal with what an earlier attempt left. `again` is after that has proved of no use."""
+        usual.look(record, ranks, again)
+        return usual
+
     def run(
         self,
         assignment: Assignment,
@@ -34,6 +44,7 @@ class Objective(ABC):
     ) -> Outcome:
         """`afterwards` is called however the training ends, and may raise to void its result."""
         params, process = {name: own_copy(value) for name, value in params.items()}, os.getpid()
+        assignment.groups = {n: path for n, path in self.space.groups.items() if n in params}
         run = Run(
             assignment, params=params, observers=self.observers, best=self.best, directory=directory
         )

@@ -17,7 +17,7 @@ class OptunaObjective(FunctionObjective):
         optuna_private.override(run.trial, "report", partial(_report, run.trial, run, set()))
         optuna_private.override(run.trial, "should_prune", partial(should_prune, run.trial))
         try:
-            return self.function(run.trial, **params if self.takes_params else {})
+            return self.function(run.trial, **self.arguments(params))
         except optuna.TrialPruned as pruned:
             if not str(pruned) and (why := explanation(run.trial)):
                 pruned.args = (why,)

@@ -2,14 +2,17 @@
 
 import hashlib
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trialwatch._config import imports
+from trialwatch._config import imports, sources
 from trialwatch._config.components import build_observers, build_pruner, build_samplers
 from trialwatch._config.definition import Definition
+from trialwatch._config.settings import Settings
 from trialwatch._config.space_reader import read_enqueued
 from trialwatch._config.study_file import StudyFile, check_objectives
 from trialwatch._objectives.function import FunctionObjective
@@ -19,7 +22,7 @@ from trialwatch._objectives.watch import Watched
 from trialwatch._run.goal import Goal, checked_best
 from trialwatch._scheduling.scheduler import Strategy
 from trialwatch._space.space import MOST_GRID_POINTS, Space
-from trialwatch._stored_text import as_stored
+from trialwatch._stored_text import as_stored, as_text
 
 
 @dataclass
@@ -30,11 +33,50 @@ class Prepared:
 
 
 def prepare(study: StudyFile) -> Prepared:
-    settings, document = study.settings, study.document
+    settings = study.settings
     samplers = build_samplers(study, settings.sampler)
     pruner = build_pruner(study, settings.pruner)
     if study.space.searched:  # before the objective's import, which may be slow
         _check_space(study, study.space)
+    objective, definition = (_program if settings.command else _function)(study)
+    space = objective.space
+    labels = {name: kind.labels for name, kind in space.searched.items() if hasattr(kind, "labels")}
+    return Prepared(
+        objective,
+        Strategy(space, samplers, pruner, is_grid=settings.sampler.name == "grid"),
+        definition(as_stored(space.written()), labels, _check_space(study, space)),
+    )
+
+
+def _goal(settings: Settings, metrics: list[str]) -> Goal:
+    return Goal(
+        tuple(metrics),
+        tuple(direction == "maximize" for direction in settings.direction),
+        settings.report_every,
+        settings.patience,
+        limits=settings.constraints,
+        skips_nan=settings.nan == "skip",
+    )
+
+
+def _program(study: StudyFile) -> tuple[Objective, Callable[..., Definition]]:
+    from trialwatch._objectives.program.objective import ProgramObjective
+
+    settings, refuse = study.settings, study.document.refuse
+    if settings.ranks > 1:
+        refuse(("ranks",), "a command starts its own ranks: begin it with torchrun --standalone.")
+    if settings.report_every:
+        refuse(("report_every",), "a command reports whenever it gives the metric. Remove this.")
+    goal, best = _goal(settings, settings.metric), checked_best(settings.best)
+    objective = ProgramObjective(study, goal, build_observers(study), best)
+    files = [sources.here(path).read_bytes() for path in sources.of_command(study)]
+    source = _hash(b"".join(files) + as_text([settings.arguments, settings.read]).encode())
+    about: dict[str, Any] = {"remarks": objective.line.remarks, "example": objective.line.example()}
+    return objective, partial(Definition, settings.metric, source=source, **about)
+
+
+def _function(study: StudyFile) -> tuple[Objective, Callable[..., Definition]]:
+    settings, document = study.settings, study.document
     named = imports.resolve(settings.objective, study, ("objective",))
     own = (
         named.objective
@@ -43,22 +85,18 @@ def prepare(study: StudyFile) -> Prepared:
     )
     metrics = settings.metric or list(own.goal.metrics)
     check_objectives(settings.model_copy(update={"metric": metrics}), document)
-    maximize = tuple(direction == "maximize" for direction in settings.direction)
     inherited = {n: p for n, p in own.space.parameters.items() if n not in study.space.parameters}
     conditions = {n: c for n, c in own.space.conditions.items() if n in inherited}
     for name in {parent for c in conditions.values() for parent in c} - inherited.keys():
         document.refuse(("space", name), "watch has a condition on it. Change it there.")
     merged = replace(
         own,
-        space=Space(inherited | study.space.parameters, conditions | study.space.conditions),
-        goal=Goal(
-            tuple(metrics),
-            maximize,
-            settings.report_every,
-            settings.patience,
-            limits=settings.constraints,
-            skips_nan=settings.nan == "skip",
+        space=Space(
+            inherited | study.space.parameters,
+            conditions | study.space.conditions,
+            own.space.groups | study.space.groups,
         ),
+        goal=_goal(settings, metrics),
         observers=[*own.observers, *build_observers(study)],
         best=own.best | checked_best(settings.best),
     )
@@ -74,14 +112,9 @@ def prepare(study: StudyFile) -> Prepared:
         document.refuse(("nan",), "a plain Optuna objective decides by itself what it reports.")
     if settings.ranks > 1 and objective.goal.plain:
         document.refuse(("ranks",), "only rank 0 has the trial, so the function must take `run`.")
-    space = objective.space
-    labels = {name: kind.labels for name, kind in space.searched.items() if hasattr(kind, "labels")}
-    queue, source = _check_space(study, space), _source_hash(own.function)
     remarks = [document.describe(*remark) for remark in unmeant_whole_numbers(objective)]
-    return Prepared(
-        objective,
-        Strategy(space, samplers, pruner, is_grid=settings.sampler.name == "grid"),
-        Definition(metrics, as_stored(space.written()), labels, queue, source, remarks),
+    return objective, partial(
+        Definition, metrics, source=_source_hash(own.function), remarks=remarks
     )
 
 
@@ -113,5 +146,9 @@ def _source_hash(function: Any) -> str | None:
     source = code.co_code + repr([c for c in code.co_consts if not inspect.iscode(c)]).encode()
     with suppress(OSError):
         if function.__module__ != "__main__":
-            source = Path(code.co_filename).read_bytes().replace(b"\r\n", b"\n")
+            return _hash(Path(code.co_filename).read_bytes())
     return hashlib.sha256(source).hexdigest()[:16]
+
+
+def _hash(text: bytes) -> str:
+    return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()[:16]

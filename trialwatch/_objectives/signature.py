@@ -1,6 +1,7 @@
 """Holds a function's signature against its space, and tells which kind of objective it is."""
 
 import inspect
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -27,20 +28,21 @@ def checked(objective: FunctionObjective, document: Document) -> FunctionObjecti
     if not callable(function) or any(test(function) for test in lazy):
         document.refuse(("objective",), f"{name} must be a plain function: no yield, no async.")
     if getattr(function, "__globals__", {}).get("__name__") == "hydra.main":
+        script = os.path.basename(inspect.getfile(inspect.unwrap(function)))
         document.refuse(
             ("objective",),
-            f"{name} is a @hydra.main function, which reads its own command line. Name a function "
-            f"that takes the run, builds the config with hydra.compose, and calls this one.",
+            f"{name} is a @hydra.main function, which reads its own command line. In place of "
+            f"`objective`, write `command: python {script}` and `arguments: hydra`.",
         )
     try:
         first, *rest = inspect.signature(function).parameters.values()
     except ValueError:
         document.refuse(("objective",), f"{name} must take the run: def {name}(run, …).")
-    if first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD) or first.name in space.parameters:
+    if first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD) or first.name in space.arguments():
         document.refuse(("objective",), f"{name} must take the run first: def {name}(run, …).")
     named = {p.name: p for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     takes_any = any(p.kind == p.VAR_KEYWORD for p in rest)
-    for wanted in space.parameters if named and not takes_any else ():
+    for wanted in space.arguments() if named and not takes_any else ():
         if wanted not in named:
             hint = did_you_mean(wanted, named)
             document.refuse(("space", wanted), f"{name}() has no such argument. {hint}")
@@ -78,7 +80,7 @@ def _check_argument(
     space: Space, argument: inspect.Parameter, name: str, document: Document
 ) -> None:
     keys, required = ("space", argument.name), argument.default is argument.empty
-    if argument.name not in space.parameters:
+    if argument.name not in space.arguments():
         if required:
             document.refuse(
                 ("space",),
@@ -86,7 +88,7 @@ def _check_argument(
             )
     elif argument.kind == argument.POSITIONAL_ONLY:
         document.refuse(keys, f"{name}() takes it by position only. Remove the / before it.")
-    elif required and argument.name in space.conditions:
+    elif required and not space.arguments()[argument.name]:
         document.refuse(
             keys,
             f"it is passed only when its condition holds, so {name}() needs a default for it, "

@@ -14,11 +14,11 @@ from trialwatch._text import did_you_mean, short
 UNKNOWABLE = 1e30  # the excess of a NaN. Optuna refuses NaN, and browsers refuse infinity.
 
 
-def before_training(state: RunState) -> Verdict:
-    """What is broken by now stays broken."""
+def of_constants(state: RunState, logged: Row) -> Verdict:
+    """What these break stays broken, as with all that is logged before the first epoch."""
     if (trial := state.record.trial) is None:
         return GO_ON
-    logged, found = Row(state.open.meters.means()), {}
+    found = {}
     if state.goal.limits:
         state.record.set_hidden(keys.CONSTRAINED, True)
         found = {key: logged[key] for key in state.goal.limits if key in logged}

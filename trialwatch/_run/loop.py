@@ -64,7 +64,7 @@ class Loop:
         before, span = state.open, Span(state.epoch, length)
         if not state.epoch and not state.span_starts:
             self.announce()
-            verdict = state.ranks.share(limits.before_training(state))
+            verdict = state.ranks.share(limits.of_constants(state, Row(before.meters.means())))
             state.verdict |= verdict
             verdict.obey()
         state.lightest = {}

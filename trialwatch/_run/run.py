@@ -16,6 +16,7 @@ from time import perf_counter
 from typing import Any, Self
 
 from trialwatch._evaluation.evaluation import EvalStep, Evaluation, measure
+from trialwatch._groups import Groups, nested
 from trialwatch._metrics.meters import Meters
 from trialwatch._metrics.rows import BatchValues, Row
 from trialwatch._metrics.values import weight_of
@@ -50,6 +51,7 @@ class Assignment:
     record: Record = field(default_factory=Record)
     judge: Judge | None = None
     checkpoints: Checkpoints | None = None
+    groups: Groups = field(default_factory=dict)
 
 
 class Run:
@@ -88,7 +90,8 @@ class Run:
             given.judge,
             ranks,
             maximize,
-            resumed_rows=rows if record.resumed else None,
+            resumed_rows=rows if record.resumed and checkpoints else None,
+            groups=given.groups,
         )
         state.learn_directions({k: word == "maximize" for k, word in checked_best(best).items()})
         reporting = ByStep(state, goal.report_every) if goal.report_every else ByEpoch(state)
@@ -102,7 +105,8 @@ class Run:
     def params(self) -> dict[str, Any]:
         """The parameters as written in the space, and those drawn through `run.trial`."""
         given, drawn = self._state.params, self.trial.params if self.trial else {}
-        return given | {name: value for name, value in drawn.items() if name not in given}
+        more = {name: value for name, value in drawn.items() if name not in given}
+        return more | nested(given, self._state.groups) if self._state.groups else given | more
 
     @property
     def step(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import optuna
 
+from trialwatch._groups import Groups
 from trialwatch._metrics.meters import Meter
 from trialwatch._metrics.open_epoch import OpenEpoch
 from trialwatch._metrics.rows import Row
@@ -43,6 +44,7 @@ class RunState:
     ranks: Ranks
     maximize: dict[str, bool]  # for each key that has a direction
     resumed_rows: list[Row] | None  # those that it goes on from; None in a first attempt
+    groups: Groups
 
     step: int = 0
     epoch: int = 0

@@ -20,10 +20,19 @@ Point = tuple[int | None, ...]  # each searched parameter's index, or None where
 class Space:
     parameters: dict[str, Parameter] = field(default_factory=dict)  # parents before children
     conditions: dict[str, dict[str, set[int]]] = field(default_factory=dict)  # parents' indexes
+    groups: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the paths of their members
 
     @property
     def searched(self) -> dict[str, Any]:
         return {n: p for n, p in self.parameters.items() if not isinstance(p, Constant)}
+
+    def arguments(self) -> dict[str, bool]:
+        """The names that a function gets, and whether it gets each always."""
+        found: dict[str, bool] = {}
+        for name in self.parameters:
+            argument = self.groups.get(name, [name])[0]
+            found[argument] = found.get(argument, False) or name not in self.conditions
+        return found
 
     def is_active(self, name: str, params: Mapping[str, Any]) -> bool:
         return name not in self.conditions or all(

@@ -15,12 +15,12 @@ LAUNCH = "trialwatch:launch:"  # + the launch's number
 # A trial's system attributes.
 LEASE = "trialwatch:lease"
 PARAMS = "trialwatch:params"  # as the function got them, constants too
+GROUPS = "trialwatch:groups"  # the path of each parameter that is in a group
 RUN_SEED = "trialwatch:seed"
 LAST_STEP = "trialwatch:last_step"  # the step at which the current loop plans to end
 PACE = "trialwatch:pace"  # [epochs planned, samples a second], for the live view
 CURVE = "trialwatch:curve:"  # + step: the reports of a multi-objective trial
 RERUN = "trialwatch:rerun"  # {uid, repeat, params} of the trial that it repeats
-
 SECONDS = "trialwatch:seconds"  # of training, over all attempts
 FORECAST = "trialwatch:forecast"  # what the sampler leaves for the pruner
 CONSTRAINED = "trialwatch:constrained"  # it has constraints, whose values are not known yet

@@ -9,6 +9,7 @@ from typing import Any
 from optuna.trial import TrialState
 
 from trialwatch._errors import InputError
+from trialwatch._groups import nested
 from trialwatch._storage import keys
 
 
@@ -52,7 +53,7 @@ class StoredTrial:
 
     @property
     def params(self) -> dict[str, Any]:
-        """As the function got them."""
+        """As they were written, by their flat names."""
         written = dict(self.system_attrs.get(keys.PARAMS, {}))
         for name, (value, distribution) in self.drawn.items():
             if name not in written:
@@ -62,6 +63,10 @@ class StoredTrial:
                 else:
                     written[name] = int(value) if kind.startswith("Int") else value
         return written
+
+    @property
+    def nested_params(self) -> dict[str, Any]:
+        return nested(self.params, self.system_attrs.get(keys.GROUPS, {}))
 
     @property
     def curve(self) -> dict[int, list[float]]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -155,11 +156,16 @@ class Compatibility:
             ):
                 change = f"from {as_text(was['value'])} to {as_text(now['value'])}"
                 self.warnings.append(f"The constant {name} has changed {change}. {apart}")
-        was, now = (
-            self._last.get("settings", {}).get("objective"),
-            self.study.as_understood()["objective"],
-        )
-        if was and re.split("[:.]", was)[-1].strip() != re.split("[:.]", now)[-1].strip():
-            self.warnings.append(f"The objective has changed from {was} to {now}. {apart}")
+        old, new = _trainer(self._last.get("settings", {})), _trainer(self.study.as_understood())
+        if old[1] and old[0] != new[0]:
+            self.warnings.append(f"The objective has changed from {old[1]} to {new[1]}. {apart}")
         elif self._last and self._last["source"] != self.definition.source:
             self.warnings.append(f"The objective's source has changed. {apart}")
+
+
+def _trainer(settings: dict[str, Any]) -> tuple[str, str]:
+    """What tells it from another, and its whole name. A function may move between files."""
+    if "command" in settings:
+        return (command := f"`{shlex.join(settings['command'])}`"), command
+    named = settings.get("objective", "")
+    return re.split("[:.]", named)[-1].strip(), named

@@ -135,6 +135,7 @@ def _first_of_today(sql: Sql, stored: StoredStudy) -> int:
             launch["source"],
             launch.get("code"),
             launch["settings"].get("objective"),
+            launch["settings"].get("command"),
         )
 
     launches = stored.launches[::-1]

@@ -6,12 +6,14 @@ from contextlib import suppress
 
 from optuna.trial import FrozenTrial
 
-from trialwatch._files import BEST, CHECKPOINT, PARTIAL
+from trialwatch._files import BEST, CHECKPOINT, PARTIAL, READINGS
 from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage import keys
 from trialwatch._storage.database import Database
 from trialwatch._storage.reads import TrialFeed
 from trialwatch._storage.records import StoredTrial
+
+_SPARE = (BEST, CHECKPOINT, READINGS)
 
 Trial = FrozenTrial | StoredTrial
 
@@ -50,7 +52,7 @@ def _uid(trial: Trial) -> str | None:
 
 def _spare_files(plan: Plan, uid: str) -> list[str]:
     names = _listed(f"{plan.folder}/{uid}")
-    return [name for name in names if name in (BEST, CHECKPOINT) or name.endswith(PARTIAL)]
+    return [name for name in names if name in _SPARE or name.endswith(PARTIAL)]
 
 
 def _listed(folder: str) -> list[str]:

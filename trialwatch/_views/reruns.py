@@ -47,7 +47,7 @@ class Repeats:
 
         return {
             "uid": self.original.uid,
-            "params": self.original.params,
+            "params": self.original.nested_params,
             "values": list(map(one_or_all, self.values)),
             "mean": one_or_all(self.means),
             "std": one_or_all(self.spreads),

@@ -196,7 +196,7 @@ class Results:
             "uid": trial.uid,
             "state": trial.state.name,
             "value": trial.values if len(self.maximize) > 1 else next(iter(trial.values), None),
-            "params": trial.params,
+            "params": trial.nested_params,
             "best": with_prefix(trial, "best/"),
             "directory": directory and str(directory),
         }

@@ -48,7 +48,7 @@ def _running(trial: StoredTrial, abandoned: bool) -> dict[str, Any]:
         "epochs": trial.epochs,
         "epochs_planned": planned_epochs(trial),
         "best": with_prefix(trial, "best/"),
-        "params": trial.params,
+        "params": trial.nested_params,
         "host": trial.system_attrs.get(keys.LEASE, {}).get("machine", "").rpartition("/")[0]
         or None,
         "abandoned": abandoned,

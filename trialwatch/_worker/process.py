@@ -47,6 +47,9 @@ class Process:
     def hears_sigterm(self) -> bool:
         return True
 
+    def die_of(self, number: int) -> None:
+        raise Interrupted
+
     def tidy_up(self, failure: str | None) -> bool:
         """Give back what the last trial held. False if the process is unfit for another."""
         return True
@@ -109,6 +112,10 @@ class OwnProcess(Process):
 
     def set_clock(self, seconds: float) -> float:
         return signal.setitimer(signal.ITIMER_REAL, seconds)[0]
+
+    def die_of(self, number: int) -> None:
+        _default_signals()
+        os.kill(os.getpid(), number)
 
     def tidy_up(self, failure: str | None) -> bool:
         # The timer's exception may have struck anywhere, in the storage too.

@@ -117,8 +117,8 @@ class TrialRunner:
         self, job: Job, record: Record, judge: Judge | None, again: bool = False
     ) -> Outcome:
         directory = self.plan.folder / job.uid
-        checkpoints = Checkpoints(directory, self._settings.checkpoint_every, job.params)
-        checkpoints.look(record, self.ranks, again)
+        usual = Checkpoints(directory, self._settings.checkpoint_every, job.params)
+        checkpoints = self._objective.checkpoints(usual, record, self.ranks, again)
         seed_everything(job.seed)
         assignment = Assignment(job.uid, job.seed, self._objective.goal, record, judge, checkpoints)
         return self._objective.run(assignment, job.params, directory, self._void_if_disturbed)

@@ -8,7 +8,15 @@ from pathlib import Path
 
 from optuna.trial import TrialState
 
-from trialwatch._errors import DatabaseError, Interrupted, LeaseLost, SearchError, describe, outage
+from trialwatch._errors import (
+    DatabaseError,
+    Interrupted,
+    Killed,
+    LeaseLost,
+    SearchError,
+    describe,
+    outage,
+)
 from trialwatch._files import LOG, PARTIAL, replacing
 from trialwatch._run.outcome import Outcome
 from trialwatch._scheduling.scheduler import Strategy
@@ -60,10 +68,12 @@ class Worker:
                 Note(f"Trial {held.uid} was ended or taken over elsewhere, so it is let go.")
             )
             runner.leave_ranks(outcome := Outcome(TrialState.WAITING))
-        except Interrupted:
+        except (Interrupted, Killed) as stopped:
             self._storage.database.hurry = True
             with suppress(LeaseLost, DatabaseError):
                 held.commit(now=True)
+            if isinstance(stopped, Killed):  # so the supervisor counts it, as any other death
+                runner.process.die_of(stopped.signal)
             raise
         fit = runner.process.tidy_up(outcome.reason if outcome.state == TrialState.FAIL else None)
         fit |= self._scheduler.is_stopped()  # a new worker would not know of it

@@ -3,6 +3,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from trialwatch._files import PARAMS, replacing
+from trialwatch._groups import nested
 from trialwatch._run.built_in.base import BuiltIn
 from trialwatch._storage import keys
 from trialwatch._stored_text import as_stored, as_text
@@ -24,12 +25,17 @@ class Parameters(BuiltIn):
 
     def on_new_trial(self, task: Run, step: int, parameters: dict[str, Any], uid: str) -> None:
         self._names = set(parameters)
-        parameters = parameters | self._given
+        groups = self._run_state.groups
+        outer = {path[0] for path in groups.values()}
+        parameters = {n: v for n, v in parameters.items() if n not in outer} | self._given
+        shown = nested(parameters, groups)
         number = task.trial.number if task.trial else 0
-        text = as_text({"uid": uid, "number": number, "params": parameters, "seed": task.seed})
+        text = as_text({"uid": uid, "number": number, "params": shown, "seed": task.seed})
         record = self._run_state.record
         record.set("uid", uid)
         record.set_hidden(keys.PARAMS, as_stored(parameters))
+        if groups:
+            record.set_hidden(keys.GROUPS, as_stored(groups))
         if task.directory is not None:
             with replacing(task.directory / PARAMS, guard=record.guard) as file:
                 file.write(f"{text}\n".encode(errors="backslashreplace"))

@@ -28,7 +28,7 @@ class Part(Protocol):
 class Checkpoints:
     def __init__(self, directory: Path, every: int | None, params: dict[str, Any]) -> None:
         self._path, self._every, self._params = directory / CHECKPOINT, every, params
-        self._drawn = as_text(params)
+        self.directory, self._drawn = directory, as_text(params)
         self._next_save = 0.0
         self._enabled = True
         self.found: dict[str, Any] | None = None  # what an earlier attempt left, until it is used

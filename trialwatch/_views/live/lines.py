@@ -1,7 +1,9 @@
 """A launch's progress as plain lines on standard error: for a pipe, a log or a notebook."""
 
+import os
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from optuna.trial import TrialState
@@ -16,6 +18,7 @@ from trialwatch._views.results import Results
 from trialwatch._views.wording import counts_text, finished_line
 
 REFRESH = 0.25
+PIECE = 1 << 16  # bytes
 
 
 class Lines:
@@ -58,7 +61,8 @@ class Lines:
         self._done = results.done
         for trial in results.trials if self.verbose else ():
             if not trial.state.is_finished():
-                self._new_output(results, trial)  # an earlier launch's
+                with suppress(OSError):  # an earlier launch's is not shown
+                    self._shown[trial.number] = (results.folder / trial.uid / LOG).stat().st_size
         return results
 
     def tick(self) -> None:
@@ -87,16 +91,20 @@ class Lines:
         with suppress(DatabaseError):  # the workers report it, if it lasts
             changed = results.refresh()
             for trial in changed if self.verbose else ():
-                for line in self._new_output(results, trial):
-                    self.write(f"{trial.number} | {printable(line)}")
+                for lines in self._new_output(results, trial):
+                    self.write("\n".join(f"{trial.number} | {printable(line)}" for line in lines))
             self.show(results, changed)
 
-    def _new_output(self, results: Results, trial: StoredTrial) -> list[str]:
-        text = b""
+    def _new_output(self, results: Results, trial: StoredTrial) -> Iterator[list[str]]:
+        """A piece at a time, as a log may be far larger than the memory."""
         with suppress(OSError), (results.folder / trial.uid / LOG).open("rb") as log:
-            log.seek(self._shown.get(trial.number, 0))
-            text = log.read()
-        if not trial.state.is_finished():
-            text = text[: text.rfind(b"\n") + 1]
-            self._shown[trial.number] = self._shown.get(trial.number, 0) + len(text)
-        return text.decode(errors="replace").splitlines()
+            size = os.fstat(log.fileno()).st_size
+            while (start := self._shown.get(trial.number, 0)) < size:
+                text = os.pread(log.fileno(), PIECE, start)
+                end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+                if not end and (len(text) == PIECE or trial.state.is_finished()):
+                    end = len(text)
+                if not end:
+                    return
+                self._shown[trial.number] = start + end
+                yield text[:end].decode(errors="replace").splitlines()

@@ -1,6 +1,7 @@
 """Fills `page.html`. Every text of the user's passes through `_escaped`, or goes in as JSON."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from html import escape
 from importlib import resources
@@ -115,9 +116,10 @@ def _reproduce(results: Results, winner: StoredTrial, study_words: Sequence[str]
     directory = results.directory(winner)
     facts = {
         "trial": winner.uid,
-        "parameters": json.dumps(winner.params, ensure_ascii=False),
+        "parameters": json.dumps(winner.nested_params, ensure_ascii=False),
         "run.seed": winner.system_attrs.get(keys.RUN_SEED),
         "objective": launch.get("settings", {}).get("objective"),
+        "command": shlex.join(launch.get("settings", {}).get("command", ())),
         "git commit": launch.get("git_commit"),
         "versions": ", ".join(f"{name} {v}" for name, v in launch.get("versions", {}).items()),
         "weights": directory and (directory / BEST).exists() and f"trials/{winner.uid}/{BEST}",

@@ -1,0 +1,139 @@
+import argparse
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from trialwatch._config import study_file
+from trialwatch._objectives.program.command_line import CommandLine
+from trialwatch._objectives.program.spelling import as_arguments
+
+TEXTS = st.text("ab -'\"\\$(){}[],=:#1e.é", max_size=8) | st.sampled_from(
+    ["null", "1", "${a}", "no"]
+)
+NUMBERS = st.floats(allow_nan=False) | st.integers()
+VALUES = st.recursive(
+    TEXTS | NUMBERS | st.booleans() | st.none(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=3,
+)
+
+
+@given(VALUES)
+def test_hydra_gets_the_value_back(value):
+    (override,) = OverridesParser.create().parse_overrides(as_arguments("x", value, "hydra"))
+    got = OmegaConf.to_container(OmegaConf.create({"x": override.value()}), resolve=True)["x"]
+    assert repr(got) == repr(value)
+
+
+@given(TEXTS | st.floats(-1e30, 1e30), st.sampled_from(["equals", "spaced"]))
+def test_argparse_gets_the_value_back(value, style):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--x", type=type(value))
+    assert value == "--" or parser.parse_args(as_arguments("x", value, style)).x == value
+
+
+SPACE = {"a": "$(x) y", "n": None, "on": True, "off": False, "g": {"l": {"value": [1, 2]}}}
+
+
+@pytest.mark.parametrize(
+    ("command", "settings", "words"),
+    [
+        ("echo", {}, ["--a=$(x) y", "--on=True", "--off=False", "--g.l=[1, 2]"]),
+        (
+            "echo {args} 'z {{z}}'",
+            {"arguments": "spaced", "switches": ["on", "off"]},
+            ["--a", "$(x) y", "--on", "--g.l", "1", "2", "z {z}"],
+        ),
+        (
+            "echo {a} --n {n} {on} {off} {g} {directory}/{uid}.{seed}",
+            {"switches": ["on", "off"]},
+            ["$(x) y", "--on", '{"l": [1, 2]}', "/d, e/u.7"],
+        ),
+        (
+            "echo +b={a} dir={directory}/x m=[{seed},{n}]",
+            {"arguments": "hydra"},
+            ["+b='$(x) y'", "dir='/d, e/x'", "m=[7,null]", "on=true", "off=false", "g.l=[1,2]"],
+        ),
+        (["echo", 3, {"config": None}], {}, ["3", "/d, e/given-config.json"]),
+    ],
+)
+def test_the_words(project, command, settings, words):
+    project.write_script("", command=command, space=SPACE, **settings)
+    study = study_file.load(project.folder / "study.yaml")
+    params = {name: kind.value for name, kind in study.space.parameters.items()}
+    assert CommandLine(study).words(params, Path("/d, e"), 7, "u")[1:] == words
+
+
+@pytest.mark.parametrize("name", ["base.yaml", "base.json"])
+def test_a_config_is_copied_with_the_parameters_set(project, name):
+    text = "base: &b {lr: 1.0e-3, old: yes, deep: {k: 1, j: 2}}\nown: {<<: *b}\nl: [1, 2]\na.b: 0\n"
+    expected = json.loads(json.dumps(yaml.safe_load(text)))
+    (project.folder / name).write_text(
+        text if "yaml" in name else json.dumps(expected, indent="\t")
+    )
+    space = {"own": {"lr": 1e-5, "deep.k": "no"}, "l.1": "1e3", "a.b": 5, "new": {"x": None}}
+    code = "print('val/loss=1')"
+    project.write_script(
+        code, command="python train.py {config}", config=name, space=space, trials=1
+    )
+    assert project.run().stderr.count("has no such key") == 1
+    (copy,) = project.directory(project.trials()[0]).glob("given-config.*")
+    expected["own"] |= {"lr": 1e-5, "deep": {"k": "no", "j": 2}}
+    got = (yaml.safe_load if "yaml" in name else json.loads)(copy.read_text())
+    assert got == expected | {"l": [1, "1e3"], "a.b": 5, "new": {"x": None}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"command": "no-such-program"}, "not a program"),
+        ({"command": "./train.py"}, "chmod"),
+        ({"command": "python trian.py"}, "Did you mean 'train.py'"),
+        ({"command": "A=1 python train.py"}, "env A="),
+        ({"command": "python train.py | tee log"}, "no shell"),
+        ({"command": "python 'train.py"}, "closing quotation"),
+        ({"command": "python train.py {dir}"}, "Did you mean 'directory'"),
+        ({"command": "python train.py x{args}"}, "stands alone"),
+        ({"resume": "{y}"}, "not known"),
+        ({"read": "loss {val/los}"}, "cannot give 'val/loss'"),
+        ({"read": "loss"}, "needs a {key}"),
+        ({"read": {"regex": "("}}, "not a regular"),
+        ({"read": {"csv": "../x"}}, "inside the trial's"),
+        ({"read": {"cvs": "x"}}, "Did you mean 'csv'"),
+        ({"switches": ["x"]}, "true and false"),
+        ({"config": "study.yaml"}, "Put {config}"),
+        ({"config": "gone.yaml", "command": "echo {config}"}, "cannot be read"),
+        ({"ranks": 2}, "torchrun"),
+        ({"report_every": 2}, "whenever it gives"),
+        ({"metric": None}, "needs a `metric`"),
+        ({"objective": "train.py:f"}, "Keep one"),
+        ({"objective": "train.py:f", "command": None, "read": "{x}"}, "goes with `command`"),
+    ],
+)
+def test_check_refuses(project, settings, said):
+    assert said in project.write_script("", **settings).run("check", "study.yaml", status=2).stderr
+
+
+def test_check_shows_a_command_line_and_no_secret_is_stored(project):
+    command = "python train.py --hub-token hunter2 --api_key=hunter2"
+    project.write_script("print('val/loss=1')", command=command, trials=1)
+    said = project.run("check", "study.yaml").stdout
+    assert said.endswith(" --x=0.0\n") and "hunter2" not in said + project.run().stderr
+    files = [path for path in (project.folder / "runs").rglob("*") if path.is_file()]
+    assert not [path for path in files if b"hunter2" in path.read_bytes()]
+
+
+def test_an_edit_of_the_command_or_its_script_warns(project):
+    assert "changed" not in project.write_script("print('val/loss=1')", trials=1).run().stderr
+    assert (
+        "source has changed" in project.write_script("print('val/loss=2')", trials=1).run().stderr
+    )
+    assert (
+        "to `python train.py -v`" in project.run("study.yaml", "command=python train.py -v").stderr
+    )

@@ -1,0 +1,187 @@
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support import wait_for
+
+pytestmark = pytest.mark.processes
+
+TREE = """
+import os, signal, subprocess, sys, time
+deaf = "import signal, time; signal.signal(15, signal.SIG_IGN); print(flush=True); time.sleep(300)"
+children = [
+    subprocess.Popen([sys.executable, "-c", deaf], stdout=subprocess.PIPE, start_new_session=apart)
+    for apart in (False, True)
+]
+[child.stdout.readline() for child in children]
+print(os.getpid(), *(child.pid for child in children), file=open("pids", "w"))
+signal.signal(15, lambda *_: sys.exit(print("val/loss=-9")))
+print("val/loss=1\\nval/loss=7\\nval/loss=0")
+time.sleep(300)
+"""
+
+
+def alive(project):
+    pids = [int(pid) for pid in project.lines("pids")[0].split()]
+    return [
+        p for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"
+    ]
+
+
+def curve(project, number=0):
+    return list(project.trials()[number].intermediate_values.values())
+
+
+def test_output_as_programs_write_it(project):
+    code = r"""
+    import os, sys, time
+    assert sys.stdin.read() == "" and os.path.isdir(os.environ["TRIALWATCH_DIRECTORY"])
+    os.write(1, b"size=3 \xff\xfe\nloss=1\nloss=3\n\x1b[1mval/loss\x1b[0m: \x1b[32m0.")
+    time.sleep(0.15)
+    os.write(2, b"\r 50%|#  | 5/10")
+    time.sleep(0.15)
+    os.write(1, b"75\x1b[0m step=10\r\n" + b"x" * 300_000 + b"\n")
+    os.write(1, b"".join(b"\r%d%% val/loss=0.5" % n for n in range(9)) + b"\nval/loss=0.5\ntest=4")
+    """
+    project.write_script(code, trials=1).run()
+    (trial,) = project.trials()
+    first = project.history(trial)[0]
+    assert curve(project) == [0.75, 0.5, 0.5] and trial.user_attrs["final/test"] == 4
+    assert (first["size"], first["loss"], first["step"]) == (3, 2, 10)
+    assert b"\xff\xfe" in (project.directory(trial) / "output.log").read_bytes()
+    assert not (project.directory(trial) / "readings.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "state", "values"),
+    [
+        ({"pruner": {"name": "threshold", "upper": 5}}, "PRUNED", [1, 7]),
+        ({"patience": 1}, "COMPLETE", [1, 7]),
+        ({"trial_timeout": 3}, "PRUNED", [1, 7, 0]),
+    ],
+)
+def test_a_verdict_ends_the_whole_tree_and_later_rows_do_not_count(
+    project, settings, state, values
+):
+    project.write_script(TREE, trials=1, **settings).launch(status=int(state == "PRUNED"))
+    assert project.states() == {state: 1} and curve(project) == values and not alive(project)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_the_tree_ends_with_its_launch(project, number):
+    launch = project.write_script(TREE).start()
+    assert len(wait_for(lambda: project.lines("pids") and alive(project))) == 3
+    launch.send_signal(number)
+    project.finish(launch, 130 if number == signal.SIGINT else -9)
+    wait_for(lambda: not alive(project), 10)
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ("1 / 0", "ZeroDivisionError: division by zero"),
+        ("import sys; print('val/loss=1'); sys.exit('no data')", "no data"),
+        ("import os; os._exit(3)", "the program exited with status 3"),
+        ("import os; os.abort()", "killed by SIGABRT"),
+    ],
+)
+def test_a_failure_has_its_last_error_line(project, code, reason):
+    project.write_script(code, max_failures=1).run(status=1)
+    assert project.trials()[0].user_attrs["reason"] == reason
+
+
+def test_a_first_trial_without_the_metric_stops_the_launch(project):
+    code = "print('start\\nlr=1\\nb\\nc\\nval_loss=0.5\\nvalid loss 0.5\\nthe end')"
+    said = project.write_script(code).run(status=1).stderr
+    assert "lr, val_loss. Did you mean 'val_loss'" in said and "  valid loss 0.5\n" in said
+    assert project.states() == {"FAIL": 1}
+
+
+def test_long_output_without_the_metric_gets_a_warning(project, monkeypatch):
+    monkeypatch.setattr("trialwatch._objectives.program.diagnosis.PATIENCE", 0.2)
+    code = "import time; time.sleep(0.4); print('busy'); time.sleep(0.2); print('val/loss=1')"
+    assert "nothing is pruned" in project.write_script(code, trials=1).run().stderr
+
+
+def test_no_python_two_metrics_and_a_constant_that_is_too_large(project):
+    script = 'echo "size $1"; for n in 3 2 1; do echo "step $n: ms $n loss $n"; done'
+    project.write_script(
+        "",
+        command=["sh", "-c", script, "sh", "{x}"],
+        read=["size {size}", "loss {val/loss}", {"regex": r"ms (?P<val__ms>\d)"}],
+        space={"x": [1, 9]},
+        sampler="grid",
+        constraints={"size": {"max": 5}},
+        metric=["val/loss", "val/ms"],
+        direction=["min", "max"],
+    ).run()
+    small, large = project.trials()
+    assert small.values == [1, 1]
+    assert (large.user_attrs["reason"], large.user_attrs["epochs"]) == ("infeasible", 2)
+
+
+RESUMES = """
+import json, os, sys, time
+os.chdir(os.environ["TRIALWATCH_DIRECTORY"])
+resumed, first = "--resume" in sys.argv, not os.path.exists("../once")
+assert first or resumed == os.path.exists("saved")
+assert not (resumed and os.environ.get("BROKEN"))
+open("../once", "w"), open("saved", "w")
+for epoch in range(2 * resumed, 4 if first else 6):
+    line = json.dumps({"epoch": epoch, "val/loss": epoch + 10 * first})
+    print(line)
+    print(line, file=open("log.jsonl", "a"))
+if first:
+    time.sleep(0.3)
+    os.kill(int(os.environ.get("VICTIM", 0)) and os.getppid() or os.getpid(), 9)
+    time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize(
+    ("settings", "env", "values"),
+    [
+        ({"resume": "--resume"}, {}, [10, 11, 2, 3, 4, 5]),
+        (
+            {"resume": "--resume", "read": {"jsonl": "*.jsonl"}},
+            {"VICTIM": "1"},
+            [10, 11, 2, 3, 4, 5],
+        ),
+        ({"read": {"jsonl": "*.jsonl"}}, {}, [0, 1, 2, 3, 4, 5]),
+        ({"resume": "--resume"}, {"BROKEN": "1"}, [0, 1, 2, 3, 4, 5]),
+    ],
+)
+def test_a_killed_trial_has_each_epoch_once(project, settings, env, values):
+    project.write_script(RESUMES, trials=1, **settings).launch(env=env)
+    (trial,) = project.trials()
+    assert curve(project) == [row["val/loss"] for row in project.history(trial)] == values
+    assert trial.value == min(values) and trial.user_attrs["epochs"] == 6
+
+
+def test_workers_rerun_and_dask(project):
+    code = """
+    from os import environ
+    print("val/loss =", environ["TRIALWATCH_SEED"], "threads =", environ["OMP_NUM_THREADS"])
+    """
+    project.write_script(code, workers=2, cluster="distributed:LocalCluster").launch()
+    assert {trial.user_attrs["at_best/threads"] for trial in project.trials()} == {1}
+    project.launch("rerun", "study.yaml", "cluster=null", "-n", 1, "--seeds", 2)
+    assert len({trial.value for trial in project.trials("study.rerun")}) == 2
+
+
+def test_much_output_costs_no_memory(project):
+    code = "for n in range(60_000): print(f'key{n}=1', 'x' * 1000)\nprint('val/loss=1')"
+    launch = project.write_script(code, trials=1).start(
+        "study.yaml", "-v", stderr=subprocess.DEVNULL
+    )
+    peak = 0
+    while launch.poll() is None:
+        with suppress(psutil.Error):
+            every = [top := psutil.Process(launch.pid), *top.children()]
+            peak = max(peak, *(process.memory_info().rss for process in every))
+        time.sleep(0.02)
+    assert launch.returncode == 0 and peak < 150e6

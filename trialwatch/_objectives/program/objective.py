@@ -1,0 +1,164 @@
+"""Runs a program as a trial: each reading of the metric closes an epoch of an ordinary run."""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trialwatch._config.study_file import StudyFile, without_secrets
+from trialwatch._errors import Interrupted, Killed, Notice, ProgramFailed, SearchError, StartOver
+from trialwatch._files import LOG, PARAMS, READINGS, append_to_log
+from trialwatch._metrics.rows import Row
+from trialwatch._objectives.objective import Objective
+from trialwatch._objectives.program.command_line import CommandLine
+from trialwatch._objectives.program.diagnosis import Diagnosis
+from trialwatch._objectives.program.process import Line, Process
+from trialwatch._objectives.program.reader import Forms, Reader, Shown
+from trialwatch._objectives.program.readings import Journal, Reading
+from trialwatch._ranks import Ranks
+from trialwatch._run import limits
+from trialwatch._run.checkpoint.checkpoints import Checkpoints
+from trialwatch._run.dispatch import ObserverLike
+from trialwatch._run.goal import Goal
+from trialwatch._run.record import Record
+from trialwatch._run.run import Run, loop_of
+from trialwatch._storage import keys
+
+
+class ProgramObjective(Objective):
+    def __init__(
+        self, study: StudyFile, goal: Goal, observers: Sequence[ObserverLike], best: dict[str, str]
+    ) -> None:
+        super().__init__(study.space, goal, observers, best)
+        self.line, self._forms = CommandLine(study), Forms(study)
+        self._diagnosis, self._can_resume = Diagnosis(self._forms), bool(study.settings.resume)
+        self.shown: Shown | None = None  # set for a trial in the foreground
+
+    def checkpoints(self, usual: Checkpoints, record: Record, ranks: Ranks, again: bool) -> None:
+        """The program keeps its own. One that starts over must not find them."""
+        folder = usual.directory
+        if record.resumed and (again or not self._can_resume or not (folder / READINGS).exists()):
+            record.rewind({})
+            record.guard()
+            for path in [path for path in folder.iterdir() if path.name not in (LOG, PARAMS)]:
+                is_folder = path.is_dir() and not path.is_symlink()
+                (shutil.rmtree if is_folder else os.unlink)(path)
+
+    def train(self, run: Run, params: dict[str, Any]) -> None:
+        folder = run.directory or Path()
+        resumed = (folder / READINGS).exists()
+        journal, reader = (
+            Journal(folder / READINGS, resumed),
+            Reader(self._forms, folder, self.shown),
+        )
+        journal.catch_up(list(reader.in_files(last=True)) if resumed else [])
+        reader.gatherer.open, epochs = Reading(), _Epochs(run, journal, resumed)
+        self._diagnosis.begin()
+
+        def take(lines: list[Line], now: bool = False, last: bool = False) -> list[Reading]:
+            journal.add(readings := [*reader.in_lines(lines), *reader.in_files(now, last)])
+            return readings
+
+        loop_of(run).prepare()
+        with (folder / LOG).open("ab", buffering=0) as log:
+            process, interrupted = self._start(run, params, resumed, log), False
+            try:
+                for lines in process.output():
+                    readings = take(lines)
+                    self._diagnosis.saw(lines, bool(readings))
+                    if not epochs.close(readings):
+                        return
+                status = process.status or 0
+            except Interrupted:
+                interrupted = True
+                raise
+            finally:  # what it gives on its way out counts only if it is to go on from there
+                process.end(take if interrupted else len)
+        if epochs.close(take([], now=True, last=not status)):
+            self._conclude(status, epochs, reader, run)
+
+    def _start(self, run: Run, params: dict[str, Any], resumed: bool, log: BinaryIO) -> Process:
+        folder = run.directory or Path()
+        self.line.write_config(params, folder)
+        words = self.line.words(params, folder, run.seed, run.uid, resumed)
+        append_to_log(folder, f"$ {shlex.join(without_secrets(words))}\n")
+        own = {"DIRECTORY": folder, "SEED": run.seed, "UID": run.uid}
+        environment = dict(os.environ, PYTHONUNBUFFERED="1", PATH=self.line.path)
+        environment |= {f"TRIALWATCH_{name}": str(value) for name, value in own.items()}
+        environment |= {"PWD": str(self.line.folder)}
+        keep = _show if self.shown else log.write
+        return Process(words, self.line.folder, environment, keep, foreground=bool(self.shown))
+
+    def _conclude(self, status: int, epochs: "_Epochs", reader: Reader, run: Run) -> None:
+        if -status in (signal.SIGKILL, signal.SIGTERM) and loop_of(run).state.record.resumable:
+            raise Killed(-status)
+        if status and epochs.is_behind:
+            why = f"its program did not resume ({self._diagnosis.failure(status)})"
+            warnings.warn(f"Trial {run.uid} starts over: {why}.", Notice, stacklevel=2)
+            raise StartOver
+        epochs.catch_up()
+        if status:
+            raise ProgramFailed(self._diagnosis.failure(status))
+        if not run.epoch:
+            others = run.trial.study.get_trials(deepcopy=False) if run.trial else ()
+            has_worked = any(other.values for other in others)
+            raise (ProgramFailed if has_worked else SearchError)(
+                self._diagnosis.of_no_metric(reader)
+            )
+        loop_of(run).state.open.meters.by_key |= reader.gatherer.open.meters
+
+
+class _Epochs:
+    """Earlier attempts' rows wait for the first new one, which tells how many of them stand."""
+
+    def __init__(self, run: Run, journal: Journal, resumed: bool) -> None:
+        self._run, self._state, self._journal = run, loop_of(run).state, journal
+        self.is_behind = resumed
+
+    def close(self, readings: Iterable[Reading]) -> bool:
+        """Return whether the program goes on."""
+        for reading in readings:
+            if self.is_behind and not reading.place:
+                said = (
+                    "No `epoch` or `step` is read, so an epoch that is trained again counts twice."
+                )
+                warnings.warn(said, Notice, stacklevel=2)
+            self.catch_up()
+            if self._run.should_stop:
+                break
+            self._close(reading)
+        return not self._run.should_stop
+
+    def catch_up(self) -> None:
+        state, earlier = self._state, self._journal.earlier
+        if self.is_behind:
+            state.record.rewind({"hidden": {keys.SECONDS: sum(r.seconds for r in earlier)}})
+            judge, state.judge, self.is_behind = state.judge, None, False  # they have been judged
+            self.close(earlier)
+            state.judge = judge
+
+    def _close(self, reading: Reading) -> None:
+        state = self._state
+        state.open.meters.by_key |= reading.meters
+        state.open.seconds = reading.seconds
+        with suppress(KeyError, ValueError, OverflowError):
+            state.step = int(reading.place["step"])
+        self._run.end_epoch()
+        if state.epoch == 2 and state.goal.limits:  # only now is it known what is a constant
+            first, second = state.history
+            verdict = limits.of_constants(
+                state, Row({k: first[k] for k in first if k not in second})
+            )
+            state.verdict |= verdict
+            verdict.obey()
+
+
+def _show(piece: bytes) -> None:
+    sys.stderr.write(piece.decode(errors="replace"))
+    sys.stderr.flush()
