@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trialwatch._run.observer import Metric as Metric
     from trialwatch._run.observer import Observer as Observer
     from trialwatch._run.run import Run as Run
+    from trialwatch._search import load as load
     from trialwatch._search import search as search
 
 # Imported on first use, so that the command starts quickly.
@@ -31,6 +32,7 @@ _HOMES = {
     "SearchError": "_errors",
     "classification": "_evaluation.steps",
     "evaluate": "_evaluation.evaluation",
+    "load": "_search",
     "read_history": "_metrics.history_file",
     "regression": "_evaluation.steps",
     "retrieval_recall": "_evaluation.retrieval",

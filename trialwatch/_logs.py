@@ -17,7 +17,7 @@ _LIBRARY = re.compile(
 
 def gist_of_log(directory: Path, most: int = 1800) -> str:
     """Its last traceback in about `most` characters, with the user's frames and the message."""
-    lines = _last_lines(directory / LOG)
+    lines = last_lines(directory / LOG)
     starts = [at for at, line in enumerate(lines) if line.startswith(_STARTS)]
     start = starts[-1] if starts else 0
     shown, room = dict[int, str](), most - 100
@@ -51,7 +51,7 @@ def _by_importance(lines: list[str], start: int) -> list[int]:
     return [at for at in dict.fromkeys([*first, *then, *rest]) if 0 <= at < len(lines)]
 
 
-def _last_lines(path: Path) -> list[str]:
+def last_lines(path: Path) -> list[str]:
     try:
         with path.open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - MOST_READ))

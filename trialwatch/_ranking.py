@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from optuna.trial import TrialState
 
 Losses = tuple[float, ...]  # a trial's values, signed so that lower is better
+EXCLUDED = "trialwatch:excluded"  # the study lists these trials, and reading marks them
 
 
 class Scored(Protocol):
@@ -20,6 +21,8 @@ class Scored(Protocol):
     def values(self) -> Any: ...
     @property
     def constraints(self) -> Mapping[str, float]: ...
+    @property
+    def system_attrs(self) -> Mapping[str, Any]: ...
 
 
 Trial = TypeVar("Trial", bound=Scored)
@@ -28,6 +31,10 @@ Trial = TypeVar("Trial", bound=Scored)
 def is_feasible(trial: Scored) -> bool:
     """As in Optuna, a constraint above 0 is broken."""
     return not any(excess > 0 for excess in trial.constraints.values())
+
+
+def is_excluded(trial: Scored) -> bool:
+    return EXCLUDED in trial.system_attrs
 
 
 def nearest_to_feasible(trials: Sequence[Trial]) -> Trial:
@@ -59,7 +66,8 @@ class Ranking:
         return cls(tuple(getattr(d, "name", d).lower() == "maximize" for d in directions))
 
     def ranks(self, trial: Scored) -> bool:
-        return trial.state == TrialState.COMPLETE and bool(trial.values) and is_feasible(trial)
+        complete = trial.state == TrialState.COMPLETE and bool(trial.values)
+        return complete and is_feasible(trial) and not is_excluded(trial)
 
     def losses(self, trial: Scored) -> Losses:
         return losses(trial.values, self.maximize)

@@ -1,4 +1,4 @@
-"""`trialwatch.search`: what the command does, from Python."""
+"""`trialwatch.search` and `trialwatch.load`: what the commands do, from Python."""
 
 import os
 import signal
@@ -12,7 +12,9 @@ from trialwatch._errors import SearchError
 from trialwatch._launch.launch import launch
 from trialwatch._storage.database import Database
 from trialwatch._storage.storage import Storage
+from trialwatch._study.locate import locate
 from trialwatch._views.live.choose import progress_view
+from trialwatch._views.results import Results
 
 
 def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) -> optuna.Study:
@@ -31,3 +33,11 @@ def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) 
     if result.error is not None:
         raise SearchError(result.error)
     return optuna.load_study(study_name=loaded.name, storage=Storage(Database(loaded.location)))
+
+
+def load(path: str | os.PathLike[str], **overrides: Any) -> optuna.Study:
+    """The study of a folder, a database or a study file. `name` chooses among several."""
+    results = Results(locate(path, overrides))
+    results.database.close()
+    storage = Storage(Database(results.study.location))
+    return optuna.load_study(study_name=results.stored.name, storage=storage)

@@ -10,6 +10,9 @@ Item = TypeVar("Item")
 
 # Control characters, bidirectional overrides, and what UTF-8 or XML cannot carry.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_CODES = re.compile(
+    r"\x1b(?:\[[0-?]{0,64}[ -/]?[@-~]|\][^\x07\x1b]{0,512}(?:\x07|\x1b\\)|\(B)|\x08"
+)
 _PORT = r"\d+(?:/[^\s@]*)?(?:\s|$)"
 # A database's URL is masked even with a slash missing, or with spaces in its password.
 _URL_PASSWORD = re.compile(rf"((?:postgres|sql)[\w+]{{0,20}}:/{{1,2}}[^:/\s]*:)(?!{_PORT}).*@")
@@ -41,6 +44,11 @@ def escaped(text: str, keep: str = "") -> str:
     if text.replace(keep, "").isprintable():  # far quicker than the pattern
         return text
     return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
+
+
+def without_colours(text: str) -> str:
+    """Or a terminal's other codes."""
+    return _CODES.sub("", text)
 
 
 def printable_lines(text: str) -> str:
@@ -77,3 +85,11 @@ def duration(seconds: float) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"

@@ -6,6 +6,7 @@ import shutil
 import optuna
 import pytest
 
+import trialwatch
 from tests.support import NASTY, plain_storage, wait_for
 
 READERS = ("status", "best", "export", "report", "replay")
@@ -125,3 +126,44 @@ def test_parts_of_epochs_count_under_report_every(project):
     project.write(code, space={"x": [0, 7, 8, 9, 10]}, **settings).run()
     found = json.loads(project.run("status", "study.yaml", "--json").stdout)
     assert (found["epochs_spent"], found["epochs_saved"]) == (2, 3)
+
+
+def test_a_folder_or_a_database_does_as_well_as_the_file(finished):
+    for words in [*([name] for name in ("status", "best", "export", "replay")), ["show", 2]]:
+        places = ("study.yaml", "runs/study", "runs/study/study.db")
+        assert len({finished.run(words[0], place, *words[1:]).stdout for place in places}) == 1
+
+
+def test_the_stored_settings_count_and_not_a_changed_files(project):
+    project.write(enqueue=[{"x": 0.3}]).run()
+    before = [project.run(name, "study.yaml").stdout for name in ("status", "best", "export")]
+    project.write(space={"x": {"low": 0.3, "high": 9.0}}, trials=9, report_every=5)
+    assert before == [
+        project.run(name, "study.yaml").stdout for name in ("status", "best", "export")
+    ]
+
+
+def test_plain_optunas_database_with_several_studies(project):
+    for name in ("first", "second"):
+        study = optuna.create_study(study_name=name, storage=f"sqlite:///{project.folder}/o.db")
+        study.optimize(lambda t: t.report(7, 0) or t.report(3, 1) or t.suggest_int("x", 1, 9), 2)
+    assert "first, second. Choose with name=" in project.run("best", "o.db", status=2).stderr
+    for words in [*([name] for name in READERS), ["clean"], ["compare", "o.db", "name=first"]]:
+        project.run(words[0], "o.db", "name=second", *words[1:])
+    shown = json.loads(project.run("show", "o.db", "best", "name=second", "--json").stdout)
+    assert shown["history"] == [{"epoch": 0, "value": 7}, {"epoch": 1, "value": 3}]
+    assert trialwatch.load(project.folder / "o.db", name="second").best_value == study.best_value
+
+
+def test_show_fits_80_columns(finished):
+    for trial in finished.trials()[:5]:
+        text = finished.run("show", "runs/study", trial.number).stdout
+        assert max(map(len, text.splitlines())) <= 80 and "\x1b" not in text
+        assert ("▄" in text) == (len(trial.intermediate_values) > 1) and "params.json" in text
+
+
+def test_compare_warns_of_other_metrics(project, finished):
+    project.write(direction="maximize").run()
+    said = project.run("compare", "study.yaml", finished.location)
+    assert "metrics differ" in said.stderr and "space.lr" in said.stdout
+    assert not project.run("compare", "study.yaml", "runs/study").stderr

@@ -122,3 +122,22 @@ def test_under_watch():
         study.enqueue_trial({"x": x})
     study.optimize(trialwatch.watch(train, metric="loss", space={"x": [0.1, 0.9]}), 2)
     assert [trial.user_attrs["feasible"] for trial in study.trials] == [False, True]
+
+
+@pytest.mark.parametrize("as_script", [False, True])
+def test_time_per_trial_completes_a_trial_once_it_has_a_value(project, as_script):
+    settings = {"time_per_trial": "1ms", "trials": 2, "pruner": {"name": "threshold", "upper": 0}}
+    if as_script:
+        project.write_script("while True: print('val/loss=1')", **settings)
+    else:
+        code = """
+        import time
+        def train(run, x):
+            for epoch in run.epochs(1000):
+                time.sleep(0.002)
+                run.log("val", loss=1 if epoch > 1 else None)
+        """
+        project.write(code, **settings)
+    project.run()
+    ends = {(t.value, t.user_attrs["reason"], t.user_attrs["epochs"]) for t in project.trials()}
+    assert ends == {(1, "time", 1 if as_script else 3)}

@@ -4,49 +4,76 @@ import argparse
 import gc
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
+from keyword import iskeyword
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from trialwatch._errors import InputError, SearchError, describe
 from trialwatch._text import did_you_mean, printable, printable_lines, without_passwords
 from trialwatch._version import __version__
 
-COMMANDS = {
-    "run": "run the study, or go on with it (the default)",
-    "check": "check the file and the function, and print the settings as understood",
-    "status": "count the trials, and list those that are running or failed",
-    "best": "print the best trials",
-    "export": "print CSV: a row a trial, or a row an epoch",
-    "dashboard": "open the study in optuna-dashboard",
-    "report": "write one self-contained HTML page",
-    "rerun": "train the best trials again under new seeds",
-    "replay": "show what other pruners would have saved and lost",
-}
-_HOMES = {"run": "running", "rerun": "running", "check": "checking"}
-_EPILOG = """\
-`trialwatch study.yaml` is `trialwatch run study.yaml`. Every command takes key=value
-overrides after the file, such as trials=100 or space.lr.high=0.01.
 
-exit status: 0 done; 1 stopped by failures, or no trial succeeded; 2 bad input, with
-nothing written; 130 and 143 after SIGINT and SIGTERM."""
+class Command(NamedTuple):
+    home: str  # the module that has it
+    takes: str
+    does: str
+
+
+FILE = "study.yaml"
+GROUPS = {
+    "Start": {
+        "try": Command("trying", FILE, "run one trial in the foreground, and store nothing"),
+        "check": Command("checking", FILE, "check the file, and print it as understood"),
+        "run": Command("running", FILE, "run the study, or go on with it (the default)"),
+    },
+    "Look": {
+        "status": Command("reading", "STUDY", "counts, running trials and failures"),
+        "best": Command("reading", "STUDY", "the best trials"),
+        "show": Command("reading", "STUDY TRIAL", "one trial: its end, curve, files and log"),
+        "compare": Command("reading", "STUDY STUDY...", "studies side by side"),
+        "dashboard": Command("reading", "STUDY", "open it in optuna-dashboard"),
+    },
+    "Steer": {
+        "stop": Command("steering", "STUDY TRIAL...", "prune running trials"),
+        "retry": Command("steering", "STUDY [TRIAL...]", "queue these, or the failed ones, again"),
+        "exclude": Command("steering", "STUDY TRIAL...", "take trials out of every ranking"),
+    },
+    "Confirm": {
+        "rerun": Command("running", FILE, "train the best again: new seeds, or longer"),
+        "replay": Command("reading", "STUDY", "what other pruners would have saved and lost"),
+    },
+    "Keep": {
+        "report": Command("reading", "STUDY", "write one self-contained HTML page"),
+        "export": Command("reading", "STUDY", "print CSV: a row a trial, or a row an epoch"),
+        "clean": Command("steering", "STUDY", "list or delete the weights of beaten trials"),
+    },
+}
+COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}
+_EPILOG = """\
+STUDY is a study file, a study's folder or its database. TRIAL is a number, a
+uid or `best`. `trialwatch study.yaml` is `trialwatch run study.yaml`. After a
+study file come key=value overrides, such as trials=100 or space.lr.high=0.01.
+
+exit status: 0 done; 1 stopped by failures, or no trial succeeded; 2 bad input,
+with nothing written; 130 and 143 after SIGINT and SIGTERM."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-        if argv is None and arguments.command not in ("run", "rerun", "dashboard"):
+        if argv is None and arguments.command not in ("run", "rerun", "try", "dashboard"):
             gc.disable()  # these end soon, and collecting would take a third of their time
-        from trialwatch._config import study_file
-
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")
-        study = study_file.load(arguments.study, arguments.overrides)
-        home = _HOMES.get(arguments.command, "reading")
-        commands = importlib.import_module(f"trialwatch._cli.{home}")
-        status: int = getattr(commands, arguments.command)(study, arguments)
+        study, command = _study(arguments), COMMANDS[arguments.command]
+        home = importlib.import_module(f"trialwatch._cli.{command.home}")
+        status: int = getattr(home, arguments.command + "_" * iskeyword(arguments.command))(
+            study, arguments
+        )
         sys.stdout.flush()
         if not gc.isenabled():
             gc.freeze()  # and so would the last collection, on the way out
@@ -59,10 +86,46 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-
     except (OSError, UnicodeError) as error:
         print(f"error: {printable(describe(error))}", file=sys.stderr)
         return 1
+
+
+def _study(arguments: argparse.Namespace) -> object:
+    """It also parts the words after the study into overrides and trials, or more studies."""
+    takes, words = COMMANDS[arguments.command].takes, arguments.overrides
+    if takes == FILE:
+        from trialwatch._config import study_file
+
+        return study_file.load(arguments.study, words)
+    from trialwatch._study.locate import locate
+
+    if arguments.command == "compare":  # an override belongs to the study before it
+        studies: list[list[str]] = []
+        for word in [arguments.study, *words]:
+            if studies and re.match(r"[\w.]+=", word) and not os.path.exists(word):
+                studies[-1].append(word)
+            else:
+                studies.append([word])
+        if len(studies) < 2:
+            raise InputError("compare needs two studies or more.")
+        return [locate(study, overrides) for study, *overrides in studies]
+    if "TRIAL" in takes:
+        arguments.overrides = [word for word in words if "=" in word]
+        given = len(trials := [word for word in words if "=" not in word])
+        if (not given and "[" not in takes) or (given > 1 and "..." not in takes):
+            raise InputError(
+                f"Write: trialwatch {arguments.command} {takes}. TRIAL is a number, a uid or best."
+            )
+        arguments.trials = trials
+    return locate(arguments.study, arguments.overrides)
+
+
+def _overview() -> str:
+    lines = ["Watch the trials of a hyperparameter search."]
+    for title, group in GROUPS.items():
+        lines += ["", title, *(f"  {f'{n} {c.takes}':24}{c.does}" for n, c in group.items())]
+    return "\n".join(lines)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -73,21 +136,24 @@ class _Parser(argparse.ArgumentParser):
 def _parse(words: list[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="trialwatch",
-        description="Watch the trials of a hyperparameter search.",
+        usage="trialwatch [COMMAND] STUDY [key=value ...] [options]",
+        description=_overview(),
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"trialwatch {__version__}")
-    choices = parser.add_subparsers(metavar="COMMAND study.yaml", required=True, prog="trialwatch")
-    parsers = {name: choices.add_parser(name, help=text) for name, text in COMMANDS.items()}
-    for name, sub in parsers.items():
-        sub.description = COMMANDS[name]
-        sub.add_argument("study", metavar="study.yaml", help="the study file")
-        sub.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    parsers = {}
+    for name, command in COMMANDS.items():
+        usage = f"trialwatch {name} {command.takes} [key=value ...] [options]"
+        sub = parsers[name] = _Parser(f"trialwatch {name}", usage, command.does)
+        where = "the study file" + ", its folder or its database" * (command.takes != FILE)
+        sub.add_argument("study", metavar=command.takes.split()[0], help=where)
+        sub.add_argument("overrides", nargs="*", default=[], help=argparse.SUPPRESS)
         sub.set_defaults(command=name)
     _add_options(parsers)
     if not words or words[0] in ("-h", "--help", "--version"):
         parser.parse_args(words)
+        parser.error("name a study file, or see --help")
     if words[0] in COMMANDS:
         return parsers[words[0]].parse_intermixed_args(words[1:])
     if len(words) > 1 and words[0].isalpha() and not os.path.isfile(words[0]):
@@ -99,8 +165,11 @@ def _add_options(parsers: dict[str, _Parser]) -> None:
     add = {name: parser.add_argument for name, parser in parsers.items()}
     for name in ("run", "rerun"):
         add[name]("-v", "--verbose", action="store_true", help="show what trials print")
-    for name in ("status", "best", "rerun", "replay"):
+    for name in ("status", "best", "show", "compare", "rerun", "replay"):
         add[name]("--json", action="store_true", help="print JSON")
+    add["try"]("--trial", help="repeat this one: a number, a uid or best")
+    add["exclude"]("--undo", action="store_true", help="bring them back")
+    add["clean"]("--yes", action="store_true", help="delete them")
     add["best"]("-n", type=_between(1), help="how many (default: 5, or the front)")
     add["export"]("--epochs", action="store_true", help="a row an epoch")
     add["dashboard"]("--port", type=_between(0, 65535), default=8080, help="(default: 8080)")

@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from trialwatch._config.study_file import StudyFile
+from trialwatch._config.study_file import Place, is_stored
 from trialwatch._errors import InputError
 from trialwatch._files import replacing
 from trialwatch._text import escaped, printable, without_passwords
@@ -14,7 +14,7 @@ from trialwatch._views.results import Results
 from trialwatch._views.wording import finite
 
 
-def status(study: StudyFile, arguments: Namespace) -> int:
+def status(study: Place, arguments: Namespace) -> int:
     from trialwatch._views import status
 
     results = Results(study)
@@ -22,7 +22,7 @@ def status(study: StudyFile, arguments: Namespace) -> int:
     return 0
 
 
-def best(study: StudyFile, arguments: Namespace) -> int:
+def best(study: Place, arguments: Namespace) -> int:
     from trialwatch._views.best import best_text, best_trials
 
     results = Results(study)
@@ -34,7 +34,26 @@ def best(study: StudyFile, arguments: Namespace) -> int:
     return 0 if trials else 1
 
 
-def export(study: StudyFile, arguments: Namespace) -> int:
+def show(study: Place, arguments: Namespace) -> int:
+    from trialwatch._views.trial import trial_json, trial_text
+
+    results = Results(study)
+    trial = results.named(arguments.trials[0])
+    print(as_json(trial_json(results, trial)) if arguments.json else trial_text(results, trial))
+    return 0
+
+
+def compare(studies: list[Place], arguments: Namespace) -> int:
+    from trialwatch._views.comparison import comparison, comparison_text, mismatch
+
+    every = [Results(study) for study in studies]
+    if warning := mismatch(every):
+        print(printable(f"warning: {warning}"), file=sys.stderr)
+    print(as_json(list(map(comparison, every))) if arguments.json else comparison_text(every))
+    return 0
+
+
+def export(study: Place, arguments: Namespace) -> int:
     from trialwatch._views.export import epochs_csv, trials_csv
 
     results = Results(study)
@@ -43,7 +62,7 @@ def export(study: StudyFile, arguments: Namespace) -> int:
     return 0
 
 
-def dashboard(study: StudyFile, arguments: Namespace) -> int:
+def dashboard(study: Place, arguments: Namespace) -> int:
     results = Results(study)
     from trialwatch._views.dashboard import serve
 
@@ -51,13 +70,16 @@ def dashboard(study: StudyFile, arguments: Namespace) -> int:
     return 0
 
 
-def report(study: StudyFile, arguments: Namespace) -> int:
+def report(study: Place, arguments: Namespace) -> int:
     from trialwatch._views.report.page import report
 
     file: Path = arguments.output or study.output / "report.html"
     if file.suffix.lower() not in (".html", ".htm") and file.exists():
         raise InputError(f"{file} exists, and is not a page. Name a file that ends in .html.")
-    page = report(Results(study), same_study(arguments))
+    page = report(
+        Results(study),
+        ["study.yaml"] if is_stored(Path(arguments.study)) else same_study(arguments),
+    )
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(file) as opened:
@@ -68,7 +90,7 @@ def report(study: StudyFile, arguments: Namespace) -> int:
     return 0
 
 
-def replay(study: StudyFile, arguments: Namespace) -> int:
+def replay(study: Place, arguments: Namespace) -> int:
     results = Results(study)
     from trialwatch._views.replay import replay, replay_text, replayed_trials
 

@@ -7,6 +7,7 @@ from trialwatch._cli.reading import as_json, same_study
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError, SearchError
 from trialwatch._launch.launch import Opener, launch
+from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.open import open_study
 from trialwatch._views.best import best_text, best_trials
@@ -16,8 +17,9 @@ from trialwatch._views.wording import command, no_winner_text
 
 
 def run(study: StudyFile, arguments: Namespace) -> int:
-    if isinstance(results := _launch(study, arguments, open_study), int):
-        return results
+    if isinstance(launched := _launch(study, arguments, open_study), int):
+        return launched
+    results, _ = launched
     trials = best_trials(results)
     print(best_text(results, trials))
     print(f"\nTo see them: {command('dashboard', *same_study(arguments))}")
@@ -37,14 +39,14 @@ def rerun(study: StudyFile, arguments: Namespace) -> int:
     opener = partial(open_reruns, originals, arguments.seeds)
     if isinstance(reruns := _launch(study, arguments, opener), int):
         return reruns
-    ranked = gather(reruns, originals, arguments.seeds)
+    ranked = gather(reruns[0], reruns[1].repeats, originals, arguments.seeds)
     listed = [repeats.as_json() for repeats in ranked]
     print(as_json(listed) if arguments.json else reruns_text(search, ranked))
     return 0 if any(ranked[0].values) else 1
 
 
-def _launch(study: StudyFile, arguments: Namespace, opener: Opener) -> Results | int:
-    """The results, or else the exit status."""
+def _launch(study: StudyFile, arguments: Namespace, opener: Opener) -> tuple[Results, Plan] | int:
+    """The results and the plan, or else the exit status."""
     view = progress_view(study, arguments.verbose)
     result = launch(study, view, opener)
     if result.signal is not None:
@@ -52,4 +54,4 @@ def _launch(study: StudyFile, arguments: Namespace, opener: Opener) -> Results |
         return 128 + result.signal
     if result.error is not None or view.results is None:
         raise SearchError(result.error)
-    return view.results
+    return view.results, view.plan

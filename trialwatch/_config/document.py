@@ -27,6 +27,11 @@ class Document:
         parts = (place, path.removeprefix("."), message.strip())
         return printable(": ".join(part for part in parts if part))
 
+    def is_overridden(self, keys: Keys) -> bool:
+        """Whether an override has set it, a part of it, or what it is in."""
+        inside = [at for path, at in self.places.items() if path[: len(keys)] == keys]
+        return any(at.startswith("the override") for at in [self.describe(keys, ""), *inside])
+
     def override(self, dotted: str, value: Any, place: str) -> None:
         """Set `space.lr.high`, say. What the path goes through is copied, as aliases share it."""
         keys: Keys = ()

@@ -237,6 +237,8 @@ class Settings(BaseModel):
     """Processes that form one trial under torch.distributed."""
     timeout: Seconds | None = None
     """How long one launch runs: seconds, or 90s, 10m, 2h."""
+    time_per_trial: Seconds | None = None
+    """A trial completes at the first epoch's close past this much training."""
     trial_timeout: Seconds | None = None
     """How long a trial may run before it is pruned."""
     max_failures: Count = 5

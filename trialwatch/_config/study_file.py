@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,18 +32,24 @@ _SECRET = re.compile("password|passwd|secret|token$|api_?key|credential", re.IGN
 
 
 @dataclass
-class StudyFile:
-    settings: Settings
-    document: Document
-    folder: Path  # paths in the file are relative to it
+class Place:
+    """Where a study is stored."""
+
     name: str
-    space: Space
     output: Path
     location: Path | str  # a SQLite file, or a PostgreSQL URL that may hold a password
 
     @property
     def trials_folder(self) -> Path:
         return self.output / "trials"
+
+
+@dataclass
+class StudyFile(Place):
+    settings: Settings
+    document: Document
+    folder: Path  # paths in the file are relative to it
+    space: Space
 
     def source_path(self, written: str) -> Path:
         return Path(os.path.realpath(_path(self.folder, written.replace("\\", "/"))))
@@ -70,7 +77,10 @@ def load(
     if isinstance(study, Mapping):
         document, folder, stem = Document(dict(study), "the study"), Path.cwd(), None
     else:
-        path = Path(study)
+        if is_stored(path := Path(study)):
+            raise InputError(
+                f"{path} is not a study file. This needs the file, such as study.yaml."
+            )
         document, folder, stem = yaml_reader.read_file(path), path.absolute().parent, path.stem
     if not isinstance(document.data, dict):
         document.refuse((), "a study file is a mapping, with keys such as objective and direction.")
@@ -86,9 +96,18 @@ def load(
     _check_kind(settings, document)
     check_objectives(settings, document)
     output = _path(folder, settings.output or f"runs/{name}")
-    location = _location(settings.storage, folder, document) or output / "study.db"
+    location = read_location(settings.storage, folder, document) or output / "study.db"
     space = read_space(settings.space, document)
-    return StudyFile(settings, document, folder, name, space, output, location)
+    return StudyFile(name, output, location, settings, document, folder, space)
+
+
+def is_stored(path: Path) -> bool:
+    """Whether it is a folder or a database."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(16) == b"SQLite format 3\0"
+    return path.is_dir() or re.match(r"(postgres|sqlite)[\w+]*:/", str(path)) is not None
 
 
 def _check_kind(settings: Settings, document: Document) -> None:
@@ -174,7 +193,7 @@ def _path(folder: Path, written: str) -> Path:
     return Path(os.path.abspath(folder / os.path.expanduser(written)))
 
 
-def _location(written: str | None, folder: Path, document: Document) -> Path | str | None:
+def read_location(written: str | None, folder: Path, document: Document) -> Path | str | None:
     def expand(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
             document.refuse(("storage",), f"the environment variable {match[1]} is not set.")

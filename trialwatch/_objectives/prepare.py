@@ -56,6 +56,7 @@ def _goal(settings: Settings, metrics: list[str]) -> Goal:
         settings.patience,
         limits=settings.constraints,
         skips_nan=settings.nan == "skip",
+        seconds=settings.time_per_trial,
     )
 
 
@@ -106,6 +107,8 @@ def _function(study: StudyFile) -> tuple[Objective, Callable[..., Definition]]:
             document.refuse((key,), "a plain Optuna objective reports and stops by itself.")
         if getattr(settings, key) and not metrics:
             document.refuse((key,), "it needs a `metric` to watch.")
+    if objective.goal.plain and settings.time_per_trial:
+        document.refuse(("time_per_trial",), "a plain Optuna objective stops by itself.")
     if objective.goal.plain and settings.constraints:
         document.refuse(("constraints",), "a plain Optuna objective calls trial.set_constraint.")
     if objective.goal.plain and settings.nan == "skip":

@@ -15,6 +15,7 @@ class Goal:
     plain: bool = False  # a plain Optuna objective, which reports and prunes by itself
     limits: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # min, max by key
     skips_nan: bool = False
+    seconds: float | None = None  # of training, after which the loop ends
 
     def summary(self) -> list[object]:
         """What a curve means. A checkpoint is of no use under another."""

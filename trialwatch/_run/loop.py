@@ -14,7 +14,7 @@ from trialwatch._run.dispatch import Dispatch
 from trialwatch._run.epoch_row import closing_row
 from trialwatch._run.reporting import ByEpoch, Report
 from trialwatch._run.state import RunState, Span
-from trialwatch._run.verdict import GO_ON, Verdict
+from trialwatch._run.verdict import BY_HAND, GO_ON, Verdict, stop
 
 
 class Stage(enum.Enum):
@@ -141,6 +141,7 @@ class Loop:
         """Between two closes. Only pruning acts at once: a stop waits for the epoch's end."""
         state = self.state
         if report is not None:
+            self._hear_orders()
             self.observers.report(report)
             state.record.commit()
         return self._agree(state.asked if state.asked.prunes else state.verdict)[0]
@@ -152,6 +153,10 @@ class Loop:
         state.closing = state.take_open()
         state.closing.last = last
         row = closing_row(state)
+        state.seconds += state.closing.seconds or 0.0
+        self._hear_orders()
+        if state.is_out_of_time(row):
+            state.ask(stop("time"))
         if state.echoes.keys() & state.closing.cut_short:
             self.reporting.clear()
         self.reporting.before_hooks()
@@ -185,6 +190,10 @@ class Loop:
         if self._stage is Stage.TRAINING:
             self._stage = Stage.ANNOUNCED
             self.observers.call("on_end_train", self.state.step)
+
+    def _hear_orders(self) -> None:
+        if self.state.record.is_told_to_stop():
+            self.state.ask(BY_HAND)
 
     def _start_training(self) -> None:
         if self._stage is not Stage.TRAINING:

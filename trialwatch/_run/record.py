@@ -42,6 +42,9 @@ class Record:
     def commit(self, *, now: bool = False) -> None:
         """What has been set belongs together, and is due in the database."""
 
+    def is_told_to_stop(self) -> bool:
+        return False
+
     def guard(self) -> None:
         """Raise if the trial's folder may be another worker's by now."""
 

@@ -1,6 +1,7 @@
 """All that a run knows. The loop changes it, and the built-in observers are offered it."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,6 +49,7 @@ class RunState:
 
     step: int = 0
     epoch: int = 0
+    seconds: float = 0.0  # in the epochs that have closed, or are closing
     history: list[Row] = field(default_factory=list)
     best: dict[str, float] = field(default_factory=dict)
     best_epochs: dict[str, int] = field(default_factory=dict)
@@ -73,6 +75,20 @@ class RunState:
         """Hand over what has been metered, and begin afresh."""
         taken, self.open = self.open, OpenEpoch(self.echoes)
         return taken
+
+    def planned_end(self) -> int | None:
+        """While an epoch closes: the epoch before which its loop, or its time, will end."""
+        ends = [self.span.end] if self.span and self.span.end else []
+        if self.goal.seconds and self.seconds:
+            ends.append(math.ceil((self.epoch + 1) * max(1, self.goal.seconds / self.seconds)))
+        return min(ends, default=None)
+
+    def is_out_of_time(self, row: Row) -> bool:
+        """Not before it has a value to complete with."""
+        if self.goal.seconds is None or self.seconds < self.goal.seconds:
+            return False
+        awaited = [key for key in self.goal.metrics[:1] if not key.startswith("final/")]
+        return all(any(key in each for each in (row, *self.history)) for key in awaited)
 
     def best_row(self) -> Row | None:
         """Where the first of the study's metrics that epochs log was best."""
@@ -107,6 +123,7 @@ class RunState:
         self.stateful.restore_best(saved["best"])
         self.history[:] = rows_in(saved)
         self.epoch, self.step = len(self.history), saved["step"]
+        self.seconds = sum(row.get("time/epoch", 0.0) for row in self.history)
         self.maximize = saved["maximize"] | self.maximize
 
 

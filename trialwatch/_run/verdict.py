@@ -46,3 +46,6 @@ def stop(reason: str) -> Verdict:
 
 def prune(reason: str, detail: str) -> Verdict:
     return Verdict(Action.PRUNE, reason, detail)
+
+
+BY_HAND = prune("stopped by hand", "stopped by hand")

@@ -1,14 +1,17 @@
 """The scheduler of `rerun`: only what is queued, unpruned, each repeat under its own seed."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from optuna.pruners import NopPruner
+from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._scheduling.scheduler import Plan, Scheduler, Start, Strategy
 from trialwatch._space.parameters import Constant
+from trialwatch._space.space import Space
 from trialwatch._storage import keys
-from trialwatch._storage.claims import Next
+from trialwatch._storage.claims import Next, Running
 from trialwatch._storage.held_trial import HeldTrial
 from trialwatch._storage.worker_storage import WorkerStorage
 from trialwatch.pruning._forecast.circumstances import Circumstances
@@ -18,26 +21,34 @@ class Rerun(Scheduler):
     def __init__(self, plan: Plan, strategy: Strategy, storage: WorkerStorage) -> None:
         super().__init__(plan, replace(strategy, pruner=NopPruner()), storage)
 
+    def next(self, running: Running) -> FrozenTrial | Next:
+        unfinished = self._storage.mirror.select([TrialState.WAITING, TrialState.RUNNING])
+        asked = [trial for trial in unfinished if trial.number in self._plan.repeats]
+        waiting = (trial for trial in asked if trial.state == TrialState.WAITING)
+        return next(waiting, Next.WAIT if asked else Next.DONE)
+
     def start(self, held: HeldTrial) -> Start:
-        """Nothing is drawn, even if the space has changed."""
-        space, original = self._strategy.space, held.trial.system_attrs[keys.RERUN]
-        drawn, params = space.as_written(held.trial.params), dict[str, Any]()
-        for name, kind in space.parameters.items():
-            if name in drawn:
-                params[name] = drawn[name]
-            elif isinstance(kind, Constant) and space.is_active(name, params):
-                params[name] = kind.value
-            elif name in original["params"]:  # it was a constant then
-                params[name] = original["params"][name]
-        seed = self._seed(held, ("rerun", original["repeat"]))
-        return Start(
-            self._open(held, Circumstances()),
-            space.with_constants(original["params"], params),
-            seed,
+        about = held.trial.system_attrs[keys.RERUN]
+        params = repeated(
+            self._strategy.space, held.trial.params, about["params"], about.get("constants", ())
         )
+        seed = self._seed(held, ("rerun", about["repeat"]))
+        return Start(self._open(held, Circumstances()), params, seed)
 
     def is_stopped(self) -> bool:
         return False  # that is about the search
 
-    def _when_none_waits(self) -> Next:
-        return Next.DONE
+
+def repeated(
+    space: Space, labels: Mapping[str, Any], earlier: Mapping[str, Any], changed: Collection[str]
+) -> dict[str, Any]:
+    """An earlier trial's parameters, but for the `changed` constants. Nothing is drawn."""
+    drawn, params = space.as_written(labels), dict[str, Any]()
+    for name, kind in space.parameters.items():
+        if name in drawn and name not in changed:
+            params[name] = drawn[name]
+        elif isinstance(kind, Constant) and space.is_active(name, params):
+            params[name] = kind.value
+        elif name in earlier and not isinstance(kind, Constant):  # it was a constant then
+            params[name] = earlier[name]
+    return space.with_constants({n: v for n, v in earlier.items() if n not in changed}, params)

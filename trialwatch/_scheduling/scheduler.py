@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import optuna
 from optuna.pruners import BasePruner
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
 from trialwatch._ranking import Ranking
 from trialwatch._run.verdict import Verdict
@@ -40,12 +40,11 @@ class Plan:
     ranking: Ranking
     keep_best: int
     failed_before: frozenset[int] = frozenset()  # their points may be tried again
-
     since: int = 0  # the first trial of today's space and code
     former_names: frozenset[str] = frozenset()  # the parameters of the launch before
-
     budget: Budget | None = None
     earlier: tuple[Earlier, ...] = ()  # the studies of `warm_start`
+    repeats: frozenset[int] = frozenset()  # the trials that a rerun has asked for
 
     @property
     def artifacts(self) -> Path:
@@ -74,19 +73,11 @@ class Scheduler(ABC):
     def __init__(self, plan: Plan, strategy: Strategy, storage: WorkerStorage) -> None:
         self._plan, self._strategy, self._storage = plan, strategy, storage
         self.study = optuna.Study(plan.study_name, storage, pruner=strategy.pruner)
-
         self.off_the_clock: Callable[[], AbstractContextManager[None]] = nullcontext
 
+    @abstractmethod
     def next(self, running: Running) -> FrozenTrial | Next:
         """A waiting trial to go on with, or else what to do. It is asked inside the claim."""
-        mirror, total = self._storage.mirror, self._plan.total
-        if total is not None and mirror.spent + running.trials >= total:
-            return Next.WAIT if running.elsewhere and mirror.spent < total else Next.DONE
-        if waiting := mirror.select([TrialState.WAITING]):
-            return waiting[0]
-        wanted = self._when_none_waits()
-        # A running trial may yet free its point.
-        return Next.WAIT if running.trials and wanted is not Next.NEW else wanted
 
     @abstractmethod
     def start(self, held: HeldTrial) -> Start:
@@ -100,9 +91,6 @@ class Scheduler(ABC):
         """Whether a trial goes on after this report."""
         with self.off_the_clock():
             return ask_pruner(trial, values)
-
-    @abstractmethod
-    def _when_none_waits(self) -> Next: ...
 
     def _open(self, held: HeldTrial, circumstances: Circumstances) -> optuna.Trial:
         plan, samplers = self._plan, self._strategy.samplers

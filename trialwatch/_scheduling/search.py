@@ -23,8 +23,6 @@ from trialwatch._storage.worker_storage import WorkerStorage
 from trialwatch.pruning._forecast.circumstances import Circumstances
 
 SAMPLER_TRIES = 3  # then a repeat is replaced by a point drawn at random
-
-
 A_TRIAL = 0.4  # of a whole training, on average, when trials are scarce
 
 
@@ -33,25 +31,27 @@ class Search(Scheduler):
         super().__init__(plan, strategy, storage)
         self._points = Points(self.study, storage.mirror, strategy, plan)
         self._paths = Paths(storage.mirror, set(strategy.space.searched), plan)
-
         self._warm_points = WarmPoints(() if strategy.is_grid else plan.earlier, storage.mirror)
         self._ledger = plan.budget and Ledger(plan.budget, storage.mirror)
         kinds = {name: kind.distribution() for name, kind in strategy.space.searched.items()}
         self._usual = Circumstances(kinds, plan.since, plan.earlier)
 
     def next(self, running: Running) -> FrozenTrial | Next:
-        chosen = super().next(running)
-        is_begun = isinstance(chosen, FrozenTrial) and keys.LEASE in chosen.system_attrs
-        if not self._ledger or is_begun or chosen is Next.DONE or self._ledger.unpromised() > 0:
-            return chosen
-        begun = [
-            t
-            for t in self._storage.mirror.select([TrialState.WAITING])
-            if keys.LEASE in t.system_attrs
-        ]
-        if begun:  # the budget cuts off no trial
-            return begun[0]
-        return Next.WAIT if running.trials else Next.DONE
+        mirror, total = self._storage.mirror, self._plan.total
+        waiting = mirror.select([TrialState.WAITING])
+        if retried := [trial for trial in waiting if keys.RETRY in trial.system_attrs]:
+            return retried[0]  # someone asked for it, whatever the limits
+        if total is not None and mirror.spent + running.trials >= total:
+            return Next.WAIT if running.elsewhere and mirror.spent < total else Next.DONE
+        if self._ledger and self._ledger.unpromised() <= 0:
+            # The budget cuts off no trial.
+            waiting, wanted = [t for t in waiting if keys.LEASE in t.system_attrs], Next.DONE
+        else:
+            wanted = Next.NEW if waiting or self._has_points() else Next.USED_UP
+        if waiting:
+            return waiting[0]
+        # A running trial may yet free its point, or its share of the budget.
+        return Next.WAIT if running.trials and wanted is not Next.NEW else wanted
 
     def start(self, held: HeldTrial) -> Start:
         claimed, points, space = held.trial, self._points, self._strategy.space
@@ -77,9 +77,8 @@ class Search(Scheduler):
         params = space.with_constants(claimed.system_attrs.get(keys.PARAMS, {}), drawn)
         return Start(trial, params, self._seed(held, claimed.number))
 
-    def _when_none_waits(self) -> Next:
-        left = self._points.any_left() and (self._strategy.is_grid or self._paths.any_left())
-        return Next.NEW if left else Next.USED_UP
+    def _has_points(self) -> bool:
+        return self._points.any_left() and (self._strategy.is_grid or self._paths.any_left())
 
     def _circumstances(self, claimed: FrozenTrial) -> Circumstances:
         """The search plans for whichever limit comes first."""

@@ -5,12 +5,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from trialwatch import _ranking
+
 FORMAT_VERSION = 1
 
 # A study's user attributes: the dashboard's rename drops system attributes.
 FORMAT = "trialwatch:format"
 SEED = "trialwatch:seed"
 LAUNCH = "trialwatch:launch:"  # + the launch's number
+EXCLUDED = _ranking.EXCLUDED  # their numbers
 
 # A trial's system attributes.
 LEASE = "trialwatch:lease"
@@ -20,7 +23,9 @@ RUN_SEED = "trialwatch:seed"
 LAST_STEP = "trialwatch:last_step"  # the step at which the current loop plans to end
 PACE = "trialwatch:pace"  # [epochs planned, samples a second], for the live view
 CURVE = "trialwatch:curve:"  # + step: the reports of a multi-objective trial
-RERUN = "trialwatch:rerun"  # {uid, repeat, params} of the trial that it repeats
+RERUN = "trialwatch:rerun"  # {uid, repeat, params, constants} of the trial that it repeats
+RETRY = "trialwatch:retry"  # the number of the trial whose point it tries again
+STOP = "trialwatch:stop"  # someone has asked for its end
 SECONDS = "trialwatch:seconds"  # of training, over all attempts
 FORECAST = "trialwatch:forecast"  # what the sampler leaves for the pruner
 CONSTRAINED = "trialwatch:constrained"  # it has constraints, whose values are not known yet

@@ -9,7 +9,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._storage import optuna_private
 from trialwatch._storage.database import Sql
-from trialwatch._storage.reads import TrialFeed
+from trialwatch._storage.reads import TrialFeed, mark_excluded
 from trialwatch._storage.records import StoredTrial
 
 _distribution = lru_cache(maxsize=4096)(json_to_distribution)  # one object for all trials
@@ -22,6 +22,7 @@ class Mirror:
         self.finished: list[FrozenTrial] = []  # in the order that they were seen
         self.spent = 0  # complete and pruned trials
         self.distributions: dict[str, BaseDistribution] = {}
+        self.excluded: frozenset[int] = frozenset()
         self._feed = TrialFeed(study_id)
         self._positions: dict[int, int] = {}
         self._selections: dict[tuple[TrialState, ...], list[FrozenTrial]] = {}
@@ -29,6 +30,12 @@ class Mirror:
     def refresh(self, sql: Sql, skip: Collection[int] = ()) -> None:
         for stored in self._feed.read(sql, skip):
             self.put(freeze(stored))
+        self.exclude(self._feed.excluded)
+
+    def exclude(self, numbers: frozenset[int]) -> None:
+        if numbers != self.excluded:
+            self.excluded = numbers
+            mark_excluded(self.trials, numbers)
 
     def put(self, trial: FrozenTrial) -> None:
         trial_id = optuna_private.trial_id(trial)

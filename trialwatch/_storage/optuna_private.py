@@ -70,9 +70,9 @@ class _Override:
         return partial, (getattr(optuna.Trial, self._method), self._trial)
 
 
-def identity(study: optuna.Study) -> tuple[object, int]:
-    """Equal for every object that stands for the same study."""
-    return study._storage, study._study_id
+def identity(study: optuna.Study) -> tuple[object, ...]:
+    """Equal for every object that stands for the same study, with the same trials excluded."""
+    return study._storage, study._study_id, getattr(study._storage, "excluded", None)
 
 
 def after_trial(trial: optuna.Trial, state: TrialState, values: list[float] | None) -> None:

@@ -7,7 +7,7 @@ from datetime import datetime
 from sys import intern
 from typing import Any
 
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._errors import DatabaseError
 from trialwatch._storage import keys
@@ -83,6 +83,7 @@ class TrialFeed:
         self._reports = reports
         self._newest = -1  # trials are created under the study's lock, so ids arrive in order
         self._open: dict[int, TrialState] = {}
+        self.excluded: frozenset[int] = frozenset()
 
     def read(self, sql: Sql, skip: Collection[int] = ()) -> list[StoredTrial]:
         query = f"{_TRIALS} WHERE study_id = ? AND trial_id > ?"
@@ -94,6 +95,8 @@ class TrialFeed:
             if not TrialState[row[2]] == self._open.get(row[0]) == TrialState.WAITING
         ]
         trials = _filled(sql, rows, self._reports)
+        self.excluded = excluded(sql, self.study_id)
+        mark_excluded(trials, self.excluded)
         for trial in trials:
             self.saw(trial.id, trial.state)
         return trials
@@ -104,6 +107,24 @@ class TrialFeed:
             self._open[trial_id] = state
         else:
             self._open.pop(trial_id, None)
+
+
+def excluded(sql: Sql, study_id: int) -> frozenset[int]:
+    query = "SELECT value_json FROM study_user_attributes WHERE study_id = ? AND key = ?"
+    text = sql.value(query, study_id, keys.EXCLUDED)
+    return frozenset(json.loads(text) if text else ())
+
+
+def mark_excluded(trials: Iterable[StoredTrial | FrozenTrial], numbers: Collection[int]) -> None:
+    for trial in trials:
+        trial.system_attrs.pop(keys.EXCLUDED, None)
+        if trial.number in numbers:
+            trial.system_attrs[keys.EXCLUDED] = True
+
+
+def is_told_to_stop(sql: Sql, trial_id: int) -> bool:
+    query = "SELECT 1 FROM trial_system_attributes WHERE trial_id = ? AND key = ?"
+    return bool(sql.value(query, trial_id, keys.STOP))
 
 
 def id_list(ids: Iterable[int]) -> str:
@@ -142,7 +163,8 @@ def _filled(
         else:  # a view needs only ours, and of the leases only those that are held
             held = id_list([-1, *(t.id for t in by_id.values() if t.state == TrialState.RUNNING)])
             brief = f"AND (key LIKE ? OR key LIKE ?) AND (key != ? OR trial_id IN ({held}))"
-            wanted = ("trialwatch:%", f"{keys.CONSTRAINTS}%", keys.LEASE)
+            brief += " AND key != ?"
+            wanted = ("trialwatch:%", f"{keys.CONSTRAINTS}%", keys.LEASE, keys.FORECAST)
             hidden = sql.rows(f"{query.format('system')} {brief}", *wanted)
         for trial_id, key, value in _parsed(hidden):
             by_id[trial_id].system_attrs[key] = value

@@ -30,6 +30,11 @@ class StoredStudy:
         found = {k: v for k, v in self.user_attrs.items() if k.startswith(keys.LAUNCH)}
         return [found[key] for key in sorted(found, key=lambda key: (len(key), key))]
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As at the latest launch. Plain Optuna's studies have none."""
+        return launches[-1]["settings"] if (launches := self.launches) else {}
+
     def check_format(self) -> None:
         if (version := self.user_attrs.get(keys.FORMAT, 0)) > keys.FORMAT_VERSION:
             raise InputError(

@@ -16,6 +16,7 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from trialwatch._ranking import Ranking, is_excluded
 from trialwatch._storage import optuna_private, reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.mirror import Mirror, freeze
@@ -147,6 +148,15 @@ class Storage(BaseStorage):
         with self.database.lock:
             trials = self._fresh_mirror(study_id).select(states)
         return copy.deepcopy(trials) if deepcopy else trials
+
+    def get_best_trial(self, study_id: int) -> FrozenTrial:
+        best = super().get_best_trial(study_id)
+        if not is_excluded(best):
+            return best
+        trials = self.get_all_trials(study_id, deepcopy=False)
+        if not (ranked := Ranking.of(self.get_study_directions(study_id)).best_first(trials)):
+            raise ValueError("Every complete trial is excluded or infeasible.")
+        return ranked[0]
 
     def _fresh_mirror(self, study_id: int) -> Mirror:
         if study_id not in self._mirrors:

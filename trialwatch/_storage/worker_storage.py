@@ -1,8 +1,9 @@
 """A worker's storage: it claims a trial, and sends Optuna's writes to it through `HeldTrial`."""
 
+import copy
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,7 @@ from optuna.distributions import BaseDistribution, check_distribution_compatibil
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._errors import DatabaseError, LeaseLost
+from trialwatch._ranking import is_excluded
 from trialwatch._storage import claims, leases, reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.held_trial import SHARED_COMMIT, HeldTrial
@@ -25,6 +27,7 @@ class WorkerStorage(Storage):
         self._name = self.get_study_name_from_id(study_id)
         self._held: HeldTrial | None = None
         self._refreshed, self._closed = 0.0, threading.Event()
+        self._asked = 0.0
         threading.Thread(target=self._write_late_changes, daemon=True).start()
 
     def claim(self, decide: claims.Decide) -> HeldTrial | claims.Next:
@@ -105,6 +108,32 @@ class WorkerStorage(Storage):
     def get_trial(self, trial_id: int) -> FrozenTrial:
         return held.trial if (held := self._holding(trial_id)) else super().get_trial(trial_id)
 
+    def get_all_trials(
+        self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
+    ) -> list[FrozenTrial]:
+        """To any sampler or pruner, an excluded trial is one that failed before it was drawn."""
+        trials = super().get_all_trials(study_id, deepcopy, states)
+        if not self.mirror.excluded:
+            return trials
+        seen = [_blank(trial) if is_excluded(trial) else trial for trial in trials]
+        return [trial for trial in seen if states is None or trial.state in states]
+
+    @property
+    def excluded(self) -> frozenset[int]:
+        return self.mirror.excluded
+
+    def is_told_to_stop(self, held: HeldTrial) -> bool:
+        """It hears of exclusions too. A server is asked at most ten times a second."""
+        if self.database.file is None and time.monotonic() - self._asked < 0.1:
+            return False
+        self._asked = time.monotonic()
+
+        def ask(sql: Sql) -> bool:
+            self.mirror.exclude(reads.excluded(sql, self._study_id))
+            return reads.is_told_to_stop(sql, held.id)
+
+        return self.database.read(ask)
+
     def _fresh_mirror(self, study_id: int) -> Mirror:
         if (held := self._held) is None or study_id != self._study_id:
             return super()._fresh_mirror(study_id)
@@ -128,3 +157,10 @@ class WorkerStorage(Storage):
             with suppress(LeaseLost, DatabaseError):  # the main thread meets both again
                 if (held := self._held) is not None:
                     held.write_if_late()
+
+
+def _blank(trial: FrozenTrial) -> FrozenTrial:
+    blank = copy.copy(trial)
+    blank.state, blank.values, blank.params, blank.distributions = TrialState.FAIL, None, {}, {}
+    blank.intermediate_values, blank.system_attrs = {}, {}
+    return blank

@@ -97,7 +97,7 @@ def open_study(
             failed_before=frozenset(reads.numbers_in(sql, study_id, TrialState.FAIL)),
             budget=study.settings.budget,
             earlier=earlier,
-            since=_first_of_today(sql, stored),
+            since=first_of_today(sql, stored),
             former_names=frozenset(n for launch in stored.launches[-2:-1] for n in launch["space"]),
         )
         _enqueue(sql, plan, definition.queue)
@@ -128,7 +128,7 @@ def make_folders(plan: Plan) -> Plan:
     return plan
 
 
-def _first_of_today(sql: Sql, stored: StoredStudy) -> int:
+def first_of_today(sql: Sql, stored: StoredStudy) -> int:
     def meaning(launch: dict[str, Any]) -> tuple[Any, ...]:
         return (
             launch["space"],

@@ -1,7 +1,10 @@
 """Queues trials again under new seeds, in a study of their own beside the search's."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
+from typing import Any
 
 from optuna.trial import TrialState
 
@@ -14,6 +17,7 @@ from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.reads import TrialFeed
 from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.writes import Changes, to_json
+from trialwatch._stored_text import as_text, respelt
 from trialwatch._study.open import check_stored, make_folders, new_plan
 
 
@@ -25,7 +29,13 @@ def open_reruns(
     database: Database,
 ) -> tuple[Plan, list[str]]:
     """Queue each repeat that is not stored yet, or that failed."""
-    warnings = check_stored(study, definition, database)
+    changed = {trial.uid: changed_constants(trial, definition.space) for trial in originals}
+    warnings = [
+        w for w in check_stored(study, definition, database) if not w.startswith("The constant ")
+    ]
+    if applied := {n: v for constants in changed.values() for n, v in constants.items()}:
+        pairs = " ".join(f"{name}={as_text(value)}" for name, value in applied.items())
+        warnings.append(f"Unlike the search's trials, the repeats train with {pairs}.")
     name = f"{study.name}.rerun"
 
     def transaction(sql: Sql) -> Plan:
@@ -40,20 +50,45 @@ def open_reruns(
         writes.set_study_attrs(sql, study_id, "user", {keys.FORMAT: keys.FORMAT_VERSION})
         if search.metrics:
             writes.set_study_attrs(sql, study_id, "system", {keys.METRIC_NAMES: search.metrics})
-        known = {
-            (t.system_attrs[keys.RERUN]["uid"], t.system_attrs[keys.RERUN]["repeat"])
-            for t in stored
-        }
-        new = [(t, r) for r in range(seeds) for t in originals if (t.uid, r) not in known]
-        for original, repeat in new:
-            about = to_json({"uid": original.uid, "repeat": repeat, "params": original.params})
-            changes = Changes(
-                drawn=dict(original.drawn),
-                attrs={"rerun_of": to_json(original.uid)},
-                hidden={keys.RERUN: about},
-            )
-            writes.apply(sql, writes.insert_trial(sql, study_id, TrialState.WAITING), changes)
+        known = {_identity(trial.system_attrs[keys.RERUN]): trial for trial in stored}
+        asked, unfinished = set(), 0
+        for repeat, original in product(range(seeds), originals):
+            about = {"uid": original.uid, "repeat": repeat, "constants": changed[original.uid]}
+            trial = known.get(_identity(about)) or _queue(sql, study_id, original, about)
+            asked.add(trial.number)
+            unfinished += not trial.state.is_finished()
+        total = sum(trial.state.is_finished() for trial in stored) + unfinished
         plan = new_plan(Rerun, study, search, study.output / "reruns")
-        return replace(plan, study_id=study_id, study_name=name, total=len(stored) + len(new))
+        return replace(
+            plan, study_id=study_id, study_name=name, total=total, repeats=frozenset(asked)
+        )
 
     return make_folders(database.write(transaction)), warnings
+
+
+def changed_constants(trial: StoredTrial, space: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of today's space, in its stored form, that the trial did not have."""
+    had = {name: as_text(respelt(value)) for name, value in trial.params.items()}
+    return {
+        name: form["value"]
+        for name, form in space.items()
+        if "value" in form
+        and (name in had or "when" not in form)
+        and had.get(name) != as_text(respelt(form["value"]))
+    }
+
+
+def _identity(about: Mapping[str, Any]) -> str:
+    return json.dumps([about["uid"], about["repeat"], about.get("constants", {})], sort_keys=True)
+
+
+def _queue(sql: Sql, study_id: int, original: StoredTrial, about: dict[str, Any]) -> StoredTrial:
+    changes = Changes(
+        drawn={
+            name: drawn for name, drawn in original.drawn.items() if name not in about["constants"]
+        },
+        attrs={"rerun_of": to_json(original.uid)},
+        hidden={keys.RERUN: to_json(about | {"params": original.params})},
+    )
+    writes.apply(sql, trial_id := writes.insert_trial(sql, study_id, TrialState.WAITING), changes)
+    return reads.read_trial(sql, trial_id)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from optuna.trial import FrozenTrial
 
 from trialwatch._files import BEST, CHECKPOINT, PARTIAL, READINGS
+from trialwatch._ranking import is_excluded
 from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage import keys
 from trialwatch._storage.database import Database
@@ -37,7 +38,7 @@ def sweep(database: Database, plan: Plan) -> None:
     kept = plan.ranking.leaders(trials, plan.keep_best)
     for trial in trials:
         if trial.state.is_finished() and _uid(trial) in untidy:
-            _clear(trial, plan, keeps_weights=trial.number in kept)
+            _clear(trial, plan, keeps_weights=trial.number in kept or is_excluded(trial))
 
 
 def _clear(trial: Trial, plan: Plan, keeps_weights: bool) -> None:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from optuna.trial import TrialState
 
-from trialwatch._config import study_file
-from trialwatch._config.study_file import StudyFile
+from trialwatch._config.study_file import StudyFile, is_stored
 from trialwatch._errors import DatabaseError, InputError
-from trialwatch._ranking import Ranking
+from trialwatch._ranking import Ranking, is_excluded
 from trialwatch._storage import reads, schema
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.mirror import freeze
+from trialwatch._study.locate import locate
 from trialwatch._text import thinned
 from trialwatch.pruning._forecast.circumstances import Earlier
 
@@ -24,28 +24,28 @@ def earlier_studies(study: StudyFile) -> tuple[Earlier, ...]:
         try:
             found.append(_read(study.source_path(written), study))
         except (InputError, DatabaseError) as error:
-            study.document.refuse(("warm_start", position), str(error))
+            said = str(error).replace("Choose with name=…", "Name the study file of one")
+            study.document.refuse(("warm_start", position), said)
     return tuple(found)
 
 
 def _read(path: Path, study: StudyFile) -> Earlier:
-    location: Path | str = path / "study.db" if path.is_dir() else path
-    name = None
-    if path.suffix.lower() in (".yaml", ".yml", ".json") and not path.is_dir():
-        other = study_file.load(path)
-        location, name = other.location, other.name
+    missing = f"there is no study at {path}. Name the folder or the file of one that has run."
+    if not path.exists():
+        raise InputError(missing)
+    if path.suffix.lower() not in (".yaml", ".yml", ".json") and not is_stored(path):
+        raise InputError(f"{path} is not a database, a folder or a study file.")
+    location, name = (place := locate(path)).location, place.name
 
     def read(sql: Sql) -> Earlier:
-        names = [name] if name else reads.search_names(sql)
-        if len(names) > 1:
-            raise InputError(f"{path} holds {', '.join(names)}. Name the study file of one.")
-        if not names or (stored := reads.find_study(sql, names[0])) is None:
+        if (stored := reads.find_study(sql, name)) is None:
             raise InputError(missing)
         if stored.name == study.name and str(location) in _spellings(study.location):
             raise InputError("that is this study. Give the new one another `name`.")
         stored.check_format()
         ranking = Ranking.of(stored.directions)
         trials = reads.TrialFeed(stored.id, reports=()).read(sql)
+        trials = [trial for trial in trials if not is_excluded(trial)]
         if not (best := ranking.best_first(trials)[:MOST_BEST]):
             raise InputError(f"{path} has no complete and feasible trial to learn from.")
         tried = [t for t in trials if t.state in (TrialState.COMPLETE, TrialState.PRUNED)]
@@ -55,7 +55,6 @@ def _read(path: Path, study: StudyFile) -> Earlier:
         reads.read_reports(sql, chosen)
         return Earlier(ranking, list(map(freeze, chosen)))
 
-    missing = f"there is no study at {path}. Name the folder or the file of one that has run."
     with closing(Database(location)) as database:
         if not schema.exists(database):
             raise InputError(missing)

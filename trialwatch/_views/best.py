@@ -24,6 +24,6 @@ def best_text(results: Results, trials: list[StoredTrial]) -> str:
         rows.append([trial.uid, *map(short, trial.values), *bests, params_text(results, trial)])
     title = "Best trials" if len(results.metrics) == 1 else "The Pareto front"
     lines = table(rows)
-    if len(results.metrics) == 1 and (hints := edge_hints(results.study.space, trials[0])):
+    if len(results.metrics) == 1 and (hints := edge_hints(results.space, trials[0])):
         lines += "\n\n" + "\n".join(hints)
     return f"{title} of {printable(results.stored.name)} ({counts_text(results)}):\n{lines}"

@@ -62,7 +62,8 @@ def _with_listed_constraints(trial: FrozenTrial) -> FrozenTrial:
 def serve(results: Results, port: int) -> None:
     warnings.simplefilter("ignore")
     with suppress(OSError):  # the study may be read-only
-        (results.study.output / "artifacts").mkdir(parents=True, exist_ok=True)
+        if results.stored.launches:
+            (results.study.output / "artifacts").mkdir(parents=True, exist_ok=True)
     store = FileSystemArtifactStore(results.study.output / "artifacts")
     storage = _ForTheDashboard(Database(results.study.location))
     app = optuna_dashboard.wsgi(storage, artifact_store=store)

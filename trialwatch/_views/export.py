@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from trialwatch._metrics.history_file import as_csv, csv_line, joined
-from trialwatch._ranking import is_feasible
+from trialwatch._ranking import is_excluded, is_feasible
 from trialwatch._storage import keys
 from trialwatch._storage.records import StoredTrial
 from trialwatch._views.results import Results
 
 _IDENTITY = ("number", "uid", "state")
-
-
 _COMPUTED = ("number", "state", "value", "started", "seconds")
 
 
@@ -52,6 +50,7 @@ def epochs_csv(results: Results) -> Iterator[str]:
 def _identity(trial: StoredTrial) -> dict[str, Any]:
     params = {f"params/{name}": _flat(value) for name, value in trial.params.items()}
     params |= {"feasible": _flat(is_feasible(trial))} if trial.constraints else {}
+    params |= {"excluded": "true"} if is_excluded(trial) else {}
     return {"number": trial.number, "uid": trial.uid, "state": trial.state.name} | params
 
 

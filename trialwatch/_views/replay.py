@@ -41,7 +41,7 @@ def _winners(results: Results) -> list[StoredTrial]:
 
 
 def _replay(name: str, results: Results, trials: list[StoredTrial]) -> dict[str, Any]:
-    pruner = PRUNERS[name](**default_options(name, results.study.settings.report_every))
+    pruner = PRUNERS[name](**default_options(name, results.settings.get("report_every")))
     study = optuna.create_study(
         study_name=results.stored.name,  # Hyperband's brackets depend on it
         directions=results.directions,

@@ -1,22 +1,22 @@
 """What the best trials scored under new seeds, and whether the winner's lead is real."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
+from trialwatch._groups import nested
 from trialwatch._ranking import losses
 from trialwatch._storage import keys
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import printable, short
 from trialwatch._views.results import Results
-from trialwatch._views.wording import params_text, table
+from trialwatch._views.wording import pairs_text, table
 
 # Student's t, two-sided at 95%, by degrees of freedom. In between, the stricter one serves.
 _T_95 = {1: 12.71, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262}
 _T_95 |= {14: 2.145, 19: 2.093, 29: 2.045, 60: 2.0}
-
-
 _SAME = (
     "The seeds changed nothing, so there is no verdict. If the function sets a seed of its own, "
     "use run.seed there."
@@ -27,6 +27,8 @@ _SAME = (
 class Repeats:
     original: StoredTrial
     values: list[list[float] | None]  # by seed; None where the repeat did not complete
+    constants: dict[str, Any]  # in which the repeats differ from the original
+    params: dict[str, Any]  # as they got them
 
     def of(self, objective: int) -> list[float]:
         return [values[objective] for values in self.values if values]
@@ -47,23 +49,29 @@ class Repeats:
 
         return {
             "uid": self.original.uid,
-            "params": self.original.nested_params,
+            "params": self.params,
             "values": list(map(one_or_all, self.values)),
             "mean": one_or_all(self.means),
             "std": one_or_all(self.spreads),
         }
 
 
-def gather(reruns: Results, originals: list[StoredTrial], seeds: int) -> list[Repeats]:
+def gather(
+    reruns: Results, numbers: Collection[int], originals: list[StoredTrial], seeds: int
+) -> list[Repeats]:
     """Best mean first. One with a repeat missing comes last: its mean flatters it."""
-    values = {
-        (
-            trial.system_attrs[keys.RERUN]["uid"],
-            trial.system_attrs[keys.RERUN]["repeat"],
-        ): trial.values
-        for trial in reruns.ranking.best_first(reruns.trials)
-    }
-    found = [Repeats(t, [values.get((t.uid, seed)) for seed in range(seeds)]) for t in originals]
+    asked, found = [reruns.by_number[number] for number in numbers], []
+    for original in originals:
+        own = [t for t in asked if t.system_attrs[keys.RERUN]["uid"] == original.uid]
+        values = {
+            t.system_attrs[keys.RERUN]["repeat"]: t.values for t in own if reruns.ranking.ranks(t)
+        }
+        constants = own[0].system_attrs[keys.RERUN].get("constants", {})
+        groups = {
+            n: p for t in (original, *own) for n, p in t.system_attrs.get(keys.GROUPS, {}).items()
+        }
+        params = nested(original.params | constants, groups)
+        found.append(Repeats(original, list(map(values.get, range(seeds))), constants, params))
     return sorted(found, key=lambda r: (r.values.count(None), losses(r.means, reruns.maximize)))
 
 
@@ -75,14 +83,17 @@ def reruns_text(results: Results, ranked: list[Repeats]) -> str:
         rows.append(
             [trial.uid, ", ".join(map(short, trial.values))]
             + [f"{short(mean)} ± {short(spread)}".replace("nan", "?") for mean, spread in pairs]
-            + [f"{len(repeats.of(0))}/{len(repeats.values)}", params_text(results, trial)]
+            + [
+                f"{len(repeats.of(0))}/{len(repeats.values)}",
+                pairs_text(results.searched(trial) | repeats.constants),
+            ]
         )
     lines = [table(rows), ""]
     if any(None in repeats.values for repeats in ranked):
         lines.append("Some repeats failed, were stopped or were infeasible, and are in no mean.")
     if _seeds_changed_nothing(ranked):
-        return "\n".join([*lines, _SAME])
-    if len(ranked) > 1:
+        lines.append(_SAME)
+    elif len(ranked) > 1:
         lines.append(printable(_verdict(results, ranked[0], ranked[1])))
     winner = results.ranked()[0]
     if len(results.metrics) == 1 and ranked[0].original.number != winner.number:

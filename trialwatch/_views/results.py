@@ -10,13 +10,16 @@ from typing import Any, Literal, cast
 
 from optuna.trial import TrialState
 
+from trialwatch._config.document import Document
 from trialwatch._config.settings import read_budget
-from trialwatch._config.study_file import StudyFile
+from trialwatch._config.space_reader import read_space
+from trialwatch._config.study_file import Place, StudyFile
 from trialwatch._errors import InputError
 from trialwatch._files import HISTORY
 from trialwatch._metrics.history_file import read_cells
-from trialwatch._ranking import Ranking, is_feasible
+from trialwatch._ranking import Ranking, is_excluded, is_feasible
 from trialwatch._scheduling.budget import Budget
+from trialwatch._space.space import Space
 from trialwatch._storage import keys, reads, schema
 from trialwatch._storage.database import Database
 from trialwatch._storage.records import StoredTrial
@@ -29,7 +32,7 @@ class NoStudy(InputError):
 class Results:
     def __init__(
         self,
-        study: StudyFile,
+        study: Place,
         *,
         name: str | None = None,
         folder: Path | None = None,
@@ -46,7 +49,11 @@ class Results:
             raise NoStudy(f"There is no study '{name}' in {self.database.name} yet. Run it first.")
         found.check_format()
         self.database.hurry = True  # a view never keeps its reader, or a supervisor, waiting
-        self.stored = found
+        self.stored, self.settings = found, found.settings
+        if not self.settings and isinstance(study, StudyFile):  # no launch has stored any
+            self.settings = {
+                key: getattr(study.settings, key) for key in ("trials", "report_every")
+            }
         self.ranking = Ranking.of(found.directions)
         self.maximize = self.ranking.maximize
         several = len(self.maximize) > 1
@@ -56,6 +63,7 @@ class Results:
         self.by_number: dict[int, StoredTrial] = {}
         self.counts: Counter[TrialState] = Counter()
         self._infeasible: set[int] = set()
+        self.excluded: frozenset[int] = frozenset()
         self.refresh()
 
     def refresh(self) -> list[StoredTrial]:
@@ -68,7 +76,41 @@ class Results:
             self.by_number[trial.number] = trial
             if trial.state in (TrialState.COMPLETE, TrialState.PRUNED) and not is_feasible(trial):
                 self._infeasible.add(trial.number)
+        if self._feed.excluded != self.excluded:
+            self.excluded = self._feed.excluded
+            reads.mark_excluded(self.by_number.values(), self.excluded)
         return changed
+
+    def named(self, word: str) -> StoredTrial:
+        """By its number, its uid, or `best`."""
+        if word == "best":
+            if not (ranked := self.ranked()):
+                raise InputError(
+                    f"No trial of '{self.stored.name}' is best yet. Name one by number."
+                )
+            return ranked[0]
+        number = word.partition("-")[0]
+        trial = self.by_number.get(int(number)) if number.isdecimal() and len(number) < 12 else None
+        if trial is None or word not in (number, trial.uid):
+            known = f"a number from 0 to {len(self.by_number) - 1}, a uid, or best"
+            hint = f"Write {known}." if self.by_number else "It has none yet."
+            raise InputError(f"'{self.stored.name}' has no trial '{word}'. {hint}")
+        return trial
+
+    @cached_property
+    def space(self) -> Space:
+        """Its ranges, as at the latest launch, with the command line's overrides."""
+        study, launches = self.study, self.stored.launches
+        forms = launches[-1]["space"] if launches else {}
+        ranges = {
+            n: {k: v for k, v in f.items() if k != "when"} for n, f in forms.items() if "low" in f
+        }
+        parameters = read_space(ranges, Document({}, "the stored study")).parameters
+        if isinstance(study, StudyFile):
+            for name, kind in study.space.parameters.items():
+                if not launches or study.document.is_overridden(("space", name)):
+                    parameters[name] = kind
+        return Space(parameters)
 
     @property
     def trials(self) -> list[StoredTrial]:
@@ -83,7 +125,7 @@ class Results:
         return [
             trial
             for trial in self.trials
-            if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)
+            if trial.state in (TrialState.COMPLETE, TrialState.PRUNED) and not is_excluded(trial)
         ]
 
     @property
@@ -92,14 +134,11 @@ class Results:
 
     @property
     def total(self) -> int | None:
-        """As at the latest launch, which may have overridden the file's."""
-        launches = self.stored.launches
-        return launches[-1]["settings"].get("trials") if launches else self.study.settings.trials
+        return self.settings.get("trials")
 
     @cached_property
     def budget(self) -> Budget | None:
-        written = self.stored.launches and self.stored.launches[-1]["settings"].get("budget")
-        return read_budget(written) if written else None
+        return read_budget(written) if (written := self.settings.get("budget")) else None
 
     def spent(self) -> float:
         """Of the budget."""
@@ -116,7 +155,7 @@ class Results:
             with suppress(OSError):
                 return read_cells(directory / HISTORY)
         self.read_reports([trial])
-        place = "step" if self.study.settings.report_every else "epoch"
+        place = "step" if self.settings.get("report_every") else "epoch"
         cells = [list(map(repr, [at, *values])) for at, values in trial.curve.items()]
         return [place, *self.metrics] if cells else [], cells
 
@@ -133,7 +172,7 @@ class Results:
 
     def trained(self, trial: StoredTrial) -> float:
         """Its epochs, with an estimate of the part of one in which `report_every` pruned it."""
-        if not self.study.settings.report_every or trial.state != TrialState.PRUNED:
+        if not self.settings.get("report_every") or trial.state != TrialState.PRUNED:
             return trial.epochs
         steps, planned = trial.system_attrs.get(keys.LAST_STEP), planned_epochs(trial)
         an_epoch = steps / planned if steps and planned else self._usual_steps

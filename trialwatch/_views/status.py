@@ -6,8 +6,10 @@ from optuna.trial import TrialState
 
 from trialwatch._storage import keys, leases
 from trialwatch._storage.records import StoredTrial
+from trialwatch._study.open import first_of_today
 from trialwatch._text import count, printable, short
 from trialwatch._views.results import Results, cause_of, planned_epochs, with_prefix
+from trialwatch._views.stale_leader import stale_leader
 from trialwatch._views.wording import (
     STATES,
     counts_text,
@@ -31,6 +33,7 @@ def status(results: Results) -> dict[str, Any]:
         "total": results.total,
         "counts": {word: results.counts[state] for state, word in STATES.items()},
         **({"infeasible": len(results.infeasible)} if results.infeasible else {}),
+        **({"excluded": sorted(results.excluded)} if results.excluded else {}),
         "running": [_running(trial, abandoned.get(trial.id, False)) for trial in running],
         "failures": [
             {"number": trial.number, "uid": trial.uid, "reason": cause_of(trial)}
@@ -69,6 +72,9 @@ def status_text(results: Results) -> str:
         lines.append(printable(f"Best: {ranked[0].uid}  {best}  {params_text(results, ranked[0])}"))
     elif results.infeasible and not results.ranked():
         lines.append(no_winner_text(results))
+    if len(results.stored.launches) > 1:
+        since = results.database.read(lambda sql: first_of_today(sql, results.stored))
+        lines += filter(None, [stale_leader(results, since)])
     if found["running"]:
         metric = results.metrics[0].removesuffix("/mean")
         rows = [["Running", "epochs", f"best {metric}", "host", "parameters"]]

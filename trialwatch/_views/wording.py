@@ -6,13 +6,13 @@ import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from optuna.trial import TrialState
 
-from trialwatch._ranking import is_feasible, nearest_to_feasible
+from trialwatch._ranking import is_excluded, is_feasible, nearest_to_feasible
 from trialwatch._run.outcome import breaches
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count, printable, short
@@ -34,8 +34,11 @@ def value_text(value: Any) -> str:
 
 
 def params_text(results: Results, trial: StoredTrial) -> str:
-    pairs = results.searched(trial).items()
-    return " ".join(f"{printable(name)}={value_text(value)}" for name, value in pairs)
+    return pairs_text(results.searched(trial))
+
+
+def pairs_text(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{printable(name)}={value_text(value)}" for name, value in values.items())
 
 
 def values_text(results: Results, values: Sequence[float]) -> str:
@@ -46,17 +49,18 @@ def values_text(results: Results, values: Sequence[float]) -> str:
 def counts_text(results: Results) -> str:
     parts = [f"{n:,} {word}" for state, word in STATES.items() if (n := results.counts[state])]
     broken = f"; {len(results.infeasible):,} infeasible" if results.infeasible else ""
-    return (", ".join(parts) or "no trials") + broken
+    excluded = f"; {len(results.excluded):,} excluded" if results.excluded else ""
+    return (", ".join(parts) or "no trials") + broken + excluded
 
 
 def state_text(trial: StoredTrial) -> str:
     broken = trial.state != TrialState.FAIL and not is_feasible(trial)
-    return "infeasible" if broken else STATES[trial.state]
+    return "excluded" if is_excluded(trial) else "infeasible" if broken else STATES[trial.state]
 
 
 def no_winner_text(results: Results) -> str:
     if not (infeasible := results.infeasible):
-        return "No trial is complete."
+        return f"No trial is complete{', but for excluded ones' * bool(results.excluded)}."
     nearest = nearest_to_feasible(infeasible)
     why = nearest.ours.get("detail") or "; ".join(breaches(nearest.constraints, {}))
     return printable(

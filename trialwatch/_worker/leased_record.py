@@ -8,24 +8,21 @@ import optuna
 from trialwatch._run.record import Record
 from trialwatch._storage import keys
 from trialwatch._storage.held_trial import HeldTrial
+from trialwatch._storage.worker_storage import WorkerStorage
 from trialwatch._stored_text import as_stored, respelt
 
-_PER_EPOCH = (
-    keys.RUNG,
-    keys.CURVE,
-    keys.LAST_STEP,
-    keys.ARTIFACT,
-    keys.CONSTRAINTS,
-    keys.SECONDS,
-)  # to undo
+# What going back undoes.
+_PER_EPOCH = (keys.RUNG, keys.CURVE, keys.LAST_STEP, keys.ARTIFACT, keys.CONSTRAINTS, keys.SECONDS)
 
 
 class LeasedRecord(Record):
     resumable = True
 
-    def __init__(self, trial: optuna.Trial, held: HeldTrial, params: dict[str, Any]) -> None:
+    def __init__(
+        self, trial: optuna.Trial, held: HeldTrial, storage: WorkerStorage, params: dict[str, Any]
+    ) -> None:
         super().__init__(trial)
-        self._held = held
+        self._held, self._storage = held, storage
         self._started = perf_counter()
         self.resumed = held.lease["attempt"] > 1
         stored = held.trial.system_attrs.get(keys.PARAMS)
@@ -51,6 +48,9 @@ class LeasedRecord(Record):
 
     def note_the_time(self) -> None:
         self._held.set_hidden(keys.SECONDS, perf_counter() - self._started)
+
+    def is_told_to_stop(self) -> bool:
+        return self._storage.is_told_to_stop(self._held)
 
     def guard(self) -> None:
         self._held.guard()

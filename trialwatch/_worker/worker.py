@@ -36,7 +36,6 @@ class Worker:
     def __init__(self, runner: TrialRunner, strategy: Strategy, storage: WorkerStorage) -> None:
         self._runner, self._plan, self._storage = runner, runner.plan, storage
         self._scheduler = self._plan.scheduler(self._plan, strategy, storage)
-
         self._scheduler.off_the_clock = runner.off_the_clock
 
     def work(self) -> Ending:
@@ -106,7 +105,7 @@ class Worker:
             trial, params, seed = self._scheduler.start(held)
         except Exception as error:
             return _failed_in_the_sampler(error)
-        job, record = Job(held.uid, seed, params), LeasedRecord(trial, held, params)
+        job, record = Job(held.uid, seed, params), LeasedRecord(trial, held, self._storage, params)
         outcome = self._runner.train(job, record, self._scheduler.judge)
         record.note_the_time()
         try:

@@ -10,6 +10,7 @@ from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial
 
 from trialwatch._ranking import Losses, Ranking, covers, losses
+from trialwatch._storage import optuna_private
 from trialwatch._text import short
 from trialwatch.pruning._curve import Curve
 from trialwatch.pruning._rivals import Rivals
@@ -25,7 +26,7 @@ class OutlookPruner(BasePruner):
     """Stops a trial whose outlook cannot beat the study's leader. It has no settings."""
 
     def __init__(self) -> None:
-        self._rivals: WeakKeyDictionary[Study, Rivals] = WeakKeyDictionary()
+        self._rivals: WeakKeyDictionary[Study, tuple[object, Rivals]] = WeakKeyDictionary()
         self._lock = threading.Lock()  # for study.optimize(n_jobs=…)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,9 +42,11 @@ class OutlookPruner(BasePruner):
     def explain(self, study: Study, trial: FrozenTrial) -> str | None:
         """Why the trial should stop, in one line; `None` if it should go on."""
         with self._lock:
-            if (rivals := self._rivals.get(study)) is None:
-                rivals = self._rivals[study] = Rivals(Ranking.of(study.directions))
-            curve = rivals.update(study.get_trials(deepcopy=False), trial)
+            trials, identity = study.get_trials(deepcopy=False), optuna_private.identity(study)
+            if study not in self._rivals or self._rivals[study][0] != identity:
+                self._rivals[study] = identity, Rivals(Ranking.of(study.directions))
+            rivals = self._rivals[study][1]
+            curve = rivals.update(trials, trial)
             return _verdict(curve, rivals)
 
 

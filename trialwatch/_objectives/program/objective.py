@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,6 +24,7 @@ from trialwatch._objectives.program.reader import Forms, Reader, Shown
 from trialwatch._objectives.program.readings import Journal, Reading
 from trialwatch._ranks import Ranks
 from trialwatch._run import limits
+from trialwatch._run.built_in.progress import Progress
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.goal import Goal
@@ -35,7 +37,8 @@ class ProgramObjective(Objective):
     def __init__(
         self, study: StudyFile, goal: Goal, observers: Sequence[ObserverLike], best: dict[str, str]
     ) -> None:
-        super().__init__(study.space, goal, observers, best)
+        quiet = partial(Progress, len)  # the log has the program's own lines
+        super().__init__(study.space, goal, [*observers, quiet], best)
         self.line, self._forms = CommandLine(study), Forms(study)
         self._diagnosis, self._can_resume = Diagnosis(self._forms), bool(study.settings.resume)
         self.shown: Shown | None = None  # set for a trial in the foreground

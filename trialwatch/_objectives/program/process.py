@@ -13,13 +13,11 @@ from typing import NamedTuple
 import psutil
 
 from trialwatch._process_tree import ProcessTree
+from trialwatch._text import without_colours
 
 GRACE = 2.0  # seconds from SIGTERM to SIGKILL; less than a worker has itself
 STRAGGLERS = 0.5  # seconds for output that is still on its way when the program has ended
 POLL, LONGEST_LINE = 0.1, 1 << 16
-_CODES = re.compile(
-    r"\x1b(?:\[[0-?]{0,64}[ -/]?[@-~]|\][^\x07\x1b]{0,512}(?:\x07|\x1b\\)|\(B)|\x08"
-)
 _LINE = re.compile(r"([^\r\n]*+)(\r*+\n|\r++|\Z)")
 
 
@@ -107,7 +105,7 @@ class Process:
             elif len(text) - cut > LONGEST_LINE:
                 cut = text.rfind(b" ", -200, -100) + 1 or len(text)
             self._half_lines[key.data] = text[cut:]
-            found = _LINE.findall(_CODES.sub("", text[:cut].decode(errors="replace")))
+            found = _LINE.findall(without_colours(text[:cut].decode(errors="replace")))
             lines += [Line(line, key.data, end.endswith("\r")) for line, end in found if line]
         return lines
 

@@ -28,8 +28,8 @@ class Pruning(ReportReader):
         state = self._run_state
         if state.goal.plain or not state.goal.metrics:
             return
-        if state.span and state.span.end:
-            self._plan(self._reporting.planned_step(state.span.end))
+        if end := state.planned_end():
+            self._plan(self._reporting.planned_step(end))
         super().on_new_epoch(task, epoch, context)
         # By step too, a NaN ends the trial now, and not at the next report.
         state.ask(self._divergence(state.step, list(map(context.get, state.goal.metrics))))

@@ -46,9 +46,7 @@ class Throughput(BuiltIn):
             found["samples_per_second/mean"] = self._samples / self._seconds
         for key, value in found.items():
             context.setdefault(key, value)
-        state.record.set_pace(
-            state.span.end if state.span else None, found.get("samples_per_second")
-        )
+        state.record.set_pace(state.planned_end(), found.get("samples_per_second"))
 
     def state_dict(self) -> dict[str, Any]:
         return {"samples": self._samples, "seconds": self._seconds, "loss": self._loss.sums()}

@@ -28,6 +28,7 @@ class InPlace(Lines):
         results = self.open(plan)
         self.standing, self._started = Standing(plan.total), time.monotonic()
         self._running: dict[int, StoredTrial] = {}
+        self._excluded = results.excluded
         self._spent_before = results.spent() if results.budget else 0
         self._marks = deque([(self._started, results.done)], maxlen=20)  # the recent pace counts
         self.show(results, [trial for trial in results.trials if trial.state != TrialState.FAIL])
@@ -37,7 +38,8 @@ class InPlace(Lines):
         self._running |= {trial.number: trial for trial in changed}
         self._running = {n: t for n, t in self._running.items() if t.state == TrialState.RUNNING}
         standing.running = [self._running[number] for number in sorted(self._running)]
-        leaders = results.ranking.winners(standing.leaders + changed)
+        same, self._excluded = self._excluded == results.excluded, results.excluded
+        leaders = results.ranking.winners(standing.leaders + changed) if same else results.ranked()
         standing.leaders = leaders[: LEADERS if len(results.metrics) == 1 else None]
         standing.failures += [trial for trial in changed if trial.state == TrialState.FAIL]
         del standing.failures[:-FAILURES]

@@ -15,6 +15,7 @@ from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count, printable, printable_lines
 from trialwatch._views.results import Results
+from trialwatch._views.stale_leader import stale_leader
 from trialwatch._views.wording import counts_text, finished_line
 
 REFRESH = 0.25
@@ -54,7 +55,7 @@ class Lines:
         self.note(f"{plan.study_name}: {counts_text(results)} so far; {budget}{workers}")
 
     def open(self, plan: Plan) -> Results:
-        self.total = plan.total
+        self.plan, self.total, self._since = plan, plan.total, plan.since
         results = self.results = Results(
             self.study, name=plan.study_name, folder=plan.folder, reports=self.with_reports
         )
@@ -94,6 +95,15 @@ class Lines:
                 for lines in self._new_output(results, trial):
                     self.write("\n".join(f"{trial.number} | {printable(line)}" for line in lines))
             self.show(results, changed)
+            if self._since and any(trial.state.is_finished() for trial in changed):
+                self._warn_of_a_stale_leader(results)
+
+    def _warn_of_a_stale_leader(self, results: Results) -> None:
+        said = stale_leader(results, self._since)
+        if said or len(results.by_number) > self._since + 100:
+            self._since = 0
+        if said:
+            self.note(said)
 
     def _new_output(self, results: Results, trial: StoredTrial) -> Iterator[list[str]]:
         """A piece at a time, as a log may be far larger than the memory."""

@@ -40,7 +40,7 @@ def report(results: Results, study_words: Sequence[str]) -> str:
         epochs_text(*results.epochs_spent_and_saved()),
     ]
     sample = f"The plots below show {len(trials):,} of {results.done:,} trials, evenly sampled."
-    hints = edge_hints(results.study.space, leaders[0]) if leaders and not several else []
+    hints = edge_hints(results.space, leaders[0]) if leaders and not several else []
     data = json.dumps(plot_data(results, trials, leaders), separators=(",", ":"))
     stars = "Stars are the front." if several else "The star is the winner."
     here = resources.files(__package__)
@@ -128,10 +128,9 @@ def _reproduce(results: Results, winner: StoredTrial, study_words: Sequence[str]
     which = "the winner" if len(results.metrics) == 1 else "the front's first trial"
     return (
         f"<h2>Reproducing {which}</h2><table class=facts>{''.join(rows)}</table>"
-        "<p>To repeat it exactly, seed Python, NumPy and torch with <code>run.seed</code>, and "
-        "call the objective with <code>trialwatch.Run(params=parameters, seed=seed)</code> and "
-        "those parameters. To see whether its result holds under other seeds:</p>"
-        f"<pre>{_escaped(command('rerun', *study_words))}</pre>"
+        "<p>To repeat it exactly; and to see whether its result holds under other seeds:</p>"
+        f"<pre>{_escaped(command('try', *study_words, '--trial', winner.number))}\n"
+        f"{_escaped(command('rerun', *study_words))}</pre>"
     )
 
 

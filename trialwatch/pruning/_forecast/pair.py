@@ -54,6 +54,7 @@ class ForecastSampler(BaseSampler):
             yield None
             return
         with self._lock:
+            trials = optuna_private.whole(study).get_trials(deepcopy=False)
             identity = optuna_private.identity(study)
             if self._known is None or self._known[0] != identity:
                 self._known = (
@@ -62,9 +63,7 @@ class ForecastSampler(BaseSampler):
                 )
             found = self._known[1]
             found.circumstances = self._circumstances
-            found.evidence.update(
-                optuna_private.whole(study).get_trials(deepcopy=False), trial.number
-            )
+            found.evidence.update(trials, trial.number)
             yield found if found.suits else None
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Space:

@@ -1,0 +1,90 @@
+"""One trial in this process, unpruned, with a study in memory and a folder that is thrown away."""
+
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import optuna
+
+from trialwatch._config.study_file import StudyFile
+from trialwatch._launch.resources import environments
+from trialwatch._objectives.prepare import prepare
+from trialwatch._objectives.program.objective import ProgramObjective
+from trialwatch._objectives.program.reader import Shown
+from trialwatch._run.outcome import Outcome
+from trialwatch._run.record import Record
+from trialwatch._run.run import Assignment
+from trialwatch._scheduling.rerun import repeated
+from trialwatch._seeds import derive_seed, seed_everything
+from trialwatch._space.parameters import Constant
+from trialwatch._storage import keys
+from trialwatch._storage.mirror import freeze
+from trialwatch._storage.records import StoredTrial
+from trialwatch._worker import process_group
+
+Began = Callable[[dict[str, Any], int], None]  # is told the parameters and the seed
+
+
+def try_one(study: StudyFile, original: StoredTrial | None, began: Began, shown: Shown) -> Outcome:
+    seed = (
+        secrets.randbits(31) if study.settings.seed is None else derive_seed(study.settings.seed, 0)
+    )
+    with tempfile.TemporaryDirectory(prefix="trialwatch-") as scratch, _as_a_worker(study, scratch):
+        objective = prepare(study).objective
+        if isinstance(objective, ProgramObjective):
+            objective.shown = shown
+        space, trial = objective.space, _trial_in_memory(study, original, seed)
+        if original is None:
+            params = space.draw(trial)
+        else:
+            seed = original.system_attrs.get(keys.RUN_SEED, seed)
+            changed = [
+                name
+                for name, kind in study.space.parameters.items()
+                if isinstance(kind, Constant) and study.document.is_overridden(("space", name))
+            ]
+            params = repeated(space, freeze(original).params, original.params, changed)
+        began(params, seed)
+        seed_everything(seed)
+        assignment = Assignment(
+            uid := keys.new_uid(trial.number), seed, objective.goal, Record(trial)
+        )
+        return objective.run(assignment, params, Path(scratch, uid))
+
+
+def _trial_in_memory(study: StudyFile, original: StoredTrial | None, seed: int) -> optuna.Trial:
+    """It has the original's number and draws, for a function that asks for them."""
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    memory = optuna.create_study(
+        directions=study.settings.direction,
+        sampler=optuna.samplers.RandomSampler(seed),
+        pruner=optuna.pruners.NopPruner(),
+    )
+    if original is not None:
+        memory.add_trials(
+            [optuna.create_trial(state=optuna.trial.TrialState.FAIL)] * original.number
+        )
+        memory.enqueue_trial(freeze(original).params)
+    return memory.ask()
+
+
+@contextmanager
+def _as_a_worker(study: StudyFile, scratch: str) -> Iterator[None]:
+    """With its threads and GPUs, on which the last digits depend; and one rank at most."""
+    settings, before = study.settings, dict(os.environ)
+    with ExitStack() as stack:
+        stack.callback(os.environ.update, before)
+        stack.callback(os.environ.clear)
+        stack.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = sys.argv[:1]
+        os.environ.update({} if settings.cluster else environments(study, settings.workers)[0])
+        if settings.ranks > 1 and not settings.command:
+            os.environ.update(process_group.environment(0, 1, Path(scratch), 0))
+            process_group.join()
+            stack.callback(sys.modules["torch.distributed"].destroy_process_group)
+        yield

@@ -1,0 +1,62 @@
+"""Finds a study from its file, its folder or its database."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from trialwatch._config import study_file
+from trialwatch._config.document import Document
+from trialwatch._config.study_file import Place, read_location
+from trialwatch._errors import InputError
+from trialwatch._storage import reads, schema
+from trialwatch._storage.database import Database, Sql
+from trialwatch._storage.records import StoredStudy
+from trialwatch._text import did_you_mean
+
+_WHERE = ("name", "storage", "output")
+
+
+def locate(
+    written: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any] = ()
+) -> Place:
+    if not study_file.is_stored(path := Path(written)):
+        return study_file.load(path, overrides)
+    pairs = (
+        overrides.items()
+        if isinstance(overrides, Mapping)
+        else (w.partition("=")[::2] for w in overrides)
+    )
+    given = {key: str(value) for key, value in pairs}
+    for key in given.keys() - set(_WHERE):
+        raise InputError(
+            f"{key}: with no study file, only name=, storage= and output= can be given."
+        )
+    storage = given.get("storage") or os.fspath(path / "study.db" if path.is_dir() else written)
+    location = read_location(storage, Path.cwd(), Document({}, "")) or path
+    with closing(Database(location)) as database:
+        if not schema.exists(database):
+            elsewhere = " If its database is elsewhere, add storage=…." * (path / "trials").is_dir()
+            raise InputError(f"There is no study in {written}.{elsewhere}")
+        stored = database.read(lambda sql: _chosen(sql, given.get("name"), database.name))
+    output = given.get("output") or (path if path.is_dir() else _output_of(stored, location))
+    return Place(stored.name, Path(os.path.abspath(output)), location)
+
+
+def _chosen(sql: Sql, name: str | None, where: str) -> StoredStudy:
+    if not (names := reads.search_names(sql)):
+        raise InputError(f"There is no study in {where}.")
+    if name is None and len(names) > 1:
+        raise InputError(f"{where} holds several studies: {', '.join(names)}. Choose with name=….")
+    if (stored := reads.find_study(sql, name or names[0])) is None:
+        raise InputError(f"There is no study '{name}' in {where}. {did_you_mean(name, names)}")
+    return stored
+
+
+def _output_of(stored: StoredStudy, location: Path | str) -> Path:
+    """A database that was in its study's folder has moved with it."""
+    output, storage = stored.settings.get("output"), stored.settings.get("storage")
+    if output and storage != f"{output}/study.db":
+        return Path(output)
+    return location.parent if isinstance(location, Path) else Path.cwd()

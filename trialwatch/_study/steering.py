@@ -1,0 +1,81 @@
+"""Stops, retries and excludes trials, through the database alone. Each is one transaction."""
+
+import json
+from collections.abc import Sequence
+
+from optuna.trial import TrialState
+
+from trialwatch._errors import InputError
+from trialwatch._run.outcome import last_report
+from trialwatch._run.verdict import BY_HAND
+from trialwatch._storage import keys, leases, reads, writes
+from trialwatch._storage.database import Sql
+from trialwatch._storage.mirror import freeze
+from trialwatch._storage.records import StoredTrial
+from trialwatch._storage.writes import Changes, to_json
+
+
+def stop(sql: Sql, study_id: int, trials: Sequence[StoredTrial]) -> list[str]:
+    """One that no worker holds, as after Ctrl-C, is pruned here and now."""
+    writes.lock_study(sql, study_id)
+    said = []
+    for trial in [reads.read_trial(sql, trial.id) for trial in trials]:
+        if trial.state.is_finished():
+            raise InputError(f"Trial {trial.uid} has ended, so it cannot be stopped. See exclude.")
+        if keys.LEASE not in trial.system_attrs:
+            raise InputError(f"Trial {trial.uid} is not being run by trialwatch.")
+        if trial.state == TrialState.RUNNING and not leases.abandoned_among(sql, [trial])[trial.id]:
+            writes.apply(sql, trial.id, Changes(hidden={keys.STOP: "true"}))
+            said.append(f"Trial {trial.uid} stops at its next report.")
+        elif writes.move(sql, trial.id, trial.state, TrialState.PRUNED):
+            last, why = last_report(trial.reports), to_json(BY_HAND.reason)
+            values = [] if last is None else [last]
+            writes.apply(
+                sql, trial.id, Changes(attrs={"reason": why, "detail": why}, values=values)
+            )
+            said.append(f"Trial {trial.uid} is stopped.")
+    return said
+
+
+def retry(
+    sql: Sql, study_id: int, trials: Sequence[StoredTrial], every: Sequence[StoredTrial]
+) -> list[str]:
+    """With no `trials`: each point of which `every` trial has failed."""
+    writes.lock_study(sql, study_id)
+    for trial in trials:
+        if not trial.state.is_finished():
+            raise InputError(f"Trial {trial.uid} has not ended, so it cannot be tried again.")
+    queued = dict(reads.queued_points(sql, study_id))
+    taken = {
+        _text(queued[n]) for n in reads.numbers_in(sql, study_id, TrialState.WAITING) if n in queued
+    }
+    if not trials:
+        taken |= {_text(freeze(t).params) for t in every if t.state != TrialState.FAIL}
+    said = []
+    for trial in trials or [t for t in every if t.state == TrialState.FAIL and t.drawn]:
+        if _text(point := freeze(trial).params) not in taken:
+            taken.add(_text(point))
+            hidden = {keys.FIXED_PARAMS: to_json(point), keys.RETRY: to_json(trial.number)}
+            changes = Changes(attrs={"retry_of": to_json(trial.uid)}, hidden=dict(hidden))
+            writes.apply(sql, writes.insert_trial(sql, study_id, TrialState.WAITING), changes)
+            said.append(f"The point of trial {trial.uid} is queued.")
+        elif trials:
+            said.append(f"The point of trial {trial.uid} is queued already.")
+    return said or ["No failed point is left to try again."]
+
+
+def exclude(sql: Sql, study_id: int, trials: Sequence[StoredTrial], undo: bool) -> list[str]:
+    writes.lock_study(sql, study_id)
+    excluded = reads.excluded(sql, study_id)
+    for trial in trials:
+        if not trial.state.is_finished():
+            raise InputError(f"Trial {trial.uid} has not ended. Stop it first.")
+        if (trial.number in excluded) != undo:
+            raise InputError(f"Trial {trial.uid} is {'not' if undo else 'already'} excluded.")
+    numbers = sorted(excluded ^ {trial.number for trial in trials})
+    writes.set_study_attrs(sql, study_id, "user", {keys.EXCLUDED: numbers})
+    return [f"Trial {trial.uid} is {'back' if undo else 'excluded'}." for trial in trials]
+
+
+def _text(point: object) -> str:
+    return json.dumps(point, sort_keys=True)
