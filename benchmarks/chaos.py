@@ -37,16 +37,40 @@ class Walk:
 def train(run, x):
     open(f"busy/{{os.getpid()}}", "w").close()
     walk = Walk()
-    for epoch in run.epochs({EPOCHS}, walk=walk):
+    ballast = [torch.zeros(1 << 19)]  # enough to be written in the background
+    for epoch in run.epochs({EPOCHS}, walk=walk, ballast=ballast):
         time.sleep(0.06)
         walk.position += random.random() - 0.5
+        ballast[0] += 1
+        assert (ballast[0] == epoch + 1).all()
         run.log("val", loss=x + walk.position)
 """
+SCRIPT = f"""
+import os, pickle, random, sys, time
+
+open(f"busy/{{os.getpid()}}", "w").close()
+x, file = float(sys.argv[1]), os.environ["TRIALWATCH_DIRECTORY"] + "/saved"
+first, position, dice = 0, 0.0, random.Random(int(os.environ["TRIALWATCH_SEED"]))
+if "--resume" in sys.argv:
+    first, position, dice = pickle.load(open(file, "rb"))
+for epoch in range(first, {EPOCHS}):
+    time.sleep(0.06)
+    position += dice.random() - 0.5
+    print(f"epoch={{epoch}} val/loss={{x + position}}")
+    if epoch % 3 == 1:
+        time.sleep(0.05)  # saving takes a while
+        with open(file + ".new", "wb") as new:
+            pickle.dump((epoch + 1, position, dice), new)
+        os.replace(file + ".new", file)
+"""
+COMMAND = {"objective": None, "command": "python train.py {x}", "resume": "--resume"}
 
 
-def chaos(folder: Path, location: Path | str, kills: int, seed: int) -> dict[str, Any]:
+def chaos(
+    folder: Path, location: Path | str, kills: int, seed: int, command: bool = False
+) -> dict[str, Any]:
     (folder / "busy").mkdir()
-    (folder / "train.py").write_text(OBJECTIVE)
+    (folder / "train.py").write_text(SCRIPT if command else OBJECTIVE)
     settings = {
         "objective": "train.py:train",
         "metric": "val/loss",
@@ -57,27 +81,29 @@ def chaos(folder: Path, location: Path | str, kills: int, seed: int) -> dict[str
         "seed": seed,
         "storage": str(location),
     }
-    (folder / "study.yaml").write_text(json.dumps(settings))
+    (folder / "study.yaml").write_text(json.dumps(settings | (COMMAND if command else {})))
     dice, dealt = random.Random(seed), Counter[str]()
     seen: dict[int, tuple[Any, ...]] = {}
 
     def launch(trials: int) -> psutil.Popen:
-        command = [sys.executable, "-m", "trialwatch", "study.yaml", f"trials={trials}"]
+        words = [sys.executable, "-m", "trialwatch", "study.yaml", f"trials={trials}"]
         with (folder / "launches.log").open("a") as log:
-            return psutil.Popen(command, cwd=folder, stdout=log, stderr=subprocess.STDOUT)
+            return psutil.Popen(words, cwd=folder, stdout=log, stderr=subprocess.STDOUT)
 
     supervisor, study = launch(10**6), None
     try:
         while dealt.total() < kills:
-            workers = _busy_workers(supervisor, folder)
+            _busy_workers(supervisor, folder)
             study = study or _load(location)
             time.sleep(dice.uniform(0, 0.8))
             seen |= _finished(study)
             blow = dice.choices(["worker", "SIGKILL", "SIGTERM", "SIGINT"], [88, 6, 3, 3])[0]
             if blow == "worker":
-                victim = dice.choice(workers)
+                victim = dice.choice(_busy_workers(supervisor, folder))
                 (folder / "busy" / str(victim.pid)).unlink()  # it takes a moment to die
-                victim.kill()
+                with suppress(psutil.NoSuchProcess):  # a program may just have ended
+                    workers = [w for w in supervisor.children() if w.pid == victim.ppid()]
+                    dice.choice([victim, *workers]).kill()
             else:
                 supervisor.send_signal(getattr(signal, blow))
                 supervisor.wait(60)
@@ -97,7 +123,9 @@ def _busy_workers(supervisor: psutil.Popen, folder: Path) -> list[psutil.Process
     for _ in range(6000):
         assert supervisor.poll() is None, (folder / "launches.log").read_text()[-2000:]
         with suppress(psutil.Error):
-            alive = [c for c in supervisor.children() if c.status() != psutil.STATUS_ZOMBIE]
+            alive = [
+                c for c in supervisor.children(recursive=True) if c.status() != psutil.STATUS_ZOMBIE
+            ]
             if busy := [c for c in alive if (folder / "busy" / str(c.pid)).exists()]:
                 return busy
         time.sleep(0.05)
@@ -154,13 +182,14 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--database", choices=["sqlite", "postgres"], default="sqlite")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--command", action="store_true", help="a script, and not a function")
     arguments = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         location: Path | str = folder / "study.db"
         if arguments.database == "postgres":
             location = stack.enter_context(Postgres()).url()
-        result = chaos(folder, location, arguments.kills, arguments.seed)
+        result = chaos(folder, location, arguments.kills, arguments.seed, arguments.command)
     print(json.dumps(result, indent=2))
     return 0 if passed(result) else 1
 

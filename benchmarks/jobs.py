@@ -63,6 +63,34 @@ def sleepy(run: Any, workers: int, **params: float) -> None:
     mark()
 
 
+def big(run: Any, way: str) -> float:
+    """300 MB of model and optimizer. Marks: an epoch's stall, the peak memory, and the disk."""
+    import torch
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(24)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    file, closed = run.directory / ("bare.pt" if way == "bare" else "checkpoint.pt"), None
+    for epoch in range(8) if way == "bare" else run.epochs(8, model=model, optimizer=optimizer):
+        stall = closed and time.perf_counter() - closed
+        optimizer.zero_grad(set_to_none=False)
+        model(torch.ones(1, 1024)).sum().backward()
+        optimizer.step()
+        time.sleep(1.5)
+        if stall:
+            mark(stall, resource.getrusage(0).ru_maxrss * 1024 / 1e6, file.stat().st_size / 1e6)
+        if "resumed" in way and epoch == 2 and not Path("killed").exists():
+            Path("killed").touch()
+            os.kill(os.getpid(), 9)
+        run.log("val", loss=epoch if "worse" in way else -epoch)
+        closed = time.perf_counter()
+        if way == "bare":
+            with file.open("wb") as opened:
+                torch.save([model.state_dict(), optimizer.state_dict()], opened)
+                opened.flush()
+                os.fsync(opened.fileno())
+    return 0.0
+
+
 def digits_both_ways(run: Any) -> float:
     """The example and its bare loop, back to back, taking turns to go first."""
     sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))

@@ -127,6 +127,22 @@ def digits() -> Iterator[Line]:
     yield "Digits against the bare loop", f"{middle:+.1%} (quartiles {low:+.1%}, {high:+.1%})"
 
 
+def checkpoints() -> Iterator[Line]:
+    def measured(way: str) -> tuple[float, float, float]:
+        marks = launch("big", trials=1, space={"way": way}, checkpoint_every=1, pruner="none")
+        return statistics.median(m[1] for m in marks), marks[-1][2], marks[-1][3]
+
+    bare_stall, bare_memory, state = measured("bare")
+    yield f"A bare loop that saves {state:.0f} MB", f"{ms(bare_stall)}; {bare_memory:.0f} MB"
+    for way in ("better", "better, resumed", "worse", "worse, resumed"):
+        stall, memory, disk = measured(way)
+        copies = (memory - bare_memory) / state
+        said = (
+            f"stall {stall / bare_stall:.2f}×, disk {disk / state:.2f}×, {copies:.2f} copies more"
+        )
+        yield f"… ours, each epoch {way}", said
+
+
 def around(marks: list[list[float]], end: int, span: int = 50) -> float:
     """The median time from one mark to the next, just before mark `end`."""
     return statistics.median(marks[i][0] - marks[i - 1][0] for i in range(end - span, end))
@@ -217,7 +233,19 @@ def start() -> Iterator[Line]:
             yield title, f"{ms(took)} ({took / bare:.2g}× `import optuna`)"
 
 
-MEASURES = [trial, program, postgres, batch, digits, length, growth, workers, commit, start]
+MEASURES = [
+    trial,
+    program,
+    postgres,
+    batch,
+    digits,
+    checkpoints,
+    length,
+    growth,
+    workers,
+    commit,
+    start,
+]
 
 if __name__ == "__main__":
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")

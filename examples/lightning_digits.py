@@ -32,6 +32,7 @@ class Digits(lightning.LightningModule):
 def train(run: trialwatch.Run, lr: float, width: int) -> None:
     trainer = lightning.Trainer(
         max_epochs=8,
+        devices=run.world_size,  # for more than one, set `ranks`
         callbacks=[WatchCallback(run)],
         logger=False,  # the trial's folder has its history and its checkpoints
         enable_checkpointing=False,

@@ -26,6 +26,8 @@ while kill -0 $search 2>/dev/null; do  # a signal ends `wait` before the search 
   status=$?
 done
 if [[ $out_of_time && $status != 0 ]]; then
-  scontrol requeue "$SLURM_JOB_ID"
+  # Of one task, $SLURM_JOB_ID is also the whole array's.
+  task=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+  scontrol requeue "${task:-$SLURM_JOB_ID}"
 fi
 exit $status

@@ -9,9 +9,9 @@ Thing = TypeVar("Thing")
 class Ranks:
     def __init__(self) -> None:
         self._distributed: Any = sys.modules.get("torch.distributed")
-        self.rank, self.size = 0, 1
+        self.rank, self.size, self.is_grouped = 0, 1, False
         if (group := self._distributed) and group.is_available() and group.is_initialized():
-            self.rank, self.size = group.get_rank(), group.get_world_size()
+            self.rank, self.size, self.is_grouped = group.get_rank(), group.get_world_size(), True
 
     def gather(self, own: Thing, occasion: str = "end") -> list[Thing]:
         """What each rank gave, on every rank."""

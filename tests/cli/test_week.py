@@ -33,12 +33,12 @@ def test_the_week(project):
     (project.folder / "train.py").write_text(code)
     project.run("retry", "study.yaml")
     project.run()
-    assert project.trials()[-1].params == project.trials()[0].params
-    assert project.trials()[-1].state.name != "FAIL"
+    again = next(trial for trial in project.trials() if "retry_of" in trial.user_attrs)
+    assert again.params == project.trials()[0].params and again.state.name != "FAIL"
 
     leak = said("show", "study.yaml", "best")
     project.run("exclude", "study.yaml", "best")
-    project.run("study.yaml", "trials=12")
+    project.run("study.yaml", "trials=16")
     best = said("show", "study.yaml", "best")
     assert best["uid"] != leak["uid"] and len(best["history"]) == 6
     assert (

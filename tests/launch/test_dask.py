@@ -53,6 +53,18 @@ def test_a_local_cluster_runs_ordinary_workers_on_loopback_and_ctrl_c_ends_them(
     assert project.states() == {"COMPLETE": 4, "PRUNED": 1}
 
 
+def test_a_worker_whose_life_ends_is_replaced(project):
+    code = """
+    import os, time
+    def train(run, x):
+        print(os.getppid(), file=open("hosts", "a"))
+        time.sleep(1000 * (len(set(open("hosts"))) < 2))
+        return x
+    """
+    project.write(code, cluster=LOCAL | {"lifetime": "8s"}, trials=1, metric=None).launch()
+    assert project.states() == {"COMPLETE": 1} and len(project.lines("hosts")) > 1
+
+
 def test_a_script_with_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import trialwatch

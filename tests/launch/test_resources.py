@@ -72,3 +72,15 @@ def test_the_share_is_set_before_the_import_and_a_spoilt_context_costs_only_the_
     assert harmless == spoilt != after and after.startswith("3 ")
     assert (project.folder / "freed").exists()
     assert project.states() == {"FAIL": 2, "COMPLETE": 1}
+
+
+def test_mig_slices_stand_in_for_their_gpu(monkeypatch, tmp_path):
+    listing = """GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-5d5b-a0d6)
+      MIG 3g.20gb     Device  0: (UUID: MIG-c6d4-f1ef)
+      MIG 3g.20gb     Device  1: (UUID: MIG-cba6-63e8)
+    GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-1b2c-77aa)"""
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert shares(3) == ["MIG-c6d4-f1ef", "MIG-cba6-63e8", "GPU-1b2c-77aa"]

@@ -37,7 +37,7 @@ def rerun(study: StudyFile, arguments: Namespace) -> int:
     if not (originals := list(distinct.values())[: arguments.n]):
         raise InputError(f"{no_winner_text(search)} So there is none to run again.")
     opener = partial(open_reruns, originals, arguments.seeds)
-    if isinstance(reruns := _launch(study, arguments, opener), int):
+    if isinstance(reruns := _launch(study.apart_from_the_search(), arguments, opener), int):
         return reruns
     ranked = gather(reruns[0], reruns[1].repeats, originals, arguments.seeds)
     listed = [repeats.as_json() for repeats in ranked]

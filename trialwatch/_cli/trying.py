@@ -28,7 +28,7 @@ def try_(study: StudyFile, arguments: Namespace) -> int:
     def shown(line: str, values: dict[str, float]) -> None:
         _say(f"  read {pairs_text(values)}" + f"  from: {line.strip()[:60]}" * bool(line))
 
-    outcome = try_one(study, original, began, shown)
+    outcome = try_one(study.apart_from_the_search(), original, began, shown)
     if isinstance(error := outcome.error, KeyboardInterrupt):
         raise error
     if outcome.rows:

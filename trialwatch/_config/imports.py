@@ -138,7 +138,9 @@ def _import_file(path: Path) -> ModuleType:
     try:
         spec.loader.exec_module(module)
     except _SearchReached:
-        pass
+        import cloudpickle
+
+        cloudpickle.register_pickle_by_value(module)  # importing it again would start a search
     except BaseException:
         del sys.modules[name]
         raise

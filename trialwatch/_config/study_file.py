@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -53,6 +53,11 @@ class StudyFile(Place):
 
     def source_path(self, written: str) -> Path:
         return Path(os.path.realpath(_path(self.folder, written.replace("\\", "/"))))
+
+    def apart_from_the_search(self) -> "StudyFile":
+        """For `try` and `rerun`: a pinned value may rule out what is enqueued."""
+        changes = {"enqueue": [], "warm_start": [], "trials": self.settings.trials or 1}
+        return replace(self, settings=self.settings.model_copy(update=changes))
 
     def as_understood(self) -> dict[str, Any]:
         """Every setting as plain data, without passwords."""

@@ -26,6 +26,7 @@ from trialwatch._storage import keys
 from trialwatch._storage.mirror import freeze
 from trialwatch._storage.records import StoredTrial
 from trialwatch._worker import process_group
+from trialwatch._worker.torch_state import fresh_torch
 
 Began = Callable[[dict[str, Any], int], None]  # is told the parameters and the seed
 
@@ -54,7 +55,8 @@ def try_one(study: StudyFile, original: StoredTrial | None, began: Began, shown:
         assignment = Assignment(
             uid := keys.new_uid(trial.number), seed, objective.goal, Record(trial)
         )
-        return objective.run(assignment, params, Path(scratch, uid))
+        with fresh_torch():
+            return objective.run(assignment, params, Path(scratch, uid))
 
 
 def _trial_in_memory(study: StudyFile, original: StoredTrial | None, seed: int) -> optuna.Trial:

@@ -2,8 +2,10 @@
 
 import math
 import os
+import re
 import subprocess
 from contextlib import suppress
+from itertools import pairwise
 
 from trialwatch._config.study_file import StudyFile
 from trialwatch._text import count
@@ -41,6 +43,7 @@ def gpu_shares(study: StudyFile, workers: int) -> list[list[str]] | None:
         if not gpus:
             return None
         each = max(len(gpus) // workers, min(ranks, len(gpus)))
+        each = 1 if gpus[0].startswith("MIG-") else each  # a process can use only one slice
     else:
         if wanted > 1 and wanted != int(wanted):
             study.document.refuse(("gpus_per_trial",), "above 1, it must be a whole number.")
@@ -67,9 +70,11 @@ def visible_gpus() -> list[str]:
             gpus.append(entry)
         return gpus
     # UUIDs, because the driver and CUDA may number the devices differently.
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     with suppress(OSError, subprocess.SubprocessError):
-        return subprocess.run(
-            query, capture_output=True, text=True, check=True, timeout=60
-        ).stdout.split()
+        listing = subprocess.run(
+            ["nvidia-smi", "-L"], capture_output=True, text=True, check=True, timeout=60
+        )
+        found = re.findall(r"\b(?:GPU|MIG)-[\w/-]+", listing.stdout)
+        # A GPU is followed by its slices, and then cannot be used as a whole.
+        return [a for a, b in pairwise([*found, ""]) if (a[:3], b[:3]) != ("GPU", "MIG")]
     return []

@@ -101,6 +101,8 @@ class _DeviceSums:
 
     def __init__(self, first: Any) -> None:
         self._where = {"device": first.device, "dtype": widest_float(first)}
+        # On MPS, a queued copy may read a temporary after it is freed (pytorch#139550).
+        self._queues = first.is_cuda
         self._values: list[Scalar] = []
         self._weights: list[Scalar] = []
         self._sums: Any = None
@@ -142,10 +144,10 @@ class _DeviceSums:
 
         if not any(map(is_tensor, scalars)):
             on_cpu = torch.tensor(scalars, dtype=self._where["dtype"], device="cpu")
-            return on_cpu.to(**self._where, non_blocking=True)
+            return on_cpu.to(**self._where, non_blocking=self._queues)
         return torch.stack(
             [
-                scalar.to(**self._where, non_blocking=True)
+                scalar.to(**self._where, non_blocking=self._queues)
                 if is_tensor(scalar)
                 else torch.full((), scalar, **self._where)
                 for scalar in scalars

@@ -15,7 +15,7 @@ from trialwatch._metrics.meters import Meters
 from trialwatch._metrics.open_epoch import OpenEpoch
 from trialwatch._metrics.rows import Row
 from trialwatch._run import limits
-from trialwatch._run.checkpoint.checkpoints import save_best
+from trialwatch._run.checkpoint.checkpoints import finish_writing, save_best
 from trialwatch._run.loop import Loop
 from trialwatch._run.outcome import Outcome, last_report
 from trialwatch._run.state import RunState
@@ -29,6 +29,7 @@ def conduct(loop: Loop, function: Callable[[], Any]) -> Outcome:
         return _to_the_end(loop, function)
     finally:
         loop.state.over = True
+        finish_writing(loop.state)
 
 
 def _to_the_end(loop: Loop, function: Callable[[], Any]) -> Outcome:

@@ -76,7 +76,7 @@ class Loop:
             state.asked = state.verdict = GO_ON
             if self.checkpoints:
                 state.record.guard()
-                self.checkpoints.end()  # locals from the earlier loop cannot be brought back
+                self.checkpoints.end(state)  # locals from the earlier loop cannot be brought back
         self.reporting.clear()
         state.span_starts.append(span.first)
         self.announce()
@@ -173,7 +173,7 @@ class Loop:
         checkpoints = (
             self.checkpoints if state.stateful.objects and resumable and not last else None
         )
-        due = checkpoints is not None and checkpoints.due(state.epoch)
+        due = checkpoints is not None and checkpoints.due(state)
         verdict, due = self._agree(GO_ON if last and asked.stops else asked, row, due)
         if checkpoints and due and verdict == GO_ON:
             checkpoints.save(state, self.observers)
@@ -212,9 +212,7 @@ class Loop:
                 state.best = best
                 if row is not None:
                     state.history[-1] = row
-                if score is not None:
-                    state.stateful.offer(score)
-            state.stateful.last_offer = state.stateful.held = None
+            state.stateful.agree(score)
         state.verdict = verdict
         self.ready &= not verdict.prunes
         return verdict, save

@@ -95,7 +95,7 @@ class ByStep(ByEpoch):
             self.clear()
             self.window.merge(kept).merge(meters.by_key[key])
             self._before_evaluation = (state.epoch, kept)
-            if state.ranks.rank:
+            if state.ranks.size > 1:
                 state.stateful.hold()  # rank 0 says only later whether these weights are the best
             self._mark()
 

@@ -16,7 +16,7 @@ from trialwatch._metrics.rows import Row
 from trialwatch._ranks import Ranks
 from trialwatch._run.goal import Goal
 from trialwatch._run.record import Record
-from trialwatch._run.stateful import Stateful
+from trialwatch._run.stateful.objects import Stateful
 from trialwatch._run.verdict import GO_ON, Verdict
 
 Judge = Callable[[optuna.Trial, list[float]], Verdict]  # of a trial's latest report
@@ -55,7 +55,7 @@ class RunState:
     best_epochs: dict[str, int] = field(default_factory=dict)
     lightest: dict[str, tuple[float, int]] = field(default_factory=dict)  # weight and count by key
     breaches: dict[str, str] = field(default_factory=dict)  # broken constraints, in words
-    stateful: Stateful = field(default_factory=Stateful)
+    stateful: Stateful = field(init=False)
 
     span: Span | None = None
     span_starts: list[int] = field(default_factory=list)
@@ -67,6 +67,9 @@ class RunState:
     asked: Verdict = GO_ON  # by `run.stop` or an observer, and not yet acted on
     verdict: Verdict = GO_ON  # the latest that was acted on
     over: bool = False
+
+    def __post_init__(self) -> None:
+        self.stateful = Stateful(self.ranks)
 
     def ask(self, verdict: Verdict) -> None:
         self.asked |= verdict
@@ -101,6 +104,7 @@ class RunState:
             self.maximize.setdefault(key, up)
 
     def state_dict(self) -> dict[str, Any]:
+        """But for `stateful` and `best`, which are large and may have to be gathered."""
         return {
             "step": self.step,
             "history": json.dumps(self.history),  # text is far quicker to save than dicts
@@ -108,8 +112,6 @@ class RunState:
             "lightest": dict(self.lightest),
             "goal": self.goal.summary(),
             "record": json.dumps(self.record.snapshot()),
-            "stateful": self.stateful.states(),
-            "best": self.stateful.best,
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

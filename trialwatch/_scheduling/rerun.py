@@ -45,6 +45,8 @@ def repeated(
     """An earlier trial's parameters, but for the `changed` constants. Nothing is drawn."""
     drawn, params = space.as_written(labels), dict[str, Any]()
     for name, kind in space.parameters.items():
+        if space.conditions.get(name, {}).keys() & changed and not space.is_active(name, params):
+            continue
         if name in drawn and name not in changed:
             params[name] = drawn[name]
         elif isinstance(kind, Constant) and space.is_active(name, params):

@@ -28,8 +28,11 @@ _POSTGRES = {
     "keepalives_interval": 5,
     "keepalives_count": 3,
 }
-# A host that vanishes in a transaction must not keep its locks.
-_POSTGRES_SESSION = "SET TIME ZONE 'UTC'; SET idle_in_transaction_session_timeout = '20s'"
+# A host that vanishes in a transaction must not keep its locks. Nothing is set for the session,
+# which PgBouncer hands on to others.
+_POSTGRES_BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '20s'"
+OLDEST_SQLITE = (3, 24)  # for ON CONFLICT
+MOST_ROWS = 200  # a statement: SQLite before 3.32 takes 999 values
 
 
 class Sql:
@@ -49,10 +52,17 @@ class Sql:
         """Return the number of rows changed."""
         return int(self._execute(statement, values).rowcount)
 
+    def new_id(self, insert: str, column: str, *values: Any) -> int | None:
+        """Of the row that is inserted, if one is. SQLite before 3.35 has no RETURNING."""
+        if self.postgres:
+            return self.value(f"{insert} RETURNING {column}", *values)  # type: ignore[no-any-return]
+        cursor = self._execute(insert, values)
+        return cursor.lastrowid if cursor.rowcount else None
+
     def insert(self, into: str, rows: Sequence[tuple[Any, ...]], conflict: str = "") -> None:
         """Many rows a statement: one trip to the server, not one a row."""
-        for start in range(0, len(rows), 500):
-            chunk = rows[start : start + 500]
+        for start in range(0, len(rows), MOST_ROWS):
+            chunk = rows[start : start + MOST_ROWS]
             marks = ",".join([f"({','.join('?' * len(chunk[0]))})"] * len(chunk))
             values = tuple([value for row in chunk for value in row])
             self._execute(f"INSERT INTO {into} VALUES {marks} {conflict}", values)
@@ -102,10 +112,15 @@ class Database:
         """One transaction, which may be run again. It survives a power cut if `durable`."""
 
         def transaction(sql: Sql) -> Result:
+            if not sql.postgres and sqlite3.sqlite_version_info < OLDEST_SQLITE:
+                raise DatabaseError(
+                    f"This Python has SQLite {sqlite3.sqlite_version}, and 3.24 is needed. Use a "
+                    "newer Python build, or set `storage` to PostgreSQL."
+                )
             if not sql.postgres:
                 self._set_sync_level(sql, durable)
             try:
-                sql.run("BEGIN" if sql.postgres else "BEGIN IMMEDIATE")
+                sql.run(_POSTGRES_BEGIN if sql.postgres else "BEGIN IMMEDIATE")
                 result = work(sql)
                 self.check_files()
                 sql.run("COMMIT")
@@ -137,11 +152,9 @@ class Database:
             opened = _open_sqlite(self.file)
             self._identities[str(self.file)] = _identity(self.file)
         else:
-            opened = self._driver.connect(**self._login, autocommit=True)
+            opened = self._driver.connect(**self._login, autocommit=True, prepare_threshold=None)
         self._sql = Sql(opened, postgres=not self.file)
         self.patience = self.patience or PATIENCE
-        if self._sql.postgres:
-            self._sql.run(_POSTGRES_SESSION)
         return self._sql
 
     def _set_sync_level(self, sql: Sql, durable: bool) -> None:

@@ -21,6 +21,7 @@ from trialwatch._storage.reads import id_list
 from trialwatch._storage.records import StoredTrial
 
 Lease = Mapping[str, Any]
+_POSTGRES_NOW = "timezone('UTC', now())"
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def abandoned(sql: Sql, leases: Mapping[int, Lease]) -> list[int]:
     if not leases:
         return []
     age = (
-        "extract(epoch FROM localtimestamp - heartbeat)"
+        f"extract(epoch FROM {_POSTGRES_NOW} - heartbeat)"
         if sql.postgres
         else "(julianday('now') - julianday(heartbeat)) * 86400"
     )
@@ -80,7 +81,7 @@ def abandoned_among(sql: Sql, running: Iterable[StoredTrial]) -> dict[int, bool]
 
 
 def beat(sql: Sql, trial_ids: Collection[int]) -> None:
-    now = "localtimestamp" if sql.postgres else "strftime('%Y-%m-%d %H:%M:%f', 'now')"
+    now = _POSTGRES_NOW if sql.postgres else "strftime('%Y-%m-%d %H:%M:%f', 'now')"
     rows = ",".join(f"({trial_id}, {now})" for trial_id in sorted(trial_ids))
     sql.run(
         f"INSERT INTO trial_heartbeats (trial_id, heartbeat) VALUES {rows} "

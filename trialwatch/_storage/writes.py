@@ -75,10 +75,8 @@ def lock_study(sql: Sql, study_id: int) -> None:
 
 def insert_study(sql: Sql, name: str, directions: Sequence[str]) -> int | None:
     """The new study's id, or None if the name is taken."""
-    study_id: int | None = sql.value(
-        "INSERT INTO studies (study_name) VALUES (?) ON CONFLICT DO NOTHING RETURNING study_id",
-        name,
-    )
+    insert = "INSERT INTO studies (study_name) VALUES (?) ON CONFLICT DO NOTHING"
+    study_id = sql.new_id(insert, "study_id", name)
     if study_id is not None:
         rows = [(study_id, index, direction) for index, direction in enumerate(directions)]
         sql.insert("study_directions (study_id, objective, direction)", rows)
@@ -122,11 +120,13 @@ def insert_trial(
     """The study must be locked."""
     if number is None:
         number = sql.value("SELECT count(*) FROM trials WHERE study_id = ?", study_id)
-    trial_id: int = sql.value(
+    trial_id = sql.new_id(
         "INSERT INTO trials (study_id, number, state, datetime_start, datetime_complete) "
-        "VALUES (?, ?, ?, ?, ?) RETURNING trial_id",
+        "VALUES (?, ?, ?, ?, ?)",
+        "trial_id",
         *(study_id, number, state.name, started, ended),
     )
+    assert trial_id is not None
     return trial_id
 
 

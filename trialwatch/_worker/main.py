@@ -19,6 +19,7 @@ from trialwatch._storage.worker_storage import WorkerStorage
 from trialwatch._worker import process_group
 from trialwatch._worker.messages import Ending, Fatal, Hello, Note, Order, Ready
 from trialwatch._worker.process import OwnProcess
+from trialwatch._worker.spawning import send_by_value
 from trialwatch._worker.trial_runner import TrialRunner
 from trialwatch._worker.worker import Worker
 
@@ -45,6 +46,7 @@ def main(descriptor: int) -> None:
 def _serve(channel: Connection, process: OwnProcess) -> Ending:
     hello: Hello = channel.recv()
     sources.adopt()
+    send_by_value()
     try:
         study = pickle.loads(hello.pickled_study)
     except Exception as error:

@@ -24,6 +24,7 @@ from trialwatch._scheduling.scheduler import Plan
 from trialwatch._seeds import seed_everything
 from trialwatch._worker.messages import Channel, Clock, Order, RankLeft
 from trialwatch._worker.process import Process
+from trialwatch._worker.torch_state import fresh_torch
 
 SLOW_ORDER = 0.25  # seconds for a supervisor to pass on a signal that reached us both
 
@@ -67,7 +68,7 @@ class TrialRunner:
         if limit := self._settings.trial_timeout:
             self.channel.send(Clock(limit))
         try:
-            with self.process.limited_to(limit):
+            with fresh_torch(), self.process.limited_to(limit):
                 try:
                     outcome = self._attempt(job, record, judge)
                 except StartOver:

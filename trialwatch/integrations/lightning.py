@@ -7,8 +7,9 @@ import math
 from time import perf_counter
 from typing import Any
 
-from trialwatch._errors import needs
+from trialwatch._errors import SearchError, needs
 from trialwatch._evaluation.steps import count_samples
+from trialwatch._relaunch import ADVICE, refuse_relaunching
 from trialwatch._run.run import Run
 from trialwatch.integrations._framework_loop import FrameworkLoop
 
@@ -28,6 +29,14 @@ class WatchCallback(Callback):
         self._seen: dict[str, Any] = {}
         self._stepped: set[str] = set()  # the keys that this epoch has metered batch by batch
         self._began = self._split = self._unsure = False
+        if self._loop.state.record.resumable:
+            refuse_relaunching()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        ranks = self._loop.state.ranks.size
+        if self._loop.checkpoints and stage == "fit" and trainer.world_size != ranks:
+            sizes = f"{trainer.world_size} processes, and the trial has {ranks}"
+            raise SearchError(f"The Trainer is for {sizes}. {ADVICE}")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         optimizers = {f"optimizer{i or ''}": each for i, each in enumerate(trainer.optimizers)}

@@ -15,6 +15,7 @@ from trialwatch._config.settings import Settings
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import SearchError, describe
 from trialwatch._launch.dask.connection import connect
+from trialwatch._launch.dask.renewal import Renewal
 from trialwatch._launch.supervisor import GRACE, TICK
 from trialwatch._launch.workers import Oversight
 from trialwatch._scheduling.scheduler import Plan
@@ -43,6 +44,7 @@ class Driver:
         self._client = connect(study, self._stack, self._interrupted)
         from trialwatch._launch.dask.task import Job
 
+        self._renewal = Renewal(self._client)
         kept: dict[str, Any] = {key: getattr(study.settings, key) for key in _FOR_A_SUPERVISOR}
         settings, document = Settings.model_construct(**kept), Document({}, "the study")
         bare = replace(study, settings=settings, document=document, space=Space())
@@ -68,6 +70,8 @@ class Driver:
         while ending is None and not self._interrupted():
             ending = Ending.TIMEOUT if time.monotonic() >= end else self._step(plan)
             self._listener.tick()
+            if time.monotonic() - self._renewal.had_workers > PATIENT:
+                self._oversight.note_once("The cluster has no Dask worker left. Waiting for one.")
         return ending
 
     def stop(self) -> None:
@@ -91,6 +95,8 @@ class Driver:
         from distributed import KilledWorker
 
         self._hear()
+        with suppress(OSError):  # a lost scheduler shows in the futures
+            self._renewal.tick()
         for future in [future for future in self._futures if future.done()]:
             self._futures.remove(future)
             try:

@@ -3,7 +3,6 @@
 import ast
 import json
 import re
-import warnings
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Protocol
@@ -56,10 +55,7 @@ class Pairs:
 
 def _mapping(text: str) -> dict[object, object] | None:
     for parse in (json.loads, ast.literal_eval):
-        with (
-            suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
-            warnings.catch_warnings(action="ignore"),
-        ):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if isinstance(found := parse(text), dict):
                 return found
     return None

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trialwatch._config.study_file import StudyFile, without_secrets
-from trialwatch._errors import Interrupted, Killed, Notice, ProgramFailed, SearchError, StartOver
+from trialwatch._errors import Killed, Notice, ProgramFailed, SearchError, StartOver
 from trialwatch._files import LOG, PARAMS, READINGS, append_to_log
 from trialwatch._metrics.rows import Row
 from trialwatch._objectives.objective import Objective
@@ -60,30 +60,26 @@ class ProgramObjective(Objective):
             Journal(folder / READINGS, resumed),
             Reader(self._forms, folder, self.shown),
         )
-        journal.catch_up(list(reader.in_files(last=True)) if resumed else [])
+        journal.catch_up(list(reader.in_files(now=True)) if resumed else [])
         reader.gatherer.open, epochs = Reading(), _Epochs(run, journal, resumed)
         self._diagnosis.begin()
 
-        def take(lines: list[Line], now: bool = False, last: bool = False) -> list[Reading]:
-            journal.add(readings := [*reader.in_lines(lines), *reader.in_files(now, last)])
+        def digest(lines: list[Line]) -> list[Reading]:
+            journal.add(readings := [*reader.in_lines(lines), *reader.in_files()])
+            self._diagnosis.saw(lines, bool(readings))
             return readings
 
         loop_of(run).prepare()
         with (folder / LOG).open("ab", buffering=0) as log:
-            process, interrupted = self._start(run, params, resumed, log), False
+            process = self._start(run, params, resumed, log)
             try:
-                for lines in process.output():
-                    readings = take(lines)
-                    self._diagnosis.saw(lines, bool(readings))
-                    if not epochs.close(readings):
-                        return
+                if not all(map(epochs.close, process.digested(digest))):
+                    return
                 status = process.status or 0
-            except Interrupted:
-                interrupted = True
-                raise
-            finally:  # what it gives on its way out counts only if it is to go on from there
-                process.end(take if interrupted else len)
-        if epochs.close(take([], now=True, last=not status)):
+            finally:
+                process.end()
+        journal.add(rest := list(reader.in_files(now=True, last=not status)))
+        if epochs.close(rest):
             self._conclude(status, epochs, reader, run)
 
     def _start(self, run: Run, params: dict[str, Any], resumed: bool, log: BinaryIO) -> Process:

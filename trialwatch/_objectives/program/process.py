@@ -1,14 +1,16 @@
 """A running program: its output, line by line, and the end of its whole tree."""
 
 import os
+import queue
 import re
 import selectors
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -19,6 +21,8 @@ GRACE = 2.0  # seconds from SIGTERM to SIGKILL; less than a worker has itself
 STRAGGLERS = 0.5  # seconds for output that is still on its way when the program has ended
 POLL, LONGEST_LINE = 0.1, 1 << 16
 _LINE = re.compile(r"([^\r\n]*+)(\r*+\n|\r++|\Z)")
+
+Item = TypeVar("Item")
 
 
 class Line(NamedTuple):
@@ -56,61 +60,99 @@ class Process:
             assert stream is not None
             self._streams.register(stream, selectors.EVENT_READ, is_error)
         self._half_lines = {False: b"", True: b""}
+        self._results: queue.Queue[Any] = queue.Queue(16)
+        self._listener: threading.Thread | None = None
+        self._ending = False
 
     @property
     def status(self) -> int | None:
         return self._process.poll()
 
-    def output(self) -> Iterator[list[Line]]:
-        """What has come, and at least every `POLL` seconds, until it ends."""
-        while self.status is None:
-            yield self._read(POLL)
-        waited, pieces = 0.0, 0  # a child that it left may print for ever
-        while self._streams.get_map() and waited < STRAGGLERS and pieces < 1000:
-            started, lines = time.monotonic(), self._read(POLL)
-            waited, pieces = waited + time.monotonic() - started, pieces + 1
-            yield lines
+    def digested(self, digest: Callable[[list[Line]], list[Item]]) -> Iterator[list[Item]]:
+        """What `digest` makes of its output, until it ends.
 
-    def end(self, heard: Callable[[list[Line]], object]) -> None:
-        """`heard` gets the whole lines that it prints meanwhile."""
+        That runs in a thread, so no line is lost to a signal, or waits in a pipe for the pruner.
+        """
+        self._listener = threading.Thread(target=self._listen, args=[digest], daemon=True)
+        self._listener.start()
+        while (found := self._results.get()) is not None:
+            if isinstance(found, BaseException):
+                raise found
+            yield found
+
+    def end(self) -> None:
+        """The whole lines that it prints meanwhile are still digested."""
+        self._ending = True
         try:
             members, end = self._tree.members([self._process]), time.monotonic() + GRACE
             for member in members:
                 with suppress(psutil.Error):
                     member.terminate()
-            while members and time.monotonic() < end:
-                members = set(filter(_is_alive, members))
-                heard(self._read(0.005, whole=True))
+            while (members := set(filter(_is_alive, members))) and time.monotonic() < end:
+                time.sleep(0.005)
         finally:
             self._tree.kill([self._process])
+            if self._listener and self._listener.is_alive():
+                self._listener.join()
             for key in list(self._streams.get_map().values()):
                 self._close(key)
             self._streams.close()
 
-    def _read(self, seconds: float, whole: bool = False) -> list[Line]:
+    def _listen(self, digest: Callable[[list[Line]], list[Any]]) -> None:
+        try:
+            for lines in self._output():
+                if found := digest(lines):
+                    self._hand_over(found)
+        except BaseException as error:
+            self._hand_over(error)
+        self._hand_over(None)
+
+    def _hand_over(self, found: Any) -> None:
+        while not self._ending:
+            with suppress(queue.Full):
+                return self._results.put(found, timeout=POLL)
+
+    def _output(self) -> Iterator[list[Line]]:
+        """What has come, and at least every `POLL` seconds."""
+        while self.status is None:
+            yield self._read()
+        waited, pieces = 0.0, 0  # a child that it left may print for ever
+        while self._streams.get_map() and waited < STRAGGLERS and pieces < 1000:
+            started, lines = time.monotonic(), self._read()
+            waited, pieces = waited + time.monotonic() - started, pieces + 1
+            yield lines
+        if self.status >= 0 and not self._ending:  # else a half line may be half a number
+            yield [
+                line
+                for is_error in (True, False)
+                for line in _lines(self._half_lines[is_error], is_error)
+            ]
+
+    def _read(self) -> list[Line]:
         if not self._streams.get_map():
-            if whole:
-                time.sleep(seconds)
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(seconds)
+                self._process.wait(POLL)
             return []
         lines = []
-        for key, _ in sorted(self._streams.select(seconds), key=lambda ready: -ready[0].data):
+        for key, _ in sorted(self._streams.select(POLL), key=lambda ready: -ready[0].data):
             self._keep(piece := os.read(key.fd, LONGEST_LINE))
             text = self._half_lines[key.data] + piece
             cut = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
             if not piece:
-                cut = 0 if whole else len(text)
                 self._close(key)
             elif len(text) - cut > LONGEST_LINE:
                 cut = text.rfind(b" ", -200, -100) + 1 or len(text)
             self._half_lines[key.data] = text[cut:]
-            found = _LINE.findall(without_colours(text[:cut].decode(errors="replace")))
-            lines += [Line(line, key.data, end.endswith("\r")) for line, end in found if line]
+            lines += _lines(text[:cut], key.data)
         return lines
 
     def _close(self, key: selectors.SelectorKey) -> None:
         self._streams.unregister(key.fileobj).fileobj.close()  # type: ignore[union-attr]
+
+
+def _lines(text: bytes, is_error: bool) -> list[Line]:
+    found = _LINE.findall(without_colours(text.decode(errors="replace")))
+    return [Line(line, is_error, end.endswith("\r")) for line, end in found if line]
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NoReturn, Protocol
@@ -13,11 +14,13 @@ from trialwatch._run.checkpoint import torch_file
 from trialwatch._run.checkpoint.generators import generator_states, restore_generators
 from trialwatch._run.record import Record
 from trialwatch._run.state import RunState, rows_in
+from trialwatch._run.stateful.snapshot import Snapshot
 from trialwatch._storage.keys import FORMAT_VERSION
 from trialwatch._stored_text import as_text, respelt
 
 MOST_TIME_SAVING = 0.05
 LEAST_PAUSE = 1.0  # seconds: less work than this is not worth 5% to keep
+LEAST_FOR_A_THREAD = 1 << 20  # bytes
 
 
 class Part(Protocol):
@@ -60,24 +63,28 @@ class Checkpoints:
         restore_generators(own["global"])
         return True
 
-    def due(self, epochs_closed: int) -> bool:
+    def due(self, state: RunState) -> bool:
+        writer = state.stateful.writer
+        writer.check()
         if self._every:
-            return self._enabled and epochs_closed % self._every == 0
-        return self._enabled and perf_counter() >= self._next_save
+            return self._enabled and state.epoch % self._every == 0
+        rested = not writer.is_busy and perf_counter() >= max(self._next_save, writer.rested_at)
+        return self._enabled and rested
 
     def save(self, state: RunState, observers: Part, partner: str | None = None) -> None:
         """`partner` is a framework's own checkpoint of the same moment."""
-        if not self._enabled:
-            return
-        started = perf_counter()
-        own = {"global": generator_states(), "named": state.stateful.generators()}
+        started, stateful = perf_counter(), state.stateful
+        own = {"global": generator_states(), "named": stateful.generators()}
         ranks = state.ranks.gather(own, "checkpoint")
-        if state.ranks.rank:
+        stateful.writer.wait()
+        states = stateful.states() if stateful.is_sharded or not state.ranks.rank else {}
+        if state.ranks.rank or not self._enabled:
             return
+        stateful.writer.check()
         content = state.state_dict() | {"observers": observers.state_dict(), "ranks": ranks}
         content |= {"format": FORMAT_VERSION, "params": self._drawn, "partner": partner}
         try:
-            torch_file.save(content, self._path, state.record.guard)
+            self._write(content | {"stateful": states}, state)
         except torch_file.Unsavable as error:
             warnings.warn(
                 f"No checkpoint is saved, because {error}, which cannot be loaded safely. Keep "
@@ -85,16 +92,27 @@ class Checkpoints:
                 Notice,
                 stacklevel=2,
             )
-            self.end()
+            self.end(state)
         took = perf_counter() - started
         self._next_save = started + took / MOST_TIME_SAVING
         if took > MOST_TIME_SAVING * (state.closing.seconds or 0.0):  # too slow for each epoch
             self._next_save = max(self._next_save, started + LEAST_PAUSE)
 
-    def end(self) -> None:
+    def end(self, state: RunState) -> None:
         """From here on, an interrupted trial starts over."""
+        state.stateful.writer.wait()
         self._enabled = False
         self._path.unlink(missing_ok=True)
+
+    def _write(self, content: dict[str, Any], state: RunState) -> None:
+        """What is unchanged since the best epoch is the same tensor, which torch stores once."""
+        content, best = torch_file.encoded(content), torch_file.encoded(state.stateful.best)
+        snapshot = Snapshot()
+        content = snapshot.of(content, best and {"stateful": best[1]}) | {"best": best}
+        write = partial(torch_file.write, content, self._path, state.record.guard)
+        if snapshot.size < LEAST_FOR_A_THREAD:
+            return write()
+        state.stateful.writer.start(write)
 
     def start_over(self, why: str) -> NoReturn:
         self._give_up(why)
@@ -124,11 +142,21 @@ class Checkpoints:
         self._path.unlink(missing_ok=True)
 
 
+def finish_writing(state: RunState) -> None:
+    """Nothing may be written once the trial has ended, or has been left."""
+    state.stateful.writer.wait()
+    try:
+        state.stateful.writer.check()
+    except Exception as error:
+        warnings.warn(f"The last checkpoint was not saved: {describe(error)}", Notice, stacklevel=2)
+
+
 def save_best(state: RunState) -> None:
     if state.directory is None or state.stateful.best is None or state.ranks.rank:
         return
     try:
-        torch_file.save(state.stateful.best[1], state.directory / BEST, state.record.guard)
+        content = torch_file.encoded(state.stateful.best[1])
+        torch_file.write(content, state.directory / BEST, state.record.guard)
     except torch_file.Unsavable as error:
         warnings.warn(
             f"{BEST} is not saved: {error}, which cannot be loaded safely.", Notice, stacklevel=2

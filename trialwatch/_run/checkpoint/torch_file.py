@@ -19,12 +19,16 @@ class Unsavable(TypeError):
     """A state holds an object that only an unsafe load could bring back."""
 
 
-def save(content: Any, path: Path, guard: Callable[[], None]) -> None:
+def encoded(content: Any) -> Any:
+    """In new containers, with the same tensors and the same arrays' memory."""
+    return _encode(content, "")
+
+
+def write(content: Any, path: Path, guard: Callable[[], None]) -> None:
     import torch
 
-    encoded = _encode(content, "")
     with replacing(path, durable=True, guard=guard) as file:
-        torch.save(encoded, file)
+        torch.save(content, file)
 
 
 def load(path: Path) -> Any:
@@ -52,7 +56,10 @@ def _encode(value: Any, where: str) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return {_TAG: "ndarray", "items": torch.from_numpy(value.copy())}
+        return {
+            _TAG: "ndarray",
+            "items": torch.from_numpy(np.require(value, requirements=["C", "W"])),
+        }
     if isinstance(value, deque):
         return {_TAG: "deque", "items": _encode(list(value), where), "maxlen": value.maxlen}
     for kind in (list, tuple, set):

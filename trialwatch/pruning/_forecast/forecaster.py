@@ -90,6 +90,8 @@ class Forecaster:
             count = len(model.traces)
             model.expect(range(count - len(running), count), best)
         point = self._best_new_point(model, best, note, random, rounds=2).point
+        edge = 1e-4 * random.random()  # or workers that draw at once could all get a range's end
+        point = np.where(self.coordinates.is_choice, point, point.clip(edge, 1 - edge))
         return self.coordinates.params(point), note
 
     def objection(self, trial: FrozenTrial) -> str | None:

@@ -1,6 +1,5 @@
 """The objects that a loop names: their states, their best states, and their learning rates."""
 
-import copy
 import sys
 import warnings
 from collections import deque
@@ -11,12 +10,18 @@ import numpy as np
 from trialwatch._errors import Notice
 from trialwatch._evaluation.wrappers import unwrapped
 from trialwatch._metrics.values import Scalar, is_tensor
+from trialwatch._ranks import Ranks
+from trialwatch._run.stateful import sharded
+from trialwatch._run.stateful.background import Background
+from trialwatch._run.stateful.snapshot import Snapshot, copied
 
 States = dict[str, Any]
 
 
 class Stateful:
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._sharded = ranks, set[str]()
+        self.writer = Background()  # it may be reading the best states
         self.objects: dict[str, Any] = {}
         self.optimizers: dict[str, Any] = {}
         # Each is (score, states), lower being better. They differ once a loop names new objects
@@ -39,6 +44,7 @@ class Stateful:
                     f"such as state={{'{name}': {name}}}."
                 )
         objects = {name: unwrapped(thing) for name, thing in objects.items()}
+        self._sharded = sharded.sharded_among(objects, self._ranks)
         # Folds may well share a dict.
         telling = {n: thing for n, thing in objects.items() if not _is_container(thing)} or objects
         self.carried_over = any(self.objects.get(n) is thing for n, thing in telling.items())
@@ -54,29 +60,58 @@ class Stateful:
                 stacklevel=3,
             )
 
+    @property
+    def is_sharded(self) -> bool:
+        """If so, all ranks take and load states together."""
+        return bool(self._sharded)
+
     def states(self) -> States:
-        return {name: _state_of(thing) for name, thing in self.objects.items()}
+        return {
+            name: sharded.whole_state(thing, self._ranks)
+            if name in self._sharded
+            else _state_of(thing)
+            for name, thing in self.objects.items()
+        }
 
     def generators(self) -> States:
         return {n: thing.get_state() for n, thing in self.objects.items() if _is_generator(thing)}
 
     def load(self, states: States) -> None:
         for name, state in states.items():
-            # A copy, because an optimizer goes on to train in the tensors that it is given.
-            thing, state = self.objects[name], _copied(state)
+            thing = self.objects[name]
+            # A module copies what it is given. An optimizer goes on to train in it.
+            state = state if hasattr(thing, "named_parameters") else copied(state)
+            state = sharded.own_part(thing, state) if name in self._sharded else state
             if _is_container(thing):
                 _refilled(thing, state)
             else:
                 (thing.set_state if _is_generator(thing) else thing.load_state_dict)(state)
 
     def hold(self) -> None:
-        self.held = _copied(self.states())
+        if self._ranks.rank or self.is_sharded:
+            self.held = copied(self.states())
 
     def offer(self, score: float) -> None:
         """Keep a copy of the states if this score is the lowest so far."""
         self.last_offer = score
-        if self.objects and (self._best_of_these is None or score < self._best_of_these[0]):
-            self.restore_best((score, self.held or _copied(self.states())))
+        if not self.is_sharded or self._ranks.size == 1:
+            self._keep(score)
+
+    def agree(self, score: float | None) -> None:
+        """On every rank, with what rank 0 was offered."""
+        if score is not None and (self._ranks.rank or self.is_sharded):
+            self._keep(score)
+        self.last_offer = self.held = None
+
+    def _keep(self, score: float) -> None:
+        if not self.objects or (self._best_of_these and score >= self._best_of_these[0]):
+            return
+        self.writer.wait()
+        spare, states = self._best_of_these and self._best_of_these[1], self.held or self.states()
+        if self.best is self._best_of_these:
+            self.best = None  # its tensors are about to change
+        self._best_of_these = None
+        self.restore_best((score, self.held or Snapshot(overwrite=True).of(states, spare)))
 
     def restore_best(self, best: tuple[float, States] | None) -> None:
         self._best_of_these, self._best_owners = best, self.objects
@@ -93,6 +128,11 @@ class Stateful:
             )
         same = [n for n, thing in self.objects.items() if self._best_owners.get(n) is thing]
         states = {name: self._best_of_these[1][name] for name in same}
+        states |= (
+            self._ranks.share({n: states[n] for n in same if n in self._sharded})
+            if self.is_sharded
+            else {}
+        )
         for name in states.keys() & self.optimizers.keys():  # one may have gained a group since
             if len(states[name].get("param_groups", ())) != len(self.objects[name].param_groups):
                 del states[name]
@@ -168,19 +208,3 @@ def _refilled(old: Any, new: Any) -> Any:
 def _is_generator(thing: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(thing, torch.Generator)
-
-
-def _copied(state: Any) -> Any:
-    """A deep copy with its tensors on the CPU, so that it takes no memory on a GPU."""
-    if state is None or isinstance(state, (int, float, str)):
-        return state
-    if is_tensor(state):
-        return state.detach().to("cpu", copy=True)
-    if isinstance(state, dict):
-        twin = copy.copy(state)  # keeps a state_dict's version metadata
-        for key, value in state.items():
-            twin[key] = _copied(value)
-        return twin
-    if type(state) in (list, tuple):
-        return type(state)(map(_copied, state))
-    return copy.deepcopy(state)

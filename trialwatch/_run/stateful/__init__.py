@@ -1,0 +1,1 @@
+"""The objects that a loop names, and the copies of their states."""
