@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from tests.support import wait_for
+from tests.support import SIMPLE, wait_for
 
 NOISY = """
 import os, random, time
@@ -75,3 +75,27 @@ def test_seeds_that_change_nothing_give_no_verdict(project):
     project.write(code).run()
     shown = project.run("rerun", "study.yaml").stdout
     assert "The seeds changed nothing" in shown and "noise" not in shown
+
+
+def test_a_pinned_value_reaches_a_function_that_draws_it_and_each_kind_keeps_weights(project):
+    code = """
+    def train(run):
+        (run.directory / "best.pt").touch()
+        return run.trial.suggest_int("y", 1, 99)
+    """
+    project.write(code, space=None, metric=None, trials=1, keep_best=1).run()
+    for y in (3, 5):
+        words = ("study.yaml", f"space.y={y}")
+        found = json.loads(project.run("rerun", *words, "--seeds", 2, "--json").stdout)
+        assert found[0]["values"] == [y, y]
+        assert f"complete: {y}.0" in project.run("try", *words, "--trial", 0).stdout
+    assert len(list(project.folder.glob("runs/study/reruns/*/best.pt"))) == 2
+    assert "/reruns/" in project.run("best", "runs/study", "name=study.rerun", "--json").stdout
+
+
+def test_repeats_that_ran_out_of_time_say_so_and_are_kept_apart(project):
+    project.write(SIMPLE, trials=1, time_per_trial=1e-9).run()
+    words = ("rerun", "study.yaml", "--seeds", 1)
+    assert "time_per_trial" in project.run(*words).stdout
+    assert "time_per_trial" not in project.run(*words, "time_per_trial=1h").stdout
+    assert [trial.user_attrs["epochs"] for trial in project.trials("study.rerun")] == [1, 3]

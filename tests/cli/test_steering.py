@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 
 import pytest
@@ -147,3 +148,28 @@ def test_clean(project, tmp_path):
     assert "Freed 3 kB" in project.run("clean", "study.yaml", "--yes").stdout
     assert [path for path in gone + stay if path.exists()] == stay
     assert (beaten / "link.pt").exists() and (beaten / "history.csv").exists()
+
+
+def test_a_copied_project_is_cleaned_and_not_its_original(project, tmp_path_factory):
+    steered(project, [0, 1], keep_best=1).run("study.yaml", "storage=other.db")
+    for folder in project.folder.glob("runs/study/trials/*"):
+        (folder / "model.ckpt").touch()
+    copy = shutil.copytree(project.folder, tmp_path_factory.mktemp("copy") / "project")
+    project.run("clean", copy / "other.db", "--yes")
+    assert [len(list(folder.rglob("*.ckpt"))) for folder in (project.folder, copy)] == [2, 1]
+
+
+def test_a_retry_stands_for_a_half_drawn_failure_and_can_be_withdrawn(project):
+    code = """
+    def train(trial, x):
+        assert trial.number
+        return trial.suggest_float("y", 0, 1)
+    """
+    project.write(code, metric=None, trials=1).run()
+    project.run("retry", "runs/study")
+    project.run()
+    assert "No failed point" in project.run("retry", "runs/study").stdout
+    project.run("retry", "runs/study", 1)
+    project.run("stop", "runs/study", 3)
+    project.run()
+    assert project.states() == {"FAIL": 1, "COMPLETE": 2, "PRUNED": 1}

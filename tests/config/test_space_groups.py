@@ -45,6 +45,10 @@ def test_people_get_a_group_nested_and_optuna_gets_it_flat(project):
         "{values: [1, 2]}",
         "{choice: [1, 2]}",
         "{type: int, range: [1, 2]}",
+        "{type: loguniform, range: [1, 2]}",
+        "{range: [1, 2], log_scale: true}",
+        "{start: 1, end: 4, log: true}",
+        "{distribution: normal, mu: 0}",
         "{step: 2, log: true}",
         "{inner: {lo: 1, hi: 2}}",
         "{}",
@@ -55,7 +59,9 @@ def test_a_misspelt_range_is_no_group(project, form):
     assert "space.x" in project.run("check", "study.yaml", f"space.x={form}", status=2).stderr
 
 
-@pytest.mark.parametrize("form", ["{height: 2, width: 2}", "{name: cos, min: 0}", "{min: [1, 2]}"])
+@pytest.mark.parametrize(
+    "form", ["{height: 2, width: 2}", "{name: cos, min: 0}", "{min: [1, 2]}", "{scale: [1, 2]}"]
+)
 def test_constants_may_form_a_group(project, form):
     project.write("def train(run): pass")
     assert "  x." in project.run("check", "study.yaml", f"space.x={form}").stdout

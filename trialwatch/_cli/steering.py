@@ -2,12 +2,14 @@
 
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from trialwatch._config.study_file import Place, StudyFile
 from trialwatch._errors import InputError
 from trialwatch._study import steering
 from trialwatch._study.cleaning import weights_in
+from trialwatch._study.retention import keepers
 from trialwatch._text import count, printable, size
 from trialwatch._views.results import Results
 
@@ -40,14 +42,12 @@ def clean(study: Place, arguments: Namespace) -> int:
         # One that the file has raised since must not lose its weights.
         least = 0 if study.document.is_overridden(("keep_best",)) else keep
         keep = max(least, study.settings.keep_best)
-    kept = results.ranking.leaders(results.trials, keep)
+    kept = keepers(results.ranking, results.trials, keep)
     for trial in results.trials:
         folder = results.directory(trial)
         if folder and trial.state.is_finished() and trial.number not in kept:
             for weights in weights_in(folder, delete=arguments.yes):
-                print(
-                    printable(f"{size(weights.size):>8}  {weights.path.relative_to(study.output)}")
-                )
+                print(printable(f"{size(weights.size):>8}  {_shown(weights.path)}"))
                 files, freed = files + 1, freed + weights.size * (not weights.is_shared)
     what, best = f"{size(freed)} in {count(files, 'file')}", count(len(kept), "best trial")
     print(f"Freed {what}." if arguments.yes else f"--yes would free {what}.", f"Kept: {best}.")
@@ -62,3 +62,7 @@ def _change(
     for line in results.database.write(lambda sql: change(sql, results.stored.id, trials, *more)):
         print(printable(line))
     return 0
+
+
+def _shown(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

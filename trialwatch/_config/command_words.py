@@ -8,7 +8,7 @@ from typing import Any
 from trialwatch._text import did_you_mean
 
 FORMS = ("regex", "csv", "jsonl", "tensorboard")
-_FOR_A_SHELL = re.compile(r"\|\|?|&&?|;|<|\d?>[>&]?\S*")
+_FOR_A_SHELL = re.compile(r"\|\|?|&&?|\S*;|<|\d?>[>&]?\S*|\S+\.(py|sh)[>|&]\S*")
 
 
 def read_words(written: Any) -> list[str]:

@@ -7,10 +7,27 @@ from typing import Any
 from trialwatch._config.document import Document, Keys
 
 _OWN = ("low", "high", "choices", "value")
-_BOUNDS = ("low", "high", "lo", "hi", "min", "max", "lower", "upper", "minimum", "maximum", "from")
-_BOUNDS_TOO = ("to", "min_value", "max_value", "lower_bound", "upper_bound", "lb", "ub")
+_BOUNDS = (
+    *(
+        "low",
+        "high",
+        "lo",
+        "hi",
+        "min",
+        "max",
+        "lower",
+        "upper",
+        "minimum",
+        "maximum",
+        "from",
+        "to",
+    ),
+    *("min_value", "max_value", "lower_bound", "upper_bound", "lb", "ub", "lowest", "highest"),
+    *("start", "stop"),
+)
 _FORMS = ("choices", "value", "values", "options", "range", "bounds", "uniform", "loguniform")
-_BESIDE = ("log", "step", "q", "scale", "distribution", "_type", "when", "if")
+_KINDS = (*_FORMS, "int", "float", "choice", "categorical", "randint")
+_BESIDE = ("log", "log_scale", "step", "q", "scale", "type", "_type", "distribution", "if")
 
 
 def flattened(
@@ -71,14 +88,15 @@ def _is_group(form: Any) -> bool:
         return True
     if any(inner is None and set(key) & set(":= ") for key, inner in members.items()):
         return False  # such as {low:1, high:2}
-    bounds = {
-        key
-        for key, inner in members.items()
-        if not isinstance(inner, (list, tuple)) and _is_like(key, (*_BOUNDS, *_BOUNDS_TOO))
-    }
-    typed = {"type"} if str(members.get("type")).lower() in ("int", "float", "choice") else set()
-    others = members.keys() - bounds - typed - set(_BESIDE)
-    return len(bounds) < 2 and not all(_is_like(key, _FORMS) for key in others)
+    single = {key: inner for key, inner in members.items() if not isinstance(inner, (list, tuple))}
+    bounds = {key for key in single if _is_like(key, _BOUNDS)}
+    others = [
+        key for key in members if key not in bounds and not (key in single and key in _BESIDE)
+    ]
+    kind = str(single.get("type", "int")).lower()
+    if len(bounds) > 1 or "distribution" in single or (bounds and single.get("log") is True):
+        return False
+    return not (_is_like(kind, _KINDS) and all(_is_like(key, _FORMS) for key in others))
 
 
 def _is_like(key: str, words: Collection[str]) -> bool:

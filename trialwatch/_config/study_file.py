@@ -161,8 +161,12 @@ def _override(document: Document, overrides: Sequence[str] | Mapping[str, Any]) 
         if not equals or not all(key.split(".")):
             raise InputError(f"{place}: write key=value, such as trials=100 or space.lr.high=0.01.")
         is_text = key in ("name", "output", "storage", "objective")  # so braces and # are safe
-        is_text |= key in ("command", "resume") and text != "null" and not text.startswith("[")
-        value = text if is_text else yaml_reader.parse(text, place, numbered=False).data
+        if key in yaml_reader.WORDS and text.startswith("["):
+            value = yaml_reader.parse(f"{key}: {text}", place, numbered=False).data[key]
+        elif is_text or (key in yaml_reader.WORDS and text != "null"):
+            value = text
+        else:
+            value = yaml_reader.parse(text, place, numbered=False).data
         document.override(key, value, place)
 
 

@@ -20,6 +20,7 @@ MOST_BYTES = 256 * 1024
 MOST_DEPTH = 32
 MOST_VALUES = 50_000  # with every alias written out
 MOST_CHARACTERS = 4_000_000  # likewise
+WORDS = ("command", "resume")  # the keys that hold a command line
 
 _TOO_DEEP = f"this is nested more than {MOST_DEPTH} levels deep."
 _CORE = "tag:yaml.org,2002:"
@@ -103,6 +104,8 @@ class _Survey:
         self.line = written_at.start_mark.line
         self.places[keys] = self._place(self.line)
         self._check(node, len(keys))
+        if len(keys) == 2 and keys[0] in WORDS and isinstance(node, ScalarNode):
+            node.tag = f"{_CORE}str"  # 1.10 and 007 stay as they are written
         self._inside.append(node)
         if isinstance(node, MappingNode):
             self._visit_mapping(node, keys)

@@ -39,16 +39,16 @@ def try_one(study: StudyFile, original: StoredTrial | None, began: Began, shown:
         objective = prepare(study).objective
         if isinstance(objective, ProgramObjective):
             objective.shown = shown
-        space, trial = objective.space, _trial_in_memory(study, original, seed)
+        changed = {
+            name: kind.value
+            for name, kind in study.space.parameters.items()
+            if isinstance(kind, Constant) and study.document.is_overridden(("space", name))
+        }
+        space, trial = objective.space, _trial_in_memory(study, original, seed, changed)
         if original is None:
             params = space.draw(trial)
         else:
             seed = original.system_attrs.get(keys.RUN_SEED, seed)
-            changed = [
-                name
-                for name, kind in study.space.parameters.items()
-                if isinstance(kind, Constant) and study.document.is_overridden(("space", name))
-            ]
             params = repeated(space, freeze(original).params, original.params, changed)
         began(params, seed)
         seed_everything(seed)
@@ -59,7 +59,9 @@ def try_one(study: StudyFile, original: StoredTrial | None, began: Began, shown:
             return objective.run(assignment, params, Path(scratch, uid))
 
 
-def _trial_in_memory(study: StudyFile, original: StoredTrial | None, seed: int) -> optuna.Trial:
+def _trial_in_memory(
+    study: StudyFile, original: StoredTrial | None, seed: int, changed: dict[str, Any]
+) -> optuna.Trial:
     """It has the original's number and draws, for a function that asks for them."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     memory = optuna.create_study(
@@ -71,7 +73,7 @@ def _trial_in_memory(study: StudyFile, original: StoredTrial | None, seed: int) 
         memory.add_trials(
             [optuna.create_trial(state=optuna.trial.TrialState.FAIL)] * original.number
         )
-        memory.enqueue_trial(freeze(original).params)
+    memory.enqueue_trial((freeze(original).params if original else {}) | changed)
     return memory.ask()
 
 

@@ -1,5 +1,6 @@
 """The attributes that trialwatch adds to Optuna's. They are part of the stored format."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ RUN_SEED = "trialwatch:seed"
 LAST_STEP = "trialwatch:last_step"  # the step at which the current loop plans to end
 PACE = "trialwatch:pace"  # [epochs planned, samples a second], for the live view
 CURVE = "trialwatch:curve:"  # + step: the reports of a multi-objective trial
-RERUN = "trialwatch:rerun"  # {uid, repeat, params, constants} of the trial that it repeats
+RERUN = "trialwatch:rerun"  # {uid, params} of its original; {repeat, constants, seconds}
 RETRY = "trialwatch:retry"  # the number of the trial whose point it tries again
 STOP = "trialwatch:stop"  # someone has asked for its end
 SECONDS = "trialwatch:seconds"  # of training, over all attempts
@@ -54,6 +55,11 @@ def constraints_in(system_attrs: Mapping[str, Any]) -> dict[str, float]:
     found = {str(index): v for index, v in enumerate(system_attrs.get(CONSTRAINTS) or ())}
     named = f"{CONSTRAINTS}:"
     return found | {k[len(named) :]: v for k, v in system_attrs.items() if k.startswith(named)}
+
+
+def kind_of_rerun(about: Mapping[str, Any]) -> str:
+    """Equal for repeats that may be compared."""
+    return json.dumps([about.get("constants", {}), about.get("seconds")], sort_keys=True)
 
 
 def is_reserved(key: str) -> bool:

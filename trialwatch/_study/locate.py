@@ -55,8 +55,13 @@ def _chosen(sql: Sql, name: str | None, where: str) -> StoredStudy:
 
 
 def _output_of(stored: StoredStudy, location: Path | str) -> Path:
-    """A database that was in its study's folder has moved with it."""
+    """A project that was moved or copied has its folder near its database."""
     output, storage = stored.settings.get("output"), stored.settings.get("storage")
     if output and storage != f"{output}/study.db":
+        parts = Path(output).parts[1:]
+        above = list(location.parents)[:2] if isinstance(location, Path) else []
+        near = (Path(folder, *parts[-n:]) for folder in above for n in (2, 1))
+        if isinstance(location, Path) and not os.path.isabs(str(storage)):
+            return next((path for path in near if (path / "trials").is_dir()), Path(output))
         return Path(output)
     return location.parent if isinstance(location, Path) else Path.cwd()

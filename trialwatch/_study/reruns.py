@@ -1,6 +1,5 @@
 """Queues trials again under new seeds, in a study of their own beside the search's."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -54,6 +53,7 @@ def open_reruns(
         asked, unfinished = set(), 0
         for repeat, original in product(range(seeds), originals):
             about = {"uid": original.uid, "repeat": repeat, "constants": changed[original.uid]}
+            about["seconds"] = study.settings.time_per_trial
             trial = known.get(_identity(about)) or _queue(sql, study_id, original, about)
             asked.add(trial.number)
             unfinished += not trial.state.is_finished()
@@ -79,7 +79,7 @@ def changed_constants(trial: StoredTrial, space: Mapping[str, Any]) -> dict[str,
 
 
 def _identity(about: Mapping[str, Any]) -> str:
-    return json.dumps([about["uid"], about["repeat"], about.get("constants", {})], sort_keys=True)
+    return f"{about['uid']} {about['repeat']} {keys.kind_of_rerun(about)}"
 
 
 def _queue(sql: Sql, study_id: int, original: StoredTrial, about: dict[str, Any]) -> StoredTrial:
@@ -90,5 +90,7 @@ def _queue(sql: Sql, study_id: int, original: StoredTrial, about: dict[str, Any]
         attrs={"rerun_of": to_json(original.uid)},
         hidden={keys.RERUN: to_json(about | {"params": original.params})},
     )
+    if pinned := {n: v for n, v in about["constants"].items() if n in original.drawn}:
+        changes.hidden[keys.FIXED_PARAMS] = to_json(pinned)  # for a function that draws it itself
     writes.apply(sql, trial_id := writes.insert_trial(sql, study_id, TrialState.WAITING), changes)
     return reads.read_trial(sql, trial_id)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from optuna.trial import FrozenTrial
 
 from trialwatch._files import BEST, CHECKPOINT, PARTIAL, READINGS
-from trialwatch._ranking import is_excluded
+from trialwatch._ranking import Ranking, is_excluded
 from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage import keys
 from trialwatch._storage.database import Database
@@ -23,10 +23,19 @@ def has_weights(plan: Plan, uid: str) -> bool:
     return os.path.exists(f"{plan.folder}/{uid}/{BEST}")
 
 
+def keepers(ranking: Ranking, trials: Sequence[Trial], most: int) -> set[int]:
+    """The numbers of those that keep their weights. Each kind of rerun has its own."""
+    kinds: dict[str, list[Trial]] = {}
+    for trial in trials:
+        about = trial.system_attrs.get(keys.RERUN)
+        kinds.setdefault(keys.kind_of_rerun(about) if about else "", []).append(trial)
+    return {number for alike in kinds.values() for number in ranking.leaders(alike, most)}
+
+
 def clear_after(ended: FrozenTrial, others: Sequence[FrozenTrial], plan: Plan) -> None:
     """The folder of a trial that has just ended, and of those that it has beaten."""
     ours = [trial for trial in others if _uid(trial)]
-    before, now = (plan.ranking.leaders(t, plan.keep_best) for t in (ours, [*ours, ended]))
+    before, now = (keepers(plan.ranking, t, plan.keep_best) for t in (ours, [*ours, ended]))
     for trial in (ended, *(trial for trial in ours if trial.number in before - now)):
         _clear(trial, plan, keeps_weights=trial.number in now)
 
@@ -35,7 +44,7 @@ def sweep(database: Database, plan: Plan) -> None:
     """Remove what a worker would have removed, had it not died."""
     untidy = {uid for uid in _listed(f"{plan.folder}") if _spare_files(plan, uid)}
     trials = database.read(TrialFeed(plan.study_id, reports=()).read) if untidy else []
-    kept = plan.ranking.leaders(trials, plan.keep_best)
+    kept = keepers(plan.ranking, trials, plan.keep_best)
     for trial in trials:
         if trial.state.is_finished() and _uid(trial) in untidy:
             _clear(trial, plan, keeps_weights=trial.number in kept or is_excluded(trial))

@@ -22,12 +22,15 @@ def stop(sql: Sql, study_id: int, trials: Sequence[StoredTrial]) -> list[str]:
     for trial in [reads.read_trial(sql, trial.id) for trial in trials]:
         if trial.state.is_finished():
             raise InputError(f"Trial {trial.uid} has ended, so it cannot be stopped. See exclude.")
-        if keys.LEASE not in trial.system_attrs:
+        if not trial.system_attrs.keys() & {keys.LEASE, keys.RETRY}:
             raise InputError(f"Trial {trial.uid} is not being run by trialwatch.")
-        if trial.state == TrialState.RUNNING and not leases.abandoned_among(sql, [trial])[trial.id]:
+        if trial.state == TrialState.RUNNING and not leases.abandoned_among(sql, [trial]).get(
+            trial.id
+        ):
             writes.apply(sql, trial.id, Changes(hidden={keys.STOP: "true"}))
             said.append(f"Trial {trial.uid} stops at its next report.")
-        elif writes.move(sql, trial.id, trial.state, TrialState.PRUNED):
+        elif writes.move(sql, trial.id, trial.state, TrialState.RUNNING):  # so that it has a start
+            writes.move(sql, trial.id, TrialState.RUNNING, TrialState.PRUNED)
             last, why = last_report(trial.reports), to_json(BY_HAND.reason)
             values = [] if last is None else [last]
             writes.apply(
@@ -51,8 +54,12 @@ def retry(
     }
     if not trials:
         taken |= {_text(freeze(t).params) for t in every if t.state != TrialState.FAIL}
+    retried = {t.system_attrs.get(keys.RETRY) for t in every if t.drawn}  # its retry stands for it
+    failed = [
+        t for t in every if t.state == TrialState.FAIL and t.drawn and t.number not in retried
+    ]
     said = []
-    for trial in trials or [t for t in every if t.state == TrialState.FAIL and t.drawn]:
+    for trial in trials or failed:
         if _text(point := freeze(trial).params) not in taken:
             taken.add(_text(point))
             hidden = {keys.FIXED_PARAMS: to_json(point), keys.RETRY: to_json(trial.number)}

@@ -29,6 +29,7 @@ class Repeats:
     values: list[list[float] | None]  # by seed; None where the repeat did not complete
     constants: dict[str, Any]  # in which the repeats differ from the original
     params: dict[str, Any]  # as they got them
+    out_of_time: bool
 
     def of(self, objective: int) -> list[float]:
         return [values[objective] for values in self.values if values]
@@ -71,7 +72,11 @@ def gather(
             n: p for t in (original, *own) for n, p in t.system_attrs.get(keys.GROUPS, {}).items()
         }
         params = nested(original.params | constants, groups)
-        found.append(Repeats(original, list(map(values.get, range(seeds))), constants, params))
+        by_seed, late = (
+            list(map(values.get, range(seeds))),
+            any(t.ours.get("reason") == "time" for t in own),
+        )
+        found.append(Repeats(original, by_seed, constants, params, late))
     return sorted(found, key=lambda r: (r.values.count(None), losses(r.means, reruns.maximize)))
 
 
@@ -91,6 +96,10 @@ def reruns_text(results: Results, ranked: list[Repeats]) -> str:
     lines = [table(rows), ""]
     if any(None in repeats.values for repeats in ranked):
         lines.append("Some repeats failed, were stopped or were infeasible, and are in no mean.")
+    if any(repeats.out_of_time for repeats in ranked):
+        lines.append(
+            "Some repeats were ended by time_per_trial. Raise it to train them for longer."
+        )
     if _seeds_changed_nothing(ranked):
         lines.append(_SAME)
     elif len(ranked) > 1:

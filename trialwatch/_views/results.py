@@ -65,6 +65,8 @@ class Results:
         self._infeasible: set[int] = set()
         self.excluded: frozenset[int] = frozenset()
         self.refresh()
+        if not folder and keys.RERUN in getattr(self.by_number.get(0), "system_attrs", ()):
+            self.folder = study.output / "reruns"
 
     def refresh(self) -> list[StoredTrial]:
         """Read what has changed, and return it."""

@@ -60,6 +60,11 @@ SPACE = {"a": "$(x) y", "n": None, "on": True, "off": False, "g": {"l": {"value"
             {"arguments": "hydra"},
             ["+b='$(x) y'", "dir='/d, e/x'", "m=[7,null]", "on=true", "off=false", "g.l=[1,2]"],
         ),
+        (
+            "echo a=1e-{seed} b={a}:{on} {n} {off} {g}",
+            {"arguments": "hydra"},
+            ["a=1e-7", "b='$(x) y:True'", "False", '{"l": [1, 2]}'],
+        ),
         (["echo", 3, {"config": None}], {}, ["3", "/d, e/given-config.json"]),
     ],
 )
@@ -137,3 +142,12 @@ def test_an_edit_of_the_command_or_its_script_warns(project):
     assert (
         "to `python train.py -v`" in project.run("study.yaml", "command=python train.py -v").stderr
     )
+
+
+def test_aliases_follow_a_tuned_anchor_and_words_stay_as_written(project):
+    (project.folder / "c.yaml").write_text("m: &m {a: &a 1, b: 1}\nl: [*a]\no: {<<: *m}\np: *m\n")
+    code = "import sys; assert sys.argv[2:] == ['1.10', '007']; print('val/loss=1')"
+    project.write_script(code, config="c.yaml", space={"m.a": 2, "m.b": 3, "p.b": 4}, trials=1)
+    project.run("study.yaml", "command=[python, train.py, {config}, 1.10, 007]")
+    got = yaml.safe_load((project.directory(project.trials()[0]) / "given-config.yaml").read_text())
+    assert got == {"m": {"a": 2, "b": 3}, "l": [2], "o": {"a": 2, "b": 3}, "p": {"a": 2, "b": 4}}

@@ -42,3 +42,9 @@ def test_a_steps_scalars_are_one_record(tmp_path, glob):
             assert list(files.read(True)) == [
                 {"val/loss": 0.1 * step, "val/acc": step, "step": step}
             ]
+
+
+def test_a_csv_that_was_written_by_hand(tmp_path):
+    (tmp_path / "log").write_text('# a run\nnote,a\n5" disk,1\n"x,",2,\nx,y,3\n')
+    with pytest.warns(UserWarning, match="more cells"):
+        assert list(Files("csv", "log", tmp_path).read(False)) == [{"a": 1}, {"a": 2}]

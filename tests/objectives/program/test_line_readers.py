@@ -35,6 +35,8 @@ def test_a_number_is_read_alike_in_every_form(text, value):
         ("{'loss': '0.25', 'eval_loss': 1.5}", {"loss": 0.25, "eval_loss": 1.5}),
         ("5/9 {'loss': nan, 'acc': tensor(0.5)}", {"loss": math.nan, "acc": 0.5}),
         ("time: 12:30 date: 2026-01-02 id=3fa a.py:12 took: 2.5s", {"took": 2.5}),
+        ("{'val': {'loss': np.float64(0.5)}, 'norm': inf}", {"val/loss": 0.5, "norm": math.inf}),
+        ("Saving epoch=0-loss=0.50.ckpt", {}),
         ("top 1: 0.75.", {"top 1": 0.75}),
     ],
 )
@@ -42,7 +44,15 @@ def test_pairs(line, values):
     assert repr(Pairs("loss", ["top 1"]).read(line)) == repr(values)
 
 
-@pytest.mark.parametrize("lines", [["Train loss: 1", "Validation loss: 2"], ["a loss=1 b loss=2"]])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Train loss: 1", "Validation loss: 2"],
+        ["a loss=1 b loss=2"],
+        ["loss=1", "[val] epoch=0 loss=2"],
+        ['{"phase": "val", "loss": 1}', '{"phase": "test", "loss": 1}'],
+    ],
+)
 def test_two_things_under_one_name_are_refused(lines):
     with pytest.raises(SearchError, match="two things"):
         list(map(Pairs("loss", []).read, lines))
@@ -56,6 +66,7 @@ def test_two_things_under_one_name_are_refused(lines):
         ("{a},{b}", "1,2", [1, 2]),
         ("size {a}M loss:{b:.2f}", "size 1.5M loss: 2", [1.5, 2]),
         ("{}{a} left", "x -12.5 left", [-12.5]),
+        ("loss {a},", "loss 0,53, acc", []),
         ("loss {a}, then", "loss 1 then", []),
     ],
 )

@@ -85,6 +85,11 @@ def test_the_tree_ends_with_its_launch(project, number):
     [
         ("1 / 0", "ZeroDivisionError: division by zero"),
         ("import sys; print('val/loss=1'); sys.exit('no data')", "no data"),
+        (
+            "import atexit, logging; atexit.register(logging.error, 'x'); raise OSError('a\\nb')",
+            "OSError: a",
+        ),
+        ("import sys; print('Error: no data'); sys.exit('loading')", "Error: no data"),
         ("import os; os._exit(3)", "the program exited with status 3"),
         ("import os; os.abort()", "killed by SIGABRT"),
     ],
@@ -185,3 +190,23 @@ def test_much_output_costs_no_memory(project):
             peak = max(peak, *(process.memory_info().rss for process in every))
         time.sleep(0.02)
     assert launch.returncode == 0 and peak < 150e6
+
+
+def test_bars_with_equal_values_are_epochs_and_a_nested_bar_is_none(project):
+    code = """
+    import sys, tqdm
+    for _ in range(3):
+        for _ in (bar := tqdm.trange(3)):
+            bar.set_postfix(loss=1)
+    for _ in (bar := tqdm.trange(3)):
+        list(tqdm.trange(2, leave=False))
+        bar.set_postfix(loss=2)
+    """
+    project.write_script(code, metric="loss", trials=1).run()
+    assert curve(project) == [1, 1, 1, 2]
+
+
+def test_a_constraint_that_follows_its_metric_is_refused(project):
+    code = "for n in range(3): print(f'val/loss={n}\\nrecall={n}')"
+    project.write_script(code, constraints={"recall": {"min": 1}})
+    assert "'recall' after 'val/loss'" in project.run(status=1).stderr

@@ -60,7 +60,7 @@ def test_its_state_survives_a_safe_load(kind, tmp_path):
     used, fresh = kind(), kind()
     train(Run(observers=[used], best={"val/loss": "min"}))
     Run(observers=[fresh])
-    torch_file.save(used.state_dict(), tmp_path / "state.pt", lambda: None)
+    torch_file.write(torch_file.encoded(used.state_dict()), tmp_path / "state.pt", lambda: None)
     fresh.load_state_dict(torch_file.load(tmp_path / "state.pt"))
     assert fresh.state_dict() == used.state_dict()
 

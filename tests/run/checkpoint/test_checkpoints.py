@@ -102,3 +102,24 @@ def test_only_the_same_bits_are_shared_and_an_untied_pair_gets_two_buffers():
     assert Snapshot().of(-zero, zero) is not zero and Snapshot().of(nan.clone(), nan) is nan
     first, second = Snapshot(overwrite=True).of([torch.ones(2), torch.arange(2.0)], [zero, zero])
     assert first is zero and (first.tolist(), second.tolist()) == ([1, 1], [0, 1])
+
+
+def test_a_module_that_keeps_what_it_loads_does_not_train_in_the_best(tmp_path):
+    class Averaged(torch.nn.Module):
+        def get_extra_state(self):
+            return self.mean
+
+        def set_extra_state(self, state):
+            self.mean = state
+
+    def train(run, interrupt):
+        (model := Averaged()).mean = torch.zeros(1)
+        for epoch in run.epochs(5, model=model):
+            if epoch == 2:
+                interrupt()
+            model.mean += 1
+            run.log("val", loss=abs(epoch - 1))
+        run.load_best()
+        run.mean = model.mean.item()
+
+    assert [run.mean for run in interrupted_once(train, tmp_path, metric="val/loss")] == [2, 2]

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,10 @@ class CommandLine:
             for depth in range(1, len(path)):
                 self._members.setdefault(".".join(path[:depth]), []).append(name)
         named = self._checked_placeholders("command")
-        self._checked_placeholders("resume")
+        later = self._checked_placeholders("resume") - self._members.keys()
         self._named = {member for name in named for member in self._members.get(name, ())}
         own = named - self._members.keys()
-        self._appends, self._has_config = not own & {"args", "config"}, "config" in own
+        self._appends, self._has_config = not own & {"args", "config"}, "config" in own | later
         self.folder = sources.folder_here(study.folder)
         self.path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
         self._check_program()
@@ -146,7 +147,11 @@ class CommandLine:
             if (self.folder / program).is_file():
                 hint = "Put its interpreter first, such as python; or write ./ and chmod +x it."
             self._refuse("command", f"{program} is not a program that can be run. {hint}")
-        script = next((word for word in rest if not word.startswith("-")), "")
+        is_operand = [
+            not word.startswith("-") and before not in ("-W", "-X")
+            for before, word in pairwise(self._words)
+        ]
+        script = next(compress(rest, is_operand), "")
         if re.fullmatch(r"[^{\s]+\.(py|sh)", script) and not (self.folder / script).is_file():
             path = self.folder / script
             hint = did_you_mean(path.name, [f.name for f in path.parent.glob(f"*{path.suffix}")])
@@ -166,7 +171,9 @@ class CommandLine:
         if not self._has_config:
             self._refuse("config", "the program would not get it. Put {config} in the command.")
         try:
-            return ConfigFile(sources.here(self._study.source_path(written)))
+            config = ConfigFile(sources.here(self._study.source_path(written)))
+            config.with_params(dict.fromkeys(self._space.parameters))
+            return config
         except InputError as error:
             self._study.document.refuse(("config",), str(error))
 
@@ -180,6 +187,13 @@ def _filled(word: str, values: dict[str, Any], spell: Any) -> str:
 
 def _hydra_value(word: str, values: dict[str, Any]) -> str:
     """Text that is put together, such as a path, is quoted as a whole."""
-    if re.fullmatch(r"[\w./-]+", PLACEHOLDER.sub("", word)):
-        return for_hydra(_filled(word, values, as_word))
+    if not PLACEHOLDER.fullmatch(word) and not re.search(
+        r"[\[\]{}(),$]", PLACEHOLDER.sub(lambda m: m[0][0] * (m[1] is None), word)
+    ):
+        text = _filled(word, values, as_word)
+        return (
+            text
+            if re.fullmatch(r"[-+]?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?", text)
+            else for_hydra(text)
+        )
     return _filled(word, values, for_hydra)

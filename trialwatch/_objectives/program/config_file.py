@@ -21,23 +21,27 @@ class ConfigFile:
             raw = path.read_bytes()
             text = raw.decode(json.detect_encoding(raw))
             text = _as_yaml(json.loads(text)) if self._is_json else text
-            self._root = _yaml().compose(text) or _node({})
+            self._text, self._root = text, _yaml().compose(text) or _node({})
         except (OSError, ValueError, YAMLError) as error:
             cause = " ".join(str(error).split())
             raise InputError(f"it cannot be read as YAML or JSON: {cause}") from None
         if not isinstance(self._root, MappingNode):
             raise InputError("it must hold a mapping, in YAML or JSON.")
+        for node in _containers(self._root):
+            if any(node in _containers(inner) for inner in _children(node) if inner.anchor):
+                raise InputError("it has an alias inside its own anchor.")
 
     def has(self, name: str) -> bool:
         node, parts = self._root, name.split(".")
         while parts and node is not None:
-            _, node, parts = _step(node, parts)
+            _, node, parts, _ = _step(node, parts)
         return node is not None
 
     def with_params(self, params: dict[str, Any]) -> str:
-        root = self._root
+        root = _yaml().compose(self._text) or _node({})
         for name, value in params.items():
-            root = _set(root, name.split("."), _node(value))
+            root = _set(root, name.split("."), _node(value), anchors := dict[int, Node]())
+            _follow(root, anchors)
         _yaml().serialize(root, text := io.StringIO())
         if self._is_json:
             return json.dumps(_yaml().load(text.getvalue()), indent=2) + "\n"
@@ -72,36 +76,65 @@ def _as_yaml(value: Any) -> str:
     return re.sub("[\x7f-\x9f\u2028\u2029]", lambda m: f"\\u{ord(m[0]):04x}", text)
 
 
-def _entries(node: Any) -> Iterator[tuple[str, Node]]:
-    """A mapping's own come before those that it merges in."""
+def _children(node: Any) -> list[Any]:
+    if isinstance(node, MappingNode):
+        return [inner for _, inner in node.value]
+    return list(node.value) if isinstance(node, SequenceNode) else []
+
+
+def _containers(root: Node) -> list[Any]:
+    found, waiting = dict[int, Node](), [root]
+    while waiting:
+        if id(node := waiting.pop()) not in found and (children := _children(node)):
+            found[id(node)] = node
+            waiting += children
+    return list(found.values())
+
+
+def _entries(node: Any) -> Iterator[tuple[str, Node, bool]]:
+    """Each key, its value, and whether that is written here. Merged ones come last."""
     if isinstance(node, SequenceNode):
-        yield from ((str(index), item) for index, item in enumerate(node.value))
+        for index, item in enumerate(node.value):
+            yield str(index), item, _follows(item, node) and item not in node.value[:index]
     elif isinstance(node, MappingNode):
-        yield from ((key.value, inner) for key, inner in node.value)
+        yield from ((key.value, inner, _follows(inner, key)) for key, inner in node.value)
         for merged in [inner for key, inner in node.value if key.value == "<<"]:
             for source in merged.value if isinstance(merged, SequenceNode) else [merged]:
-                yield from _entries(source)
+                yield from ((key, inner, False) for key, inner, _ in _entries(source))
 
 
-def _step(node: Any, parts: list[str]) -> tuple[str, Node | None, list[str]]:
-    """The next key, which may have dots of its own; what it holds; and the rest of the path."""
+def _follows(node: Any, other: Any) -> bool:
+    return bool(node.start_mark.index > other.start_mark.index)
+
+
+def _step(node: Any, parts: list[str]) -> tuple[str, Node | None, list[str], bool]:
+    """The next entry, whose key may have dots of its own, and the rest of the path."""
     for length in range(len(parts), 0, -1):
-        for key, inner in _entries(node):
+        for key, inner, is_here in _entries(node):
             if key == ".".join(parts[:length]):
-                return key, inner, parts[length:]
-    return parts[0], None, parts[1:]
+                return key, inner, parts[length:], is_here
+    return parts[0], None, parts[1:], False
 
 
-def _set(node: Any, parts: list[str], value: Node) -> Any:
-    """What the path goes through is copied, as aliases share it."""
-    if not parts:
-        return value
-    key, inner, rest = _step(node, parts)
-    new = _set(inner, rest, value)
-    if isinstance(node, SequenceNode) and inner is not None:
+def _set(node: Any, parts: list[str], value: Node, anchors: dict[int, Node]) -> Any:
+    """A changed copy. As in an editor, aliases follow their anchor, and not the other way."""
+    key, inner, rest, is_here = _step(node, parts)
+    new = _set(inner, rest, value, anchors if is_here else {}) if rest else value
+    if is_here and inner is not None:
+        anchors[id(inner)], new.start_mark = new, inner.start_mark
+    if isinstance(node, SequenceNode):
+        if inner is None:
+            raise InputError(f"'{key}' is not a position in its list of {len(node.value)}.")
         items = [new if str(index) == key else item for index, item in enumerate(node.value)]
-        return SequenceNode(node.tag, items, flow_style=node.flow_style)
+        return SequenceNode(node.tag, items, node.start_mark, flow_style=node.flow_style)
     node = node if isinstance(node, MappingNode) else _node({})
     pairs = [(name, new if name.value == key else old) for name, old in node.value]
     pairs += [] if any(name.value == key for name, _ in pairs) else [(_node(key), new)]
-    return MappingNode(node.tag, pairs, flow_style=node.flow_style)
+    return MappingNode(node.tag, pairs, node.start_mark, flow_style=node.flow_style)
+
+
+def _follow(root: Node, anchors: dict[int, Node]) -> None:
+    for node in _containers(root):
+        new = [anchors.get(id(inner), inner) for inner in _children(node)]
+        keys = [key for key, _ in node.value] if isinstance(node, MappingNode) else None
+        node.value = list(zip(keys, new, strict=True)) if keys else new

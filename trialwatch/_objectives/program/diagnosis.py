@@ -4,14 +4,20 @@ import re
 import signal
 import time
 import warnings
+from collections.abc import Collection, Sequence
 
-from trialwatch._errors import Notice
+from trialwatch._errors import Notice, SearchError
+from trialwatch._metrics.rows import Row
 from trialwatch._objectives.program.process import Line
 from trialwatch._objectives.program.reader import Forms, Reader
 from trialwatch._text import did_you_mean
 
 PATIENCE = 60.0  # seconds of output without the metric; later, ten of the longest epoch
 _NO_ERROR = re.compile(r"HYDRA_FULL_ERROR|^wandb:|Warning\b|%\||^\W*$|^\s+warnings\.warn")
+_AN_ERROR = re.compile(
+    r"\W{0,9}([\w./-]{1,80}: )?(error|fatal)(: ?[^\d\s]|\]| error)", re.IGNORECASE
+)
+_RANK = re.compile(r"^\[rank\d+\]: ?")
 _LAUNCHER = re.compile(r"torch[./]distributed[./]elastic")  # what follows is about its ranks' end
 
 
@@ -26,23 +32,16 @@ class Diagnosis:
 
     def begin(self) -> None:
         self._error, self._launcher_spoke = "", False
+        self._in_traceback = self._is_sure = False
         self._nearest: dict[str, int] | None = {}  # until the metric has come
         self._since, self._warned = time.monotonic(), False
 
     def saw(self, lines: list[Line], closed_an_epoch: bool) -> None:
+        self._is_sure &= not closed_an_epoch  # it has got over that error
         for line in lines:
             text = line.text[:1000]
-            if line.is_error and not line.redrawn and not self._launcher_spoke:
-                self._launcher_spoke = bool(_LAUNCHER.search(text))
-                self._error = (
-                    self._error if self._launcher_spoke or _NO_ERROR.search(text) else text
-                )
-            elif (
-                not self._error
-                and not line.is_error
-                and re.match(r"\W*(error|fatal)\b", text, re.I)
-            ):
-                self._error = text
+            if not line.redrawn and not self._launcher_spoke:
+                self._note_error(text, line.is_error)
             if self._nearest is not None:
                 self._consider(text[:200], self._nearest)
         waited = time.monotonic() - self._since
@@ -58,6 +57,33 @@ class Diagnosis:
                 Notice,
                 stacklevel=2,
             )
+
+    def _note_error(self, text: str, is_error: bool) -> None:
+        """An exception, or a line that calls itself an error; else the last on standard error."""
+        text = _RANK.sub("", text) if is_error else text
+        if is_error and _LAUNCHER.search(text):
+            self._launcher_spoke = True
+        elif is_error and text.startswith("Traceback (most"):
+            self._in_traceback = True
+        elif is_error and self._in_traceback:
+            if not text.startswith(" "):
+                self._error, self._in_traceback, self._is_sure = text, False, True
+        elif _AN_ERROR.match(text) and not self._is_sure:
+            self._error, self._is_sure = text, True
+        elif is_error and not self._is_sure and not _NO_ERROR.search(text):
+            self._error = text
+
+    def check_order(self, rows: Sequence[Row], left_over: Collection[str]) -> None:
+        for key in self._forms.needed:
+            if (
+                key in left_over
+                and key not in rows[0]
+                and (key in rows[-1] or key in self._forms.metrics)
+            ):
+                raise SearchError(
+                    f"The program gives '{key}' after '{self._forms.metric}', which closes an "
+                    "epoch, so each value falls in the next one. Give it before, or in one line."
+                )
 
     def _consider(self, text: str, nearest: dict[str, int]) -> None:
         lower = text.lower()

@@ -3,18 +3,22 @@
 import csv
 import json
 import os
+import re
 import time
+import warnings
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
+from trialwatch._errors import Notice
 from trialwatch._files import HISTORY, PARAMS, READINGS
 from trialwatch._objectives.program.numbers import Values, numbers_in
 
 LONGEST_RECORD = 1 << 22  # bytes
 SAME_MOMENT = 0.3  # seconds for the other scalars of a step to arrive
+_IN_A_QUOTED_CELL = re.compile(rb'(?:(?:"(?:[^"]|"")*+"[^,]*+|[^",][^,]*+|),)*+"(?:[^"]|"")*+')
 
 
 class FileReader(Protocol):
@@ -100,12 +104,17 @@ class _Csv(_JsonLines):
         self._header: list[str] = []
 
     def _is_open(self, line: bytes) -> bool:
-        return line.count(b'"') % 2 == 1
+        return b'"' in line and _IN_A_QUOTED_CELL.fullmatch(line) is not None
 
     def _parse(self, line: str) -> Values:
         with suppress(csv.Error):
-            cells = next(csv.reader([line], skipinitialspace=True), [])
-            if self._header and len(cells) <= len(self._header):
+            cells = (
+                [] if line.startswith("#") else next(csv.reader([line], skipinitialspace=True), [])
+            )
+            if self._header and any(cells[len(self._header) :]):
+                said = f"{self._path.name} has rows with more cells than its header: not read."
+                warnings.warn(said, Notice, stacklevel=2)
+            elif self._header:
                 pairs = zip(self._header, cells, strict=False)
                 return numbers_in({name: cell for name, cell in pairs if name})
             self._header = self._header or [cell.strip() for cell in cells]

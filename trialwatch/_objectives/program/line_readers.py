@@ -11,7 +11,11 @@ from trialwatch._errors import SearchError
 from trialwatch._objectives.program.command_line import PLACEHOLDER
 from trialwatch._objectives.program.numbers import NOT_CUT, NUMBER, Values, number, numbers_in
 
-_PHASE = re.compile(r"\b(train(?=ing |\s)|val(?=id |idation |\s)|test(?=\s)|eval(?=\s))\w* $", re.I)
+_PHASE = re.compile(
+    r"(?<![a-z_/.])(train(?:ing)?|e?val(?:id|idation|uation)?|test(?:ing)?)(?![\w/])", re.I
+)
+_PHASES = {"tr": "train", "va": "val", "ev": "val", "te": "test"}
+_IN_A_DICT = re.compile(rf"(?<=: )(?>{NUMBER})(?=[,}}])")
 
 
 class LineReader(Protocol):
@@ -25,28 +29,36 @@ class Pairs:
         names = [re.escape(key) for key in wanted] + [r"[^\W\d][\w./@-]{0,63}+"]
         self._pair = re.compile(
             rf"""(?<![\w/@])({"|".join(names)})(?<!\.py)['"]? ?[=:] ?['"]?((?>{NUMBER}))"""
-            rf"(?![:-]\d|(?!m?s\b)\w){NOT_CUT}"
+            rf"(?!:\d|-\w|\.[A-Za-z]|(?!m?s\b)\w){NOT_CUT}"  # no time, date or file name
         )
         self._metric, self._phases = metric, set[str]()
+        self._names_its_phase = re.search("train|val|test", metric, re.I)
 
     def read(self, line: str) -> Values:
         if ":" not in line and "=" not in line:
             return {}
         start, end, found = line.find("{"), line.rfind("}") + 1, Values()
         if 0 <= start < end and (record := _mapping(line[start:end])) is not None:
-            line, found = f"{line[:start]} {line[end:]}", numbers_in(record)
+            if self._metric in (found := numbers_in(record)):
+                words = [value for value in record.values() if isinstance(value, str)]
+                self._check(line, " ".join([line[:start], *words]))
+            line = f"{line[:start]} {line[end:]}"
         for match in self._pair.finditer(line := " ".join(line.split())):
             if (value := number(match[2])) is not None:
                 if match[1] == self._metric:
-                    self._check(line, match.start(), found.get(match[1], value) != value == value)
+                    self._check(
+                        line,
+                        line[max(0, match.start() - 100) : match.start()],
+                        found.get(match[1], value) != value == value,
+                    )
                 found[match[1]] = value
         return found
 
-    def _check(self, line: str, start: int, twice: bool) -> None:
+    def _check(self, line: str, before: str, twice: bool = False) -> None:
         """In `train loss: 1` and `val loss: 2`, both keys are `loss`."""
-        if phase := _PHASE.search(line[max(0, start - 12) : start]):
-            self._phases.add(phase[1].lower())
-        if twice or self._phases > {"train"}:
+        phases = [] if self._names_its_phase else _PHASE.findall(before)
+        self._phases.add(_PHASES[phases[-1][:2].lower()] if phases else "train")
+        if twice or len(self._phases) > 1:
             raise SearchError(
                 f"The program prints two things as '{self._metric}', as in: {line[:200]}\n"
                 f'Say which is the metric, such as read: "val {self._metric}: {{{self._metric}}}".'
@@ -54,11 +66,16 @@ class Pairs:
 
 
 def _mapping(text: str) -> dict[object, object] | None:
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, ast.literal_eval, _with_numbers_as_text):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if isinstance(found := parse(text), dict):
                 return found
     return None
+
+
+def _with_numbers_as_text(text: str) -> object:
+    """`nan` and `tensor(1.)` are no literals."""
+    return ast.literal_eval(_IN_A_DICT.sub(lambda match: repr(match[0]), text))
 
 
 class Pattern:
@@ -74,7 +91,7 @@ class Pattern:
                 pieces[-1] += re.escape(match[0][0])
             elif key := match[1].partition(":")[0].strip():  # it may be copied from an f-string
                 start = " ?" if pieces[-1] else r"(?<![\w.+-])"
-                end = "" if text[position : position + 1] in tuple(",kKMGBT") else NOT_CUT
+                end = "" if re.match(r",[{\d]|[kKMGBT]", text[position:]) else NOT_CUT
                 pieces[-1] += f"{start}({NUMBER}){end}"
                 self.keys.append(key)
             else:

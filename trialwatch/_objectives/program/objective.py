@@ -65,7 +65,7 @@ class ProgramObjective(Objective):
         self._diagnosis.begin()
 
         def digest(lines: list[Line]) -> list[Reading]:
-            journal.add(readings := [*reader.in_lines(lines), *reader.in_files()])
+            readings = journal.add([*reader.in_lines(lines), *reader.in_files()])
             self._diagnosis.saw(lines, bool(readings))
             return readings
 
@@ -78,8 +78,7 @@ class ProgramObjective(Objective):
                 status = process.status or 0
             finally:
                 process.end()
-        journal.add(rest := list(reader.in_files(now=True, last=not status)))
-        if epochs.close(rest):
+        if epochs.close(journal.add(list(reader.in_files(now=True, last=not status)))):
             self._conclude(status, epochs, reader, run)
 
     def _start(self, run: Run, params: dict[str, Any], resumed: bool, log: BinaryIO) -> Process:
@@ -110,6 +109,7 @@ class ProgramObjective(Objective):
             raise (ProgramFailed if has_worked else SearchError)(
                 self._diagnosis.of_no_metric(reader)
             )
+        self._diagnosis.check_order(run.history, reader.gatherer.open.meters)
         loop_of(run).state.open.meters.by_key |= reader.gatherer.open.meters
 
 

@@ -28,7 +28,7 @@ Item = TypeVar("Item")
 class Line(NamedTuple):
     text: str
     is_error: bool  # it came on standard error
-    redrawn: bool  # it ended with \r, as a progress bar does
+    redrawn: bool  # it may be drawn again, as a progress bar is
 
 
 class Process:
@@ -62,7 +62,8 @@ class Process:
         self._half_lines = {False: b"", True: b""}
         self._results: queue.Queue[Any] = queue.Queue(16)
         self._listener: threading.Thread | None = None
-        self._ending = False
+        self._ending = self._moves_up = False
+        self._after_return = {False: False, True: False}
 
     @property
     def status(self) -> int | None:
@@ -125,7 +126,7 @@ class Process:
             yield [
                 line
                 for is_error in (True, False)
-                for line in _lines(self._half_lines[is_error], is_error)
+                for line in self._lines(self._half_lines[is_error], is_error)
             ]
 
     def _read(self) -> list[Line]:
@@ -143,16 +144,26 @@ class Process:
             elif len(text) - cut > LONGEST_LINE:
                 cut = text.rfind(b" ", -200, -100) + 1 or len(text)
             self._half_lines[key.data] = text[cut:]
-            lines += _lines(text[:cut], key.data)
+            if self._after_return[key.data] and text.startswith(b"\n"):  # \r\n came in two pieces
+                lines.append(Line("", key.data, False))
+            self._after_return[key.data] = text.endswith(b"\r")
+            start = 0
+            if not self._moves_up and (up := text.find(b"\x1b[A", 0, cut)) >= 0:
+                lines += self._lines(text[: (start := up)], key.data)
+                self._moves_up = True
+            lines += self._lines(text[start:cut], key.data)
         return lines
+
+    def _lines(self, text: bytes, is_error: bool) -> list[Line]:
+        """Nested bars leave a line by \\n, and come back up to it."""
+        return [
+            Line(line, is_error, end.endswith("\r") or (self._moves_up and "%|" in line))
+            for line, end in _LINE.findall(without_colours(text.decode(errors="replace")))
+            if line
+        ]
 
     def _close(self, key: selectors.SelectorKey) -> None:
         self._streams.unregister(key.fileobj).fileobj.close()  # type: ignore[union-attr]
-
-
-def _lines(text: bytes, is_error: bool) -> list[Line]:
-    found = _LINE.findall(without_colours(text.decode(errors="replace")))
-    return [Line(line, is_error, end.endswith("\r")) for line, end in found if line]
 
 
 def _is_alive(process: psutil.Process) -> bool:

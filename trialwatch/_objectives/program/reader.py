@@ -1,11 +1,13 @@
 """The `read` key: checks it, and applies it to one run of a program."""
 
 import importlib.util
+import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trialwatch._config.study_file import StudyFile
+from trialwatch._files import HISTORY, LOG, PARAMS, READINGS
 from trialwatch._objectives.program.file_readers import Files
 from trialwatch._objectives.program.line_readers import LineReader, Pairs, Pattern, Regex
 from trialwatch._objectives.program.numbers import Values
@@ -14,6 +16,7 @@ from trialwatch._objectives.program.readings import Gatherer, Reading
 from trialwatch._text import did_you_mean
 
 MOST_TIME_LOOKING = 0.05  # at files
+_BEFORE_SOURCE = re.compile(r'File ".*", line \d|\.py:\d+: \w*Warning')  # a traceback quotes code
 
 Shown = Callable[[str, Values], None]  # is told what each line or record was read as
 
@@ -22,7 +25,8 @@ class Forms:
     def __init__(self, study: StudyFile) -> None:
         settings, refuse = study.settings, study.document.refuse
         needed = [key.removesuffix("/mean") for key in (*settings.metric, *settings.constraints)]
-        self.metric, self.wanted = needed[0], [*needed, *settings.best]
+        self.needed, self.metric, self.wanted = needed, needed[0], [*needed, *settings.best]
+        self.metrics = needed[: len(settings.metric)]
         self.patterns: list[Pattern | Regex] = []
         self.globs: list[tuple[str, str]] = []
         self.written = [
@@ -48,6 +52,10 @@ class Forms:
         glob = Path(text.removeprefix("{directory}/"))
         if glob.is_absolute() or ".." in glob.parts or not glob.parts:
             raise ValueError("write a path inside the trial's folder, which is {directory}.")
+        if str(glob) in (HISTORY, LOG, PARAMS, READINGS):
+            raise ValueError(
+                "trialwatch writes that file itself. Give the program {directory}/out."
+            )
         if any("**" in part and part != "**" for part in glob.parts):
             raise ValueError("** stands for folders, as in **/metrics.csv.")
         if form == "tensorboard" and importlib.util.find_spec(form) is None:
@@ -63,12 +71,16 @@ class Reader:
         self._readers: list[LineReader] = [*(forms.patterns or usual)]
         self.files = [Files(form, glob, directory) for form, glob in forms.globs]
         self.gatherer, self._shown = Gatherer(forms.metric, forms.wanted), shown
-        self._next_look = 0.0
+        self._next_look, self._quotes_next = 0.0, False
 
     def in_lines(self, lines: list[Line]) -> Iterator[Reading]:
         for line in lines if self._readers else ():
+            is_source = self._quotes_next and line.is_error and line.text.startswith(" ")
+            self._quotes_next = line.is_error and bool(_BEFORE_SOURCE.search(line.text[:500]))
+            if not line.text:
+                self.gatherer.in_a_bar = None
             values: Values = {}
-            for reader in self._readers:
+            for reader in () if is_source else self._readers:
                 values |= reader.read(line.text)
             if values and (closed := self._gather(line.text, values, line.redrawn)):
                 yield closed

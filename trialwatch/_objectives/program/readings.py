@@ -4,9 +4,9 @@ import json
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 from trialwatch._files import replacing
 from trialwatch._metrics.meters import Meter
@@ -40,18 +40,14 @@ class Gatherer:
         self._metric, self._wanted = metric, wanted
         self.keys: dict[str, str] = {}  # as read, and as stored
         self.open, self._opened = Reading(), perf_counter()
-        self._latest: tuple[Any, bool] = (None, False)
+        self.in_a_bar: str | None = None  # a progress bar shows one value many times
 
     def add(self, values: Values, redrawn: bool = False) -> Reading | None:
         """Return the epoch that these close, if they do."""
         closes = self._metric in values
         if closes:
-            # A progress bar shows one value many times.
-            mark, (before, was_redrawn) = (
-                repr([values[self._metric], values.get("epoch")]),
-                self._latest,
-            )
-            self._latest, closes = (mark, redrawn), mark != before or not (redrawn or was_redrawn)
+            mark = repr([values[self._metric], values.get("epoch")])
+            closes, self.in_a_bar = mark != self.in_a_bar, mark if redrawn else None
         for key, value in values.items():
             if key.lower() in _PLACES and key not in self._wanted:
                 self.open.place[key.lower()] = value
@@ -60,6 +56,7 @@ class Gatherer:
         if not closes:
             return None
         closed, self.open, now = self.open, Reading(), perf_counter()
+        self.open.place = {key: at for key, at in closed.place.items() if key == "epoch"}
         closed.seconds, self._opened = now - self._opened, now
         return closed
 
@@ -88,13 +85,18 @@ class Journal:
             if position >= len(self.earlier) if is_later is None else is_later:
                 self.earlier.append(reading)
 
-    def add(self, readings: list[Reading]) -> None:
-        """The first new one drops those that are being read again."""
+    def add(self, readings: list[Reading]) -> list[Reading]:
+        """The first new one drops those that are being read again. Return those that count."""
+        if not self._is_cut and self.earlier and self.earlier[-1].place:
+            # A resumed program may first show where it stands.
+            readings = list(dropwhile(lambda reading: not reading.place, readings))
         if readings and not self._is_cut:
-            self.earlier = [r for r in self.earlier if r.comes_before(readings[0]) is not False]
+            while self.earlier and self.earlier[-1].comes_before(readings[0]) is False:
+                self.earlier.pop()
             with replacing(self._path) as file:
                 file.writelines(reading.as_line() for reading in self.earlier)
             self._is_cut = True
         if readings:
             with self._path.open("ab") as file:
                 file.writelines(reading.as_line() for reading in readings)
+        return readings

@@ -78,9 +78,8 @@ class Stateful:
 
     def load(self, states: States) -> None:
         for name, state in states.items():
-            thing = self.objects[name]
-            # A module copies what it is given. An optimizer goes on to train in it.
-            state = state if hasattr(thing, "named_parameters") else copied(state)
+            # A copy, because an optimizer goes on to train in the tensors that it is given.
+            thing, state = self.objects[name], copied(state)
             state = sharded.own_part(thing, state) if name in self._sharded else state
             if _is_container(thing):
                 _refilled(thing, state)
