@@ -7,6 +7,7 @@ demo: .venv/examples-ready  ## Tune a small network on handwritten digits
 	$(BIN)/trialwatch studies/digits.yaml
 
 test: .venv/dev-ready  ## Run the tests
+	$(BIN)/python -m compileall -q trialwatch  # or each process may compile it again
 	$(BIN)/pytest -q -n 2
 
 quick: .venv/dev-ready  ## Run the tests that start no process, in under a minute

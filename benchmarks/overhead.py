@@ -150,12 +150,24 @@ def around(marks: list[list[float]], end: int, span: int = 50) -> float:
 
 def length() -> Iterator[Line]:
     with study("empty", trials=10_000, pruner="none") as folder:
-        marks = marks_of_a_run(folder)
+        marks, more = marks_of_a_run(folder), {"show": ["best"], "compare": ["runs/study"]}
         took = {
             words: min(
-                command(folder, "-m", "trialwatch", *words.split(), "study.yaml") for _ in "12"
+                command(
+                    folder, "-m", "trialwatch", *words.split(), "study.yaml", *more.get(words, ())
+                )
+                for _ in "12"
             )
-            for words in ("status", "best", "export", "export --epochs", "report", "replay")
+            for words in (
+                "status",
+                "best",
+                "export",
+                "export --epochs",
+                "report",
+                "replay",
+                "clean",
+                *more,
+            )
         }
     yield "Reading 10,000 trials", ", ".join(f"`{k}` {v:.1f} s" for k, v in took.items())
     early, late = around(marks, 150, 100), around(marks, 10_000, 100)

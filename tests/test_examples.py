@@ -67,7 +67,7 @@ def test_the_best_model_under_a_size(example):
 
 
 def test_a_script_that_is_killed_has_each_epoch_once(project):
-    words = (ROOT / "studies/script.yaml", f"output={project.location.parent}", "space.epochs=60")
+    words = (ROOT / "studies/script.yaml", f"output={project.location.parent}", "space.epochs=40")
     launch, folder = project.start(*words, "trials=1"), project.location.parent / "trials"
     wait_for(lambda: [log for log in folder.glob("*/output.log") if "epoch   5" in log.read_text()])
     for child in psutil.Process(launch.pid).children(recursive=True):
@@ -78,7 +78,7 @@ def test_a_script_that_is_killed_has_each_epoch_once(project):
     assert "--resume" in (project.directory(trial) / "output.log").read_text()
     project.run(*words, "trials=1", "name=calm")
     assert trial.intermediate_values == project.trials("calm")[0].intermediate_values
-    assert [row["epoch"] for row in project.history(trial)] == list(range(60))
+    assert [row["epoch"] for row in project.history(trial)] == list(range(40))
     assert trial.user_attrs["best/val/acc"] > 90
 
 

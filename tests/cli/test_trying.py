@@ -43,7 +43,7 @@ def test_a_failure_shows_its_traceback(project):
 @pytest.mark.parametrize("as_script", [False, True])
 def test_a_debugger_works(project, as_script):
     if as_script:
-        project.write_script("secret = 41\nbreakpoint()\nprint('at last val/loss=2')")
+        project.write_script("secret = 41\nbreakpoint()\nprint('val/loss =', 1 + 1)")
     else:
         project.write("def train(run, x):\n  secret = 41\n  breakpoint()\n  return 2")
     process = project.start("try", "study.yaml", stdin=subprocess.PIPE, stderr=subprocess.STDOUT)

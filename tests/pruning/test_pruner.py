@@ -163,7 +163,7 @@ def test_it_prunes_mid_epoch_on_parallel_workers(project):
                 run.batch("train", 1, loss=x + 1 / (run.step + 100))
     """
     project.write(code, pruner=None, metric="train/loss", report_every=5, workers=2, trials=16)
-    project.launch()
+    project.launch("study.yaml", "sampler=tpe")
     pruned = [trial for trial in project.trials() if trial.state.name == "PRUNED"]
     assert len(pruned) >= 6
     assert min(trial.last_step for trial in pruned) < 50

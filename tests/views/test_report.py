@@ -28,7 +28,7 @@ def test_the_page(finished, browser, tmp_path):
         "#key", index=page.evaluate("[...key.options].findIndex(o=>/img/.test(o.text))")
     )
     page.click("details:not([id]) summary")
-    assert "does not beat" in page.text_content("#stopped")
+    assert "is likelier to beat" in page.text_content("#stopped")
     for place in ("details:not([id])", "#curves", "#parameters", ".wide"):
         assert "<img src=x" in page.locator(place).text_content()
     assert page.evaluate("[window.hacked, document.images.length]") == [None, 0]

@@ -16,7 +16,8 @@ from trialwatch._worker import process_group
 from trialwatch._worker.messages import Order
 
 _WORKER = (
-    "import sys; sys.path[:] = sys.argv[2:]; del sys.argv[2:]; "
+    "import gc, sys; gc.set_threshold(100_000); "  # collecting takes a quarter of torch's import
+    "sys.path[:] = sys.argv[2:]; del sys.argv[2:]; "
     "from trialwatch._worker.main import main; main(int(sys.argv.pop()))"
 )
 

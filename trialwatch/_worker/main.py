@@ -23,6 +23,8 @@ from trialwatch._worker.spawning import send_by_value
 from trialwatch._worker.trial_runner import TrialRunner
 from trialwatch._worker.worker import Worker
 
+USUAL_THRESHOLD = 700  # Python's, for collecting garbage
+
 
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
@@ -53,6 +55,8 @@ def _serve(channel: Connection, process: OwnProcess) -> Ending:
         raise InputError(f"A worker could not load the objective: {error!r}") from None
     process_group.join()
     prepared = prepare(study)
+    gc.freeze()  # what the imports made lives on, and would slow every later collection
+    gc.set_threshold(USUAL_THRESHOLD)
     channel.send(Ready(prepared.definition))
     if not isinstance(plan := channel.recv(), Plan):
         return Ending.DONE
@@ -62,7 +66,6 @@ def _serve(channel: Connection, process: OwnProcess) -> Ending:
         return Ending.DONE
     storage = WorkerStorage(Database(study.location), plan.study_id, hello.owner)
     worker = Worker(runner, prepared.strategy, storage)
-    gc.freeze()  # what the imports made lives on, and would slow every later collection
     ending = worker.work()
     runner.ranks.share(Order.STOP)
     return ending
