@@ -8,7 +8,7 @@ demo: .venv/examples-ready  ## Tune a small network on handwritten digits
 
 test: .venv/dev-ready  ## Run the tests
 	$(BIN)/python -m compileall -q trialwatch  # or each process may compile it again
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 3
 
 quick: .venv/dev-ready  ## Run the tests that start no process, in under a minute
 	$(BIN)/pytest -q -n 2 -m "not processes" --ignore tests/integrations
