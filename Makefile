@@ -10,7 +10,7 @@ test: .venv/dev-ready  ## Run the tests
 	$(BIN)/python -m compileall -q trialwatch  # or each process may compile it again
 	$(BIN)/pytest -q -n 3
 
-quick: .venv/dev-ready  ## Run the tests that start no process, in under a minute
+quick: .venv/dev-ready  ## Run the tests that start no process
 	$(BIN)/pytest -q -n 2 -m "not processes" --ignore tests/integrations
 
 lint: .venv/dev-ready  ## Check style, types and the direction of imports

@@ -1,13 +1,18 @@
 """Asks a study's pruner, and puts its answer into words."""
 
+from weakref import WeakKeyDictionary
+
 import optuna
 from optuna.pruners import NopPruner
+from optuna.trial import FrozenTrial
 
 from trialwatch._ranking import is_feasible
 from trialwatch._run.verdict import GO_ON, Verdict, prune
 from trialwatch._storage import optuna_private
 from trialwatch._text import short
 from trialwatch.pruning import OutlookPruner
+
+_KNOWN: WeakKeyDictionary[optuna.Study, tuple[object, int, set[int]]] = WeakKeyDictionary()
 
 
 def explanation(trial: optuna.Trial) -> str | None:
@@ -24,10 +29,24 @@ def should_prune(trial: optuna.Trial) -> bool:
         return optuna.Trial.should_prune(trial)
     if not isinstance(pruner, (OutlookPruner, NopPruner)):
         trials = study.get_trials(deepcopy=False)
-        kept = [other for other in trials if other.number == trial.number or is_feasible(other)]
-        if len(kept) < len(trials):
-            study = optuna_private.seen_as(study, lambda _: kept)
+        if out := _infeasible(study, trials) - {trial.number}:
+            study = optuna_private.seen_as(
+                study, lambda _: [t for t in trials if t.number not in out]
+            )
     return pruner.prune(study, optuna_private.frozen(trial))
+
+
+def _infeasible(study: optuna.Study, trials: list[FrozenTrial]) -> set[int]:
+    """Those before the first unfinished trial are looked at once, and not at every report."""
+    identity = optuna_private.identity(study)
+    whose, settled, found = _KNOWN.get(study, (None, 0, set()))
+    settled, found = (settled, found) if whose == identity else (0, set())
+    found = {number for number in found if number < settled}
+    found |= {other.number for other in trials[settled:] if not is_feasible(other)}
+    while settled < len(trials) and trials[settled].state.is_finished():
+        settled += 1
+    _KNOWN[study] = (identity, settled, found)
+    return found
 
 
 def ask_pruner(trial: optuna.Trial, values: list[float]) -> Verdict:

@@ -210,3 +210,9 @@ def test_a_constraint_that_follows_its_metric_is_refused(project):
     code = "for n in range(3): print(f'val/loss={n}\\nrecall={n}')"
     project.write_script(code, constraints={"recall": {"min": 1}})
     assert "'recall' after 'val/loss'" in project.run(status=1).stderr
+
+
+def test_a_row_that_was_lost_with_a_kill_is_named(project):
+    code = RESUMES.replace("2 * resumed", "5 * resumed")
+    said = project.write_script(code, trials=1, resume="--resume").launch().stderr
+    assert "between epoch 3 and 5 was lost" in said and curve(project) == [10, 11, 12, 13, 5]

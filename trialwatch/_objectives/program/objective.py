@@ -123,11 +123,8 @@ class _Epochs:
     def close(self, readings: Iterable[Reading]) -> bool:
         """Return whether the program goes on."""
         for reading in readings:
-            if self.is_behind and not reading.place:
-                said = (
-                    "No `epoch` or `step` is read, so an epoch that is trained again counts twice."
-                )
-                warnings.warn(said, Notice, stacklevel=2)
+            if self.is_behind and (said := self._journal.doubt_about(reading)):
+                warnings.warn(f"Trial {self._run.uid}: {said}", Notice, stacklevel=2)
             self.catch_up()
             if self._run.should_stop:
                 break

@@ -1,10 +1,11 @@
 """Gathers what is read into epochs, and keeps them in a file for a trial that may resume."""
 
 import json
+import math
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from pathlib import Path
 from time import perf_counter
 
@@ -84,6 +85,18 @@ class Journal:
             is_later = self.earlier[-1].comes_before(reading) if self.earlier else True
             if position >= len(self.earlier) if is_later is None else is_later:
                 self.earlier.append(reading)
+
+    def doubt_about(self, first: Reading) -> str | None:
+        """Why the earlier rows and this one may not make a whole curve."""
+        if not first.place:
+            return "no `epoch` or `step` is read, so an epoch that is trained again counts twice."
+        key = next(key for key in _PLACES if key in first.place)
+        *before, last = [r.place[key] for r in self.earlier if key in r.place] or [math.inf]
+        usual = max((b - a for a, b in pairwise([*before, last])), default=0)
+        if first.place[key] - last > max(usual, 1 if key == "epoch" else last):
+            gap = f"between {key} {last:g} and {first.place[key]:g}"
+            return f"a row {gap} was lost with the kill, and may have been its best."
+        return None
 
     def add(self, readings: list[Reading]) -> list[Reading]:
         """The first new one drops those that are being read again. Return those that count."""
