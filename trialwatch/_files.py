@@ -15,6 +15,7 @@ HISTORY = "history.csv"
 LOG = "output.log"
 CHECKPOINT = "checkpoint.pt"
 READINGS = "readings.jsonl"  # a program's rows, while its trial is unfinished
+SPOOLS = ("stdout.spool", "stderr.spool")  # and its output, if it can resume
 BEST = "best.pt"
 PARTIAL = ".partial"
 NO_ROOM = 1 << 20  # bytes: a disk with less is full

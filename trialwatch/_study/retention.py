@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from optuna.trial import FrozenTrial
 
-from trialwatch._files import BEST, CHECKPOINT, PARTIAL, READINGS
+from trialwatch._files import BEST, CHECKPOINT, PARTIAL, READINGS, SPOOLS
 from trialwatch._ranking import Ranking, is_excluded
 from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage import keys
@@ -14,7 +14,7 @@ from trialwatch._storage.database import Database
 from trialwatch._storage.reads import TrialFeed
 from trialwatch._storage.records import StoredTrial
 
-_SPARE = (BEST, CHECKPOINT, READINGS)
+_SPARE = (BEST, CHECKPOINT, READINGS, *SPOOLS)
 
 Trial = FrozenTrial | StoredTrial
 

@@ -167,6 +167,27 @@ def test_a_killed_trial_has_each_epoch_once(project, settings, env, values):
     assert trial.value == min(values) and trial.user_attrs["epochs"] == 6
 
 
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_lines_that_a_killed_worker_had_not_read_are_not_lost(project, stream):
+    code = f"""
+    import os, signal, sys
+    marks = os.environ["TRIALWATCH_DIRECTORY"] + "/attempts"
+    os.makedirs(marks, exist_ok=True)
+    attempt = len(os.listdir(marks))
+    open(f"{{marks}}/{{attempt}}", "w")
+    if attempt < 2:
+        os.kill(os.getppid(), signal.SIGSTOP)
+    for epoch in (2 * attempt, 2 * attempt + 1):
+        print(f"epoch={{epoch}} val/loss={{epoch}}.5", file=sys.{stream})
+    if attempt < 2:
+        print("epoch=99 val/loss=0", end="", file=sys.{stream})
+        os.kill(os.getppid(), signal.SIGKILL)
+    """
+    said = project.write_script(code, trials=1, resume="--resume").launch().stderr
+    assert curve(project) == [0.5, 1.5, 2.5, 3.5, 4.5, 5.5] and "lost" not in said
+    assert not list(project.folder.rglob("*.spool"))
+
+
 def test_workers_rerun_and_dask(project):
     code = """
     from os import environ

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from trialwatch._errors import Notice, SearchError
 from trialwatch._metrics.rows import Row
-from trialwatch._objectives.program.process import Line
+from trialwatch._objectives.program.lines import Line
 from trialwatch._objectives.program.reader import Forms, Reader
 from trialwatch._text import did_you_mean
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from trialwatch._errors import Notice
-from trialwatch._files import HISTORY, PARAMS, READINGS
+from trialwatch._files import HISTORY, PARAMS, READINGS, SPOOLS
 from trialwatch._objectives.program.numbers import Values, numbers_in
 
 LONGEST_RECORD = 1 << 22  # bytes
@@ -32,7 +32,7 @@ class Files:
         self.readers: dict[Path, FileReader] = {}
 
     def read(self, last: bool) -> Iterator[Values]:
-        ours = [self._directory / name for name in (HISTORY, PARAMS, READINGS)]
+        ours = [self._directory / name for name in (HISTORY, PARAMS, READINGS, *SPOOLS)]
         with suppress(OSError):  # the program may remove a folder while it is listed
             found = list(self._directory.glob(self._glob))
             if self._form == "tensorboard":

@@ -14,14 +14,16 @@ from typing import Any, BinaryIO
 
 from trialwatch._config.study_file import StudyFile, without_secrets
 from trialwatch._errors import Killed, Notice, ProgramFailed, SearchError, StartOver
-from trialwatch._files import LOG, PARAMS, READINGS, append_to_log
+from trialwatch._files import LOG, PARAMS, READINGS, SPOOLS, append_to_log
 from trialwatch._metrics.rows import Row
 from trialwatch._objectives.objective import Objective
 from trialwatch._objectives.program.command_line import CommandLine
 from trialwatch._objectives.program.diagnosis import Diagnosis
-from trialwatch._objectives.program.process import Line, Process
+from trialwatch._objectives.program.lines import Line
+from trialwatch._objectives.program.process import Process
 from trialwatch._objectives.program.reader import Forms, Reader, Shown
 from trialwatch._objectives.program.readings import Journal, Reading
+from trialwatch._objectives.program.spool import lines_left
 from trialwatch._ranks import Ranks
 from trialwatch._run import limits
 from trialwatch._run.built_in.progress import Progress
@@ -60,7 +62,8 @@ class ProgramObjective(Objective):
             Journal(folder / READINGS, resumed),
             Reader(self._forms, folder, self.shown),
         )
-        journal.catch_up(list(reader.in_files(now=True)) if resumed else [])
+        if resumed:
+            self._catch_up(journal, reader, folder)
         reader.gatherer.open, epochs = Reading(), _Epochs(run, journal, resumed)
         self._diagnosis.begin()
 
@@ -81,6 +84,12 @@ class ProgramObjective(Objective):
         if epochs.close(journal.add(list(reader.in_files(now=True, last=not status)))):
             self._conclude(status, epochs, reader, run)
 
+    def _catch_up(self, journal: Journal, reader: Reader, folder: Path) -> None:
+        for is_error, name in zip((False, True), SPOOLS, strict=True):
+            printed = Reader(self._forms, folder).in_lines(lines_left(folder / name, is_error))
+            journal.catch_up(reading for reading in printed if reading.place)
+        journal.catch_up(reader.in_files(now=True))
+
     def _start(self, run: Run, params: dict[str, Any], resumed: bool, log: BinaryIO) -> Process:
         folder = run.directory or Path()
         self.line.write_config(params, folder)
@@ -91,7 +100,8 @@ class ProgramObjective(Objective):
         environment |= {f"TRIALWATCH_{name}": str(value) for name, value in own.items()}
         environment |= {"PWD": str(self.line.folder)}
         keep = _show if self.shown else log.write
-        return Process(words, self.line.folder, environment, keep, foreground=bool(self.shown))
+        spools = [folder / name for name in SPOOLS if self._can_resume and not self.shown]
+        return Process(words, self.line.folder, environment, keep, bool(self.shown), spools)
 
     def _conclude(self, status: int, epochs: "_Epochs", reader: Reader, run: Run) -> None:
         if -status in (signal.SIGKILL, signal.SIGTERM) and loop_of(run).state.record.resumable:

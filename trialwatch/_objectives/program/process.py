@@ -2,33 +2,26 @@
 
 import os
 import queue
-import re
 import selectors
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
+from trialwatch._objectives.program.lines import LONGEST_LINE, Line, Splitter
+from trialwatch._objectives.program.spool import Relay
 from trialwatch._process_tree import ProcessTree
-from trialwatch._text import without_colours
 
 GRACE = 2.0  # seconds from SIGTERM to SIGKILL; less than a worker has itself
 STRAGGLERS = 0.5  # seconds for output that is still on its way when the program has ended
-POLL, LONGEST_LINE = 0.1, 1 << 16
-_LINE = re.compile(r"([^\r\n]*+)(\r*+\n|\r++|\Z)")
+POLL = 0.1
 
 Item = TypeVar("Item")
-
-
-class Line(NamedTuple):
-    text: str
-    is_error: bool  # it came on standard error
-    redrawn: bool  # it may be drawn again, as a progress bar is
 
 
 class Process:
@@ -39,9 +32,14 @@ class Process:
         environment: dict[str, str],
         keep: Callable[[bytes], object],
         foreground: bool = False,
+        spools: Sequence[Path] = (),
     ) -> None:
-        """In the `foreground` it has the terminal's input, for a debugger."""
+        """In the `foreground` it has the terminal's input, for a debugger.
+
+        `spools` are files for a copy of its standard output and error.
+        """
         self._tree, self._keep = ProcessTree(), keep
+        self._relays: dict[bool, Relay] = {}
         try:
             self._process = subprocess.Popen(
                 words,
@@ -52,18 +50,16 @@ class Process:
                 stderr=subprocess.PIPE,
                 process_group=None if foreground else self._tree.group,
             )
+            self._streams = selectors.DefaultSelector()
+            self._splitters = [Splitter(is_error=True), Splitter(is_error=False)]
+            for splitter in self._splitters:
+                self._open(splitter, spools)
         except BaseException:
             self._tree.kill([])
             raise
-        self._streams = selectors.DefaultSelector()
-        for stream, is_error in ((self._process.stdout, False), (self._process.stderr, True)):
-            assert stream is not None
-            self._streams.register(stream, selectors.EVENT_READ, is_error)
-        self._half_lines = {False: b"", True: b""}
         self._results: queue.Queue[Any] = queue.Queue(16)
         self._listener: threading.Thread | None = None
-        self._ending = self._moves_up = False
-        self._after_return = {False: False, True: False}
+        self._ending = False
 
     @property
     def status(self) -> int | None:
@@ -120,14 +116,12 @@ class Process:
         waited, pieces = 0.0, 0  # a child that it left may print for ever
         while self._streams.get_map() and waited < STRAGGLERS and pieces < 1000:
             started, lines = time.monotonic(), self._read()
-            waited, pieces = waited + time.monotonic() - started, pieces + 1
+            if not any(relay.is_finishing for relay in self._relays.values()):
+                waited += time.monotonic() - started
+            pieces += 1
             yield lines
         if self.status >= 0 and not self._ending:  # else a half line may be half a number
-            yield [
-                line
-                for is_error in (True, False)
-                for line in self._lines(self._half_lines[is_error], is_error)
-            ]
+            yield [line for splitter in self._splitters for line in splitter.rest()]
 
     def _read(self) -> list[Line]:
         if not self._streams.get_map():
@@ -135,35 +129,25 @@ class Process:
                 self._process.wait(POLL)
             return []
         lines = []
-        for key, _ in sorted(self._streams.select(POLL), key=lambda ready: -ready[0].data):
+        for key, _ in sorted(self._streams.select(POLL), key=lambda ready: -ready[0].data.is_error):
             self._keep(piece := os.read(key.fd, LONGEST_LINE))
-            text = self._half_lines[key.data] + piece
-            cut = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+            lines += key.data.feed(piece)
             if not piece:
                 self._close(key)
-            elif len(text) - cut > LONGEST_LINE:
-                cut = text.rfind(b" ", -200, -100) + 1 or len(text)
-            self._half_lines[key.data] = text[cut:]
-            if self._after_return[key.data] and text.startswith(b"\n"):  # \r\n came in two pieces
-                lines.append(Line("", key.data, False))
-            self._after_return[key.data] = text.endswith(b"\r")
-            start = 0
-            if not self._moves_up and (up := text.find(b"\x1b[A", 0, cut)) >= 0:
-                lines += self._lines(text[: (start := up)], key.data)
-                self._moves_up = True
-            lines += self._lines(text[start:cut], key.data)
         return lines
 
-    def _lines(self, text: bytes, is_error: bool) -> list[Line]:
-        """Nested bars leave a line by \\n, and come back up to it."""
-        return [
-            Line(line, is_error, end.endswith("\r") or (self._moves_up and "%|" in line))
-            for line, end in _LINE.findall(without_colours(text.decode(errors="replace")))
-            if line
-        ]
+    def _open(self, splitter: Splitter, spools: Sequence[Path]) -> None:
+        stream = self._process.stderr if splitter.is_error else self._process.stdout
+        assert stream is not None
+        if spools:
+            self._relays[splitter.is_error] = relay = Relay(stream, spools[splitter.is_error])
+            stream = relay.output
+        self._streams.register(stream, selectors.EVENT_READ, splitter)
 
     def _close(self, key: selectors.SelectorKey) -> None:
         self._streams.unregister(key.fileobj).fileobj.close()  # type: ignore[union-attr]
+        if relay := self._relays.pop(key.data.is_error, None):
+            relay.close()
 
 
 def _is_alive(process: psutil.Process) -> bool:

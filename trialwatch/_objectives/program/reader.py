@@ -3,15 +3,16 @@
 import importlib.util
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from trialwatch._config.study_file import StudyFile
-from trialwatch._files import HISTORY, LOG, PARAMS, READINGS
+from trialwatch._files import HISTORY, LOG, PARAMS, READINGS, SPOOLS
 from trialwatch._objectives.program.file_readers import Files
 from trialwatch._objectives.program.line_readers import LineReader, Pairs, Pattern, Regex
+from trialwatch._objectives.program.lines import Line
 from trialwatch._objectives.program.numbers import Values
-from trialwatch._objectives.program.process import POLL, Line
+from trialwatch._objectives.program.process import POLL
 from trialwatch._objectives.program.readings import Gatherer, Reading
 from trialwatch._text import did_you_mean
 
@@ -52,7 +53,7 @@ class Forms:
         glob = Path(text.removeprefix("{directory}/"))
         if glob.is_absolute() or ".." in glob.parts or not glob.parts:
             raise ValueError("write a path inside the trial's folder, which is {directory}.")
-        if str(glob) in (HISTORY, LOG, PARAMS, READINGS):
+        if str(glob) in (HISTORY, LOG, PARAMS, READINGS, *SPOOLS):
             raise ValueError(
                 "trialwatch writes that file itself. Give the program {directory}/out."
             )
@@ -73,7 +74,7 @@ class Reader:
         self.gatherer, self._shown = Gatherer(forms.metric, forms.wanted), shown
         self._next_look, self._quotes_next = 0.0, False
 
-    def in_lines(self, lines: list[Line]) -> Iterator[Reading]:
+    def in_lines(self, lines: Iterable[Line]) -> Iterator[Reading]:
         for line in lines if self._readers else ():
             is_source = self._quotes_next and line.is_error and line.text.startswith(" ")
             self._quotes_next = line.is_error and bool(_BEFORE_SOURCE.search(line.text[:500]))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import dropwhile, pairwise
@@ -79,12 +79,13 @@ class Journal:
                 self.earlier.append(Reading(meters, place, seconds))
         self._is_cut = not resumed
 
-    def catch_up(self, in_files: list[Reading]) -> None:
+    def catch_up(self, left: Iterable[Reading]) -> None:
         """The program may have written more than was read, before both were killed."""
-        for position, reading in enumerate(in_files):
+        for position, reading in enumerate(left):
             is_later = self.earlier[-1].comes_before(reading) if self.earlier else True
             if position >= len(self.earlier) if is_later is None else is_later:
                 self.earlier.append(reading)
+        self._rewrite()
 
     def doubt_about(self, first: Reading) -> str | None:
         """Why the earlier rows and this one may not make a whole curve."""
@@ -106,10 +107,13 @@ class Journal:
         if readings and not self._is_cut:
             while self.earlier and self.earlier[-1].comes_before(readings[0]) is False:
                 self.earlier.pop()
-            with replacing(self._path) as file:
-                file.writelines(reading.as_line() for reading in self.earlier)
+            self._rewrite()
             self._is_cut = True
         if readings:
             with self._path.open("ab") as file:
                 file.writelines(reading.as_line() for reading in readings)
         return readings
+
+    def _rewrite(self) -> None:
+        with replacing(self._path) as file:
+            file.writelines(reading.as_line() for reading in self.earlier)
