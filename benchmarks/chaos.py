@@ -169,7 +169,13 @@ def _audit(study: optuna.Study, seen: dict[int, tuple[Any, ...]], folder: Path) 
         faults["curve is not the undisturbed one"] += curve != undisturbed
     resumed = sum(trial.system_attrs["trialwatch:lease"]["attempt"] > 1 for trial in trials)
     states = Counter(trial.state.name for trial in trials)
-    return {"states": dict(states), "resumed": resumed, "faults": dict(faults)}
+    failures = Counter(t.user_attrs["reason"] for t in trials if t.state.name == "FAIL")
+    return {
+        "states": dict(states),
+        "resumed": resumed,
+        "failures": dict(failures),
+        "faults": dict(faults),
+    }
 
 
 def passed(result: dict[str, Any]) -> bool:
