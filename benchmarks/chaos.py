@@ -23,7 +23,7 @@ import trialwatch
 from benchmarks.postgres import Postgres
 from trialwatch._storage.database import sqlalchemy_url
 
-WORKERS, EPOCHS = 4, 12
+EPOCHS = 12
 FAILS_BY_DESIGN = "killed by SIGKILL 3 times"
 OBJECTIVE = f"""
 import os, random, time
@@ -67,7 +67,12 @@ COMMAND = {"objective": None, "command": "python train.py {x}", "resume": "--res
 
 
 def chaos(
-    folder: Path, location: Path | str, kills: int, seed: int, command: bool = False
+    folder: Path,
+    location: Path | str,
+    kills: int,
+    seed: int,
+    command: bool = False,
+    workers: int = 4,
 ) -> dict[str, Any]:
     (folder / "busy").mkdir()
     (folder / "train.py").write_text(SCRIPT if command else OBJECTIVE)
@@ -77,7 +82,7 @@ def chaos(
         "direction": "minimize",
         "space": {"x": {"low": 0.0, "high": 1.0}},
         "pruner": "median",
-        "workers": WORKERS,
+        "workers": workers,
         "seed": seed,
         "storage": str(location),
     }
@@ -102,8 +107,8 @@ def chaos(
                 victim = dice.choice(_busy_workers(supervisor, folder))
                 (folder / "busy" / str(victim.pid)).unlink()  # it takes a moment to die
                 with suppress(psutil.NoSuchProcess):  # a program may just have ended
-                    workers = [w for w in supervisor.children() if w.pid == victim.ppid()]
-                    dice.choice([victim, *workers]).kill()
+                    parents = [w for w in supervisor.children() if w.pid == victim.ppid()]
+                    dice.choice([victim, *parents]).kill()
             else:
                 supervisor.send_signal(getattr(signal, blow))
                 supervisor.wait(60)
@@ -113,7 +118,7 @@ def chaos(
         supervisor.kill()
         supervisor.wait()
     study = study or _load(location)
-    total = sum(trial.state.name != "FAIL" for trial in study.trials) + 2 * WORKERS
+    total = sum(trial.state.name != "FAIL" for trial in study.trials) + 2 * workers
     assert launch(total).wait(600) == 0, (folder / "launches.log").read_text()[-2000:]
     return {"kills": dict(dealt), "total": total, **_audit(study, seen, folder)}
 
@@ -188,6 +193,7 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--database", choices=["sqlite", "postgres"], default="sqlite")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--command", action="store_true", help="a script, and not a function")
     arguments = parser.parse_args()
     with ExitStack() as stack:
@@ -195,7 +201,9 @@ def main() -> int:
         location: Path | str = folder / "study.db"
         if arguments.database == "postgres":
             location = stack.enter_context(Postgres()).url()
-        result = chaos(folder, location, arguments.kills, arguments.seed, arguments.command)
+        result = chaos(
+            folder, location, arguments.kills, arguments.seed, arguments.command, arguments.workers
+        )
     print(json.dumps(result, indent=2))
     return 0 if passed(result) else 1
 
