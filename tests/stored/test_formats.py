@@ -1,6 +1,8 @@
 """What a release stored must open in every later one. Never write these folders again.
 
-format1 is a study whose launch was killed in the third epoch of trial 3.
+format1 is a study of 5a8f759, whose launch was killed in the third epoch of trial 3.
+format1_command is one of f7a2e59, killed in the third epoch of trial 2, and then rerun. Their
+databases are dumped as SQL, with relative paths and the host's name as `host`.
 """
 
 import json
@@ -12,11 +14,17 @@ from pathlib import Path
 import torch
 
 
-def test_format_1_opens_lists_and_resumes(project):
-    shutil.copytree(Path(__file__).parent / "format1", project.folder, dirs_exist_ok=True)
+def unpack(name, project):
+    shutil.copytree(Path(__file__).parent / name, project.folder, dirs_exist_ok=True)
     project.location = project.folder / "stored/study.db"
     with closing(sqlite3.connect(project.location)) as database:
         database.executescript((project.folder / "study.sql").read_text())
+        database.execute("UPDATE trial_heartbeats SET heartbeat = '2000-01-01 00:00:00'")
+        database.commit()
+
+
+def test_format_1_opens_lists_and_resumes(project):
+    unpack("format1", project)
 
     def listed(command):
         return json.loads(project.run(command, "study.yaml", "--json").stdout)
@@ -38,3 +46,24 @@ def test_format_1_opens_lists_and_resumes(project):
     assert resumed.intermediate_values == {epoch: w**2 for epoch, w in enumerate(weights)}
     log = project.folder / "stored/trials" / resumed.user_attrs["uid"] / "output.log"
     assert log.read_text().count("trains epoch 1") == 1
+
+
+def test_a_commands_study_opens_lists_and_resumes(project):
+    unpack("format1_command", project)
+    before = project.trials()
+    assert project.states() == {"COMPLETE": 2, "RUNNING": 1}
+    best, _ = json.loads(project.run("best", "study.yaml", "--json").stdout)
+    assert Path(best["directory"], "model.pt").read_text() == "trained with 0.25"
+
+    reruns = project.trials("study.rerun")
+    (repeats,) = json.loads(
+        project.run("rerun", "study.yaml", "-n", 1, "--seeds", 2, "--json").stdout
+    )
+    assert repeats["values"] == [1.03125] * 2 and project.trials("study.rerun") == reruns
+
+    project.run()
+    *untouched, resumed = project.trials()
+    assert untouched == before[:2]
+    assert resumed.intermediate_values == {epoch: 1 + 0.125 / 2**epoch for epoch in range(4)}
+    log = project.folder / "stored/trials" / resumed.user_attrs["uid"] / "output.log"
+    assert log.read_text().count("epoch=1 ") == 1

@@ -1,0 +1,3 @@
+lr: 1.0
+epochs: 1
+api_key: none
