@@ -1,7 +1,7 @@
 objective: ../examples/kfold.py:train
 metric: val/acc
 direction: maximize
-pruner: median  # compares fold with fold; auto would read the folds as a learning curve
+pruner: median  # compares fold with fold; auto would train every fold of every trial
 trials: 25
 seed: 0
 space:

@@ -171,7 +171,7 @@ class Project:
         return path.read_text().splitlines() if path.exists() else []
 
 
-def interrupted_once(train, folder, **settings):
+def interrupted_once(train, folder, returns=0, **settings):
     """The runs of `train(run, interrupt)` in two studies: a calm one, and one launched twice."""
     runs = []
 
@@ -189,7 +189,7 @@ def interrupted_once(train, folder, **settings):
         def objective(run):
             runs.append(run)
             train(run, interrupt)
-            return 0
+            return returns
 
         usual = {"direction": "min", "trials": 1, "seed": 0, "checkpoint_every": 1, "name": name}
         observers = [Start, *settings.get("observers", ())]

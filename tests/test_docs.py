@@ -11,7 +11,7 @@ from tests.support import ROOT
 from trialwatch._config import study_file
 from trialwatch._config.settings import Settings
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
 
 
 def blocks(page, language):

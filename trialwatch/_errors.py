@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trialwatch._text import without_passwords
+from trialwatch._secrets.text import without_secrets
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 OBSERVER_NOTE = "in observer "
@@ -57,7 +57,11 @@ class LeaseLost(Abort):
 
 
 class StartOver(Abort):
-    """The checkpoint does not fit the function, which must run again without it."""
+    """What an earlier attempt left will not do, so the trial must run again from its start."""
+
+    def __init__(self, why: str, on_every_rank: bool = True) -> None:
+        super().__init__(why)
+        self.on_every_rank = on_every_rank
 
 
 class TrialTimeout(BaseException):
@@ -75,7 +79,7 @@ def needs(packages: str) -> Iterator[None]:
 
 def describe(error: BaseException) -> str:
     """The error in one short line: a failed trial's `reason`."""
-    message = " ".join(without_passwords(str(error)).split())
+    message = " ".join(without_secrets(str(error)).split())
     if len(message) > 500:
         message = message[:499] + "…"
     line = f"{type(error).__name__}: {message}" if message else type(error).__name__

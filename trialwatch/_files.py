@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trialwatch._errors import DISK_NOTE, is_want_of_space
-from trialwatch._text import without_passwords
+from trialwatch._secrets.text import without_secrets
 
 PARAMS = "params.json"
 HISTORY = "history.csv"
@@ -16,6 +16,8 @@ LOG = "output.log"
 CHECKPOINT = "checkpoint.pt"
 READINGS = "readings.jsonl"  # a program's rows, while its trial is unfinished
 SPOOLS = ("stdout.spool", "stderr.spool")  # and its output, if it can resume
+GIVEN_CONFIG = "given-config"  # + a suffix: a program's {config}
+SECRET_CONFIG = "secret-config"  # likewise, if that holds a secret, and only while the program runs
 BEST = "best.pt"
 PARTIAL = ".partial"
 NO_ROOM = 1 << 20  # bytes: a disk with less is full
@@ -23,9 +25,16 @@ NO_ROOM = 1 << 20  # bytes: a disk with less is full
 
 @contextmanager
 def replacing(
-    path: Path, *, durable: bool = False, guard: Callable[[], None] | None = None
+    path: Path,
+    *,
+    durable: bool = False,
+    guard: Callable[[], None] | None = None,
+    choose: Callable[[Path], Path] | None = None,
 ) -> Iterator[BinaryIO]:
-    """Readers see the old file or the whole new one. `guard` may raise to keep the old."""
+    """Write a file so that readers see the old one or the whole new one.
+
+    At the last moment, `guard` may raise to keep the old one, and `choose` may name another path.
+    """
     partial = f"{path}.{os.urandom(4).hex()}{PARTIAL}"
     try:
         with open(partial, "wb") as file:
@@ -35,7 +44,7 @@ def replacing(
                 os.fsync(file.fileno())
         if guard:
             guard()
-        os.replace(partial, path)
+        os.replace(partial, choose(path) if choose else path)
     except BaseException as error:
         Path(partial).unlink(missing_ok=True)
         blame_disk(error)
@@ -51,4 +60,4 @@ def blame_disk(error: BaseException, if_full: Path | None = None) -> None:
 
 def append_to_log(directory: Path, text: str) -> None:
     with suppress(OSError), (directory / LOG).open("ab") as log:
-        log.write(without_passwords(text).encode(errors="replace"))
+        log.write(without_secrets(text).encode(errors="replace"))

@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from trialwatch._files import LOG
-from trialwatch._text import count, printable, without_passwords
+from trialwatch._secrets.text import without_secrets
+from trialwatch._text import count, printable
 
 MOST_READ = 1 << 22  # bytes, from the end
 _STARTS = ("Traceback (most recent call last)", "Fatal Python error")
@@ -22,7 +23,7 @@ def gist_of_log(directory: Path, most: int = 1800) -> str:
     start = starts[-1] if starts else 0
     shown, room = dict[int, str](), most - 100
     for at in _by_importance(lines, start):
-        line = printable(without_passwords(lines[at])[:1000].expandtabs(4))
+        line = printable(without_secrets(lines[at])[:1000].expandtabs(4))
         line = line if len(line) <= most // 9 else f"{line[: most // 9]}…"
         apart = not shown.keys() & {at - 1, at + 1}  # so it brings a mark of what is left out
         if (room := room - len(line) - 1 - 24 * apart) < 0:

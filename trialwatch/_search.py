@@ -7,12 +7,12 @@ from typing import Any
 
 import optuna
 
-from trialwatch._config import imports, study_file
+from trialwatch._config import imports
 from trialwatch._errors import SearchError
 from trialwatch._launch.launch import launch
 from trialwatch._storage.database import Database
 from trialwatch._storage.storage import Storage
-from trialwatch._study.locate import locate
+from trialwatch._study import locate
 from trialwatch._views.live.choose import progress_view
 from trialwatch._views.results import Results
 
@@ -23,7 +23,7 @@ def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) 
     Raises `InputError` for bad input, and `SearchError` if failures stop the search.
     """
     imports.stop_if_importing()
-    loaded = study_file.load(study, overrides)
+    loaded = locate.load(study, overrides)
     result = launch(loaded, progress_view(loaded))
     if result.signal == signal.SIGINT:
         raise KeyboardInterrupt
@@ -37,7 +37,7 @@ def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) 
 
 def load(path: str | os.PathLike[str], **overrides: Any) -> optuna.Study:
     """The study of a folder, a database or a study file. `name` chooses among several."""
-    results = Results(locate(path, overrides))
+    results = Results(locate.locate(path, overrides))
     results.database.close()
     storage = Storage(Database(results.study.location))
     return optuna.load_study(study_name=results.stored.name, storage=storage)

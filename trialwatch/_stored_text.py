@@ -1,4 +1,4 @@
-"""The one rule by which a value becomes stored text: no address, and no password."""
+"""The one rule by which a value becomes stored text: no address, and no secret."""
 
 import ast
 import json
@@ -6,33 +6,25 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from trialwatch._text import without_passwords
+from trialwatch._secrets.data import masked
+from trialwatch._secrets.text import without_secrets
 
 LONGEST_ARRAY = 1000  # items; a longer one is data, and is stored as its summary
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def as_text(value: Any) -> str:
-    """Equal only for values that are written alike: 1, 1.0 and true are three."""
-    return json.dumps(masked(value), ensure_ascii=False, default=lambda v: masked(_stand_in(v)))
+def as_text(value: Any, name: str = "") -> str:
+    """Equal only for values that are written alike: 1, 1.0 and true are three.
+
+    `name` is the name that the value stands under, which may show that it is a secret.
+    """
+    value = masked(value, name)
+    return json.dumps(value, ensure_ascii=False, default=lambda v: masked(_stand_in(v), name))
 
 
 def as_stored(value: Any) -> Any:
     """The value as it is read back."""
     return json.loads(as_text(value))
-
-
-def masked(value: Any) -> Any:
-    if isinstance(value, str):
-        return without_passwords(value)
-    if isinstance(value, dict):
-        return {
-            masked(key): "***" if key == "password" else masked(inner)
-            for key, inner in value.items()
-        }
-    if type(value) in (list, tuple):
-        return type(value)(map(masked, value))
-    return value
 
 
 def respelt(stored: Any) -> Any:
@@ -49,7 +41,7 @@ def respelt(stored: Any) -> Any:
     if match := re.fullmatch(r"(?:array|tensor)\((\[.*\])[^\]]*\)|(\{[^:]+\})", stored, re.DOTALL):
         with suppress(ValueError, SyntaxError):
             return as_stored(ast.literal_eval(match[1] or match[2]))
-    return without_passwords(_ADDRESS.sub("", stored))
+    return without_secrets(_ADDRESS.sub("", stored))
 
 
 def _stand_in(thing: Any) -> Any:

@@ -6,22 +6,14 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from trialwatch._secrets.text import without_secrets
+
 Item = TypeVar("Item")
 
 # Control characters, bidirectional overrides, and what UTF-8 or XML cannot carry.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _CODES = re.compile(
     r"\x1b(?:\[[0-?]{0,64}[ -/]?[@-~]|\][^\x07\x1b]{0,512}(?:\x07|\x1b\\)|\(B)|\x08"
-)
-_PORT = r"\d+(?:/[^\s@]*)?(?:\s|$)"
-# A database's URL is masked even with a slash missing, or with spaces in its password.
-_URL_PASSWORD = re.compile(rf"((?:postgres|sql)[\w+]{{0,20}}:/{{1,2}}[^:/\s]*:)(?!{_PORT}).*@")
-_LOGIN_PASSWORD = re.compile(
-    r"(//[\w.%+-]*:)(?!\d+/)\S+(?=@(?!sha256:))"
-    r"|(?<![\w.-])([\w.-]+:)[^\s:@]+(?=@(?!sha256:)[\w.-]+:\d)"
-)
-_NAMED_PASSWORD = re.compile(
-    r"""((?:password|passwd|;pwd)=)[^&\s]*|((?:password|passwd)['"]: ['"])[^'"]*""", re.IGNORECASE
 )
 
 
@@ -35,8 +27,8 @@ def did_you_mean(word: object, known: Iterable[object]) -> str:
 
 
 def printable(text: object) -> str:
-    """One line that cannot steer a terminal, and shows no password."""
-    return escaped(without_passwords(str(text)))
+    """One line that cannot steer a terminal, and shows no secret."""
+    return escaped(without_secrets(str(text)))
 
 
 def escaped(text: str, keep: str = "") -> str:
@@ -53,13 +45,6 @@ def without_colours(text: str) -> str:
 
 def printable_lines(text: str) -> str:
     return "\n".join(printable(line.rstrip("\r").expandtabs(4)) for line in text.split("\n"))
-
-
-def without_passwords(text: str) -> str:
-    """Whatever is shown passes through here, and so does whatever is stored (`_stored_text`)."""
-    if "@" in text:
-        text = _LOGIN_PASSWORD.sub(r"\1\2***", _URL_PASSWORD.sub(r"\1***@", text))
-    return _NAMED_PASSWORD.sub(r"\1\2***", text) if "=" in text or ": " in text else text
 
 
 def short(value: object) -> str:

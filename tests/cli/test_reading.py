@@ -104,11 +104,11 @@ def test_replay(project, recorded_under):
     found = {
         e["pruner"]: e for e in json.loads(project.run("replay", "study.yaml", "--json").stdout)
     }
-    assert found["auto"]["epochs_saved"] == found["auto"]["epochs_saved_at_most"] == 6 * 8
+    assert found["outlook"]["epochs_saved"] == found["outlook"]["epochs_saved_at_most"] == 6 * 8
     median = found["median"]
     if recorded_under == "none":
         assert (median["epochs_saved"], median["cut_short"]) == (2 * 9, 0)
-        assert found["auto"]["lost_winner"] and not found["none"]["lost_winner"]
+        assert found["outlook"]["lost_winner"] and not found["none"]["lost_winner"]
     else:
         assert (median["epochs_saved"], median["epochs_saved_at_most"]) == (0, 6 * 8)
         assert "nobody knows" in project.run("replay", "study.yaml").stdout

@@ -80,7 +80,8 @@ def test_seeds_that_change_nothing_give_no_verdict(project):
 def test_a_pinned_value_reaches_a_function_that_draws_it_and_each_kind_keeps_weights(project):
     code = """
     def train(run):
-        (run.directory / "best.pt").touch()
+        for epoch in run.epochs(1, state={}):
+            pass
         return run.trial.suggest_int("y", 1, 99)
     """
     project.write(code, space=None, metric=None, trials=1, keep_best=1).run()

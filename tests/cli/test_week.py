@@ -32,7 +32,7 @@ def test_the_week(project):
     assert "AssertionError" in project.run("show", "study.yaml", 0).stdout
     (project.folder / "train.py").write_text(code)
     project.run("retry", "study.yaml")
-    project.run()
+    project.run("study.yaml", "changed=same")
     again = next(trial for trial in project.trials() if "retry_of" in trial.user_attrs)
     assert again.params == project.trials()[0].params and again.state.name != "FAIL"
 

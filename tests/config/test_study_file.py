@@ -128,7 +128,7 @@ def test_overrides_reach_inside_and_leave_aliases_alone(write):
     understood = study_file.load(write(text), words).as_understood()
     assert [form.get("high") for form in understood["space"].values()] == [5, 9, 9, None]
     assert understood["space"]["d.e"] == {"choices": [1, 7]}
-    assert understood["sampler"] == {"name": "tpe", "n_startup_trials": 2}
+    assert understood["sampler"] == {"name": "auto", "n_startup_trials": 2}
     assert understood["timeout"] == 5400
 
 

@@ -2,6 +2,7 @@ import optuna
 import pytest
 import torch
 from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
+from ignite.handlers import LinearCyclicalScheduler
 from ignite.metrics import Accuracy, ConfusionMatrix, Loss
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -19,6 +20,9 @@ def train(run, interrupt=lambda: None):
     metrics = {"loss": Loss(criterion), "acc": Accuracy(), "matrix": ConfusionMatrix(2)}
     evaluator = create_supervised_evaluator(model, metrics)
     attach(run, trainer, evaluator, model=model, optimizer=optimizer)
+    trainer.add_event_handler(
+        Events.ITERATION_STARTED, LinearCyclicalScheduler(optimizer, "lr", 1, 3, 5)
+    )
     trainer.on(Events.EPOCH_COMPLETED | Events.COMPLETED)(
         lambda: evaluator.run(DataLoader(DATA, 4))
     )
@@ -51,3 +55,32 @@ def test_it_resumes_bit_for_bit(tmp_path):
     assert resumed.began_at == 2
     for key in ("train/loss", "val/loss", "step"):
         assert [row[key] for row in resumed.history] == [row[key] for row in calm.history]
+
+
+def test_the_winners_weights_give_its_value(tmp_path):
+    torch.manual_seed(0)
+    trial = one_trial(train, "maximize", metric="val/loss", directory=tmp_path)
+    assert trial.user_attrs["best_epoch/val/loss"] < 3
+    model = torch.nn.Linear(1, 2)
+    model.load_state_dict(torch.load(tmp_path / trial.user_attrs["uid"] / "best.pt")["model"])
+    evaluator = create_supervised_evaluator(model, {"loss": Loss(torch.nn.CrossEntropyLoss())})
+    assert evaluator.run(DataLoader(DATA, 4)).metrics["loss"] == trial.value
+
+
+@pytest.mark.parametrize("order", ["train val", "val train", "val test"])
+def test_one_evaluator_for_several_data_sets(order):
+    data = {"train": [1.0], "val": [2.0], "test": [3.0]}
+
+    def train(run):
+        trainer = Engine(lambda engine, batch: batch)
+        evaluator = Engine(lambda engine, batch: engine.state.metrics.update(loss=batch))
+        attach(run, trainer, evaluator)
+        for name in order.split():
+            trainer.on(Events.EPOCH_COMPLETED)(lambda _, name=name: evaluator.run(data[name]))
+        trainer.run(data["train"])
+
+    if "test" in order:
+        with pytest.raises(trialwatch.SearchError, match="evaluator of its own"):
+            one_trial(train, metric="val/loss")
+    else:
+        assert one_trial(train, metric="val/loss").value == 2

@@ -136,3 +136,34 @@ def test_validations_stay_rows_while_min_epochs_overrules_a_stop():
     stopping = lightning.pytorch.callbacks.EarlyStopping("validations", patience=1)
     fit(run := trialwatch.Run(), callbacks=[stopping], min_epochs=2, val_check_interval=1)
     assert column(run, "validations") == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("kinds", [[], [lightning.pytorch.callbacks.EMAWeightAveraging]])
+def test_the_winners_weights_give_its_value(tmp_path, kinds):
+    def train(run):
+        lightning.seed_everything(0, verbose=False)
+        fit(run, callbacks=[kind(decay=0.8) for kind in kinds], max_epochs=5)
+
+    trial = one_trial(train, "maximize", metric="val_loss", directory=tmp_path)
+    assert trial.user_attrs["best_epoch/val_loss"] < 4
+    module = Module()
+    module.load_state_dict(torch.load(tmp_path / trial.user_attrs["uid"] / "best.pt")["model"])
+    trainer = lightning.Trainer(logger=False, enable_progress_bar=False)
+    assert trainer.validate(module, DataLoader(DATA, 4))[0]["val_loss"] == trial.value
+
+
+def test_counters_of_the_module_and_of_callbacks_resume(tmp_path):
+    class Anneal(lightning.Callback):
+        rate = 0.5
+
+        def on_train_epoch_start(self, trainer, module):
+            module.network[0].p = self.rate = self.rate / 2
+
+    def train(run, interrupt):
+        module = Module(lambda module: module.global_step == 7 and interrupt())
+        fit(run, module, True, [Anneal()], max_epochs=4)
+
+    calm, resumed = interrupted_once(train, tmp_path)
+    assert resumed.began_at == 2
+    for key in ("train_loss", "validations"):
+        assert column(resumed, key) == column(calm, key)

@@ -1,5 +1,6 @@
 import optuna
 import pytest
+import torch
 import transformers
 
 import trialwatch
@@ -145,3 +146,101 @@ def test_a_restart_with_smaller_batches_replaces_its_rows(tmp_path):
 
     trial = one_trial(train, metric="val/loss", directory=tmp_path)
     assert len(trialwatch.read_history(tmp_path / trial.user_attrs["uid"])) == 3
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_the_winners_weights_give_its_value(tmp_path, is_interrupted):
+    """The Trainer keeps only its last checkpoint, by which the model has overfitted."""
+    noisy = [row | {"labels": row["labels"] ^ (index < 4)} for index, row in enumerate(DATA)]
+
+    def train(run, interrupt):
+        class Interrupt(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **parts):
+                if state.global_step == 34:
+                    interrupt()
+
+        options = {"save_strategy": "epoch", "save_total_limit": 1, "num_train_epochs": 13}
+        options["learning_rate"] = 0.05
+        run.trainer, watch = trainer_for(run, run.directory / "trainer", noisy, **options)
+        run.trainer.add_callback(Interrupt)
+        run.trainer.train(resume_from_checkpoint=watch.checkpoint)
+
+    run = interrupted_once(train, tmp_path, metric="val/loss", returns=None)[is_interrupted]
+    losses = column(run, "val/loss")
+    assert losses.index(min(losses)) < 11 and run.began_at == 11 * is_interrupted
+    run.trainer.model.load_state_dict(torch.load(run.directory / "best.pt")["model"])
+    run.trainer.remove_callback(WatchCallback)
+    assert run.trainer.evaluate()["eval_loss"] == min(losses)
+
+
+def test_of_an_adapter_only_what_trains_is_kept(tmp_path):
+    run = trialwatch.Run(directory=tmp_path)
+    trainer, _ = trainer_for(run, tmp_path / "trainer")
+    trainer.model.bert.requires_grad_(False)
+    trainer.model.peft_config = {}
+    trainer.train()
+    assert list(torch.load(tmp_path / "best.pt")["model"]) == [
+        "classifier.weight",
+        "classifier.bias",
+    ]
+
+
+def test_early_stopping_resumes_with_its_count(tmp_path):
+    def train(run, interrupt):
+        class Interrupt(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **parts):
+                if state.global_step == 10:
+                    interrupt()
+
+        options = {"save_strategy": "epoch", "metric_for_best_model": "loss", "learning_rate": 0}
+        trainer, watch = trainer_for(run, run.directory, num_train_epochs=9, **options)
+        trainer.add_callback(transformers.EarlyStoppingCallback(4))
+        trainer.add_callback(Interrupt)
+        trainer.train(resume_from_checkpoint=watch.checkpoint)
+
+    calm, resumed = interrupted_once(train, tmp_path)
+    assert (len(calm.history), len(resumed.history), resumed.began_at) == (5, 5, 3)
+
+
+def test_a_checkpoint_that_another_trial_replaced_is_not_resumed(tmp_path):
+    def train(run, interrupt):
+        class Interrupt(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **parts):
+                if state.global_step == 8:
+                    interrupt()
+
+        rate = 0.5 if "calm" in str(run.directory) else 0.01
+        options = {"save_strategy": "epoch", "learning_rate": rate}
+        trainer, watch = trainer_for(run, tmp_path / "shared", **options)
+        trainer.add_callback(Interrupt)
+        trainer.train(resume_from_checkpoint=watch.checkpoint)
+
+    assert interrupted_once(train, tmp_path)[1].began_at == 0
+
+
+def test_a_second_prediction_replaces_the_first(tmp_path):
+    losses = []
+
+    def train(run):
+        trainer, _ = trainer_for(run, tmp_path, num_train_epochs=1)
+        trainer.train()
+        losses.extend(trainer.predict(data).metrics["test_loss"] for data in (DATA[:1], DATA))
+
+    attrs = one_trial(train, metric="val/loss").user_attrs
+    assert attrs["final/test/loss"] == losses[1] != losses[0]
+
+
+def test_a_test_set_under_the_validation_sets_name_is_refused(tmp_path):
+    def train(run):
+        trainer, _ = trainer_for(run, tmp_path)
+
+        class AlsoTheTestSet(transformers.TrainerCallback):
+            def on_epoch_end(self, args, state, control, **parts):
+                trainer.evaluate(DATA[:1])
+                control.should_evaluate = True
+
+        trainer.add_callback(AlsoTheTestSet)
+        trainer.train()
+
+    with pytest.raises(trialwatch.SearchError, match="metric_key_prefix"):
+        one_trial(train, metric="val/loss")

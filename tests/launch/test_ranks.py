@@ -186,3 +186,36 @@ def test_under_torchrun_on_two_nodes(project):
     calm, failed, *resumed = project.trials()
     assert failed.user_attrs["reason"] == "ValueError: only on rank 1"
     assert [curves(project, trial) for trial in resumed] == [curves(project, calm)] * 2
+
+
+def test_shards_made_by_hand_are_refused(project):
+    code = """
+    import torch
+    def train(run, x):
+        shard = torch.nn.Linear(2, 2)
+        for epoch in run.epochs(2, model=shard):
+            shard.bias.data += run.rank
+            run.log("val", loss=1)
+    """
+    assert "other weights on other ranks" in project.write(code, ranks=2).launch(status=1).stderr
+    assert project.states() == {"FAIL": 1}
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_each_rank_resumes_with_its_own_variables_or_all_start_over(project, is_lost):
+    code = f"""
+    import os, torch
+    def train(run, x):
+        state, total, numbers = {{"sum": 0}}, 0, iter(range(99))
+        for epoch in run.epochs(4, state=state):
+            if run.rank and epoch == 2 and not os.path.exists("once"):
+                open("once", "w")
+                os.kill(os.getpid(), 9)
+            state["sum"] += run.rank
+            total += next(numbers) if run.rank and {is_lost} else epoch * run.rank
+            run.log("val", loss=state["sum"] + total)
+            torch.distributed.barrier()
+    """
+    said = project.write(code, ranks=2, trials=1, checkpoint_every=1).launch().stderr
+    assert project.trials()[0].intermediate_values == {0: 0.5, 1: 1.5, 2: 3, 3: 5}
+    assert ("starts over" in said) == is_lost

@@ -156,7 +156,6 @@ def test_states_are_kept_by_name_not_position():
 
     first, later = Counts(), Counts()
     first.n = 7
-    with pytest.warns(UserWarning, match="Spy") as caught:
-        saved = Run(observers=[first, Spy])._loop.observers.state_dict()
-        Run(observers=[Spy, Observer, later])._loop.observers.load_state_dict(saved)
-    assert (later.n, len(caught)) == (7, 1)
+    saved = Run(observers=[first, Spy])._loop.observers.state_dict()
+    Run(observers=[Spy, Observer, later])._loop.observers.load_state_dict(saved)
+    assert later.n == 7

@@ -39,11 +39,6 @@ def test_a_break_after_a_whole_epoch_counts():
     assert one_trial(train, metric="val/loss").value == 1
 
 
-def test_a_loop_that_closes_no_epoch_gets_one_warning(project):
-    code = "def train(run, x):\n  for epoch in range(20): run.log('val', loss=epoch)"
-    assert project.write(code).run().stderr.count("run.end_epoch()") == 1
-
-
 def test_nan_can_be_skipped(project):
     code = """
     def train(run, x):

@@ -204,8 +204,7 @@ def test_misuse_is_explained():
         run.epochs(2, lr=0.1)
     with pytest.raises(TypeError, match="by name"):
         run.log({"loss": 1})
-    with pytest.warns(UserWarning, match="no optimizer"):
-        loop = run.epochs(2, model=torch.nn.Linear(1, 1))
+    loop = run.epochs(2, model=torch.nn.Linear(1, 1))
     next(loop)
     with pytest.raises(RuntimeError, match="end_epoch"):
         run.end_epoch()
@@ -355,8 +354,9 @@ def test_with_report_every_an_evaluation_keeps_its_own_weights(best):
             for _ in range(4):
                 model.bias.data.fill_(epoch)
                 run.batch("train", 1)
-            run.evaluate(model, [99], step)
-            run.evaluate(model, [abs(epoch - best)], step)
+            run.evaluate(model, data := [99], step)
+            data[0] = abs(epoch - best)
+            run.evaluate(model, data, step)
         run.load_best()
 
     attrs = with_report_every(train, "val/loss", 4).user_attrs

@@ -3,10 +3,12 @@
 from collections import Counter
 
 import numpy as np
+import optuna
 import pytest
 
 from tests.support import SIMPLE
 from trialwatch._config import study_file
+from trialwatch._seeds import derive_seed
 
 
 def drawn(project, name="x"):
@@ -106,7 +108,7 @@ def test_pythons_and_numpys_types_mean_what_they_say(form, written):
     ("argument", "form", "remarked"),
     [
         ("x", {"log": True}, True),
-        ("x=0.5", {}, True),
+        ("x=0.5", {}, False),
         ("x: int", {"log": True}, False),
         ("x", {}, False),
     ],
@@ -131,7 +133,7 @@ def test_a_search_backs_away_from_a_want_of_memory(project, sampler):
     project.write(code.replace("LIMIT", limit), space=space, sampler=sampler).run()
     assert project.states()["COMPLETE"] == 3
     project.write(code.replace("LIMIT", "-1"), space=space, sampler=sampler, trials=9)
-    assert "10 failed trials" in project.run(status=1).stderr
+    assert "10 failed trials" in project.run("study.yaml", "changed=same", status=1).stderr
 
 
 def test_options_that_are_objects(project):
@@ -182,5 +184,41 @@ def test_an_edit_of_an_imported_module_reopens_the_space(project, sampler):
     project.write(code, metric=None, space=None, sampler=sampler, trials=6)
     for most in (2, 20):
         (project.folder / "sizes.py").write_text(f"MOST = {most}")
-        project.run()
+        project.run("study.yaml", "changed=same")
     assert project.states()["COMPLETE"] >= 4 and max(drawn(project)) > 2
+
+
+@pytest.mark.parametrize(
+    ("argument", "form", "kind"),
+    [
+        ("x: float", {}, float),
+        ("x: float | None = None", {}, float),
+        ("x=0.5", {}, float),
+        ("x: float", {"type": "int"}, int),
+        ("x: float", {"step": 1}, int),
+        ("x: int = 2", {}, int),
+    ],
+)
+def test_a_float_argument_gets_floats(project, argument, form, kind):
+    code = SIMPLE.replace("run, x", f"run, {argument}")
+    project.write(code, space={"x": {"low": 0, "high": 3} | form}).run()
+    assert {type(trial.params["x"]) for trial in project.trials()} == {kind}
+
+
+def test_an_option_alone_does_not_change_the_sampler(project):
+    project.write().run("study.yaml", "sampler.seed=1")
+    assert "trialwatch:forecast" in project.trials()[0].system_attrs
+    said = project.run("study.yaml", "sampler.n_startup_trials=2", status=2).stderr
+    assert "the sampler is auto" in said
+
+
+def test_tpe_is_optunas_beside_any_pruner(project):
+    """With the same seeds, it draws what TPESampler draws from the same trials."""
+    project.write(sampler="tpe", pruner="auto", trials=20).run()
+    trials = project.trials()
+    assert "PRUNED" in project.states()
+    for trial in trials[12:]:
+        sampler = optuna.samplers.TPESampler(seed=derive_seed(0, "sampler", trial.number, 0))
+        plain = optuna.create_study(sampler=sampler)
+        plain.add_trials(trials[: trial.number])
+        assert plain.ask().suggest_float("x", 0, 1) == trial.params["x"]

@@ -11,6 +11,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 import torch
 
 
@@ -38,7 +39,9 @@ def test_format_1_opens_lists_and_resumes(project):
     assert weights["model"]["weight"].shape == (1, 1)
     assert len(project.run("export", "study.yaml", "--epochs").stdout.splitlines()) == 1 + 8
 
-    project.run()
+    # The lines that killed the launch are no longer in train.py, and its stored hash shows that.
+    assert "source has changed" in project.run(status=2).stderr
+    project.run("study.yaml", "changed=same")
     *untouched, resumed = project.trials()
     assert untouched == before[:3]
     assert (resumed.state.name, resumed.user_attrs["mine"]) == ("COMPLETE", 1)
@@ -67,3 +70,25 @@ def test_a_commands_study_opens_lists_and_resumes(project):
     assert resumed.intermediate_values == {epoch: 1 + 0.125 / 2**epoch for epoch in range(4)}
     log = project.folder / "stored/trials" / resumed.user_attrs["uid"] / "output.log"
     assert log.read_text().count("epoch=1 ") == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "addition", "cause"),
+    [
+        ("data.py", "FLOOR = 0\n", "a module that it imports has changed"),
+        ("config.yaml", "more: 1\n", "source has changed"),
+    ],
+)
+def test_an_old_study_is_judged_by_what_it_stored(project, file, addition, cause):
+    unpack("format1_command", project)
+    with (project.folder / file).open("a") as opened:
+        opened.write(addition)
+    assert cause in project.run(status=2).stderr
+
+
+def test_a_key_that_an_old_study_stored_is_not_shown(project):
+    unpack("format1_command", project)
+    words = [["best", "--json"], ["show", "0"], ["export"], ["export", "--epochs"], ["report"]]
+    shown = [project.run(command, "stored", *more).stdout for command, *more in words]
+    shown.append((project.folder / "stored/report.html").read_text())
+    assert "api_key" in shown[0] and not [text for text in shown if "not-a-real-key" in text]

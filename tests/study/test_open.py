@@ -62,15 +62,10 @@ def test_a_resumed_trial_stores_no_parameter_that_has_left(project):
     (folder / "checkpoint.pt.0a1b.partial").touch()
     harmed(project, "assert not list(run.directory.glob('*.partial'))")
     (project.folder / "once").unlink()
-    project.run()
+    assert "the search space has changed" in project.run("study.yaml", "changed=same").stderr
     resumed = project.trials()[1]
     assert resumed.state.name == "COMPLETE"
     assert list(resumed.params) == list(resumed.system_attrs["trialwatch:params"]) == ["x"]
-
-
-def test_another_function_warns(project):
-    project.write(SIMPLE + SIMPLE.replace("train", "big")).run()
-    assert "has changed from" in project.run("study.yaml", "objective=train.py:big").stderr
 
 
 def test_a_queued_point_that_failed_is_tried_again(project):

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from argparse import Namespace
-from contextlib import closing, redirect_stdout
+from contextlib import closing, redirect_stderr, redirect_stdout
 from typing import Any
 
 from trialwatch._config.definition import Definition
@@ -13,13 +13,15 @@ from trialwatch._errors import DatabaseError
 from trialwatch._launch.dask.connection import checked_cluster
 from trialwatch._launch.resources import gpu_shares
 from trialwatch._objectives.prepare import prepare
+from trialwatch._secrets.logs import MaskedStream
 from trialwatch._text import printable
 
 
 def check(study: StudyFile, arguments: Namespace) -> int:
     typed, sys.argv = sys.argv, sys.argv[:1]  # as in a worker, should the file parse arguments
+    stream = MaskedStream(sys.stderr)
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(stream), redirect_stderr(stream):
             definition = prepare(study).definition
     finally:
         sys.argv = typed
@@ -46,11 +48,13 @@ def check(study: StudyFile, arguments: Namespace) -> int:
 
 def _compared(study: StudyFile, definition: Definition) -> list[str]:
     from trialwatch._storage.database import Database
+    from trialwatch._study.changes import Today
+    from trialwatch._study.fingerprint import fingerprint
     from trialwatch._study.open import check_stored
 
     try:
         with closing(Database(study.location)) as database:
-            return check_stored(study, definition, database)
+            return check_stored(Today(study, definition, fingerprint(study)), database)
     except DatabaseError as error:  # a file is often checked where the server is out of reach
         return [f"The file is not compared with the stored study. {error}"]
 

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from trialwatch._errors import InputError, SearchError, describe
-from trialwatch._text import did_you_mean, printable, printable_lines, without_passwords
+from trialwatch._secrets.text import without_secrets
+from trialwatch._set_aside import SET_ASIDE
+from trialwatch._text import did_you_mean, printable, printable_lines
 from trialwatch._version import __version__
 
 
@@ -58,7 +60,7 @@ uid or `best`. `trialwatch study.yaml` is `trialwatch run study.yaml`. After a
 study file come key=value overrides, such as trials=100 or space.lr.high=0.01.
 
 exit status: 0 done; 1 stopped by failures, or no trial succeeded; 2 bad input,
-with nothing written; 130 and 143 after SIGINT and SIGTERM."""
+or the code has changed; 130 and 143 after SIGINT and SIGTERM."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -79,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             gc.freeze()  # and so would the last collection, on the way out
         return status
     except (InputError, SearchError) as error:
-        print(f"error: {printable_lines(without_passwords(str(error)))}", file=sys.stderr)
+        print(f"error: {printable_lines(without_secrets(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130
@@ -94,12 +96,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _study(arguments: argparse.Namespace) -> object:
     """It also parts the words after the study into overrides and trials, or more studies."""
     takes, words = COMMANDS[arguments.command].takes, arguments.overrides
+    from trialwatch._study.locate import load, locate
+
     if takes == FILE:
-        from trialwatch._config import study_file
-
-        return study_file.load(arguments.study, words)
-    from trialwatch._study.locate import locate
-
+        return load(arguments.study, words)
+    if arguments.command == "clean" and not words and _is_a_runs_folder(Path(arguments.study)):
+        return Path(arguments.study)
     if arguments.command == "compare":  # an override belongs to the study before it
         studies: list[list[str]] = []
         for word in [arguments.study, *words]:
@@ -119,6 +121,11 @@ def _study(arguments: argparse.Namespace) -> object:
             )
         arguments.trials = trials
     return locate(arguments.study, arguments.overrides)
+
+
+def _is_a_runs_folder(path: Path) -> bool:
+    """Whether a `Run` with no study has set an earlier one's files aside there."""
+    return (path / SET_ASIDE / "1").is_dir() and not (path / "trials").exists()
 
 
 def _overview() -> str:

@@ -9,7 +9,9 @@ from typing import Any
 from trialwatch._config.study_file import Place, is_stored
 from trialwatch._errors import InputError
 from trialwatch._files import replacing
-from trialwatch._text import escaped, printable, without_passwords
+from trialwatch._secrets.data import masked
+from trialwatch._storage import keys
+from trialwatch._text import escaped, printable
 from trialwatch._views.results import Results
 from trialwatch._views.wording import finite
 
@@ -71,13 +73,18 @@ def dashboard(study: Place, arguments: Namespace) -> int:
 
 
 def report(study: Place, arguments: Namespace) -> int:
-    from trialwatch._views.report.page import report
+    from trialwatch._views.report.page import is_a_report, report
 
-    file: Path = arguments.output or study.output / "report.html"
+    results = Results(study)
+    is_set_aside = keys.SET_ASIDE in results.stored.user_attrs
+    number = f".{study.name.rpartition('.')[2]}" if is_set_aside else ""
+    file: Path = arguments.output or study.output / f"report{number}.html"
+    if not arguments.output and file.is_file() and not is_a_report(file):
+        raise InputError(f"{file} exists, and trialwatch did not write it. Use -o FILE.")
     if file.suffix.lower() not in (".html", ".htm") and file.exists():
         raise InputError(f"{file} exists, and is not a page. Name a file that ends in .html.")
     page = report(
-        Results(study),
+        results,
         ["study.yaml"] if is_stored(Path(arguments.study)) else same_study(arguments),
     )
     try:
@@ -102,8 +109,8 @@ def replay(study: Place, arguments: Namespace) -> int:
 def same_study(arguments: Namespace) -> list[str]:
     """The file, and the overrides that decide where its study is."""
     where = [w for w in arguments.overrides if w.partition("=")[0] in ("name", "output", "storage")]
-    return [arguments.study, *map(without_passwords, where)]
+    return [arguments.study, *masked(where)]
 
 
 def as_json(data: Any) -> str:
-    return json.dumps(finite(data), indent=2)
+    return json.dumps(finite(masked(data)), indent=2)

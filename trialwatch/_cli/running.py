@@ -10,6 +10,7 @@ from trialwatch._launch.launch import Opener, launch
 from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.open import open_study
+from trialwatch._views import disk
 from trialwatch._views.best import best_text, best_trials
 from trialwatch._views.live.choose import progress_view
 from trialwatch._views.results import Results
@@ -23,6 +24,9 @@ def run(study: StudyFile, arguments: Namespace) -> int:
     trials = best_trials(results)
     print(best_text(results, trials))
     print(f"\nTo see them: {command('dashboard', *same_study(arguments))}")
+    if spare := list(disk.spare_weights(results, disk.kept_by_clean(results))):
+        clean = command("clean", *same_study(arguments), "--yes")
+        print(f"To free {disk.amount_text(spare)} of weights that did not win: {clean}")
     return 0 if trials else 1
 
 
@@ -36,7 +40,7 @@ def rerun(study: StudyFile, arguments: Namespace) -> int:
         distinct.setdefault(repr(sorted(trial.params.items())), trial)
     if not (originals := list(distinct.values())[: arguments.n]):
         raise InputError(f"{no_winner_text(search)} So there is none to run again.")
-    opener = partial(open_reruns, originals, arguments.seeds)
+    opener = partial(open_reruns, originals, arguments.seeds, search.stored.id)
     if isinstance(reruns := _launch(study.apart_from_the_search(), arguments, opener), int):
         return reruns
     ranked = gather(reruns[0], reruns[1].repeats, originals, arguments.seeds)

@@ -2,18 +2,18 @@
 
 from argparse import Namespace
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from trialwatch._config.study_file import Place, StudyFile
+from trialwatch._config.study_file import Place
 from trialwatch._errors import InputError
+from trialwatch._set_aside import SET_ASIDE
 from trialwatch._study import steering
-from trialwatch._study.cleaning import weights_in
-from trialwatch._study.retention import keepers
 from trialwatch._text import count, printable, size
+from trialwatch._views import disk
 from trialwatch._views.results import Results
-
-KEEP_BEST = 3  # for a study that has stored none
+from trialwatch._weights import weights_in
 
 
 def stop(study: Place, arguments: Namespace) -> int:
@@ -30,27 +30,30 @@ def exclude(study: Place, arguments: Namespace) -> int:
     results.refresh()
     if len(results.metrics) == 1 and (ranked := results.ranked()):
         print(f"The best is now {printable(ranked[0].uid)}.")
+        if missing := disk.no_weights_text(results, ranked[0]):
+            print(printable(missing))
     return 0
 
 
-def clean(study: Place, arguments: Namespace) -> int:
-    results, files, freed = Results(study), 0, 0
-    if results.folder.is_symlink():
-        raise InputError(f"{results.folder} is a link, and clean follows none.")
-    keep = results.settings.get("keep_best", KEEP_BEST)
-    if isinstance(study, StudyFile) and "keep_best" in study.document.data:
-        # One that the file has raised since must not lose its weights.
-        least = 0 if study.document.is_overridden(("keep_best",)) else keep
-        keep = max(least, study.settings.keep_best)
-    kept = keepers(results.ranking, results.trials, keep)
-    for trial in results.trials:
-        folder = results.directory(trial)
-        if folder and trial.state.is_finished() and trial.number not in kept:
-            for weights in weights_in(folder, delete=arguments.yes):
-                print(printable(f"{size(weights.size):>8}  {_shown(weights.path)}"))
-                files, freed = files + 1, freed + weights.size * (not weights.is_shared)
-    what, best = f"{size(freed)} in {count(files, 'file')}", count(len(kept), "best trial")
-    print(f"Freed {what}." if arguments.yes else f"--yes would free {what}.", f"Kept: {best}.")
+def clean(study: Place | Path, arguments: Namespace) -> int:
+    """A `Path` is the folder of a `Run` with no study, where only what was set aside goes."""
+    if isinstance(study, Path):
+        folders = sorted((study / SET_ASIDE).iterdir())
+        spare = chain.from_iterable(weights_in(folder, arguments.yes) for folder in folders)
+        kept = "the latest run"
+    else:
+        results = Results(study)
+        if results.folder.is_symlink():
+            raise InputError(f"{results.folder} is a link, and clean follows none.")
+        numbers = disk.kept_by_clean(results)
+        spare = chain(disk.spare_weights(results, numbers, arguments.yes))
+        kept = count(len(numbers), "best trial")
+    files = []
+    for weights in spare:
+        print(printable(f"{size(weights.size):>8}  {_shown(weights.path)}"))
+        files.append(weights)
+    what = disk.amount_text(files)
+    print(f"Freed {what}." if arguments.yes else f"--yes would free {what}.", f"Kept: {kept}.")
     return 0
 
 

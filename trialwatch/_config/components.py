@@ -64,6 +64,9 @@ def build_samplers(study: StudyFile, part: Part, keys: Keys = ("sampler",)) -> S
     if word == "cmaes" and importlib.util.find_spec(word) is None:
         study.document.refuse(keys, "cmaes needs: pip install cmaes")
     kind = _SAMPLERS.get(word) or imports.resolve(name, study, keys)
+    for option in sorted(options.keys() - {"seed"}) if word == "auto" else ():
+        said = "the sampler is auto, which has no such option. Name one that has it, such as tpe."
+        study.document.refuse((*keys, option), said)
     with warnings.catch_warnings(action="ignore"):  # Optuna's, of what is experimental
         options = _with_objects(kind, options, study, keys)
         first = imports.instance(kind, options, BaseSampler, study, keys)

@@ -44,8 +44,7 @@ class Document:
                 break
             child = node[key] if isinstance(node, list) else node.get(key)
             if len(keys) == 1 and key in ("sampler", "pruner", "cluster"):
-                # An option for a sampler that is not named is TPE's: auto has none.
-                child = child or {"sampler": "tpe", "pruner": "auto"}.get(key)
+                child = child or (None if key == "cluster" else "auto")
                 child = {"name": child} if isinstance(child, str) else child
             if not isinstance(child, (Mapping, list, type(None))):
                 path = ".".join(map(str, keys))

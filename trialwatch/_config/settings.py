@@ -227,6 +227,8 @@ class Settings(BaseModel):
     """Parameter sets to try first, each once."""
     warm_start: _Texts = []
     """Earlier studies to learn from: their folders or study files. They are only read."""
+    changed: Annotated[Literal["ask", "fresh", "same"], BeforeValidator(_word)] = "ask"
+    """After a change of the code or a constant: stop, start a new study, or go on as before."""
     seed: Natural | None = None
     """The seed of the sampler and of each trial. By default it is drawn once, and stored."""
     workers: Processes = 1

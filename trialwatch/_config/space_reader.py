@@ -131,7 +131,7 @@ def _choices(written: Any, keys: Keys, document: Document) -> Choices:
         if text in seen and (seen[text] is value or is_equal(seen[text], value) or text == "NaN"):
             document.refuse((*keys, position), f"the choice {text} is given twice. Keep one.")
         seen[text] = value
-    return Choices(values)
+    return Choices(values, name=keys[1])
 
 
 def _range(form: Mapping[str, Any], keys: Keys, document: Document) -> Range:
@@ -172,7 +172,7 @@ def _range(form: Mapping[str, Any], keys: Keys, document: Document) -> Range:
     if log and low <= 0:
         document.refuse((*keys, "low"), "on a log scale it must be above 0.")
     if whole:
-        found = Range(int(low), int(high), log, int(step or 1), True, "type" in form)
+        found = Range(int(low), int(high), log, int(step or 1), True, "type" in form or bool(step))
     else:
         found = Range(float(low), float(high), log, step and float(step), False)
     return replace(found, high=found.at(found.size - 1)) if found.size else found

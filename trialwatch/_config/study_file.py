@@ -18,6 +18,7 @@ from trialwatch._config.settings import Part, Settings
 from trialwatch._config.space_reader import read_space
 from trialwatch._errors import InputError
 from trialwatch._scheduling.budget import Budget
+from trialwatch._secrets.data import remember_secrets
 from trialwatch._space.parameters import ordinary
 from trialwatch._space.space import Space
 from trialwatch._stored_text import as_text
@@ -28,7 +29,6 @@ _OF_A_COMMAND = ("arguments", "switches", "config", "read", "resume")
 _OTHER_TOOLS = {"n_trials": "trials", "n_jobs": "workers", "parameters": "space", "params": "space"}
 _OTHER_TOOLS |= {"program": "command", "script": "command"}
 _KINDS = {"int": "a whole number", "float": "a number", "string": "text", "list": "a list"}
-_SECRET = re.compile("password|passwd|secret|token$|api_?key|credential", re.IGNORECASE)
 
 
 @dataclass
@@ -59,14 +59,18 @@ class StudyFile(Place):
         changes = {"enqueue": [], "warm_start": [], "trials": self.settings.trials or 1}
         return replace(self, settings=self.settings.model_copy(update=changes))
 
+    def remember_secrets(self) -> None:
+        """From now on, mask the study's secrets in all that this process stores or shows."""
+        settings = self.settings
+        remember_secrets(self.document.data)
+        remember_secrets([settings.command, settings.resume, str(self.location)])
+
     def as_understood(self) -> dict[str, Any]:
-        """Every setting as plain data, without passwords."""
+        """Every setting as plain data, without secrets."""
         shown = {key: _plain(value) for key, value in self.settings if value not in (None, [], {})}
         for key in ("metric", "direction"):
             if len(shown.get(key, ())) == 1:
                 shown[key] = shown[key][0]
-        for key in shown.keys() & {"command", "resume"}:
-            shown[key] = without_secrets(shown[key])
         shown |= {"name": self.name, "output": str(self.output)}
         shown |= {"storage": self.settings.storage or str(self.location)}
         shown |= {"space": self.space.written()} if self.space.parameters else {}
@@ -91,6 +95,7 @@ def load(
         document.refuse((), "a study file is a mapping, with keys such as objective and direction.")
     _override(document, overrides)
     document.data = ordinary(document.data)
+    remember_secrets(document.data)
     settings = _validated(document)
     if (name := settings.name or stem) is None:
         document.refuse(("name",), "a study that is not in a file needs a name.")
@@ -103,7 +108,9 @@ def load(
     output = _path(folder, settings.output or f"runs/{name}")
     location = read_location(settings.storage, folder, document) or output / "study.db"
     space = read_space(settings.space, document)
-    return StudyFile(name, output, location, settings, document, folder, space)
+    loaded = StudyFile(name, output, location, settings, document, folder, space)
+    loaded.remember_secrets()
+    return loaded
 
 
 def is_stored(path: Path) -> bool:
@@ -234,30 +241,7 @@ def read_location(written: str | None, folder: Path, document: Document) -> Path
 def _plain(value: Any) -> Any:
     if isinstance(value, Part):
         name = value.name if isinstance(value.name, (str, type)) else type(value.name)
-        return _masked({"name": name, **value.options} if value.options else name)
+        return {"name": name, **value.options} if value.options else name
     if isinstance(value, Budget):
         return str(value)
     return [_plain(item) for item in value] if isinstance(value, list) else value
-
-
-def without_secrets(words: Sequence[str]) -> list[str]:
-    """Of a command line: `--token x`, and `token=x`."""
-    shown = []
-    for before, word in zip(["", *words], words, strict=False):
-        name, equals, _ = word.partition("=")
-        if re.fullmatch(r"--[\w-]+", before) and _is_secret(before) and not word.startswith("--"):
-            word = "***"
-        shown.append(f"{name}=***" if equals and _is_secret(name) else word)
-    return shown
-
-
-def _is_secret(option: str) -> bool:
-    return bool(_SECRET.search(option.replace("-", "_")))
-
-
-def _masked(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {k: "***" if _SECRET.search(str(k)) else _masked(v) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_masked(item) for item in value]
-    return value

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
+from trialwatch._directions import usual_direction
 from trialwatch._evaluation.wrappers import unwrapped
 
 
@@ -91,7 +92,9 @@ def own_step(model: Any, batch: Any) -> dict[str, Any]:
             found = {"output": {"predictions": found}}
         for name, value in found.items():
             bare = name not in ("batch_size", "output", "loss") and not isinstance(value, Mapping)
-            result[name] = {"value": value, "higher_is_better": True} if bare else value
+            result[name] = (
+                {"value": value, "higher_is_better": usual_direction(name)} if bare else value
+            )
     if "batch_size" not in result and (size := count_samples(batch)) is not None:
         result["batch_size"] = size
     return result

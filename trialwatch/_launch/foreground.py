@@ -5,7 +5,8 @@ import secrets
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,10 @@ from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
 from trialwatch._run.run import Assignment
 from trialwatch._scheduling.rerun import repeated
+from trialwatch._secrets.logs import MaskedStream
 from trialwatch._seeds import derive_seed, seed_everything
-from trialwatch._space.parameters import Constant
-from trialwatch._storage import keys
+from trialwatch._space.parameters import Constant, suggested
+from trialwatch._storage import keys, optuna_private
 from trialwatch._storage.mirror import freeze
 from trialwatch._storage.records import StoredTrial
 from trialwatch._worker import process_group
@@ -74,7 +76,9 @@ def _trial_in_memory(
             [optuna.create_trial(state=optuna.trial.TrialState.FAIL)] * original.number
         )
     memory.enqueue_trial((freeze(original).params if original else {}) | changed)
-    return memory.ask()
+    trial = memory.ask()
+    optuna_private.route_suggestions(trial, partial(suggested, trial))
+    return trial
 
 
 @contextmanager
@@ -86,6 +90,8 @@ def _as_a_worker(study: StudyFile, scratch: str) -> Iterator[None]:
         stack.callback(os.environ.clear)
         stack.callback(setattr, sys, "argv", sys.argv)
         sys.argv = sys.argv[:1]
+        stack.enter_context(redirect_stdout(MaskedStream(sys.stdout)))
+        stack.enter_context(redirect_stderr(MaskedStream(sys.stderr)))
         os.environ.update({} if settings.cluster else environments(study, settings.workers)[0])
         if settings.ranks > 1 and not settings.command:
             os.environ.update(process_group.environment(0, 1, Path(scratch), 0))

@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.machinery import PathFinder
@@ -12,7 +12,6 @@ from typing import Protocol
 
 import cloudpickle
 
-from trialwatch._config.definition import Definition
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError, SearchError, describe, outage
 from trialwatch._launch import torchrun
@@ -25,10 +24,12 @@ from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import lease_seconds
 from trialwatch._study import retention
-from trialwatch._study.open import open_study
+from trialwatch._study.changes import Today
+from trialwatch._study.fingerprint import fingerprint
+from trialwatch._study.open import open_study, refuse_edits
 from trialwatch._worker.messages import Ending
 
-Opener = Callable[[StudyFile, Definition, Database], tuple[Plan, list[str]]]
+Opener = Callable[[Today, Database], tuple[Plan, list[str]]]
 NewWorkers = Callable[[StudyFile, Oversight], Workers]
 
 
@@ -67,8 +68,9 @@ def launch_on(
     with _catching_signals(result, database):
         try:
             view.starting()
+            code = fingerprint(study)  # before any worker reads it, so that no edit goes unseen
             if (definition := workers.start()) is not None:
-                plan, warnings = opener(study, definition, database)
+                plan, warnings = opener(Today(study, definition, code), database)
                 for warning in warnings:
                     view.note(warning)
                 view.begin(plan)
@@ -81,12 +83,14 @@ def launch_on(
             view.end()
     if ending is Ending.SIGINT:
         result.signal = result.signal or signal.SIGINT
-    elif ending and ending.value:
+    elif ending and ending.value and ending is not Ending.EDITED:
         view.note(ending.value)
-    if plan is not None:
-        with suppress(SearchError, OSError):
-            retention.sweep(database, plan)
-    database.close()
+    with closing(database):
+        if plan is not None:
+            with suppress(SearchError, OSError):
+                retention.sweep(database, plan)
+            if ending is Ending.EDITED and result.signal is None:
+                refuse_edits(study, database, plan)
     return result
 
 

@@ -6,13 +6,17 @@ from contextlib import suppress
 from optuna.trial import TrialState
 
 from trialwatch._errors import LeaseLost
-from trialwatch._files import HISTORY, append_to_log
+from trialwatch._files import CHECKPOINT, HISTORY, LOG, SPOOLS, append_to_log
+from trialwatch._ownership import path_to_read, remove_if_ours
 from trialwatch._run.outcome import Outcome
 from trialwatch._scheduling.scheduler import Plan
+from trialwatch._secrets.logs import mask_file
 from trialwatch._storage import keys
 from trialwatch._storage.database import Database
 from trialwatch._storage.held_trial import HeldTrial
 from trialwatch._study.finish import finish
+from trialwatch._study.retention import remove_secret_config
+from trialwatch._worker.messages import RANKS_START_OVER
 
 MOST_DEATHS = 3
 STOPPED = Outcome(TrialState.WAITING)  # by us; a kill from outside has a reason
@@ -36,8 +40,13 @@ def settle(
     """Return the uid of the trial that the worker held, if any, and what became of it."""
     with suppress(LeaseLost):
         if (held := HeldTrial.of_worker(database, plan.study_id, worker)) is not None:
+            for name in (LOG, *SPOOLS):  # their last lines, if it was killed
+                mask_file(plan.folder / held.uid / name)
             if cause.reason:
                 held.write()  # the folder is ours only if the lease still is
+                remove_secret_config(plan.folder / held.uid)
+                if cause == RANKS_START_OVER:
+                    remove_if_ours(plan.folder / held.uid / CHECKPOINT)
                 killed = cause.state == TrialState.WAITING
                 cause = _count_death(held, cause, plan) if killed else cause
                 append_to_log(plan.folder / held.uid, f"{cause.reason}\n")
@@ -52,7 +61,9 @@ def settle(
 def _count_death(held: HeldTrial, cause: Outcome, plan: Plan) -> Outcome:
     lease, reached = dict(held.lease), held.trial.user_attrs.get("epochs", 0)
     with suppress(OSError):  # the file may be ahead of the database, by less than a second
-        reached = max(reached, (plan.folder / held.uid / HISTORY).read_bytes().count(b"\n") - 1)
+        reached = max(
+            reached, path_to_read(plan.folder / held.uid / HISTORY).read_bytes().count(b"\n") - 1
+        )
     deaths = 1 if reached > lease.get("reached", -1) else lease.get("deaths", 0) + 1
     counted = {"deaths": deaths, "reached": max(reached, lease.get("reached", 0))}
     held.set_hidden(keys.LEASE, lease | counted)

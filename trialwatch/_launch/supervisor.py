@@ -30,11 +30,6 @@ MOST_CRASHES_IDLE = 3  # workers in a row that crash outside any trial
 MOST_KILLED_IDLE = 30
 RANK_EXITED = Outcome(TrialState.FAIL, "a rank exited with status 0")
 
-_EDITED = (
-    "The objective's source has changed since the launch began, and a new worker runs the new "
-    "code. Its trials may not be comparable with earlier ones."
-)
-
 NewProcesses = Callable[[dict[str, str], int], WorkerProcesses]  # an environment, and the ranks
 
 
@@ -149,8 +144,6 @@ class Supervisor:
                 pass
             case messages.Ready(definition):
                 slot.ready, self._definition = True, self._definition or definition
-                if definition.source != self._definition.source:
-                    self._oversight.note_once(_EDITED)
                 if self._open:
                     slot.processes.tell(self._open[1])
             case messages.Began(uid):
@@ -168,6 +161,8 @@ class Supervisor:
                     slot.processes.tell(Order.GO_ON, everyone=False)
             case Ending() as ending:
                 slot.finished = True
+                if ending is Ending.EDITED and not all(other.finished for other in self._slots):
+                    self._oversight.note_once(ending.value)
                 if self._ending in (None, Ending.DONE) or ending is Ending.SIGINT:
                     self._ending = ending
                 slot.end_in(GRACE, STOPPED)

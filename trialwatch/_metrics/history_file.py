@@ -12,7 +12,8 @@ from typing import Any
 
 from trialwatch._errors import InputError, Notice
 from trialwatch._files import HISTORY, blame_disk, replacing
-from trialwatch._text import without_passwords
+from trialwatch._ownership import path_to_read, prefixed
+from trialwatch._secrets.text import without_secrets
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 _NEEDS_QUOTES = re.compile('[,;"\t\r\n]')  # some spreadsheets split at ; and tabs
@@ -24,7 +25,7 @@ SMALL_FILE = 1 << 16  # bytes
 
 def read_history(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The rows of a `history.csv`, or of a trial's folder. Empty cells are left out."""
-    file = Path(path) / HISTORY if Path(path).is_dir() else Path(path)
+    file = path_to_read(Path(path) / HISTORY) if Path(path).is_dir() else Path(path)
     columns, lines = read_cells(file)
     return [
         {name: _parse(cell) for name, cell in zip(columns, cells, strict=False) if cell}
@@ -59,11 +60,14 @@ def joined(cells: list[str]) -> str:
 class HistoryFile:
     """Appends a row in one write. A new column rewrites the file, atomically.
 
-    If they keep coming to a large file, they wait for a later rewrite, or for `flush`.
+    If they keep coming to a large file, they wait for a later rewrite, or for `flush`. Once
+    someone else has written to the file, it is left to them, and the rows go to one beside it.
     """
 
     def __init__(self, path: Path, rows: list[dict[str, Any]]) -> None:
+        """What is at `path` is replaced, so the caller must have made sure that it may be."""
         self._path = path
+        self._size: int | None = None  # as we have left it
         self._columns = _columns(rows)
         self._lines = [self._line(row) for row in rows]
         self._in_file: list[str] = []  # the columns that its header has
@@ -72,6 +76,13 @@ class HistoryFile:
             self.flush()
         else:
             path.unlink(missing_ok=True)
+            self._size = -1  # so that even an empty file there is someone else's
+
+    def is_as_we_left_it(self) -> bool:
+        try:
+            return self._size is None or os.stat(self._path).st_size == self._size
+        except FileNotFoundError:
+            return True
 
     def append(self, row: dict[str, Any]) -> None:
         self._columns |= dict.fromkeys(row)
@@ -81,24 +92,31 @@ class HistoryFile:
             if perf_counter() >= self._next_rewrite:
                 return self.flush()
             line = csv_line(dict.get(row, name) for name in self._in_file).encode(errors="replace")
+        if not self.is_as_we_left_it():
+            return self.flush()
         try:
             with open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "wb") as file:
                 file.write(line)
+            self._size = self._size and self._size + len(line)
         except FileNotFoundError:
             self._in_file = []
             self.flush()
         except OSError as error:
+            self._size = None  # a part of the line may be there
             blame_disk(error)
             raise
 
     def flush(self) -> None:
+        if not self.is_as_we_left_it():
+            self._path, self._in_file = prefixed(self._path), []
         if len(self._in_file) == (width := len(self._columns)):
             return
         started = perf_counter()
         with replacing(self._path) as file:
             file.write(csv_line(self._columns).encode(errors="replace"))
             file.writelines(line[:-1] + b"," * (width - had) + b"\n" for line, had in self._lines)
-            large = file.tell() > SMALL_FILE
+            size = file.tell()
+        self._size, large = size, size > SMALL_FILE
         self._in_file = list(self._columns)
         self._next_rewrite = started + large * (perf_counter() - started) / MOST_TIME_REWRITING
 
@@ -127,7 +145,7 @@ def _cell(value: Any) -> str:
         return ""
     if not isinstance(value, str):
         return str(value)
-    value = without_passwords(value)
+    value = without_secrets(value)
     # A leading apostrophe is how a spreadsheet is told "this is text".
     if value.lstrip(" ").startswith(_FORMULA_STARTS) or not isinstance(_parse(value), str):
         value = f"'{value}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from time import perf_counter
+from typing import Any
 
 from trialwatch._metrics.meters import Meter, Meters
 from trialwatch._metrics.values import Scalar
@@ -11,6 +12,7 @@ class OpenEpoch:
     def __init__(self, echoes: Mapping[str, Meter] | None = None) -> None:
         self.meters = Meters(echoes)
         self.evaluations: dict[str, Meters] = {}  # by phase: a second one replaces the first
+        self.sources: dict[str, Any] = {}  # by phase: what its latest evaluation was made of
         self.defaults = Meters()  # logged before the loop; the epoch's own values win
         self.steps = 0
         self.samples: Scalar = 0
@@ -25,11 +27,13 @@ class OpenEpoch:
         self.left = False  # whether its loop was left in it, perhaps by an error
         self.cut_short: list[str] = []  # the keys that are left out of its row for that
         self.rounds = 1  # of training and then evaluating
+        self.batches = 0  # of any phase but "train"
 
     def count_other_batch(self, now: float) -> None:
         self._other_seconds, self.last_batch = now - self.last_batch, now
         self.eval_seconds += self._other_seconds
         self.other_batches += 1
+        self.batches += 1
 
     def resume_training(self) -> None:
         # A lone batch of another phase is part of the step, as a discriminator's is.

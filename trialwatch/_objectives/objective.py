@@ -29,10 +29,10 @@ class Objective(ABC):
     best: dict[str, str] = field(default_factory=dict)
 
     def checkpoints(
-        self, usual: Checkpoints, record: Record, ranks: Ranks, again: bool
+        self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None
     ) -> Checkpoints | None:
-        """Deal with what an earlier attempt left. `again` is after that has proved of no use."""
-        usual.look(record, ranks, again)
+        """Deal with what an earlier attempt left. `start_over` says why that is of no use."""
+        usual.look(record, ranks, start_over)
         return usual
 
     def run(

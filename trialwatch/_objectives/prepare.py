@@ -17,10 +17,11 @@ from trialwatch._config.space_reader import read_enqueued
 from trialwatch._config.study_file import StudyFile, check_objectives
 from trialwatch._objectives.function import FunctionObjective
 from trialwatch._objectives.objective import Objective
-from trialwatch._objectives.signature import checked, unmeant_whole_numbers
+from trialwatch._objectives.signature import checked, defaults_of, unmeant_whole_numbers
 from trialwatch._objectives.watch import Watched
 from trialwatch._run.goal import Goal, checked_best
 from trialwatch._scheduling.scheduler import Strategy
+from trialwatch._space.parameters import Range
 from trialwatch._space.space import MOST_GRID_POINTS, Space
 from trialwatch._stored_text import as_stored, as_text
 
@@ -33,10 +34,13 @@ class Prepared:
 
 
 def prepare(study: StudyFile) -> Prepared:
+    study.remember_secrets()
     settings = study.settings
     samplers = build_samplers(study, settings.sampler)
     pruner = build_pruner(study, settings.pruner)
-    if study.space.searched:  # before the objective's import, which may be slow
+    ranges = [kind for kind in study.space.searched.values() if isinstance(kind, Range)]
+    is_settled = not any(kind.is_whole_by_spelling for kind in ranges)
+    if study.space.searched and is_settled:  # before the objective's import, which may be slow
         _check_space(study, study.space)
     objective, definition = (_program if settings.command else _function)(study)
     space = objective.space
@@ -72,8 +76,11 @@ def _program(study: StudyFile) -> tuple[Objective, Callable[..., Definition]]:
     objective = ProgramObjective(study, goal, build_observers(study), best)
     files = [sources.here(path).read_bytes() for path in sources.of_command(study)]
     source = _hash(b"".join(files) + as_text([settings.arguments, settings.read]).encode())
-    about: dict[str, Any] = {"remarks": objective.line.remarks, "example": objective.line.example()}
-    return objective, partial(Definition, settings.metric, source=source, **about)
+    about: dict[str, Any] = {
+        "example": objective.line.example(),
+        "defaults": as_stored(objective.line.defaults()),
+    }
+    return objective, partial(Definition, settings.metric, source=source, remarks=[], **about)
 
 
 def _function(study: StudyFile) -> tuple[Objective, Callable[..., Definition]]:
@@ -117,8 +124,20 @@ def _function(study: StudyFile) -> tuple[Objective, Callable[..., Definition]]:
         document.refuse(("ranks",), "only rank 0 has the trial, so the function must take `run`.")
     remarks = [document.describe(*remark) for remark in unmeant_whole_numbers(objective)]
     return objective, partial(
-        Definition, metrics, source=_source_hash(own.function), remarks=remarks
+        Definition,
+        metrics,
+        source=_source_hash(own.function),
+        remarks=remarks,
+        defaults=_stored_defaults(objective),
     )
+
+
+def _stored_defaults(objective: FunctionObjective) -> dict[str, Any]:
+    stored: dict[str, Any] = {}
+    for name, default in defaults_of(objective).items():
+        with suppress(TypeError, ValueError):  # such as a dict whose keys JSON cannot hold
+            stored |= as_stored({name: default})
+    return stored
 
 
 def _check_space(study: StudyFile, space: Space) -> list[dict[str, Any]]:
@@ -142,7 +161,7 @@ def _check_space(study: StudyFile, space: Space) -> list[dict[str, Any]]:
 
 
 def _source_hash(function: Any) -> str | None:
-    """Of the objective's file, or of the function where it has none."""
+    """As earlier releases made it: of the objective's file, or else of the function."""
     function = inspect.unwrap(getattr(function, "func", function))
     if (code := getattr(function, "__code__", None)) is None:
         return None

@@ -4,11 +4,14 @@ import inspect
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from trialwatch._config.document import Document, Keys
 from trialwatch._config.imports import kinds_in
+from trialwatch._directions import usual_direction
 from trialwatch._objectives.function import FunctionObjective
 from trialwatch._objectives.optuna_style import OptunaObjective
+from trialwatch._run.introspection.bytecode import facts_of
 from trialwatch._space.parameters import Range
 from trialwatch._space.space import Space
 from trialwatch._text import did_you_mean
@@ -48,8 +51,14 @@ def checked(objective: FunctionObjective, document: Document) -> FunctionObjecti
             document.refuse(("space", wanted), f"{name}() has no such argument. {hint}")
     for argument in named.values():
         _check_argument(space, argument, name, document)
-    objective = replace(objective, takes_params=bool(named) or takes_any)
+    objective = replace(
+        objective,
+        takes_params=bool(named) or takes_any,
+        space=space.with_floats(n for n in named if _type_of(named[n]) == "float"),
+        goal=replace(objective.goal, function=facts_of(function)),
+    )
     if first.name != "trial":
+        _check_direction(objective, document, name)
         return objective
     objective.goal = replace(objective.goal, plain=True, metrics=("value",))
     return OptunaObjective(**vars(objective))
@@ -59,21 +68,41 @@ def unmeant_whole_numbers(objective: FunctionObjective) -> Iterator[tuple[Keys, 
     """Ranges that are of whole numbers only because their bounds were written with no point."""
     arguments = inspect.signature(objective.function).parameters
     for name, kind in objective.space.searched.items():
-        if isinstance(kind, Range) and kind.whole and not kind.typed and kind.step == 1:
-            argument = arguments.get(name)
+        is_in_doubt = isinstance(kind, Range) and kind.is_whole_by_spelling and kind.log
+        if is_in_doubt and kind.high <= SHORT_LOG_RANGE and _type_of(arguments.get(name)) != "int":
             said = (
-                kinds_in(argument.annotation) | {type(argument.default).__name__}
-                if argument
-                else set()
+                f"this searches whole numbers only. For any number, write {kind.low}.0 and "
+                f"{kind.high}.0. If whole numbers are meant, add type: int."
             )
-            if "float" in said or (kind.log and kind.high <= SHORT_LOG_RANGE and "int" not in said):
-                yield (
-                    ("space", name),
-                    (
-                        f"this searches whole numbers only. For any number, write {kind.low}.0 and "
-                        f"{kind.high}.0. If whole numbers are meant, add type: int."
-                    ),
-                )
+            yield ("space", name), said
+
+
+def defaults_of(objective: FunctionObjective) -> dict[str, Any]:
+    arguments = inspect.signature(objective.function).parameters.values()
+    return {each.name: each.default for each in arguments if each.default is not each.empty}
+
+
+def _type_of(argument: inspect.Parameter | None) -> str | None:
+    """`float` or `int`, by an argument's annotation, or else by its default."""
+    if argument is None:
+        return None
+    said = kinds_in(argument.annotation) or {type(argument.default).__name__}
+    return next((kind for kind in ("float", "int") if kind in said), None)
+
+
+def _check_direction(objective: FunctionObjective, document: Document, name: str) -> None:
+    """The direction is that of the returned value, and the pruner applies it to the metric too."""
+    goal = objective.goal
+    if not (goal.function.returns_a_value and goal.metrics and goal.maximize):
+        return
+    metric, maximize = goal.metrics[0], goal.maximize[0]
+    if usual_direction(metric) is (not maximize) and not metric.startswith("final/"):
+        document.refuse(
+            ("metric",),
+            f"{name}() returns a value to {'maximize' if maximize else 'minimize'}, so the "
+            f"{'highest' if maximize else 'lowest'} '{metric}' would count as the best, for "
+            "pruning and for best.pt. Name the key that it returns as the metric, or none.",
+        )
 
 
 def _check_argument(

@@ -1,17 +1,16 @@
 """Calls a run's observers, in order."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import optuna
 
-from trialwatch._errors import OBSERVER_NOTE, Notice
+from trialwatch._errors import OBSERVER_NOTE
 from trialwatch._metrics.rows import Row
 from trialwatch._run.built_in.base import BuiltIn, ReportReader
 from trialwatch._run.epoch_row import join_values, join_what_a_hook_metered
-from trialwatch._run.observer import SETTINGS, Observer, checked_frequency
+from trialwatch._run.observer import Observer, checked_frequency
 from trialwatch._run.reporting import ByEpoch, Report
 from trialwatch._run.state import RunState
 from trialwatch._run.verdict import prune
@@ -93,13 +92,15 @@ class Dispatch:
         for name, observer in self._named().items():
             if name in states:
                 observer.load_state_dict(states[name])
-            elif not _overrides(observer, "state_dict") and _has_state(observer):
-                warnings.warn(
-                    f"The observer {name} has attributes but no state_dict/load_state_dict, so "
-                    "whatever it had gathered is lost on resuming.",
-                    Notice,
-                    stacklevel=2,
-                )
+
+    def without_state_dict(self) -> dict[str, Observer]:
+        """The user's observers that do not say by themselves what a checkpoint needs of them."""
+        return {
+            name: observer
+            for name, observer in self._named().items()
+            if not _overrides(observer, "state_dict")
+            and not type(observer).__module__.startswith("trialwatch.")
+        }
 
     def _call_all(self, observers: Sequence[Observer], hook: str, *arguments: Any) -> None:
         errors: list[Exception] = []
@@ -134,11 +135,6 @@ def _overrides(observer: Observer, method: str) -> bool:
 
 def _wanted(observer: Observer, what: str) -> int:
     return checked_frequency(observer, what) if _overrides(observer, f"on_new_{what}") else 0
-
-
-def _has_state(observer: Observer) -> bool:
-    ours = type(observer).__module__.startswith("trialwatch.")
-    return not ours and any(name not in SETTINGS for name in vars(observer))
 
 
 def _blamed(error: Exception, observer: Observer, hook: str) -> Exception:

@@ -1,7 +1,7 @@
 """Runs a function as one trial, and says how it ended."""
 
 import math
-import warnings
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,13 +9,22 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
-from trialwatch._errors import Abort, Notice, TrialTimeout, describe, outage, their_traceback
+from trialwatch._errors import (
+    Abort,
+    SearchError,
+    StartOver,
+    TrialTimeout,
+    describe,
+    outage,
+    their_traceback,
+)
 from trialwatch._files import append_to_log, blame_disk
 from trialwatch._metrics.meters import Meters
 from trialwatch._metrics.open_epoch import OpenEpoch
 from trialwatch._metrics.rows import Row
 from trialwatch._run import limits
-from trialwatch._run.checkpoint.checkpoints import finish_writing, save_best
+from trialwatch._run.best_file import save_best, source_of_value
+from trialwatch._run.checkpoint.checkpoints import finish_writing
 from trialwatch._run.loop import Loop
 from trialwatch._run.outcome import Outcome, last_report
 from trialwatch._run.state import RunState
@@ -30,6 +39,7 @@ def conduct(loop: Loop, function: Callable[[], Any]) -> Outcome:
     finally:
         loop.state.over = True
         finish_writing(loop.state)
+        loop.let_go(starts_over=isinstance(sys.exception(), StartOver))
 
 
 def _to_the_end(loop: Loop, function: Callable[[], Any]) -> Outcome:
@@ -38,14 +48,17 @@ def _to_the_end(loop: Loop, function: Callable[[], Any]) -> Outcome:
         if state.params:
             loop.announce()
         returned = function()
+        if loop.checkpoints:
+            loop.checkpoints.unnamed.check()
         if returned is None:
-            _warn_of_an_unseen_loop(state)
+            _refuse_an_unseen_loop(state)
         _close_what_is_open(loop)
         loop.end_training()
         final = _store_final(state, state.ranks.gather)
         values = trial_values(state, returned, final)
         limits.at_the_end(state, final, complete=True)
-        save_best(state)
+        returned_value = values[0] if values and returned is not None else None
+        save_best(state, source_of_value(state, returned_value, final))
     except BaseException as error:
         return end_early(loop, error)
     try:
@@ -67,6 +80,8 @@ def end_early(loop: Loop, error: BaseException) -> Outcome:
     goes_on_later = isinstance(error, KeyboardInterrupt) or outage(error)
     if isinstance(error, Abort) or (state.record.resumable and goes_on_later):
         raise error
+    if loop.checkpoints:
+        loop.checkpoints.unnamed.check(error)
     state.record.guard()
     if state.span is not None:
         state.span = None  # its open epoch is not whole
@@ -117,18 +132,24 @@ def _ended_by(state: RunState, error: BaseException) -> Outcome:
     return replace(found, rows=state.history, agreed=agreed, breaches=state.breaches)
 
 
-def _warn_of_an_unseen_loop(state: RunState) -> None:
+def _refuse_an_unseen_loop(state: RunState) -> None:
+    """With no epoch closed, the value would be the mean of a whole curve, or its last point."""
     if state.epoch or state.span_starts or state.goal.report_every:
         return
+    epoch = state.open
     for key in state.goal.metrics:
-        meter = state.open.combined().by_key.get(key.removesuffix("/mean"))
-        if meter and (state.open.rounds > 1 or 1 < meter.read().count == meter.weight):
-            return warnings.warn(
-                f"'{key}' was logged many times but no epoch was closed, so the trial's value is "
-                "not its best, and nothing is pruned. Loop over run.epochs(n), or call "
-                "run.end_epoch() after each epoch.",
-                Notice,
-                stacklevel=2,
+        meter = epoch.combined().by_key.get(key.removesuffix("/mean"))
+        if meter is None:
+            continue
+        times = meter.read().count
+        is_by_batches = times <= max(epoch.batches, epoch.steps if key.startswith("train/") else 0)
+        is_one_evaluation = bool(epoch.evaluations) or times == 1
+        is_repeated = state.goal.function.has_an_epoch_variable or not is_by_batches
+        if epoch.rounds > 1 or (is_repeated and not is_one_evaluation):
+            raise SearchError(
+                f"'{key}' was logged many times, but no epoch was closed, so its best is not "
+                "known. Loop over run.epochs(n), or call run.end_epoch() after each epoch. If the "
+                "mean is what you want, return it."
             )
 
 

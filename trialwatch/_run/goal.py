@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trialwatch._directions import direction
+from trialwatch._run.introspection.bytecode import FunctionFacts
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Goal:
     limits: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # min, max by key
     skips_nan: bool = False
     seconds: float | None = None  # of training, after which the loop ends
+    function: FunctionFacts = field(default_factory=FunctionFacts)
 
     def summary(self) -> list[object]:
         """What a curve means. A checkpoint is of no use under another."""

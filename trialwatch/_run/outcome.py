@@ -7,8 +7,9 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
+from trialwatch._secrets.text import without_secrets
 from trialwatch._storage import keys
-from trialwatch._text import short, without_passwords
+from trialwatch._text import short
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Outcome:
         broken = breaches(constraints := trial.constraints, self.breaches)
         said = [self.detail, *(text for text in broken if text not in self.detail)]
         attrs: dict[str, Any] = {}
-        if detail := " ".join(without_passwords("; ".join(filter(None, said))).split()):
+        if detail := " ".join(without_secrets("; ".join(filter(None, said))).split()):
             attrs["detail"] = detail[:500]
         if constraints:
             attrs["feasible"] = not broken

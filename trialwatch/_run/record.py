@@ -16,6 +16,7 @@ class Record:
 
     resumable = False  # whether checkpoints are of use
     resumed = False  # whether an earlier attempt began this trial
+    changed: str | None = None  # what has changed since, so that the trial must start over
     announced = False  # whether that attempt got through `on_new_trial`
 
     def __init__(self, trial: optuna.Trial | None = None) -> None:

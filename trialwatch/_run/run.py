@@ -30,12 +30,14 @@ from trialwatch._run.built_in.pruning import Pruning
 from trialwatch._run.built_in.throughput import Throughput
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.dispatch import Dispatch, ObserverLike
+from trialwatch._run.evaluations import Evaluated, hold_the_weights, moment_of
 from trialwatch._run.goal import Goal, checked_best
 from trialwatch._run.loop import Loop
 from trialwatch._run.record import Record
 from trialwatch._run.reporting import ByEpoch, ByStep
 from trialwatch._run.state import Judge, RunState, rows_in
 from trialwatch._run.verdict import stop
+from trialwatch._secrets.data import remember_secrets
 from trialwatch._storage.keys import new_uid
 
 DEFAULT_OBSERVERS = (Parameters, Throughput, Best, Pruning, History, Progress)
@@ -80,6 +82,7 @@ class Run:
         self.directory = None if directory is None else Path(directory)
         if self.directory is not None:
             self.directory.mkdir(parents=True, exist_ok=True)
+        remember_secrets(dict(params or {}))
         maximize = dict(zip(goal.metrics, goal.maximize, strict=False))
         rows = rows_in(checkpoints.found) if checkpoints and checkpoints.found else []
         state = self._state = RunState(
@@ -97,9 +100,11 @@ class Run:
         reporting = ByStep(state, goal.report_every) if goal.report_every else ByEpoch(state)
         state.take_open()
         watching = ((), ()) if ranks.rank else (observers, DEFAULT_OBSERVERS)
-        self._loop = Loop(
-            state, reporting, Dispatch(self, state, reporting, *watching), checkpoints
-        )
+        dispatch = Dispatch(self, state, reporting, *watching)
+        self._loop = Loop(state, reporting, dispatch, checkpoints)
+        if checkpoints:
+            stateless = dispatch.without_state_dict()
+            checkpoints.unnamed.watch_observers(self, stateless, goal.function.package)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -163,6 +168,8 @@ class Run:
         if phase != "train":
             epoch.meters.add(_checked(phase), values, size)
             epoch.count_other_batch(now)
+            if state.stateful.models:
+                loop.note_metering(phase, values, is_a_batch=True)
             return
         context = BatchValues(phase, values) if loop.observers.per_batch else None
         if context is None:
@@ -185,6 +192,8 @@ class Run:
         if not self._loop.ready:
             self._loop.prepare()
         self._state.open.meters.add(phase if phase is None else _checked(phase), values, 1)
+        if self._state.stateful.models:
+            self._loop.note_metering(phase, values, is_a_batch=False)
 
     def evaluate(
         self,
@@ -206,6 +215,11 @@ class Run:
         started, named = perf_counter(), Meters()
         result, meters = measure(model, loader, eval_step, metrics, keep_outputs=bool(metrics))
         named.overwrite(meters, f"{_checked(phase)}/")
+        evaluated = Evaluated(loader, moment_of(self._state, model), named)
+        self._loop.check_data(
+            phase, evaluated, 'Give the other its own phase, such as phase="test".'
+        )
+        hold_the_weights(self._state, named, model)
         self._loop.keep_evaluation(phase, named, perf_counter() - started)
         return result
 

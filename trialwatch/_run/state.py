@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,13 @@ from trialwatch._metrics.open_epoch import OpenEpoch
 from trialwatch._metrics.rows import Row
 from trialwatch._ranks import Ranks
 from trialwatch._run.goal import Goal
+from trialwatch._run.introspection.folds import Folds
 from trialwatch._run.record import Record
 from trialwatch._run.stateful.objects import Stateful
+from trialwatch._run.stateful.other_bests import OtherBests
 from trialwatch._run.verdict import GO_ON, Verdict
+from trialwatch._secrets.data import masked
+from trialwatch._set_aside import SET_ASIDE, SetAside
 
 Judge = Callable[[optuna.Trial, list[float]], Verdict]  # of a trial's latest report
 
@@ -56,6 +60,10 @@ class RunState:
     lightest: dict[str, tuple[float, int]] = field(default_factory=dict)  # weight and count by key
     breaches: dict[str, str] = field(default_factory=dict)  # broken constraints, in words
     stateful: Stateful = field(init=False)
+    other_bests: OtherBests = field(default_factory=OtherBests)
+    lead: str | None = None  # the key whose best epoch is the run's, once a row has had it
+    folds: Folds = field(init=False)
+    aside: SetAside = field(init=False)  # for the files of an earlier run in the same folder
 
     span: Span | None = None
     span_starts: list[int] = field(default_factory=list)
@@ -70,6 +78,13 @@ class RunState:
 
     def __post_init__(self) -> None:
         self.stateful = Stateful(self.ranks)
+        self.folds = Folds(self.goal.function.package)
+        self.aside = SetAside((self.directory or Path()) / SET_ASIDE)
+
+    def lead_key(self, directed: Iterable[str] = ()) -> str | None:
+        """The study's first metric; without one, the first key with a direction."""
+        keys = [*self.goal.metrics, *filter(None, [self.lead]), *self.maximize, *directed]
+        return keys[0].removesuffix("/mean") if keys else None
 
     def ask(self, verdict: Verdict) -> None:
         self.asked |= verdict
@@ -111,18 +126,20 @@ class RunState:
             "maximize": self.maximize,
             "lightest": dict(self.lightest),
             "goal": self.goal.summary(),
-            "record": json.dumps(self.record.snapshot()),
+            "record": json.dumps(masked(self.record.snapshot())),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """The record is left out: it goes back before the function starts."""
-        if saved["stateful"].keys() != self.stateful.objects.keys():
+        named = self.stateful.objects if self.stateful.is_checkpointed else {}
+        if saved["stateful"].keys() != named.keys():
             raise ValueError(f"it holds {', '.join(saved['stateful'])}")
         if saved.get("goal", self.goal.summary()) != self.goal.summary():
             raise ValueError("the study's metric has changed")
         self.lightest = dict(saved.get("lightest", {}))
         self.stateful.load(saved["stateful"])
         self.stateful.restore_best(saved["best"])
+        self.other_bests.load_state_dict(saved.get("others", {}))
         self.history[:] = rows_in(saved)
         self.epoch, self.step = len(self.history), saved["step"]
         self.seconds = sum(row.get("time/epoch", 0.0) for row in self.history)

@@ -70,6 +70,8 @@ def _from_metrics(state: RunState, final: Row) -> list[float]:
             f"{len(loops)} loops logged '{first}', and the best epoch of the luckiest is not a "
             "score. Return the trial's value, such as the mean over the folds."
         )
+    if state.folds.are_the_rows:
+        refuse_the_luckiest_fold(first)
     values = {first: bests[first]}
     for key in others:
         best = state.best_row() or Row()
@@ -79,6 +81,13 @@ def _from_metrics(state: RunState, final: Row) -> list[float]:
             raise SearchError(f"'{first}' was best in an epoch without '{key}'. Log them together.")
         values[key] = value
     return [values[key] if key in values else final[key] for key in metrics]
+
+
+def refuse_the_luckiest_fold(metric: str) -> NoReturn:
+    raise SearchError(
+        "By its names, the loop goes over folds, and the luckiest fold is not a score. Return the "
+        f"trial's value, such as: statistics.mean(row['{metric}'] for row in run.history)"
+    )
 
 
 def _never_logged(state: RunState, metric: str, final: Row) -> NoReturn:

@@ -2,15 +2,18 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from optuna.pruners import NopPruner
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._scheduling.scheduler import Plan, Scheduler, Start, Strategy
-from trialwatch._space.parameters import Constant
+from trialwatch._secrets.data import masked
+from trialwatch._secrets.names import MASK
+from trialwatch._space.parameters import Constant, suggested
 from trialwatch._space.space import Space
-from trialwatch._storage import keys
+from trialwatch._storage import keys, optuna_private
 from trialwatch._storage.claims import Next, Running
 from trialwatch._storage.held_trial import HeldTrial
 from trialwatch._storage.worker_storage import WorkerStorage
@@ -33,7 +36,9 @@ class Rerun(Scheduler):
             self._strategy.space, held.trial.params, about["params"], about.get("constants", ())
         )
         seed = self._seed(held, ("rerun", about["repeat"]))
-        return Start(self._open(held, Circumstances()), params, seed)
+        trial = self._open(held, Circumstances())
+        optuna_private.route_suggestions(trial, partial(suggested, trial))
+        return Start(trial, params, seed)
 
     def is_stopped(self) -> bool:
         return False  # that is about the search
@@ -53,4 +58,17 @@ def repeated(
             params[name] = kind.value
         elif name in earlier and not isinstance(kind, Constant):  # it was a constant then
             params[name] = earlier[name]
-    return space.with_constants({n: v for n, v in earlier.items() if n not in changed}, params)
+    for name in params.keys() & earlier.keys() - set(changed):
+        is_constant = isinstance(space.parameters[name], Constant)
+        if is_constant and _is_plain(params[name]) and MASK not in str(earlier[name]):
+            params[name] = earlier[name]
+    return params
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it comes back from the database as it was."""
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain(inner) for key, inner in value.items())
+    if type(value) is list:
+        return all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str) and masked(value) == value

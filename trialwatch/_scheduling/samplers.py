@@ -32,7 +32,7 @@ class Samplers:
         self._seeded = callable(kind) and "seed" in inspect.signature(kind).parameters
         self._lasting: BaseSampler | None = None
         self._first_tpe = first if isinstance(first, TPESampler) else TPESampler()
-        self._hindsight = Hindsight(pruned_by_best=for_auto)
+        self._hindsight = Hindsight(pruned_by_best=for_auto and kind is not TPESampler)
 
     def for_trial(
         self, study_seed: int, number: int, circumstances: Circumstances, reframe: Reframe
@@ -44,10 +44,10 @@ class Samplers:
             options = self._options | {"seed": seed}
             with warnings.catch_warnings(action="ignore"):
                 if isinstance(sampler, ForecastSampler):
-                    sampler.brief(base, circumstances, self._tpe({"seed": seed}))
+                    sampler.brief(base, circumstances, self._tpe({"seed": seed}, self._for_auto))
                     return sampler
                 if self._kind is TPESampler:
-                    return self._tpe(options)
+                    return self._tpe(options, outlook=False)
                 sampler = self._kind(**options)
                 if not isinstance(sampler, (*_FORGETFUL, TPESampler)):
                     sampler = self._lasting_with_generators_of(sampler, base)
@@ -65,11 +65,11 @@ class Samplers:
                 setattr(lasting, name, part)
         return lasting
 
-    def _tpe(self, options: dict[str, Any]) -> BaseSampler:
+    def _tpe(self, options: dict[str, Any], outlook: bool) -> BaseSampler:
         """What the earlier trials' samplers learnt of the study is handed on."""
         informed: Any = (
             OutlookSampler(**options)
-            if self._for_auto
+            if outlook
             else InformedSampler(TPESampler(**options), self._hindsight)
         )
         informed.hindsight = self._hindsight

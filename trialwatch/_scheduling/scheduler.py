@@ -11,6 +11,7 @@ import optuna
 from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial
 
+from trialwatch._code.source_file import SourceFile
 from trialwatch._ranking import Ranking
 from trialwatch._run.verdict import Verdict
 from trialwatch._scheduling.budget import Budget
@@ -45,6 +46,8 @@ class Plan:
     budget: Budget | None = None
     earlier: tuple[Earlier, ...] = ()  # the studies of `warm_start`
     repeats: frozenset[int] = frozenset()  # the trials that a rerun has asked for
+    code: tuple[SourceFile, ...] = ()  # no trial begins once one of these is edited
+    code_version: int = 0  # a trial resumes only under the version that it began with
 
     @property
     def artifacts(self) -> Path:
@@ -65,6 +68,7 @@ class Start(NamedTuple):
     trial: optuna.Trial
     params: dict[str, Any]
     seed: int
+    changed: str | None = None  # what has changed since an earlier attempt, which cannot go on
 
 
 class Scheduler(ABC):

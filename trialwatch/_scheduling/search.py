@@ -16,6 +16,7 @@ from trialwatch._scheduling.paths import Paths
 from trialwatch._scheduling.points import Points
 from trialwatch._scheduling.scheduler import Plan, Scheduler, Start, Strategy
 from trialwatch._scheduling.warm_points import WarmPoints
+from trialwatch._space.parameters import suggested
 from trialwatch._storage import keys, optuna_private
 from trialwatch._storage.claims import Next, Running
 from trialwatch._storage.held_trial import HeldTrial
@@ -55,6 +56,7 @@ class Search(Scheduler):
 
     def start(self, held: HeldTrial) -> Start:
         claimed, points, space = held.trial, self._points, self._strategy.space
+        drawn_earlier = set(claimed.params)
         streak = out_of_memory_streak(self._storage.mirror.finished)
         circumstances = self._circumstances(claimed)
         steer, trial = partial(self._steered, held), self._open(held, circumstances)
@@ -74,8 +76,12 @@ class Search(Scheduler):
         if self._strategy.samplers.sets_constraints:
             held.set_hidden(keys.CONSTRAINED, True)
         optuna_private.route_suggestions(trial, partial(self._suggest, held, trial))
-        params = space.with_constants(claimed.system_attrs.get(keys.PARAMS, {}), drawn)
-        return Start(trial, params, self._seed(held, claimed.number))
+        changed = None
+        if claimed.system_attrs.get(keys.CODE, 0) != self._plan.code_version:
+            changed = "the code or a constant has changed"
+        elif drawn_earlier != claimed.params.keys():
+            changed = "the search space has changed"
+        return Start(trial, drawn, self._seed(held, claimed.number), changed)
 
     def _has_points(self) -> bool:
         return self._points.any_left() and (self._strategy.is_grid or self._paths.any_left())
@@ -97,7 +103,7 @@ class Search(Scheduler):
         self, held: HeldTrial, trial: optuna.Trial, name: str, kind: BaseDistribution
     ) -> Any:
         with self.off_the_clock():
-            return optuna_private.suggest(trial, name, kind, partial(self._steered, held))
+            return suggested(trial, name, kind, partial(self._steered, held))
 
     def _steered(self, held: HeldTrial, name: str, kind: BaseDistribution, proposal: Any) -> Any:
         if isinstance(self._strategy.samplers.first, (GridSampler, BruteForceSampler)):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass
 from decimal import Decimal
 from functools import cached_property
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,10 +21,11 @@ from optuna.distributions import (
     IntDistribution,
 )
 
+from trialwatch._secrets.data import masked, remember_secrets
+from trialwatch._secrets.names import MASK
 from trialwatch._storage import optuna_private
 from trialwatch._storage.optuna_private import Adjust
 from trialwatch._stored_text import as_text
-from trialwatch._text import without_passwords
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Range:
     step: float | None  # whole numbers always have one
     whole: bool
     typed: bool = field(default=True, compare=False)  # whether `whole` was said, or inferred
+
+    @property
+    def is_whole_by_spelling(self) -> bool:
+        """Whether it is of whole numbers only because its bounds were written with no point."""
+        return self.whole and not self.typed
 
     @cached_property
     def size(self) -> int | None:
@@ -85,9 +92,10 @@ class Range:
 
 
 class Choices:
-    def __init__(self, values: Sequence[Any]) -> None:
-        self.values, self.size = list(values), len(values)
-        texts = [as_text(value) for value in values]
+    def __init__(self, values: Sequence[Any], name: str = "") -> None:
+        """`name` is the parameter's. It may show that the choices are secrets."""
+        self.values, self.size, self._name = list(values), len(values), name
+        texts = [as_text(value, name) for value in values]
         self._written = list(values)
         for index, text in enumerate(texts if len(set(texts)) < self.size else ()):
             if text in texts[:index]:  # objects that look alike, such as two lambdas
@@ -95,25 +103,29 @@ class Choices:
                 texts[index] = as_text(self._written[index])
         self._identities = {id(value): index for index, value in enumerate(self.values)}
         self._indexes = {text: index for index, text in enumerate(texts)}
-        seen = Counter(filter(_is_scalar, values))
+        is_label = [_is_scalar(value) and masked(value, name) == value for value in values]
+        seen = Counter(compress(values, is_label))
         # Optuna finds a choice by ==, so those that are equal in Python are stored as text.
         self.labels = [
-            value if _is_scalar(value) and seen[value] == 1 else text
-            for value, text in zip(values, texts, strict=True)
+            value if as_it_is and seen[value] == 1 else text
+            for value, text, as_it_is in zip(values, texts, is_label, strict=True)
         ]
         if len(set(self.labels)) < self.size:  # such as "1" beside 1 and 1.0
             self.labels = list(texts)
         self.by_label = dict(zip(self.labels, self.values, strict=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Choices, (self.values,)  # the identities are those of this process
+        return Choices, (self.values, self._name)  # the identities are those of this process
 
     def at(self, index: int) -> Any:
         return self.values[index]
 
     def index(self, value: Any) -> int | None:
         index = self._identities.get(id(value))
-        index = self._indexes.get(as_text(value)) if index is None else index
+        if index is None:
+            text = as_text(value, self._name)
+            is_ambiguous = MASK in text and value in self.values  # secrets all look alike
+            index = self.values.index(value) if is_ambiguous else self._indexes.get(text)
         if index is None and not isinstance(value, bool):  # 1 for 1.0, or keys in another order
             equal = [i for i, v in enumerate(self.values) if is_equal(v, value)]
             index = equal[0] if len(equal) == 1 else None
@@ -155,6 +167,17 @@ class Constant:
 Parameter = Range | Choices | Constant
 
 
+def suggested(
+    trial: Trial, name: str, kind: BaseDistribution, steer: Adjust = lambda *proposal: proposal[-1]
+) -> Any:
+    """The function's own `suggest_*`. Choices that hold a secret are stored by masked labels."""
+    if isinstance(kind, CategoricalDistribution):
+        remember_secrets(kind.choices, name)
+        if masked(kind.choices, name) != kind.choices:
+            return Choices(kind.choices, name).draw(trial, name, steer)
+    return optuna_private.suggest(trial, name, kind, steer)
+
+
 def values_of(parameter: Parameter) -> Iterator[Any]:
     return (parameter.at(index) for index in range(parameter.size or 0))
 
@@ -165,9 +188,7 @@ def is_equal(choice: Any, value: Any) -> bool:
 
 
 def _is_scalar(value: Any) -> bool:
-    if type(value) is str:
-        return without_passwords(value) == value
-    return value is None or (type(value) in (bool, int, float) and value == value)
+    return value is None or (type(value) in (bool, int, float, str) and value == value)
 
 
 def ordinary(value: Any) -> Any:

@@ -1,15 +1,14 @@
 """A search space: its parameters, and the conditions under which each is drawn."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 from optuna import Trial
 
-from trialwatch._space.parameters import Choices, Constant, Parameter, values_of
+from trialwatch._space.parameters import Choices, Constant, Parameter, Range, values_of
 from trialwatch._storage.optuna_private import Adjust
-from trialwatch._stored_text import masked
 
 MOST_GRID_POINTS = 100_000
 
@@ -34,6 +33,18 @@ class Space:
             found[argument] = found.get(argument, False) or name not in self.conditions
         return found
 
+    def with_floats(self, names: Iterable[str]) -> "Space":
+        """These parameters are known to be floats, even where their bounds have no point."""
+        parents = {parent for condition in self.conditions.values() for parent in condition}
+        floats = {
+            name: Range(float(kind.low), float(kind.high), kind.log, None, whole=False)
+            for name in names
+            if isinstance(kind := self.parameters.get(name), Range)
+            and kind.is_whole_by_spelling
+            and name not in parents
+        }
+        return replace(self, parameters=self.parameters | floats)
+
     def is_active(self, name: str, params: Mapping[str, Any]) -> bool:
         return name not in self.conditions or all(
             parent in params and self.parameters[parent].index(params[parent]) in allowed
@@ -46,15 +57,6 @@ class Space:
             if self.is_active(name, params):
                 params[name] = parameter.draw(trial, name, steer)
         return params
-
-    def with_constants(self, earlier: Mapping[str, Any], params: dict[str, Any]) -> dict[str, Any]:
-        """A trial keeps the constants that it began with."""
-        kept = [name for name in earlier if isinstance(self.parameters.get(name), Constant)]
-        return params | {
-            n: earlier[n]
-            for n in kept
-            if n in params and _is_plain(params[n]) and "***" not in str(earlier[n])
-        }
 
     def as_written(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """From Optuna's labels back to the choices that they stand for."""
@@ -135,12 +137,3 @@ class Space:
                 for parent, allowed in condition.items()
             }
         return forms
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether it comes back from the database as it was."""
-    if type(value) is dict:
-        return all(type(key) is str and _is_plain(inner) for key, inner in value.items())
-    if type(value) is list:
-        return all(map(_is_plain, value))
-    return type(value) in (type(None), bool, int, float, str) and masked(value) == value

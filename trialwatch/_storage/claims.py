@@ -21,6 +21,7 @@ class Next(enum.Enum):
     WAIT = "others are running trials, and may yet leave some"
     DONE = "the total is reached"
     USED_UP = "every point of the space has been tried"
+    EDITED = "the code is no longer what the launch began with"
 
 
 class Running(NamedTuple):
@@ -28,6 +29,7 @@ class Running(NamedTuple):
 
     trials: int
     elsewhere: bool  # whether another launch has any
+    held: tuple[leases.Lease, ...] = ()
 
 
 Decide = Callable[[Running], FrozenTrial | Next]
@@ -39,7 +41,8 @@ def claim(
     """The study must be locked. `decide` sees a mirror that is up to date."""
     mirror.refresh(sql)
     held = _requeue_abandoned(sql, mirror, owner).values()
-    chosen = decide(Running(len(held), any(lease["launch"] != owner.launch for lease in held)))
+    elsewhere = any(lease["launch"] != owner.launch for lease in held)
+    chosen = decide(Running(len(held), elsewhere, tuple(held)))
     if isinstance(chosen, FrozenTrial):
         trial_id = optuna_private.trial_id(chosen)
         moved = writes.move(sql, trial_id, TrialState.WAITING, TrialState.RUNNING)

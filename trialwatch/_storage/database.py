@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from trialwatch._errors import DatabaseError, InputError
-from trialwatch._text import without_passwords
+from trialwatch._secrets.text import without_secrets
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -78,7 +78,7 @@ class Database:
         """`location` is a SQLite file or a PostgreSQL URL. Nothing is opened until it is used."""
         self.location = location
         self.file = location if isinstance(location, Path) else None
-        self.name = without_passwords(str(location))
+        self.name = without_secrets(str(location))
         self.lock = threading.RLock()
         self.patience = 0.0  # until the first connection: a wrong address fails at once
         self.hurry = False  # set when the user is waiting for the process to end
@@ -176,7 +176,7 @@ class Database:
 
     def _cause(self, error: Exception) -> str:
         cause, password = " ".join(str(error).split()), self._login.get("password")
-        return without_passwords(cause.replace(f'"{password}"', '"***"') if password else cause)
+        return without_secrets(cause.replace(f'"{password}"', '"***"') if password else cause)
 
 
 def _open_sqlite(file: Path) -> sqlite3.Connection:

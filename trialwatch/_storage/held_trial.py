@@ -9,11 +9,11 @@ from optuna.distributions import BaseDistribution, distribution_to_json
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._errors import LeaseLost
+from trialwatch._secrets.data import masked
 from trialwatch._storage import keys, leases, optuna_private, reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.mirror import freeze
 from trialwatch._storage.writes import Changes, checked_key, checked_step, to_json
-from trialwatch._stored_text import masked
 
 SHARED_COMMIT = 0.25  # seconds: epochs that are shorter share a transaction
 LATEST_WRITE = 0.5  # seconds that a write waits in memory, at most
@@ -42,7 +42,7 @@ class HeldTrial:
 
     def set_attr(self, key: str, value: Any) -> None:
         with self._lock:
-            self._pending().attrs[checked_key(key)] = _quick_json(masked(value))
+            self._pending().attrs[checked_key(key)] = _quick_json(masked(value, key))
             self.trial.user_attrs[key] = value
 
     def set_hidden(self, key: str, value: Any) -> None:

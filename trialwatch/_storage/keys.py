@@ -15,6 +15,11 @@ FORMAT = "trialwatch:format"
 SEED = "trialwatch:seed"
 LAUNCH = "trialwatch:launch:"  # + the launch's number
 EXCLUDED = _ranking.EXCLUDED  # their numbers
+CODE = "trialwatch:code"  # what trains it. On a trial: the version of that under which it began.
+SET_ASIDE = "trialwatch:set_aside"  # the name that it had before `changed: fresh`
+WARM_FROM = "trialwatch:warm_from"  # the study that was set aside for this one
+
+RERUNS_SUFFIX = ".rerun"  # after a study's name, it names the study of its reruns
 
 # A trial's system attributes.
 LEASE = "trialwatch:lease"
@@ -24,8 +29,10 @@ RUN_SEED = "trialwatch:seed"
 LAST_STEP = "trialwatch:last_step"  # the step at which the current loop plans to end
 PACE = "trialwatch:pace"  # [epochs planned, samples a second], for the live view
 CURVE = "trialwatch:curve:"  # + step: the reports of a multi-objective trial
-RERUN = "trialwatch:rerun"  # {uid, params} of its original; {repeat, constants, seconds}
+RERUN = "trialwatch:rerun"  # {uid, params} of its original; {repeat, constants, seconds, code}
 RETRY = "trialwatch:retry"  # the number of the trial whose point it tries again
+HAD_WEIGHTS = "trialwatch:had_weights"  # it completed with a best.pt, which may be gone by now
+FOLDS = "trialwatch:folds"  # its reports are folds of a cross-validation, and no learning curve
 STOP = "trialwatch:stop"  # someone has asked for its end
 SECONDS = "trialwatch:seconds"  # of training, over all attempts
 FORECAST = "trialwatch:forecast"  # what the sampler leaves for the pruner
@@ -59,7 +66,8 @@ def constraints_in(system_attrs: Mapping[str, Any]) -> dict[str, float]:
 
 def kind_of_rerun(about: Mapping[str, Any]) -> str:
     """Equal for repeats that may be compared."""
-    return json.dumps([about.get("constants", {}), about.get("seconds")], sort_keys=True)
+    kind = [about.get("constants", {}), about.get("seconds"), about.get("code")]
+    return json.dumps(kind, sort_keys=True)
 
 
 def is_reserved(key: str) -> bool:

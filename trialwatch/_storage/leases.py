@@ -17,7 +17,7 @@ from optuna.trial import TrialState
 from trialwatch._errors import InputError
 from trialwatch._storage import keys, writes
 from trialwatch._storage.database import Sql
-from trialwatch._storage.reads import id_list
+from trialwatch._storage.reads import id_list, running_trials
 from trialwatch._storage.records import StoredTrial
 
 Lease = Mapping[str, Any]
@@ -78,6 +78,34 @@ def abandoned_among(sql: Sql, running: Iterable[StoredTrial]) -> dict[int, bool]
     """By id, whether each of these trials is abandoned. Plain Optuna's have no lease to tell by."""
     held = {t.id: t.system_attrs[keys.LEASE] for t in running if keys.LEASE in t.system_attrs}
     return dict.fromkeys(held, False) | dict.fromkeys(abandoned(sql, held), True)
+
+
+def live(sql: Sql, study_id: int) -> list[Lease]:
+    """The leases of the trials that some launch is running now."""
+    running = running_trials(sql, study_id)
+    is_abandoned = abandoned_among(sql, running)
+    return [t.system_attrs[keys.LEASE] for t in running if is_abandoned.get(t.id) is False]
+
+
+def host_of(lease: Lease) -> str:
+    return str(lease.get("machine", "").rpartition("/")[0])
+
+
+def live_in_any_study(sql: Sql) -> list[Lease]:
+    running = sql.rows("SELECT DISTINCT study_id FROM trials WHERE state = 'RUNNING'")
+    return [lease for (study_id,) in running for lease in live(sql, study_id)]
+
+
+def clash_of_hosts(held: Iterable[Lease]) -> str | None:
+    """Why this host must keep off a SQLite file on a network file system, if it must."""
+    others = sorted({host_of(lease) for lease in held} - {socket.gethostname()})
+    if not others:
+        return None
+    return (
+        f"The SQLite file is on a network file system, and {others[0]} is running a trial in it. "
+        "Its locks do not hold between hosts, so two would damage it. Set `storage` to PostgreSQL, "
+        "or wait until that launch has ended."
+    )
 
 
 def beat(sql: Sql, trial_ids: Collection[int]) -> None:

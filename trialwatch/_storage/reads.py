@@ -27,9 +27,13 @@ def study_id(sql: Sql, name: str) -> int | None:
 
 
 def search_names(sql: Sql) -> list[str]:
-    """Of the database's studies, less those that hold another's reruns."""
+    """Of the database's studies, less those that hold another's reruns or were set aside."""
     names = [name for (name,) in sql.rows("SELECT study_name FROM studies ORDER BY study_id")]
-    return [n for n in names if not (n.endswith(".rerun") and n.removesuffix(".rerun") in names)]
+    query = "SELECT study_name, value_json FROM studies JOIN study_user_attributes USING (study_id)"
+    former = sql.rows(f"{query} WHERE key = ?", keys.SET_ASIDE)
+    apart = {name for name, text in former if json.loads(text) in names}
+    apart |= {name + keys.RERUNS_SUFFIX for name in names}
+    return [name for name in names if name not in apart]
 
 
 def check_present(sql: Sql, expected_id: int, name: str) -> None:

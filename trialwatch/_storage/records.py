@@ -10,6 +10,7 @@ from optuna.trial import TrialState
 
 from trialwatch._errors import InputError
 from trialwatch._groups import nested
+from trialwatch._secrets.data import masked
 from trialwatch._storage import keys
 
 
@@ -58,7 +59,7 @@ class StoredTrial:
 
     @property
     def params(self) -> dict[str, Any]:
-        """As they were written, by their flat names."""
+        """As they were written, by their flat names. An earlier release may not have masked all."""
         written = dict(self.system_attrs.get(keys.PARAMS, {}))
         for name, (value, distribution) in self.drawn.items():
             if name not in written:
@@ -67,7 +68,7 @@ class StoredTrial:
                     written[name] = attributes["choices"][int(value)]
                 else:
                     written[name] = int(value) if kind.startswith("Int") else value
-        return written
+        return {name: masked(value, name) for name, value in written.items()}
 
     @property
     def nested_params(self) -> dict[str, Any]:

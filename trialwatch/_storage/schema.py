@@ -39,13 +39,18 @@ def ensure(database: Database) -> str | None:
         if kind := network_file_system(database.file):
             warning = (
                 f"{database.name} is on a network file system ({kind}), where SQLite is slow and "
-                "its locks may not hold. Run on one host, or better, set `storage` to PostgreSQL."
+                "serves one host at a time. For more, set `storage` to PostgreSQL."
             )
         database.read(lambda sql: sql.value(f"PRAGMA journal_mode = {'DELETE' if kind else 'WAL'}"))
         database.close()
     if not present:
         database.write(lambda sql: _create(sql, database.name))
     return warning
+
+
+def is_for_one_host(database: Database) -> bool:
+    """Whether it is a SQLite file that other hosts can reach, but cannot safely share."""
+    return database.file is not None and network_file_system(database.file) is not None
 
 
 def network_file_system(path: Path) -> str | None:

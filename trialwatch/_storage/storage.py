@@ -17,12 +17,12 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._ranking import Ranking, is_excluded
+from trialwatch._secrets.data import masked
 from trialwatch._storage import optuna_private, reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.mirror import Mirror, freeze
 from trialwatch._storage.records import StoredStudy
 from trialwatch._storage.writes import Changes, checked_key, to_json
-from trialwatch._stored_text import masked
 
 
 class Storage(BaseStorage):
@@ -51,7 +51,7 @@ class Storage(BaseStorage):
         self._mirrors.pop(study_id, None)
 
     def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
-        self._set_study_attr(study_id, "user", key, masked(value))
+        self._set_study_attr(study_id, "user", key, masked(value, key))
 
     def set_study_system_attr(self, study_id: int, key: str, value: Any) -> None:
         self._set_study_attr(study_id, "system", key, value)
@@ -134,7 +134,7 @@ class Storage(BaseStorage):
         self._change(trial_id, Changes(reports={step: intermediate_value}))
 
     def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._change(trial_id, Changes(attrs={checked_key(key): to_json(masked(value))}))
+        self._change(trial_id, Changes(attrs={checked_key(key): to_json(masked(value, key))}))
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
         self._change(trial_id, Changes(hidden={checked_key(key): to_json(value)}))

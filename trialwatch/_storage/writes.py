@@ -10,10 +10,10 @@ from typing import Any
 
 from optuna.trial import TrialState
 
+from trialwatch._secrets.text import without_secrets
 from trialwatch._storage import keys, reads
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy
-from trialwatch._text import without_passwords
 
 LONGEST_KEY, LAST_STEP = 512, 2**31 - 1  # PostgreSQL's columns; SQLite would take more
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
@@ -50,7 +50,7 @@ def checked_key(key: str) -> str:
             f"{str(key)[:40]!r} cannot be a key: use text of at most {LONGEST_KEY} characters, "
             "which UTF-8 can carry, with no NUL."
         )
-    return without_passwords(key)
+    return without_secrets(key)
 
 
 def checked_step(step: int, postgres: bool) -> int:
@@ -85,10 +85,16 @@ def insert_study(sql: Sql, name: str, directions: Sequence[str]) -> int | None:
 
 def open_study(sql: Sql, name: str, directions: Sequence[str]) -> StoredStudy:
     """The study, created if need be, and locked."""
-    study_id = insert_study(sql, name, directions) or reads.study_id(sql, name)
-    assert study_id is not None
-    lock_study(sql, study_id)
-    return reads.read_study(sql, study_id)
+    while True:
+        if study_id := insert_study(sql, name, directions) or reads.study_id(sql, name):
+            lock_study(sql, study_id)
+            stored = reads.read_study(sql, study_id)
+            if stored.name == name:  # else another launch set it aside while we waited
+                return stored
+
+
+def rename_study(sql: Sql, study_id: int, name: str) -> None:
+    sql.run("UPDATE studies SET study_name = ? WHERE study_id = ?", name, study_id)
 
 
 def set_study_attrs(sql: Sql, study_id: int, kind: str, attrs: Mapping[str, Any]) -> None:

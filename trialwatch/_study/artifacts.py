@@ -7,12 +7,14 @@ import re
 import shutil
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 from optuna.trial import TrialState
 
 from trialwatch._files import HISTORY, LOG
 from trialwatch._logs import gist_of_log
 from trialwatch._metrics.history_file import read_history
+from trialwatch._ownership import path_to_read
 from trialwatch._run.outcome import Outcome
 from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage import keys
@@ -35,7 +37,7 @@ def publish(plan: Plan, uid: str, outcome: Outcome) -> dict[str, str]:
         id_ = str(uuid.UUID(bytes=hashlib.sha256(f"{uid}/{name}".encode()).digest()[:16]))
         with suppress(OSError):  # a picture must not cost a trial
             if text is None:
-                _link_or_copy(f"{plan.folder}/{uid}/{name}", store + id_)
+                _link_or_copy(path_to_read(plan.folder / uid / name), store + id_)
             else:
                 with open(store + id_, "wb") as file:
                     file.write(text.encode())
@@ -65,10 +67,10 @@ def note(plan: Plan, uid: str, outcome: Outcome, detail: str) -> str:
     return log and f"~~~text\n{log}\n~~~"
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def _link_or_copy(source: Path, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:  # an earlier attempt's is there, or the file system has no links
         with suppress(FileNotFoundError):
             os.unlink(target)
-        shutil.copyfile(source, target)
+        shutil.copy(source, target)

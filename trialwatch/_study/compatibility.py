@@ -1,8 +1,6 @@
 """Compares a study file with the stored study: some changes are carried over, some refused."""
 
 import json
-import re
-import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +9,8 @@ from optuna.trial import TrialState
 from trialwatch._config.definition import Definition
 from trialwatch._config.document import Keys
 from trialwatch._config.study_file import StudyFile
+from trialwatch._errors import InputError
+from trialwatch._secrets.data import masked
 from trialwatch._space.parameters import Choices
 from trialwatch._storage import keys, leases, reads, writes
 from trialwatch._storage.database import Sql
@@ -21,6 +21,10 @@ from trialwatch._stored_text import as_text, respelt
 _KINDS = {"FloatDistribution": "float", "IntDistribution": "int"}
 
 
+class Incompatible(InputError):
+    """The stored trials mean something else than new ones would."""
+
+
 @dataclass
 class Compatibility:
     """Checks on creation, and writes only in `apply`."""
@@ -29,7 +33,6 @@ class Compatibility:
     study: StudyFile
     stored: StoredStudy
     definition: Definition
-    warnings: list[str] = field(default_factory=list)
     _rewrites: list[tuple[str, str, dict[int, int]]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -38,7 +41,6 @@ class Compatibility:
         self._check_objectives()
         for name, text in reads.distributions(self.sql, self.stored.id):
             self._check_parameter(name, text)
-        self._warn()
 
     def apply(self) -> None:
         for name, old_text, moves in self._rewrites:
@@ -48,11 +50,12 @@ class Compatibility:
         self._relabel_queue()
 
     def _refuse(self, at: Keys, change: str) -> None:
-        self.study.document.refuse(
-            at,
+        said = (
             f"{change}, so the study's trials could not be compared with new ones. Change it "
-            f"back, or start a new study with a new name, such as name={self.study.name}-2.",
+            "back, set those trials aside with changed=fresh, or start a new study with a new "
+            f"name, such as name={self.study.name}-2."
         )
+        raise Incompatible(self.study.document.describe(at, said))
 
     def _check_objectives(self) -> None:
         directions = [word.lower() for word in self.stored.directions]
@@ -91,7 +94,8 @@ class Compatibility:
         kind, attributes = parse_distribution(text)
         was, now = _KINDS.get(kind, "choices"), form.get("type", "choices")
         if was != now:
-            self._refuse(("space", name), f"its type was {was} and is now {now}")
+            mend = " (to keep whole numbers, add type: int)" if was == "int" else ""
+            self._refuse(("space", name), f"its type was {was} and is now {now}{mend}")
         if was != "choices" and attributes["log"] != form.get("log", False):
             self._refuse(
                 ("space", name), f"its scale was {'log' if attributes['log'] else 'linear'}"
@@ -109,8 +113,7 @@ class Compatibility:
                     ("space", name), f"the choice {old_labels[index]} was tried, and is gone"
                 )
             moves[index] = moved or 0
-        running = reads.running_trials(self.sql, self.stored.id)
-        if not all(leases.abandoned_among(self.sql, running).values()):
+        if leases.live(self.sql, self.stored.id):
             self.study.document.refuse(
                 ("space", name), "another launch is running with the old choices. Stop it first."
             )
@@ -124,7 +127,9 @@ class Compatibility:
                 # Version 0.1 masked nothing, and had its own text for objects.
                 texts = [json.dumps(choice, ensure_ascii=False) for choice in old]
                 labels = next((each for each in (then.labels, old, texts) if label in each), None)
-                for spelling in (then, Choices(respelt(old))) if labels else ():
+                for spelling in (
+                    (then, Choices(respelt(old)), _as_masked(old, name)) if labels else ()
+                ):
                     value = spelling.written()["choices"][(labels or []).index(label)]
                     if (place := new.index(value)) is not None:
                         return place
@@ -145,27 +150,7 @@ class Compatibility:
                     self.sql, trial_id, Changes(hidden={keys.FIXED_PARAMS: to_json(fixed)})
                 )
 
-    def _warn(self) -> None:
-        apart = "Earlier trials may not be comparable with new ones."
-        for name, was in self._last.get("space", {}).items():
-            now = self.definition.space.get(name, {})
-            if (
-                "value" in was
-                and "value" in now
-                and as_text(respelt(was["value"])) != as_text(respelt(now["value"]))
-            ):
-                change = f"from {as_text(was['value'])} to {as_text(now['value'])}"
-                self.warnings.append(f"The constant {name} has changed {change}. {apart}")
-        old, new = _trainer(self._last.get("settings", {})), _trainer(self.study.as_understood())
-        if old[1] and old[0] != new[0]:
-            self.warnings.append(f"The objective has changed from {old[1]} to {new[1]}. {apart}")
-        elif self._last and self._last["source"] != self.definition.source:
-            self.warnings.append(f"The objective's source has changed. {apart}")
 
-
-def _trainer(settings: dict[str, Any]) -> tuple[str, str]:
-    """What tells it from another, and its whole name. A function may move between files."""
-    if "command" in settings:
-        return (command := f"`{shlex.join(settings['command'])}`"), command
-    named = settings.get("objective", "")
-    return re.split("[:.]", named)[-1].strip(), named
+def _as_masked(choices: list[Any], name: str) -> Choices:
+    """Choices that an earlier release stored in the clear, as they are stored today."""
+    return Choices(masked(choices, name))

@@ -6,6 +6,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._run.outcome import Outcome, last_report
 from trialwatch._scheduling.scheduler import Plan
+from trialwatch._storage import keys
 from trialwatch._storage.held_trial import HeldTrial
 from trialwatch._study import artifacts, retention
 
@@ -24,7 +25,10 @@ def finish(
         held.set_attr(key, value)
     for key, meta in artifacts.publish(plan, held.uid, outcome).items():
         held.set_hidden(key, meta)
-    others = complete() if retention.has_weights(plan, held.uid) else ()
+    others: Sequence[FrozenTrial] = ()
+    if retention.has_weights(plan, held.uid):
+        held.set_hidden(keys.HAD_WEIGHTS, True)
+        others = complete()
     note = artifacts.note(plan, held.uid, outcome, verdict.get("detail", ""))
     held.end(outcome.state, values_of(held.trial, outcome), note)
     retention.clear_after(held.trial, others, plan)

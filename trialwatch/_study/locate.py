@@ -1,16 +1,18 @@
 """Finds a study from its file, its folder or its database."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trialwatch._config import study_file
 from trialwatch._config.document import Document
-from trialwatch._config.study_file import Place, read_location
-from trialwatch._errors import InputError
-from trialwatch._storage import reads, schema
+from trialwatch._config.study_file import Place, StudyFile, read_location
+from trialwatch._errors import DatabaseError, InputError
+from trialwatch._storage import keys, reads, schema
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.records import StoredStudy
 from trialwatch._text import did_you_mean
@@ -18,11 +20,48 @@ from trialwatch._text import did_you_mean
 _WHERE = ("name", "storage", "output")
 
 
+def load(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+) -> StudyFile:
+    """A study file. Its `name` may be that of reruns, or of a study that was set aside."""
+    study = study_file.load(source, overrides)
+    family = _family_name(study.name)
+    if family == study.name or study.settings.output is not None:
+        return study
+    output = study.folder / "runs" / family
+    location = study.location if study.settings.storage else output / "study.db"
+    if not output.is_dir() or (not study.settings.storage and Path(study.location).exists()):
+        return study
+    with suppress(DatabaseError), closing(Database(location)) as database:
+        if schema.exists(database) and database.read(lambda sql: _is_apart(sql, study.name)):
+            return replace(study, output=output, location=location)
+    return study
+
+
+def is_set_aside(path: Path) -> bool:
+    """Whether it may be such a name as `runs/digits.1`, whose trials are in `runs/digits`."""
+    family = _family_name(path.name)
+    return family != path.name and not path.exists() and path.with_name(family).is_dir()
+
+
+def _family_name(name: str) -> str:
+    return re.sub(rf"(?<=.)(\.\d+)?({re.escape(keys.RERUNS_SUFFIX)})?$", "", name)
+
+
+def _is_apart(sql: Sql, name: str) -> bool:
+    return reads.study_id(sql, name) is not None and name not in reads.search_names(sql)
+
+
 def locate(
     written: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any] = ()
 ) -> Place:
-    if not study_file.is_stored(path := Path(written)):
-        return study_file.load(path, overrides)
+    path, name = Path(written), None
+    if is_set_aside(path):
+        path, name = path.with_name(_family_name(path.name)), path.name
+        written = path
+    if not study_file.is_stored(path):
+        return load(path, overrides)
     pairs = (
         overrides.items()
         if isinstance(overrides, Mapping)
@@ -39,7 +78,7 @@ def locate(
         if not schema.exists(database):
             elsewhere = " If its database is elsewhere, add storage=…." * (path / "trials").is_dir()
             raise InputError(f"There is no study in {written}.{elsewhere}")
-        stored = database.read(lambda sql: _chosen(sql, given.get("name"), database.name))
+        stored = database.read(lambda sql: _chosen(sql, given.get("name", name), database.name))
     output = given.get("output") or (path if path.is_dir() else _output_of(stored, location))
     return Place(stored.name, Path(os.path.abspath(output)), location)
 

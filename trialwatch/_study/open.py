@@ -7,48 +7,63 @@ import platform
 import secrets
 import socket
 import subprocess
-import zlib
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
-from itertools import takewhile
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from optuna.trial import TrialState
 
-from trialwatch._config import sources
-from trialwatch._config.definition import Definition
+from trialwatch._code.source_file import Edits
 from trialwatch._config.study_file import StudyFile
+from trialwatch._errors import InputError
 from trialwatch._ranking import Ranking
 from trialwatch._scheduling.scheduler import Plan, Scheduler
 from trialwatch._scheduling.search import Search
-from trialwatch._storage import keys, reads, schema, writes
+from trialwatch._secrets.data import masked
+from trialwatch._storage import keys, leases, reads, schema, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.records import StoredStudy
 from trialwatch._storage.writes import Changes, to_json
-from trialwatch._study.compatibility import Compatibility
-from trialwatch._study.warm_start import earlier_studies
+from trialwatch._study import changes, fresh_start
+from trialwatch._study.changes import Today
+from trialwatch._study.compatibility import Compatibility, Incompatible
+from trialwatch._study.warm_start import earlier_studies, study_set_aside
 from trialwatch._text import count
 from trialwatch._version import __version__
 
 
-def check_stored(study: StudyFile, definition: Definition, database: Database) -> list[str]:
+def check_stored(today: Today, database: Database) -> list[str]:
     """Refuse a study that the stored one does not allow, and return warnings. Writes nothing."""
+    study = today.study
 
     def check(sql: Sql) -> list[str]:
         stored = reads.find_study(sql, study.name)
         if stored is None:
             return _of_stray_folders(study)
-        warnings = Compatibility(sql, study, stored, definition).warnings
+        if _must_make_way(sql, stored, today):
+            fresh_start.refuse_while_running(sql, stored)
+            aside = fresh_start.free_name(sql, study)
+            return [
+                f"changed=fresh: the earlier trials become the study '{aside}'. "
+                f"To see them, add name={aside} to any command."
+            ]
         if stored.launches and not study.trials_folder.exists():
-            warnings.append(
+            return [
                 f"{study.trials_folder} is missing, so earlier trials have no logs, histories or "
                 "weights here. If it was moved, set `output`."
-            )
-        return warnings
+            ]
+        return []
 
+    check_places(study, database)
+    return database.read(check) if schema.exists(database) else _of_stray_folders(study)
+
+
+def check_places(study: StudyFile, database: Database) -> None:
+    """Refuse a folder that cannot be written to, and a SQLite file that another host is using."""
     for key, path in (
         ("output", study.trials_folder),
         ("storage", database.file and database.file.parent),
@@ -56,7 +71,41 @@ def check_stored(study: StudyFile, definition: Definition, database: Database) -
         nearest = path and next(folder for folder in (path, *path.parents) if folder.exists())
         if nearest and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             study.document.refuse((key,), f"{nearest} is not a folder that can be written to.")
-    return database.read(check) if schema.exists(database) else _of_stray_folders(study)
+    is_at_risk = schema.is_for_one_host(database) and schema.exists(database)
+    if is_at_risk and (said := leases.clash_of_hosts(database.read(leases.live_in_any_study))):
+        study.document.refuse(("storage",), said)
+
+
+def _must_make_way(sql: Sql, stored: StoredStudy, today: Today) -> bool:
+    """Whether the stored study is to be set aside. A change that nobody has allowed is refused."""
+    study, answer = today.study, today.study.settings.changed
+    stored.check_format()
+    found = changes.Changes(stored, today).all
+    if found and answer == "fresh" and reads.numbers_in(sql, stored.id, *TrialState):
+        return True
+    try:
+        Compatibility(sql, study, stored, today.definition)
+    except Incompatible:
+        if answer == "fresh":
+            return True
+        raise
+    if found and answer == "ask" and changes.has_results_to_keep_apart(sql, stored.id):
+        changes.refuse(
+            found, changes.what_fresh_does(study.name, fresh_start.free_name(sql, study))
+        )
+    return False
+
+
+def refuse_edits(study: StudyFile, database: Database, plan: Plan) -> NoReturn:
+    """Say why a launch has stopped: its code was edited while it ran."""
+    edited = [f"{name} has changed" for name in Edits(plan.code).names()]
+    edited = edited or ["its code was edited while it ran"]
+    if plan.repeats:
+        changes.refuse(edited, changes.FRESH_RERUNS)
+    if not database.read(lambda sql: changes.has_results_to_keep_apart(sql, plan.study_id)):
+        raise InputError(f"The launch has stopped, as {edited[0]}. Run the same command to go on.")
+    aside = database.read(lambda sql: fresh_start.free_name(sql, study))
+    changes.refuse(edited, changes.what_fresh_does(study.name, aside))
 
 
 def _of_stray_folders(study: StudyFile) -> list[str]:
@@ -68,37 +117,41 @@ def _of_stray_folders(study: StudyFile) -> list[str]:
     return [said] if found else []
 
 
-def open_study(
-    study: StudyFile, definition: Definition, database: Database
-) -> tuple[Plan, list[str]]:
-    warnings = definition.remarks + check_stored(study, definition, database)
+def open_study(today: Today, database: Database) -> tuple[Plan, list[str]]:
+    """Create the study or join it. Return the launch's plan, and warnings."""
+    study, definition = today.study, today.definition
     earlier = earlier_studies(study)
+    warnings = definition.remarks + check_stored(today, database)
     if warning := schema.ensure(database):
         warnings.append(warning)
-    record, drawn_seed = _launch_record(study, definition), secrets.randbits(31)
-    directions = [word.upper() for word in study.settings.direction]
+    record, drawn_seed = _launch_record(today), secrets.randbits(31)
 
     def transaction(sql: Sql) -> Plan:
-        stored = writes.open_study(sql, study.name, directions)
+        stored = _joined_or_replaced(sql, today)
         study_id = stored.id
         Compatibility(sql, study, stored, definition).apply()
         seed = study.settings.seed
         seed = stored.user_attrs.get(keys.SEED, drawn_seed) if seed is None else seed
-        attrs = {keys.FORMAT: keys.FORMAT_VERSION, keys.SEED: seed}
-        writes.set_study_attrs(
-            sql, study_id, "user", attrs | {f"{keys.LAUNCH}{len(stored.launches)}": record}
-        )
+        changed = changes.Changes(stored, today)
+        attrs = {
+            keys.FORMAT: keys.FORMAT_VERSION,
+            keys.SEED: seed,
+            keys.CODE: changed.record(changed.version),
+            f"{keys.LAUNCH}{len(stored.launches)}": record | {"same_code": not changed.of_code},
+        }
+        writes.set_study_attrs(sql, study_id, "user", attrs)
         if definition.metrics or (stored.metrics and stored.launches):
             names = definition.metrics or None
             writes.set_study_attrs(sql, study_id, "system", {keys.METRIC_NAMES: names})
         stored = reads.read_study(sql, study_id)
         plan = replace(
-            new_plan(Search, study, stored, study.trials_folder),
+            new_plan(Search, today, stored, study.trials_folder),
             failed_before=frozenset(reads.numbers_in(sql, study_id, TrialState.FAIL)),
             budget=study.settings.budget,
-            earlier=earlier,
+            earlier=(*study_set_aside(sql, stored, study), *earlier),
             since=first_of_today(sql, stored),
             former_names=frozenset(n for launch in stored.launches[-2:-1] for n in launch["space"]),
+            code_version=changed.version,
         )
         _enqueue(sql, plan, definition.queue)
         return plan
@@ -106,9 +159,23 @@ def open_study(
     return make_folders(database.write(transaction)), warnings
 
 
-def new_plan(
-    scheduler: type[Scheduler], study: StudyFile, stored: StoredStudy, folder: Path
-) -> Plan:
+def _joined_or_replaced(sql: Sql, today: Today) -> StoredStudy:
+    """The stored study, locked; or a new one, where `changed: fresh` has set that aside."""
+    study = today.study
+    directions = [word.upper() for word in study.settings.direction]
+    old = writes.open_study(sql, study.name, directions)
+    if not _must_make_way(sql, old, today):
+        return old
+    aside = fresh_start.free_name(sql, study)
+    fresh_start.set_aside(sql, old, aside)
+    new = writes.open_study(sql, study.name, directions)
+    if old.directions == directions:  # else its best trials may be today's worst
+        writes.set_study_attrs(sql, new.id, "user", {keys.WARM_FROM: aside})
+    return new
+
+
+def new_plan(scheduler: type[Scheduler], today: Today, stored: StoredStudy, folder: Path) -> Plan:
+    study = today.study
     return Plan(
         scheduler,
         stored.id,
@@ -119,6 +186,7 @@ def new_plan(
         tuple(stored.metrics or ["value"]),
         Ranking.of(stored.directions),
         study.settings.keep_best,
+        code=today.code.files,
     )
 
 
@@ -129,18 +197,19 @@ def make_folders(plan: Plan) -> Plan:
 
 
 def first_of_today(sql: Sql, stored: StoredStudy) -> int:
-    def meaning(launch: dict[str, Any]) -> tuple[Any, ...]:
-        return (
-            launch["space"],
-            launch["source"],
-            launch.get("code"),
-            launch["settings"].get("objective"),
-            launch["settings"].get("command"),
-        )
+    """The number of the first trial since the space or the code last changed."""
+    launches = stored.launches
+    changed = [later for earlier, later in pairwise(launches) if not _trains_alike(earlier, later)]
+    return reads.first_number_since(sql, stored.id, [launches[0], *changed][-1]["started"])
 
-    launches = stored.launches[::-1]
-    alike = list(takewhile(lambda launch: meaning(launch) == meaning(launches[0]), launches))
-    return reads.first_number_since(sql, stored.id, alike[-1]["started"])
+
+def _trains_alike(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
+    if "same_code" in later:
+        same_ranges = earlier.get("ranges", later["ranges"]) == later["ranges"]
+        same_code = later["same_code"] and same_ranges
+    else:  # both are from an earlier release
+        same_code = all(earlier.get(key) == later.get(key) for key in ("source", "code"))
+    return bool(same_code and masked(earlier["space"]) == masked(later["space"]))
 
 
 def _enqueue(sql: Sql, plan: Plan, queue: list[dict[str, Any]]) -> None:
@@ -157,7 +226,8 @@ def _enqueue(sql: Sql, plan: Plan, queue: list[dict[str, Any]]) -> None:
             writes.apply(sql, trial_id, Changes(hidden={keys.FIXED_PARAMS: to_json(params)}))
 
 
-def _launch_record(study: StudyFile, definition: Definition) -> dict[str, Any]:
+def _launch_record(today: Today) -> dict[str, Any]:
+    study, definition = today.study, today.definition
     versions = {"python": platform.python_version(), "trialwatch": __version__}
     for package in ("optuna", "torch", "numpy"):
         with suppress(metadata.PackageNotFoundError):
@@ -168,7 +238,9 @@ def _launch_record(study: StudyFile, definition: Definition) -> dict[str, Any]:
         "settings": {k: v for k, v in study.as_understood().items() if k != "space"},
         "space": definition.space,
         "source": definition.source,
-        "code": zlib.crc32(b"".join(sorted(sources.pack(study).files.values()))),
+        "digest": today.digest,
+        "ranges": today.code.ranges,
+        "folder": str(study.folder),
         "versions": versions,
     }
     with suppress(OSError, subprocess.SubprocessError):

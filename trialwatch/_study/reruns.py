@@ -7,39 +7,44 @@ from typing import Any
 
 from optuna.trial import TrialState
 
-from trialwatch._config.definition import Definition
-from trialwatch._config.study_file import StudyFile
+from trialwatch._errors import InputError
 from trialwatch._scheduling.rerun import Rerun
 from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage import keys, reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.reads import TrialFeed
-from trialwatch._storage.records import StoredTrial
+from trialwatch._storage.records import StoredStudy, StoredTrial
 from trialwatch._storage.writes import Changes, to_json
 from trialwatch._stored_text import as_text, respelt
-from trialwatch._study.open import check_stored, make_folders, new_plan
+from trialwatch._study import changes
+from trialwatch._study.changes import Today
+from trialwatch._study.compatibility import Compatibility
+from trialwatch._study.open import check_places, make_folders, new_plan
 
 
 def open_reruns(
     originals: Sequence[StoredTrial],
     seeds: int,
-    study: StudyFile,
-    definition: Definition,
+    search_id: int,
+    today: Today,
     database: Database,
 ) -> tuple[Plan, list[str]]:
     """Queue each repeat that is not stored yet, or that failed."""
+    study, definition = today.study, today.definition
+    check_places(study, database)
     changed = {trial.uid: changed_constants(trial, definition.space) for trial in originals}
-    warnings = [
-        w for w in check_stored(study, definition, database) if not w.startswith("The constant ")
-    ]
+    warnings = []
     if applied := {n: v for constants in changed.values() for n, v in constants.items()}:
         pairs = " ".join(f"{name}={as_text(value)}" for name, value in applied.items())
         warnings.append(f"Unlike the search's trials, the repeats train with {pairs}.")
-    name = f"{study.name}.rerun"
+    name = study.name + keys.RERUNS_SUFFIX
 
     def transaction(sql: Sql) -> Plan:
-        search = reads.find_study(sql, study.name)
-        assert search is not None
+        search = writes.open_study(sql, study.name, [])
+        if search.id != search_id:
+            raise InputError(f"The study '{study.name}' has just been replaced. Run this again.")
+        Compatibility(sql, study, search, definition)
+        other_code = _other_code(sql, search, today)
         study_id = writes.open_study(sql, name, search.directions).id
         stored = [
             t for t in TrialFeed(study_id, reports=()).read(sql) if t.state != TrialState.FAIL
@@ -54,16 +59,31 @@ def open_reruns(
         for repeat, original in product(range(seeds), originals):
             about = {"uid": original.uid, "repeat": repeat, "constants": changed[original.uid]}
             about["seconds"] = study.settings.time_per_trial
+            about |= {"code": other_code} if other_code else {}
             trial = known.get(_identity(about)) or _queue(sql, study_id, original, about)
             asked.add(trial.number)
             unfinished += not trial.state.is_finished()
         total = sum(trial.state.is_finished() for trial in stored) + unfinished
-        plan = new_plan(Rerun, study, search, study.output / "reruns")
+        plan = new_plan(Rerun, today, search, study.output / "reruns")
         return replace(
             plan, study_id=study_id, study_name=name, total=total, repeats=frozenset(asked)
         )
 
     return make_folders(database.write(transaction)), warnings
+
+
+def _other_code(sql: Sql, search: StoredStudy, today: Today) -> str | None:
+    """The digest of today's code, if the repeats are to be kept apart from the search's code."""
+    changed, answer = changes.Changes(search, today), today.study.settings.changed
+    if not changed.of_code:
+        return None
+    if answer == "ask":
+        changes.refuse(changed.of_code, changes.FRESH_RERUNS)
+    if answer == "fresh":
+        return today.digest
+    record = changed.record(changed.stored_version)
+    writes.set_study_attrs(sql, search.id, "user", {keys.CODE: record})
+    return None
 
 
 def changed_constants(trial: StoredTrial, space: Mapping[str, Any]) -> dict[str, Any]:

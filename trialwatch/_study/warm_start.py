@@ -1,6 +1,6 @@
 """Reads the earlier studies that `warm_start` names. Nothing in them is changed."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from optuna.trial import TrialState
@@ -8,10 +8,11 @@ from optuna.trial import TrialState
 from trialwatch._config.study_file import StudyFile, is_stored
 from trialwatch._errors import DatabaseError, InputError
 from trialwatch._ranking import Ranking, is_excluded
-from trialwatch._storage import reads, schema
+from trialwatch._storage import keys, reads, schema
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.mirror import freeze
-from trialwatch._study.locate import locate
+from trialwatch._storage.records import StoredStudy
+from trialwatch._study.locate import is_set_aside, locate
 from trialwatch._text import thinned
 from trialwatch.pruning._forecast.circumstances import Earlier
 
@@ -29,11 +30,24 @@ def earlier_studies(study: StudyFile) -> tuple[Earlier, ...]:
     return tuple(found)
 
 
+def study_set_aside(sql: Sql, stored: StoredStudy, study: StudyFile) -> tuple[Earlier, ...]:
+    """The study that made way for this one, if it is still there and has something to teach."""
+    name = stored.user_attrs.get(keys.WARM_FROM)
+    if name and (earlier := reads.find_study(sql, name)):
+        with suppress(InputError):
+            return (_learnt_from(sql, earlier, study, name),)
+    return ()
+
+
 def _read(path: Path, study: StudyFile) -> Earlier:
     missing = f"there is no study at {path}. Name the folder or the file of one that has run."
-    if not path.exists():
+    if not path.exists() and not is_set_aside(path):
         raise InputError(missing)
-    if path.suffix.lower() not in (".yaml", ".yml", ".json") and not is_stored(path):
+    if (
+        path.is_file()
+        and path.suffix.lower() not in (".yaml", ".yml", ".json")
+        and not is_stored(path)
+    ):
         raise InputError(f"{path} is not a database, a folder or a study file.")
     location, name = (place := locate(path)).location, place.name
 
@@ -42,23 +56,27 @@ def _read(path: Path, study: StudyFile) -> Earlier:
             raise InputError(missing)
         if stored.name == study.name and str(location) in _spellings(study.location):
             raise InputError("that is this study. Give the new one another `name`.")
-        stored.check_format()
-        ranking = Ranking.of(stored.directions)
-        trials = reads.TrialFeed(stored.id, reports=()).read(sql)
-        trials = [trial for trial in trials if not is_excluded(trial)]
-        if not (best := ranking.best_first(trials)[:MOST_BEST]):
-            raise InputError(f"{path} has no complete and feasible trial to learn from.")
-        tried = [t for t in trials if t.state in (TrialState.COMPLETE, TrialState.PRUNED)]
-        chosen = list({t.number: t for t in (*best, *thinned(tried, MOST_OTHERS))}.values())
-        if study.space.searched and not study.space.searched.keys() & best[0].drawn.keys():
-            raise InputError(f"{path} has none of this study's parameters.")
-        reads.read_reports(sql, chosen)
-        return Earlier(ranking, list(map(freeze, chosen)))
+        return _learnt_from(sql, stored, study, str(path))
 
     with closing(Database(location)) as database:
         if not schema.exists(database):
             raise InputError(missing)
         return database.read(read)
+
+
+def _learnt_from(sql: Sql, stored: StoredStudy, study: StudyFile, where: str) -> Earlier:
+    stored.check_format()
+    ranking = Ranking.of(stored.directions)
+    trials = reads.TrialFeed(stored.id, reports=()).read(sql)
+    trials = [trial for trial in trials if not is_excluded(trial)]
+    if not (best := ranking.best_first(trials)[:MOST_BEST]):
+        raise InputError(f"{where} has no complete and feasible trial to learn from.")
+    tried = [t for t in trials if t.state in (TrialState.COMPLETE, TrialState.PRUNED)]
+    chosen = list({t.number: t for t in (*best, *thinned(tried, MOST_OTHERS))}.values())
+    if study.space.searched and not study.space.searched.keys() & best[0].drawn.keys():
+        raise InputError(f"{where} has none of this study's parameters.")
+    reads.read_reports(sql, chosen)
+    return Earlier(ranking, list(map(freeze, chosen)))
 
 
 def _spellings(location: Path | str) -> set[str]:

@@ -2,6 +2,7 @@
 
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import printable, short
+from trialwatch._views.disk import no_weights_text
 from trialwatch._views.range_hints import edge_hints
 from trialwatch._views.results import Results, with_prefix
 from trialwatch._views.wording import counts_text, no_winner_text, params_text, table
@@ -24,6 +25,8 @@ def best_text(results: Results, trials: list[StoredTrial]) -> str:
         rows.append([trial.uid, *map(short, trial.values), *bests, params_text(results, trial)])
     title = "Best trials" if len(results.metrics) == 1 else "The Pareto front"
     lines = table(rows)
+    if missing := no_weights_text(results, trials[0]):
+        lines += f"\n\n{printable(missing)}"
     if len(results.metrics) == 1 and (hints := edge_hints(results.space, trials[0])):
         lines += "\n\n" + "\n".join(hints)
     return f"{title} of {printable(results.stored.name)} ({counts_text(results)}):\n{lines}"

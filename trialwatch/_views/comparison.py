@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
+from trialwatch._secrets.data import masked
 from trialwatch._storage import keys
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import duration, printable, short
@@ -13,7 +14,7 @@ from trialwatch._views.best import best_trials
 from trialwatch._views.results import Results
 from trialwatch._views.wording import STATES, counts_text, value_text
 
-_SHOWN_OTHERWISE = ("name", "output", "storage", "metric", "direction")
+_SHOWN_OTHERWISE = ("name", "output", "storage", "metric", "direction", "changed")
 NARROWEST = 12
 
 
@@ -64,12 +65,13 @@ def _seconds(trial: StoredTrial) -> float:
 
 
 def _setup(results: Results) -> dict[str, str]:
-    launch = (results.stored.launches or [{}])[-1]
+    launch = masked((results.stored.launches or [{}])[-1])
     found = {
-        k: value_text(v) for k, v in results.stored.settings.items() if k not in _SHOWN_OTHERWISE
+        k: value_text(v) for k, v in launch.get("settings", {}).items() if k not in _SHOWN_OTHERWISE
     }
     found |= {f"space.{name}": _form(form) for name, form in launch.get("space", {}).items()}
-    code = {"source": launch.get("source"), "with imports": launch.get("code")}
+    digests = results.stored.user_attrs.get(keys.CODE, {}).get("digests")
+    code = dict(digests or {"source": launch.get("source"), "with imports": launch.get("code")})
     code |= {"git commit": launch.get("git_commit")} | launch.get("versions", {})
     return found | {title: str(value)[:10] for title, value in code.items() if value}
 

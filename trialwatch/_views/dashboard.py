@@ -37,7 +37,9 @@ class _ForTheDashboard(Storage):
         """It shows these attributes raw, at the top of its first page."""
         studies = super().get_all_studies()
         for study in studies:
-            for key in [key for key in study.user_attrs if key.startswith(keys.LAUNCH)]:
+            for key in [
+                key for key in study.user_attrs if key.startswith((keys.LAUNCH, keys.CODE))
+            ]:
                 del study.user_attrs[key]
         return studies
 

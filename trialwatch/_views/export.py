@@ -6,6 +6,7 @@ from typing import Any
 
 from trialwatch._metrics.history_file import as_csv, csv_line, joined
 from trialwatch._ranking import is_excluded, is_feasible
+from trialwatch._secrets.data import masked
 from trialwatch._storage import keys
 from trialwatch._storage.records import StoredTrial
 from trialwatch._views.results import Results
@@ -25,7 +26,7 @@ def trials_csv(results: Results) -> str:
             row["seconds"] = (trial.ended - trial.started).total_seconds()
         for key, value in trial.user_attrs.items():
             taken = key in _COMPUTED or key.startswith(("params/", "value/"))
-            row.setdefault(keys.THEIRS + key if taken else key, _flat(value))
+            row.setdefault(keys.THEIRS + key if taken else key, _flat(masked(value, key)))
         rows.append(row)
     columns = {key: None for row in rows for key in row}
     params = [key for key in columns if key.startswith("params/")]

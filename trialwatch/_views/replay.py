@@ -14,8 +14,9 @@ from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count
 from trialwatch._views.results import Results
 from trialwatch._views.wording import table
+from trialwatch.pruning import OutlookPruner
 
-REPLAYED = ("none", "auto", "median", "percentile", "asha", "hyperband")
+REPLAYED = ("none", "outlook", "median", "percentile", "asha", "hyperband")
 
 
 def replayed_trials(results: Results, most: int) -> list[StoredTrial]:
@@ -41,7 +42,9 @@ def _winners(results: Results) -> list[StoredTrial]:
 
 
 def _replay(name: str, results: Results, trials: list[StoredTrial]) -> dict[str, Any]:
-    pruner = PRUNERS[name](**default_options(name, results.settings.get("report_every")))
+    # The model behind `auto` judges only the points that it has drawn, so it cannot be replayed.
+    kind = OutlookPruner if name == "outlook" else PRUNERS[name]
+    pruner = kind(**default_options(name, results.settings.get("report_every")))
     study = optuna.create_study(
         study_name=results.stored.name,  # Hyperband's brackets depend on it
         directions=results.directions,

@@ -17,12 +17,14 @@ from trialwatch._config.study_file import Place, StudyFile
 from trialwatch._errors import InputError
 from trialwatch._files import HISTORY
 from trialwatch._metrics.history_file import read_cells
+from trialwatch._ownership import path_to_read
 from trialwatch._ranking import Ranking, is_excluded, is_feasible
 from trialwatch._scheduling.budget import Budget
 from trialwatch._space.space import Space
 from trialwatch._storage import keys, reads, schema
 from trialwatch._storage.database import Database
 from trialwatch._storage.records import StoredTrial
+from trialwatch._weights import holds_weights
 
 
 class NoStudy(InputError):
@@ -155,7 +157,7 @@ class Results:
         """Its CSV's columns and rows; or, if its folder is not here, its reports as such."""
         if (directory := self.directory(trial)) is not None:
             with suppress(OSError):
-                return read_cells(directory / HISTORY)
+                return read_cells(path_to_read(directory / HISTORY))
         self.read_reports([trial])
         place = "step" if self.settings.get("report_every") else "epoch"
         cells = [list(map(repr, [at, *values])) for at, values in trial.curve.items()]
@@ -225,6 +227,10 @@ class Results:
 
     def directory(self, trial: StoredTrial) -> Path | None:
         return self.folder / trial.uid if keys.is_uid(trial.uid, trial.number) else None
+
+    def has_weights(self, trial: StoredTrial) -> bool:
+        directory = self.directory(trial)
+        return directory is not None and holds_weights(directory)
 
     def searched(self, trial: StoredTrial) -> dict[str, Any]:
         """A trial's parameters, less the constants."""

@@ -52,8 +52,7 @@ def _running(trial: StoredTrial, abandoned: bool) -> dict[str, Any]:
         "epochs_planned": planned_epochs(trial),
         "best": with_prefix(trial, "best/"),
         "params": trial.nested_params,
-        "host": trial.system_attrs.get(keys.LEASE, {}).get("machine", "").rpartition("/")[0]
-        or None,
+        "host": leases.host_of(trial.system_attrs.get(keys.LEASE, {})) or None,
         "abandoned": abandoned,
     }
 

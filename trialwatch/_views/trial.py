@@ -18,6 +18,7 @@ from trialwatch._logs import last_lines
 from trialwatch._metrics.history_file import read_history
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count, duration, printable, short, size, thinned, without_colours
+from trialwatch._views.disk import no_weights_text
 from trialwatch._views.results import Results, cause_of, with_prefix
 from trialwatch._views.wording import state_text, value_text, values_text
 
@@ -52,6 +53,8 @@ def trial_text(results: Results, trial: StoredTrial) -> str:
         "best": "  ".join(bests),
         "final": "  ".join(f"{key}={short(v)}" for key, v in with_prefix(trial, "final/").items()),
     }
+    if trial.state == TrialState.COMPLETE:
+        facts["weights"] = no_weights_text(results, trial) or ""
     lines = [line for title, text in facts.items() if text for line in _fact(title, text)]
     results.read_reports([trial])
     for objective, metric in enumerate(results.metrics):

@@ -14,6 +14,7 @@ from optuna.trial import TrialState
 
 from trialwatch._ranking import is_excluded, is_feasible, nearest_to_feasible
 from trialwatch._run.outcome import breaches
+from trialwatch._secrets.data import masked
 from trialwatch._storage.records import StoredTrial
 from trialwatch._text import count, printable, short
 from trialwatch._views.results import Results, cause_of, planned_epochs
@@ -38,7 +39,9 @@ def params_text(results: Results, trial: StoredTrial) -> str:
 
 
 def pairs_text(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{printable(name)}={value_text(value)}" for name, value in values.items())
+    return " ".join(
+        f"{printable(name)}={value_text(value)}" for name, value in masked(dict(values)).items()
+    )
 
 
 def values_text(results: Results, values: Sequence[float]) -> str:

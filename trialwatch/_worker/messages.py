@@ -4,9 +4,14 @@ import enum
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from optuna.trial import TrialState
+
 from trialwatch._config.definition import Definition
 from trialwatch._run.outcome import Outcome
 from trialwatch._storage.leases import Owner
+
+# One rank has found that its checkpoint will not do. The supervisor removes it.
+RANKS_START_OVER = Outcome(TrialState.WAITING, "restarted, as its checkpoint lacked a variable")
 
 
 class Channel(Protocol):
@@ -38,6 +43,7 @@ class Ending(enum.Enum):
     SIGINT = "Interrupted."
     USED_UP = "Every point of the space has been tried, so the study ends here."
     TIMEOUT = "The timeout is reached. Run the same command to go on."
+    EDITED = "The code has been edited, so no new trial begins. The running ones go on."
     STOPPED = "The objective or the sampler called study.stop()."
 
 

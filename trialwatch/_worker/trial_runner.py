@@ -1,5 +1,6 @@
 """One process's part in a trial. Rank 0 is the worker; any other ranks follow it."""
 
+import gc
 import os
 import signal
 import sys
@@ -7,6 +8,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from trialwatch._config.settings import Settings
@@ -21,8 +23,10 @@ from trialwatch._run.record import Record
 from trialwatch._run.run import Assignment
 from trialwatch._run.state import Judge
 from trialwatch._scheduling.scheduler import Plan
+from trialwatch._secrets.logs import masking
 from trialwatch._seeds import seed_everything
-from trialwatch._worker.messages import Channel, Clock, Order, RankLeft
+from trialwatch._storage import keys
+from trialwatch._worker.messages import RANKS_START_OVER, Channel, Clock, Order, RankLeft
 from trialwatch._worker.process import Process
 from trialwatch._worker.torch_state import fresh_torch
 
@@ -58,8 +62,14 @@ class TrialRunner:
         while (job := self.ranks.share(Order.GO_ON)) is not Order.STOP:
             if isinstance(job, Job):
                 (self.plan.folder / job.uid).mkdir(parents=True, exist_ok=True)
-                with self.process.writing_to(self.plan.folder / job.uid / LOG):
+                with self.logging_to(self.plan.folder / job.uid):
                     self.train(job, Record())
+
+    @contextmanager
+    def logging_to(self, directory: Path) -> Iterator[None]:
+        """What is printed goes to the trial's log, where its secrets are masked."""
+        with masking(directory / LOG), self.process.writing_to(directory / LOG):
+            yield
 
     def train(self, job: Job, record: Record, judge: Judge | None = None) -> Outcome:
         """Run the objective. Whatever it does wrong stays inside its trial."""
@@ -69,10 +79,16 @@ class TrialRunner:
             self.channel.send(Clock(limit))
         try:
             with fresh_torch(), self.process.limited_to(limit):
+                why = None
                 try:
                     outcome = self._attempt(job, record, judge)
-                except StartOver:
-                    outcome = self._attempt(job, record, judge, again=True)
+                except StartOver as error:
+                    if not error.on_every_rank:
+                        self.leave_ranks(RANKS_START_OVER)
+                    why = str(error)
+                if why is not None:  # out here, the error no longer holds the first attempt's model
+                    gc.collect()
+                    outcome = self._attempt(job, record, judge, start_over=why)
         except (Abort, KeyboardInterrupt):
             raise
         except BaseException as error:  # around the run, as in an observer's constructor
@@ -115,11 +131,14 @@ class TrialRunner:
             raise Interrupted
 
     def _attempt(
-        self, job: Job, record: Record, judge: Judge | None, again: bool = False
+        self, job: Job, record: Record, judge: Judge | None, start_over: str | None = None
     ) -> Outcome:
         directory = self.plan.folder / job.uid
-        usual = Checkpoints(directory, self._settings.checkpoint_every, job.params)
-        checkpoints = self._objective.checkpoints(usual, record, self.ranks, again)
+        usual = Checkpoints(directory, self._settings.checkpoint_every)
+        why = start_over or record.changed
+        checkpoints = self._objective.checkpoints(usual, record, self.ranks, why)
+        if self.plan.code_version:  # only now: what other code had written is out of the way
+            record.set_hidden(keys.CODE, self.plan.code_version)
         seed_everything(job.seed)
         assignment = Assignment(job.uid, job.seed, self._objective.goal, record, judge, checkpoints)
         return self._objective.run(assignment, job.params, directory, self._void_if_disturbed)

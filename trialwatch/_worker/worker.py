@@ -1,13 +1,19 @@
 """A worker: it claims, runs and finishes trials by itself, as a peer on the database."""
 
+import os
 import shutil
+import stat
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
+from trialwatch._code.source_file import Edits
+from trialwatch._config import sources
 from trialwatch._errors import (
     DatabaseError,
     Interrupted,
@@ -17,11 +23,12 @@ from trialwatch._errors import (
     describe,
     outage,
 )
-from trialwatch._files import LOG, PARTIAL, replacing
+from trialwatch._files import LOG, replacing
+from trialwatch._ownership import is_our_partial
 from trialwatch._run.outcome import Outcome
 from trialwatch._scheduling.scheduler import Strategy
-from trialwatch._storage import optuna_private
-from trialwatch._storage.claims import Next
+from trialwatch._storage import leases, optuna_private, schema
+from trialwatch._storage.claims import Next, Running
 from trialwatch._storage.held_trial import HeldTrial
 from trialwatch._storage.worker_storage import WorkerStorage
 from trialwatch._study.finish import finish, values_of
@@ -37,6 +44,8 @@ class Worker:
         self._runner, self._plan, self._storage = runner, runner.plan, storage
         self._scheduler = self._plan.scheduler(self._plan, strategy, storage)
         self._scheduler.off_the_clock = runner.off_the_clock
+        self._edits = Edits(replace(f, path=sources.here(f.path)) for f in self._plan.code)
+        self._is_for_one_host = schema.is_for_one_host(storage.database)
 
     def work(self) -> Ending:
         """Run trials until none is left, and return why."""
@@ -45,7 +54,7 @@ class Worker:
                 self._runner.take_orders()
                 if self._runner.winding_down:
                     break
-                claimed = self._storage.claim(self._scheduler.next)
+                claimed = self._storage.claim(partial(self._next, bool(self._edits.names())))
                 if claimed is Next.WAIT:
                     self._runner.ranks.share(Order.GO_ON)
                     time.sleep(IDLE_POLL)
@@ -56,6 +65,16 @@ class Worker:
             return Ending.STOPPED
         finally:
             self._storage.close()
+
+    def _next(self, is_edited: bool, running: Running) -> FrozenTrial | Next:
+        """What the scheduler says, unless no trial may begin. It is asked inside the claim."""
+        if self._is_for_one_host and (said := leases.clash_of_hosts(running.held)):
+            raise SearchError(said)  # two hosts have started at the same moment
+        chosen = self._scheduler.next(running)
+        begins_a_trial = chosen is Next.NEW or not isinstance(chosen, Next)
+        if begins_a_trial and is_edited:
+            return Next.EDITED
+        return chosen
 
     def _run(self, held: HeldTrial) -> None:
         runner, channel = self._runner, self._runner.channel
@@ -91,7 +110,7 @@ class Worker:
             folder.mkdir(exist_ok=True)
         if held.lease["attempt"] > 1:
             _take_over(directory)
-        with self._runner.process.writing_to(directory / LOG):
+        with self._runner.logging_to(directory):
             outcome = self._train(held)
         # The function may remove its own folder; but if it fails without it, that is why.
         _check_still_there(directory if outcome.state == TrialState.FAIL else self._plan.folder)
@@ -102,10 +121,11 @@ class Worker:
 
     def _train(self, held: HeldTrial) -> Outcome:
         try:
-            trial, params, seed = self._scheduler.start(held)
+            trial, params, seed, changed = self._scheduler.start(held)
         except Exception as error:
             return _failed_in_the_sampler(error)
         job, record = Job(held.uid, seed, params), LeasedRecord(trial, held, self._storage, params)
+        record.changed = changed if record.resumed else None
         outcome = self._runner.train(job, record, self._scheduler.judge)
         record.note_the_time()
         try:
@@ -129,8 +149,9 @@ def _check_still_there(folder: Path) -> None:
 
 def _take_over(directory: Path) -> None:
     """A worker that was given up for dead may have the log open: let it print to an orphan."""
-    for half_written in directory.glob(f"*{PARTIAL}"):
-        half_written.unlink(missing_ok=True)
+    for name in filter(is_our_partial, os.listdir(directory)):
+        (directory / name).unlink(missing_ok=True)
     log = directory / LOG
     with suppress(FileNotFoundError), log.open("rb") as old, replacing(log) as new:
+        os.fchmod(new.fileno(), stat.S_IMODE(os.fstat(old.fileno()).st_mode))
         shutil.copyfileobj(old, new)

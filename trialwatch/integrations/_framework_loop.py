@@ -6,6 +6,9 @@ from numbers import Real
 from typing import Any
 
 from trialwatch._metrics.meters import Meters
+from trialwatch._run.carried.changes import Scope
+from trialwatch._run.checkpoint.checkpoints import Partner
+from trialwatch._run.evaluations import Evaluated, hold_the_weights, moment_of
 from trialwatch._run.run import Run, loop_of
 from trialwatch._run.state import Span
 from trialwatch._run.verdict import GO_ON
@@ -28,16 +31,22 @@ class FrameworkLoop:
         """This loop's epochs so far, those of a checkpoint too."""
         return self.state.epoch - self._span.first if self._span else 0
 
-    def begin(self, length: int | None, stateful: dict[str, Any]) -> None:
-        """`stateful` is restored, if the trial has a checkpoint."""
+    def begin(
+        self, length: int | None, stateful: dict[str, Any], scope: Scope, checkpointed: bool = True
+    ) -> None:
+        """Begin a loop. `stateful` is restored, if it is `checkpointed` and there is a checkpoint.
+
+        `scope` leads to any other state that the framework holds for the user, such as callbacks.
+        """
         self._loop.close_span()
-        self.state.stateful.name(stateful)
-        self._span = self._loop.begin_span(length)
+        self.state.stateful.name(stateful, checkpointed)
+        self._span = self._loop.begin_span(length, scope)
 
     def mark(self) -> Callable[[], None]:
         """Return what takes the run back to this moment, for a framework that starts again."""
         state, loop = self.state, self._loop
         epoch, step, defaults = state.epoch, state.step, state.open.defaults
+        best, others = state.stateful.best, state.other_bests.state_dict()
         record, observers = copy.deepcopy((state.record.snapshot(), loop.observers.state_dict()))
 
         def go_back() -> None:
@@ -46,6 +55,8 @@ class FrameworkLoop:
             state.asked = state.verdict = GO_ON
             state.take_open()
             state.open.defaults = defaults
+            state.stateful.forget_bests(but=best)
+            state.other_bests.load_state_dict(others)
             state.record.rewind(copy.deepcopy(record))
             loop.observers.rewind(copy.deepcopy(observers))
 
@@ -72,14 +83,20 @@ class FrameworkLoop:
                 meter.total = value * meter.weight
                 meter.low, meter.high = min(meter.low, value), max(meter.high, value)
 
-    def evaluated(self, name: str, values: Mapping[str, Any], seconds: float = 0.0) -> None:
-        """It replaces one of the same name in this epoch."""
-        meters = Meters()
-        meters.add(None, values, 1)
-        meters.whole_set = set(meters.by_key)
-        meters.higher_is_better |= {key: False for key in values if key.endswith("/loss")}
+    def evaluated(self, name: str, meters: Meters, seconds: float, hold: bool = True) -> None:
+        """It replaces one of the same name in this epoch.
+
+        Without `hold`, the caller sees to it that the weights which scored are the ones kept.
+        """
         self._loop.prepare()
+        if hold:
+            hold_the_weights(self.state, meters)
+        elif self.state.lead_key(meters.higher_is_better) not in meters.by_key:
+            self.state.stateful.scored.forget()
         self._loop.keep_evaluation(name, meters, seconds)
+
+    def check_data(self, name: str, data: Any, meters: Meters, fix: str) -> None:
+        self._loop.check_data(name, Evaluated(data, moment_of(self.state), meters), fix)
 
     def close(self, *, last: bool = False, resumable: bool = True) -> bool:
         """Close an epoch, or raise `optuna.TrialPruned`. Return whether the loop goes on."""
@@ -88,7 +105,7 @@ class FrameworkLoop:
             self._loop.end_span()
         return self.active
 
-    def save(self, partner: str) -> None:
+    def save(self, partner: Partner) -> None:
         """Checkpoint the run beside the framework's own checkpoint of this moment."""
         if self.checkpoints and not self.state.verdict.stops:
             self.checkpoints.save(self.state, self._loop.observers, partner)
@@ -98,6 +115,15 @@ class FrameworkLoop:
             self.close(last=True)
         elif self.active:
             self._loop.end_span()
+
+
+def as_evaluation(values: Mapping[str, Any]) -> Meters:
+    """The values that a framework has computed over a whole data set."""
+    meters = Meters()
+    meters.add(None, values, 1)
+    meters.whole_set = set(meters.by_key)
+    meters.higher_is_better |= {key: False for key in values if key.endswith("/loss")}
+    return meters
 
 
 def scalars(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -8,13 +8,17 @@ from typing import Any
 
 from trialwatch._errors import needs
 from trialwatch._evaluation.steps import count_samples
+from trialwatch._run.carried.changes import Scope
+from trialwatch._run.evaluations import is_same_data
 from trialwatch._run.run import Run
-from trialwatch.integrations._framework_loop import FrameworkLoop, scalars
+from trialwatch.integrations._framework_loop import FrameworkLoop, as_evaluation, scalars
 
 with needs("pytorch-ignite"):
     from ignite.engine import Engine, Events
 
 __all__ = ["attach"]
+
+_ONE_SET = "Run the other through an evaluator of its own, which is not given to attach."
 
 
 def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **stateful: Any) -> None:
@@ -26,7 +30,10 @@ def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **statefu
 
     def begin() -> None:
         state = trainer.state
-        loop.begin(state.max_epochs and state.max_epochs - state.epoch, stateful)
+        engines = {"trainer": trainer, "evaluator": evaluator}
+        handlers = {f"<{name}>": _handlers_of(each) for name, each in engines.items() if each}
+        scope = Scope(handlers, saved_elsewhere=list(engines.values()))
+        loop.begin(state.max_epochs and state.max_epochs - state.epoch, stateful, scope)
         if loop.closed:
             state.epoch, state.iteration = state.epoch + loop.closed, state.iteration + run.step
         # Added now, to come after the user's handlers: one of them runs the evaluator.
@@ -47,10 +54,22 @@ def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **statefu
 
     def evaluated(engine: Engine) -> None:
         seconds = engine.state.times.get(Events.COMPLETED.name) or 0.0
-        loop.evaluated("val", scalars(engine.state.metrics, "val/"), seconds)
+        meters = as_evaluation(scalars(engine.state.metrics, "val/"))
+        # One evaluator often runs over the training data too, before or after the validation set.
+        if not is_same_data(engine.state.dataloader, trainer.state.dataloader):
+            loop.check_data("val", engine.state.dataloader, meters, _ONE_SET)
+        elif "val" in loop.state.open.sources:
+            return
+        loop.evaluated("val", meters, seconds)
 
     trainer.add_event_handler(Events.STARTED, begin)
     trainer.add_event_handler(Events.ITERATION_COMPLETED, step)
     trainer.add_event_handler(Events.TERMINATE | Events.COMPLETED, loop.end)
     if evaluator is not None:
         evaluator.add_event_handler(Events.COMPLETED, evaluated)
+
+
+def _handlers_of(engine: Engine) -> list[Any]:
+    """Schedulers and early stopping are handlers. Ignite has no public list of them."""
+    by_event = vars(engine)["_event_handlers"]
+    return [handler for handlers in by_event.values() for handler in handlers]

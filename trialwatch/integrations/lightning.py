@@ -10,15 +10,17 @@ from typing import Any
 from trialwatch._errors import SearchError, needs
 from trialwatch._evaluation.steps import count_samples
 from trialwatch._relaunch import ADVICE, refuse_relaunching
+from trialwatch._run.carried.changes import Scope
 from trialwatch._run.run import Run
-from trialwatch.integrations._framework_loop import FrameworkLoop
+from trialwatch.integrations._framework_loop import FrameworkLoop, as_evaluation
 
 with needs("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.callbacks import ProgressBar
 
 __all__ = ["WatchCallback"]
 
-_BASES = ("Callback", "CheckpointHooks")  # whose hooks do nothing
+_BASES = ("Callback", "CheckpointHooks", "ModelHooks")  # whose hooks do nothing
 
 
 class WatchCallback(Callback):
@@ -28,7 +30,7 @@ class WatchCallback(Callback):
         self._loop = FrameworkLoop(run)
         self._seen: dict[str, Any] = {}
         self._stepped: set[str] = set()  # the keys that this epoch has metered batch by batch
-        self._began = self._split = self._unsure = False
+        self._began = self._split = self._unsure = self._may_swap = self._holds = False
         if self._loop.state.record.resumable:
             refuse_relaunching()
 
@@ -41,7 +43,11 @@ class WatchCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         optimizers = {f"optimizer{i or ''}": each for i, each in enumerate(trainer.optimizers)}
         stateful = {"model": pl_module, **optimizers, "trainer": _Progress(trainer)}
-        self._loop.begin(_planned_rows(trainer), stateful)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        data = [trainer.datamodule, trainer.train_dataloader, trainer.val_dataloaders]  # type: ignore[attr-defined]
+        scope = Scope({"<callbacks>": list(callbacks), "<data>": data}, saved_elsewhere=[trainer])
+        self._loop.begin(_planned_rows(trainer), stateful, scope)
+        self._may_swap = any(map(_prepares_validation, [pl_module, *callbacks]))
         self._began = False
         self._fresh(trainer)
 
@@ -69,13 +75,20 @@ class WatchCallback(Callback):
             self._loop.state.open.rates = self._rates
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started = perf_counter()
+        self._started, self._holds = perf_counter(), False
+
+    def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        # Averaged weights are swapped in before the first batch, and out again before the end.
+        if self._may_swap and self._loop.active and not self._holds:
+            self._holds = True
+            self._loop.state.stateful.scored.hold()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         values = self._fresh(trainer)
         if trainer.sanity_checking or (trainer.state.fn == "fit" and not self._loop.active):
             return
-        self._loop.evaluated(str(trainer.state.fn), values, perf_counter() - self._started)
+        seconds = perf_counter() - self._started
+        self._loop.evaluated(str(trainer.state.fn), as_evaluation(values), seconds, not self._holds)
         out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
         if self._loop.active and not (trainer.is_last_batch or out_of_steps):
             # Under min_epochs, only the next batch shows that a stop was not granted.
@@ -174,6 +187,14 @@ class _Hooks:
         for owner in self._owners:
             context = () if owner is self._module else (self._trainer, self._module)
             getattr(owner, hook)(*context, checkpoint)
+
+
+def _prepares_validation(owner: Any) -> bool:
+    """Whether a module or a callback has a hook in which it could swap other weights in."""
+    if isinstance(owner, (WatchCallback, ProgressBar)):
+        return False
+    hooks = (type(owner).on_validation_start, type(owner).on_validation_epoch_start)
+    return any(hook.__qualname__.split(".")[0] not in _BASES for hook in hooks)
 
 
 def _planned_rows(trainer: Trainer) -> int | None:

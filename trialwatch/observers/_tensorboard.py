@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from trialwatch._errors import Notice, needs
 from trialwatch._run.built_in.base import BuiltIn
+from trialwatch._secrets.data import masked
 from trialwatch._stored_text import as_text
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class TensorBoard(BuiltIn):
         self._writer = SummaryWriter(str(self._folder), purge_step=epoch)
         params = {
             name: v if type(v) in (bool, int, float, str) else as_text(v)
-            for name, v in task.params.items()
+            for name, v in masked(task.params).items()
         }
         shown = bests | {f"best/{key}": 0.0 for key in self._run_state.maximize}
         for part in summary.hparams(params, shown)[:2]:

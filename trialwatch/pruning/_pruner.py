@@ -10,7 +10,7 @@ from optuna.pruners import BasePruner
 from optuna.trial import FrozenTrial
 
 from trialwatch._ranking import Losses, Ranking, covers, losses
-from trialwatch._storage import optuna_private
+from trialwatch._storage import keys, optuna_private
 from trialwatch._text import short
 from trialwatch.pruning._curve import Curve
 from trialwatch.pruning._rivals import Rivals
@@ -47,7 +47,9 @@ class OutlookPruner(BasePruner):
                 self._rivals[study] = identity, Rivals(Ranking.of(study.directions))
             rivals = self._rivals[study][1]
             curve = rivals.update(trials, trial)
-            return _verdict(curve, rivals)
+            # A poor first fold says little of the mean, and no later fold improves on it.
+            are_folds = rivals.reports_are_folds or keys.FOLDS in trial.system_attrs
+            return None if are_folds and not curve.diverged else _verdict(curve, rivals)
 
 
 def _verdict(curve: Curve, rivals: Rivals) -> str | None:

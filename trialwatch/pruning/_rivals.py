@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 
 from optuna.trial import FrozenTrial, TrialState
 
@@ -9,12 +10,15 @@ from trialwatch._ranking import Losses, Ranking, covers
 from trialwatch._storage import keys
 from trialwatch.pruning._curve import Curve
 
+MOST_FOLDS = 20  # the mean of more reports is more likely the area under a learning curve
+
 
 class Rivals:
     def __init__(self, ranking: Ranking) -> None:
         self.ranking, self.maximize = ranking, ranking.maximize
         self.front: list[Curve] = []  # of complete trials: with one objective, the best alone
         self.scored_by_best = True  # whether a trial's value is its best report
+        self.reports_are_folds = False  # whether it is their mean, as in a cross-validation
         self._values: dict[int, Losses] = {}  # of the trials that reached the front
         self.longest = 0  # the last step of the longest complete trial
         self.running: dict[int, Curve] = {}
@@ -53,6 +57,9 @@ class Rivals:
             return
         self.longest = max(self.longest, curve.steps[-1])
         self.scored_by_best &= math.isclose(value[0], curve.point[0], rel_tol=1e-6)
+        if not self.scored_by_best and len(curve.values) <= MOST_FOLDS:
+            mean = fmean(point[0] for point in curve.values)
+            self.reports_are_folds |= math.isclose(value[0], mean, rel_tol=1e-6)
         # A function may return worse than its best report, such as its last, or a mean over folds.
         curve.point = tuple(map(max, value, curve.point))
         if not any(covers(self._values[rival.number], value) for rival in self.front):

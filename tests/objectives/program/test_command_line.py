@@ -78,6 +78,7 @@ def test_the_words(project, command, settings, words):
 @pytest.mark.parametrize("name", ["base.yaml", "base.json"])
 def test_a_config_is_copied_with_the_parameters_set(project, name):
     text = "base: &b {lr: 1.0e-3, old: yes, deep: {k: 1, j: 2}}\nown: {<<: *b}\nl: [1, 2]\na.b: 0\n"
+    text += "new: {x: 1}\n"
     expected = json.loads(json.dumps(yaml.safe_load(text)))
     (project.folder / name).write_text(
         text if "yaml" in name else json.dumps(expected, indent="\t")
@@ -87,7 +88,7 @@ def test_a_config_is_copied_with_the_parameters_set(project, name):
     project.write_script(
         code, command="python train.py {config}", config=name, space=space, trials=1
     )
-    assert project.run().stderr.count("has no such key") == 1
+    project.run()
     (copy,) = project.directory(project.trials()[0]).glob("given-config.*")
     expected["own"] |= {"lr": 1e-5, "deep": {"k": "no", "j": 2}}
     got = (yaml.safe_load if "yaml" in name else json.loads)(copy.read_text())
@@ -134,14 +135,21 @@ def test_check_shows_a_command_line_and_no_secret_is_stored(project):
     assert not [path for path in files if b"hunter2" in path.read_bytes()]
 
 
-def test_an_edit_of_the_command_or_its_script_warns(project):
-    assert "changed" not in project.write_script("print('val/loss=1')", trials=1).run().stderr
-    assert (
-        "source has changed" in project.write_script("print('val/loss=2')", trials=1).run().stderr
-    )
-    assert (
-        "to `python train.py -v`" in project.run("study.yaml", "command=python train.py -v").stderr
-    )
+def test_a_key_that_the_config_lacks_is_refused_with_the_nearest(project):
+    (project.folder / "config.json").write_text('{"optimizer": {"x": 0.5}}')
+    settings = {"command": "python train.py {config}", "config": "config.json", "trials": 1}
+    said = project.write_script("print('val/loss=1')", **settings).run(status=2).stderr
+    assert "Did you mean 'optimizer.x'?" in said and not (project.folder / "runs").exists()
+    project.run("study.yaml", "command=python train.py {config} {args}")  # then it does arrive
+
+
+def test_a_float_in_the_config_makes_a_range_of_floats(project):
+    (project.folder / "config.json").write_text('{"x": 0.5, "n": 2}')
+    space = dict.fromkeys("xn", {"low": 0, "high": 3})
+    settings = {"command": "python train.py {config}", "config": "config.json", "space": space}
+    project.write_script("print('val/loss=1')", trials=1, **settings).run()
+    (trial,) = project.trials()
+    assert trial.params["x"] % 1 and type(trial.params["n"]) is int
 
 
 def test_aliases_follow_a_tuned_anchor_and_words_stay_as_written(project):

@@ -233,7 +233,7 @@ def test_a_constraint_that_follows_its_metric_is_refused(project):
     assert "'recall' after 'val/loss'" in project.run(status=1).stderr
 
 
-def test_a_row_that_was_lost_with_a_kill_is_named(project):
+def test_a_trial_that_lost_a_row_with_a_kill_starts_over(project):
     code = RESUMES.replace("2 * resumed", "5 * resumed")
     said = project.write_script(code, trials=1, resume="--resume").launch().stderr
-    assert "between epoch 3 and 5 was lost" in said and curve(project) == [10, 11, 12, 13, 5]
+    assert "between epoch 3 and 5 was lost" in said and curve(project) == [0, 1, 2, 3, 4, 5]

@@ -110,6 +110,9 @@ class Driver:
                 ) from None
             if isinstance(result, Exception):
                 raise result if plan is None else SearchError(str(result))
+            if result is Ending.EDITED and self._futures:  # the others finish their trials
+                self._oversight.note_once(result.value)
+                continue
             if result is not None:
                 return result
             self._submit(plan)

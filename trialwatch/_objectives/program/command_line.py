@@ -1,6 +1,5 @@
 """Checks a study's command, and fills it in for a trial."""
 
-import json
 import os
 import re
 import shlex
@@ -11,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from trialwatch._config import sources
-from trialwatch._config.study_file import StudyFile, without_secrets
+from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError
+from trialwatch._files import GIVEN_CONFIG, SECRET_CONFIG
 from trialwatch._groups import nested
 from trialwatch._objectives.program.config_file import ConfigFile
+from trialwatch._objectives.program.given_config import GivenConfig
 from trialwatch._objectives.program.spelling import apart, as_arguments, as_word, for_hydra
+from trialwatch._secrets.data import masked
 from trialwatch._space.parameters import Range, values_of
 from trialwatch._text import did_you_mean
 
@@ -44,18 +46,14 @@ class CommandLine:
         self._check_program()
         self._check_switches()
         self._config = self._checked_config()
-        self.remarks = [
-            study.document.describe(("space", name), f"{settings.config} has no such key.")
-            + " It is added there, and the program may not read it."
-            for name in self._space.parameters
-            if self._config and name not in self._named and not self._config.has(name)
-        ]
+        self._check_config_keys()
+        self._given = GivenConfig(self._config, self._space.groups)
 
     def words(
         self, params: dict[str, Any], directory: Path, seed: int, uid: str, resume: bool = False
     ) -> list[str]:
         values: dict[str, Any] = {"directory": directory, "seed": seed, "uid": uid}
-        values |= {"config": self._config_path(directory)}
+        values |= {"config": self._given.path(directory, params)}
         values |= {name: self._value(name, params) for name in self._members}
         words: list[str] = []
         for word in self._words:
@@ -69,17 +67,27 @@ class CommandLine:
         return [sys.executable, *words[1:]] if self._words[0] == "python" else words
 
     def write_config(self, params: dict[str, Any], directory: Path) -> None:
-        if self._config:
-            self._config_path(directory).write_text(self._config.with_params(params), "utf-8")
-        elif self._has_config:
-            text = json.dumps(nested(params, self._space.groups), indent=2, default=str)
-            self._config_path(directory).write_text(f"{text}\n")
+        if self._has_config:
+            self._given.write(directory, params)
+
+    def remove_secret_config(self, directory: Path) -> None:
+        if self._has_config:
+            self._given.remove(directory, SECRET_CONFIG)
+
+    def remove_configs(self, directory: Path) -> None:
+        if self._has_config:
+            self._given.remove(directory, SECRET_CONFIG)
+            self._given.remove(directory, GIVEN_CONFIG)
+
+    def defaults(self) -> dict[str, Any]:
+        """What the config gives the parameters, where it has a single value for them."""
+        return self._config.values_of(self._space.parameters) if self._config else {}
 
     def example(self) -> str:
         firsts = {name: kind.at(0) for name, kind in self._space.parameters.items()}
         uid = "0000-3fa9c1d2"
         words = self.words(self._space.active_part(firsts), self._study.trials_folder / uid, 0, uid)
-        return shlex.join(without_secrets(words))
+        return shlex.join(masked(words))
 
     def _value(self, name: str, params: dict[str, Any]) -> Any:
         if name in self._space.parameters:
@@ -87,10 +95,6 @@ class CommandLine:
         members = [member for member in self._members[name] if member in params]
         inside = {m: self._space.groups[m][name.count(".") + 1 :] for m in members}
         return nested({member: params[member] for member in members}, inside) or None
-
-    def _config_path(self, directory: Path) -> Path:
-        """Not config.yaml, which programs write there themselves."""
-        return directory / f"given-config{self._config.suffix if self._config else '.json'}"
 
     def _arguments(self, params: dict[str, Any]) -> list[str]:
         words: list[str] = []
@@ -176,6 +180,19 @@ class CommandLine:
             return config
         except InputError as error:
             self._study.document.refuse(("config",), str(error))
+
+    def _check_config_keys(self) -> None:
+        """A key that the config lacks would be added, and the program would never read it."""
+        if self._config is None or "{args}" in self._words:
+            return
+        for name in self._space.parameters:
+            if name not in self._named and not self._config.has(name):
+                self._study.document.refuse(
+                    ("space", name),
+                    f"{self._study.settings.config} has no such key, so the program would train "
+                    f"without it. {self._config.nearest(name)} If the program does read "
+                    f"'{name}', add it to that file.",
+                )
 
     def _refuse(self, key: str, message: str) -> None:
         self._study.document.refuse((key,), message)

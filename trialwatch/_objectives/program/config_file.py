@@ -3,20 +3,27 @@
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from trialwatch._errors import InputError
+from trialwatch._secrets.data import masked, name_within, remember_secrets
+from trialwatch._text import did_you_mean
+
+MOST_LISTED = 20  # keys, in a message
+_CORE = "tag:yaml.org,2002:"
 
 
 class ConfigFile:
     def __init__(self, path: Path) -> None:
-        self.suffix = path.suffix
+        self.path, self.suffix = path, path.suffix
         try:
             raw = path.read_bytes()
             text = raw.decode(json.detect_encoding(raw))
@@ -30,15 +37,35 @@ class ConfigFile:
         for node in _containers(self._root):
             if any(node in _containers(inner) for inner in _children(node) if inner.anchor):
                 raise InputError("it has an alias inside its own anchor.")
+        self.has_secrets = False
+        for name, _, scalar in _scalars(self._root):
+            remember_secrets(_plain(scalar), name)
+            self.has_secrets |= masked(_plain(scalar), name) != _plain(scalar)
 
     def has(self, name: str) -> bool:
-        node, parts = self._root, name.split(".")
-        while parts and node is not None:
-            _, node, parts, _ = _step(node, parts)
-        return node is not None
+        return self._find(name) is not None
 
-    def with_params(self, params: dict[str, Any]) -> str:
+    def values_of(self, names: Iterable[str]) -> dict[str, Any]:
+        """The single values that it has under these names."""
+        found = {name: self._find(name) for name in names}
+        return {name: _plain(node) for name, node in found.items() if isinstance(node, ScalarNode)}
+
+    def nearest(self, name: str) -> str:
+        """A sentence that names the key which was probably meant."""
+        paths = [path for _, path, _ in _scalars(self._root)]
+        last = name.rpartition(".")[2]
+        same_end = [path for path in paths if path.rpartition(".")[2] == last]
+        if same_end:
+            return f"Did you mean {' or '.join(map(repr, same_end[:3]))}?"
+        hint = did_you_mean(name, paths)
+        return hint if hint.startswith("Did") else did_you_mean(name, paths[:MOST_LISTED])
+
+    def with_params(self, params: dict[str, Any], masking: bool = False) -> str:
+        """Its text with the parameters set. With `masking`, its own secrets are masked."""
         root = _yaml().compose(self._text) or _node({})
+        for name, _, scalar in _scalars(root) if masking and self.has_secrets else ():
+            if (shown := masked(_plain(scalar), name)) != _plain(scalar):
+                scalar.value, scalar.tag, scalar.style = shown, _CORE + "str", '"'
         for name, value in params.items():
             root = _set(root, name.split("."), _node(value), anchors := dict[int, Node]())
             _follow(root, anchors)
@@ -46,6 +73,13 @@ class ConfigFile:
         if self._is_json:
             return json.dumps(_yaml().load(text.getvalue()), indent=2) + "\n"
         return text.getvalue()
+
+    def _find(self, name: str) -> Node | None:
+        node: Node | None = self._root
+        parts = name.split(".")
+        while parts and node is not None:
+            _, node, parts, _ = _step(node, parts)
+        return node
 
     @property
     def _is_json(self) -> bool:
@@ -89,6 +123,35 @@ def _containers(root: Node) -> list[Any]:
             found[id(node)] = node
             waiting += children
     return list(found.values())
+
+
+def _scalars(root: Node) -> Iterator[tuple[str, str, Any]]:
+    """Each single value, after the name that it stands under and its dotted path."""
+    waiting, seen = deque([("", "", root)]), set()
+    while waiting:
+        name, path, node = waiting.popleft()
+        if isinstance(node, ScalarNode):
+            yield name, path.removeprefix("."), node
+        elif id(node) not in seen and isinstance(node, MappingNode):
+            for key, inner in node.value:
+                waiting.append((name_within(name, str(key.value)), f"{path}.{key.value}", inner))
+        elif id(node) not in seen:
+            waiting += ((name, f"{path}.{index}", item) for index, item in enumerate(node.value))
+        seen.add(id(node))
+
+
+def _plain(scalar: Any) -> Any:
+    """A scalar's value, if it is of a plain kind, and else its text."""
+    kinds: dict[str, Callable[[str], Any]] = {
+        "int": int,
+        "float": float,
+        "bool": lambda text: text.lower() == "true",
+        "null": lambda text: None,
+    }
+    with suppress(ValueError):
+        if not str(scalar.value).lower().endswith("nan"):
+            return kinds.get(str(scalar.tag).removeprefix(_CORE), str)(scalar.value)
+    return scalar.value
 
 
 def _entries(node: Any) -> Iterator[tuple[str, Node, bool]]:

@@ -15,6 +15,7 @@ from typing import BinaryIO, Protocol
 from trialwatch._errors import Notice
 from trialwatch._files import HISTORY, PARAMS, READINGS, SPOOLS
 from trialwatch._objectives.program.numbers import Values, numbers_in
+from trialwatch._ownership import prefixed
 
 LONGEST_RECORD = 1 << 22  # bytes
 SAME_MOMENT = 0.3  # seconds for the other scalars of a step to arrive
@@ -33,6 +34,7 @@ class Files:
 
     def read(self, last: bool) -> Iterator[Values]:
         ours = [self._directory / name for name in (HISTORY, PARAMS, READINGS, *SPOOLS)]
+        ours += [prefixed(path) for path in ours]
         with suppress(OSError):  # the program may remove a folder while it is listed
             found = list(self._directory.glob(self._glob))
             if self._form == "tensorboard":

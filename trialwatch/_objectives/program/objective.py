@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 import signal
 import sys
 import warnings
@@ -12,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from trialwatch._config.study_file import StudyFile, without_secrets
+from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import Killed, Notice, ProgramFailed, SearchError, StartOver
-from trialwatch._files import LOG, PARAMS, READINGS, SPOOLS, append_to_log
+from trialwatch._files import LOG, READINGS, SPOOLS, append_to_log
 from trialwatch._metrics.rows import Row
 from trialwatch._objectives.objective import Objective
 from trialwatch._objectives.program.command_line import CommandLine
@@ -28,10 +27,13 @@ from trialwatch._ranks import Ranks
 from trialwatch._run import limits
 from trialwatch._run.built_in.progress import Progress
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
+from trialwatch._run.checkpoint.starting_over import make_way
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.goal import Goal
 from trialwatch._run.record import Record
 from trialwatch._run.run import Run, loop_of
+from trialwatch._secrets.data import masked
+from trialwatch._secrets.logs import mask_file
 from trialwatch._storage import keys
 
 
@@ -40,20 +42,23 @@ class ProgramObjective(Objective):
         self, study: StudyFile, goal: Goal, observers: Sequence[ObserverLike], best: dict[str, str]
     ) -> None:
         quiet = partial(Progress, len)  # the log has the program's own lines
-        super().__init__(study.space, goal, [*observers, quiet], best)
         self.line, self._forms = CommandLine(study), Forms(study)
+        floats = [name for name, value in self.line.defaults().items() if type(value) is float]
+        super().__init__(study.space.with_floats(floats), goal, [*observers, quiet], best)
         self._diagnosis, self._can_resume = Diagnosis(self._forms), bool(study.settings.resume)
         self.shown: Shown | None = None  # set for a trial in the foreground
 
-    def checkpoints(self, usual: Checkpoints, record: Record, ranks: Ranks, again: bool) -> None:
+    def checkpoints(
+        self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None
+    ) -> None:
         """The program keeps its own. One that starts over must not find them."""
         folder = usual.directory
-        if record.resumed and (again or not self._can_resume or not (folder / READINGS).exists()):
+        can_go_on = self._can_resume and (folder / READINGS).exists() and not start_over
+        if record.resumed and not can_go_on:
             record.rewind({})
             record.guard()
-            for path in [path for path in folder.iterdir() if path.name not in (LOG, PARAMS)]:
-                is_folder = path.is_dir() and not path.is_symlink()
-                (shutil.rmtree if is_folder else os.unlink)(path)
+            self.line.remove_configs(folder)
+            make_way(folder, start_over, everything=True)
 
     def train(self, run: Run, params: dict[str, Any]) -> None:
         folder = run.directory or Path()
@@ -81,6 +86,9 @@ class ProgramObjective(Objective):
                 status = process.status or 0
             finally:
                 process.end()
+                self.line.remove_secret_config(folder)
+                for name in SPOOLS if self._can_resume else ():
+                    mask_file(folder / name)
         if epochs.close(journal.add(list(reader.in_files(now=True, last=not status)))):
             self._conclude(status, epochs, reader, run)
 
@@ -94,7 +102,7 @@ class ProgramObjective(Objective):
         folder = run.directory or Path()
         self.line.write_config(params, folder)
         words = self.line.words(params, folder, run.seed, run.uid, resumed)
-        append_to_log(folder, f"$ {shlex.join(without_secrets(words))}\n")
+        append_to_log(folder, f"$ {shlex.join(masked(words))}\n")
         own = {"DIRECTORY": folder, "SEED": run.seed, "UID": run.uid}
         environment = dict(os.environ, PYTHONUNBUFFERED="1", PATH=self.line.path)
         environment |= {f"TRIALWATCH_{name}": str(value) for name, value in own.items()}
@@ -107,9 +115,7 @@ class ProgramObjective(Objective):
         if -status in (signal.SIGKILL, signal.SIGTERM) and loop_of(run).state.record.resumable:
             raise Killed(-status)
         if status and epochs.is_behind:
-            why = f"its program did not resume ({self._diagnosis.failure(status)})"
-            warnings.warn(f"Trial {run.uid} starts over: {why}.", Notice, stacklevel=2)
-            raise StartOver
+            raise StartOver(f"its program did not resume ({self._diagnosis.failure(status)})")
         epochs.catch_up()
         if status:
             raise ProgramFailed(self._diagnosis.failure(status))
@@ -133,13 +139,20 @@ class _Epochs:
     def close(self, readings: Iterable[Reading]) -> bool:
         """Return whether the program goes on."""
         for reading in readings:
-            if self.is_behind and (said := self._journal.doubt_about(reading)):
-                warnings.warn(f"Trial {self._run.uid}: {said}", Notice, stacklevel=2)
+            if self.is_behind:
+                self._check_the_join(reading)
             self.catch_up()
             if self._run.should_stop:
                 break
             self._close(reading)
         return not self._run.should_stop
+
+    def _check_the_join(self, first: Reading) -> None:
+        if gap := self._journal.gap_before(first):
+            raise StartOver(f"a row {gap} was lost with the kill, and may have been its best")
+        if not first.place:
+            said = "no `epoch` or `step` is read, so an epoch that is trained again counts twice."
+            warnings.warn(f"Trial {self._run.uid}: {said}", Notice, stacklevel=2)
 
     def catch_up(self) -> None:
         state, earlier = self._state, self._journal.earlier

@@ -87,16 +87,15 @@ class Journal:
                 self.earlier.append(reading)
         self._rewrite()
 
-    def doubt_about(self, first: Reading) -> str | None:
-        """Why the earlier rows and this one may not make a whole curve."""
+    def gap_before(self, first: Reading) -> str | None:
+        """Where a row is missing between the earlier ones and this one, if one is."""
         if not first.place:
-            return "no `epoch` or `step` is read, so an epoch that is trained again counts twice."
+            return None
         key = next(key for key in _PLACES if key in first.place)
         *before, last = [r.place[key] for r in self.earlier if key in r.place] or [math.inf]
         usual = max((b - a for a, b in pairwise([*before, last])), default=0)
         if first.place[key] - last > max(usual, 1 if key == "epoch" else last):
-            gap = f"between {key} {last:g} and {first.place[key]:g}"
-            return f"a row {gap} was lost with the kill, and may have been its best."
+            return f"between {key} {last:g} and {first.place[key]:g}"
         return None
 
     def add(self, readings: list[Reading]) -> list[Reading]:

@@ -19,27 +19,26 @@ class Best(ReportReader):
     def begin_run(self, task: Run) -> None:
         self._epochs = self._run_state.best_epochs
         self._at_best: list[str] = []
-        self._lead: str | None = None  # the key that says which epoch is the best
 
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
         state, row = self._run_state, context if isinstance(context, Row) else Row(context)
         reported = row.resolve(state.goal.metrics[0]) if state.goal.metrics else None
-        self._lead, seen = self._lead or reported, {None, reported}
+        state.lead, seen = state.lead or reported, {None, reported}
         super().on_new_epoch(task, epoch, row)
         for wanted, maximize in state.maximize.items():
             if (key := row.resolve(wanted)) not in seen and key:
                 seen.add(key)
-                self._lead = self._lead or (None if state.goal.metrics else key)
+                state.lead = state.lead or (None if state.goal.metrics else key)
                 self._consider(key, row[key], maximize, epoch)
-        if self._lead is not None and self._epochs.get(self._lead) == epoch:
+        if state.lead is not None and self._epochs.get(state.lead) == epoch:
             self._keep_at_best(row)
 
     def read_report(self, task: Run, report: Report) -> None:
         state, value, epoch = self._run_state, report.values[0], report.epoch
         if value is not None:
-            self._lead = self._lead or state.goal.metrics[0].removesuffix("/mean")
-            self._consider(self._lead, value, state.goal.maximize[0], epoch, report.current)
-            if epoch < state.epoch and self._epochs.get(self._lead) == epoch:  # already closed
+            state.lead = state.lead or state.goal.metrics[0].removesuffix("/mean")
+            self._consider(state.lead, value, state.goal.maximize[0], epoch, report.current)
+            if epoch < state.epoch and self._epochs.get(state.lead) == epoch:  # already closed
                 self._keep_at_best(state.history[epoch])
 
     def _consider(
@@ -48,7 +47,7 @@ class Best(ReportReader):
         state = self._run_state
         if isinstance(value, str) or not math.isfinite(value):
             return
-        if key == self._lead and current:
+        if key == state.lead and current:
             state.stateful.offer(-value if maximize else value)
         best = state.best.get(key)
         if best is None or (value > best if maximize else value < best):
@@ -72,10 +71,10 @@ class Best(ReportReader):
             "values": dict(self._run_state.best),
             "epochs": dict(self._epochs),
             "at_best": list(self._at_best),
-            "lead": self._lead,
+            "lead": self._run_state.lead,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._run_state.best = dict(state["values"])
         self._epochs = self._run_state.best_epochs = dict(state["epochs"])
-        self._at_best, self._lead = list(state["at_best"]), state["lead"]
+        self._at_best, self._run_state.lead = list(state["at_best"]), state["lead"]

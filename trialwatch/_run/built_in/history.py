@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from trialwatch._errors import Notice
 from trialwatch._metrics.history_file import HistoryFile, read_history
+from trialwatch._ownership import is_ours, path_to_read, path_to_write
 from trialwatch._run.built_in.base import BuiltIn
+from trialwatch._set_aside import SET_ASIDE, SetAside
 
 if TYPE_CHECKING:
     from trialwatch._run.run import Run
@@ -50,20 +52,31 @@ class History(BuiltIn):
             return
         if self._keeps:
             rows = read_history(self._path) if self._path.exists() else []
-        elif every := self.frequency_new_epoch:
+            self._file = HistoryFile(self._path, rows)
+            return
+        if every := self.frequency_new_epoch:
             rows = rows[every - 1 :: every]
-        self._file = HistoryFile(self._path, rows)
+        if self._file is None and not self._run_state.record.resumed:
+            self._set_aside_an_earlier_runs(self._path)
+        self._file = HistoryFile(path_to_write(self._path), rows)
+
+    def _set_aside_an_earlier_runs(self, path: Path) -> None:
+        state = self._run_state
+        if is_ours(earlier := path_to_read(path)):
+            is_in_the_folder = path.parent == state.directory
+            aside = state.aside if is_in_the_folder else SetAside(path.parent / SET_ASIDE)
+            aside.move(earlier)
 
     def rewound(self, task: Run) -> None:
         self._rewind(self._run_state.history)
 
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
         self._run_state.record.guard()
-        if self._file is None:
-            self._rewind([])
+        if self._file is None or (self._keeps and not self._file.is_as_we_left_it()):
+            self._rewind([])  # with `append`, other runs may be adding rows too
         if self._file is not None:
             self._file.append(context)
 
     def on_end_train(self, task: Run, step: int) -> None:
-        if self._file is not None:
+        if self._file is not None and (not self._keeps or self._file.is_as_we_left_it()):
             self._file.flush()

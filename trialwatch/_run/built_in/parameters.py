@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from trialwatch._files import PARAMS, replacing
 from trialwatch._groups import nested
+from trialwatch._ownership import path_to_write
 from trialwatch._run.built_in.base import BuiltIn
 from trialwatch._storage import keys
 from trialwatch._stored_text import as_stored, as_text
@@ -35,9 +36,11 @@ class Parameters(BuiltIn):
         record.set("uid", uid)
         record.set_hidden(keys.PARAMS, as_stored(parameters))
         if groups:
-            record.set_hidden(keys.GROUPS, as_stored(groups))
+            record.set_hidden(keys.GROUPS, {name: list(path) for name, path in groups.items()})
         if task.directory is not None:
-            with replacing(task.directory / PARAMS, guard=record.guard) as file:
+            with replacing(
+                task.directory / PARAMS, guard=record.guard, choose=path_to_write
+            ) as file:
                 file.write(f"{text}\n".encode(errors="backslashreplace"))
 
     def on_end_trial(self, task: Run, state: TrialState, value: Any) -> None:

@@ -5,18 +5,22 @@ import warnings
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from trialwatch._errors import Notice, SearchError, StartOver, describe
-from trialwatch._files import BEST, CHECKPOINT
+from trialwatch._files import CHECKPOINT
+from trialwatch._ownership import is_ours, path_to_read, remove_if_ours
 from trialwatch._ranks import Ranks
-from trialwatch._run.checkpoint import torch_file
+from trialwatch._run.carried.contents import Unresumable
 from trialwatch._run.checkpoint.generators import generator_states, restore_generators
+from trialwatch._run.checkpoint.starting_over import make_way
+from trialwatch._run.checkpoint.unnamed import UnnamedState
 from trialwatch._run.record import Record
 from trialwatch._run.state import RunState, rows_in
-from trialwatch._run.stateful.snapshot import Snapshot
+from trialwatch._run.stateful import torch_file
+from trialwatch._run.stateful.snapshot import Snapshot, copied
 from trialwatch._storage.keys import FORMAT_VERSION
-from trialwatch._stored_text import as_text, respelt
+from trialwatch._stored_text import as_text
 
 MOST_TIME_SAVING = 0.05
 LEAST_PAUSE = 1.0  # seconds: less work than this is not worth 5% to keep
@@ -28,18 +32,25 @@ class Part(Protocol):
     def load_state_dict(self, state: dict[str, Any], /) -> None: ...
 
 
+class Partner(NamedTuple):
+    """A framework's own checkpoint, from which a trial resumes together with ours."""
+
+    folder: str  # relative to the trial's, if it is in there
+    digest: str  # another trial may write to the same place
+
+
 class Checkpoints:
-    def __init__(self, directory: Path, every: int | None, params: dict[str, Any]) -> None:
-        self._path, self._every, self._params = directory / CHECKPOINT, every, params
-        self.directory, self._drawn = directory, as_text(params)
+    def __init__(self, directory: Path, every: int | None) -> None:
+        self.directory, self._path, self._every = directory, directory / CHECKPOINT, every
         self._next_save = 0.0
         self._enabled = True
+        self.unnamed = UnnamedState()
         self.found: dict[str, Any] | None = None  # what an earlier attempt left, until it is used
 
-    def look(self, record: Record, ranks: Ranks, again: bool) -> None:
+    def look(self, record: Record, ranks: Ranks, start_over: str | None) -> None:
         """Find what an earlier attempt left, and put the database back as it was then."""
-        expected = record.resumed and not again and record.snapshot()["attrs"].get("epochs")
-        found = self.found = ranks.share(self._read(bool(expected)) if record.resumed else None)
+        own = self._read_or_make_way(record, start_over) if record.resumed else None
+        found = self.found = ranks.share(own)
         if record.resumed:
             record.rewind(json.loads(found["record"]) if found else {})
 
@@ -56,10 +67,11 @@ class Checkpoints:
             own = found["ranks"][state.ranks.rank]
             state.load_state_dict(found | {"stateful": found["stateful"] | own["named"]})
             observers.load_state_dict(found["observers"])
-        except Exception as error:
+            self.unnamed.load_state_dict(own.get("unnamed", {}))
+        except (Exception, StartOver) as error:
             misfit = describe(error)
         if misfit := next(filter(None, state.ranks.gather(misfit, "resuming")), None):
-            self.start_over(f"its checkpoint does not fit the function ({misfit})")
+            raise StartOver(f"its checkpoint does not fit the function ({misfit})")
         restore_generators(own["global"])
         return True
 
@@ -71,27 +83,35 @@ class Checkpoints:
         rested = not writer.is_busy and perf_counter() >= max(self._next_save, writer.rested_at)
         return self._enabled and rested
 
-    def save(self, state: RunState, observers: Part, partner: str | None = None) -> None:
+    def save(self, state: RunState, observers: Part, partner: Partner | None = None) -> None:
         """`partner` is a framework's own checkpoint of the same moment."""
         started, stateful = perf_counter(), state.stateful
-        own = {"global": generator_states(), "named": stateful.generators()}
-        ranks = state.ranks.gather(own, "checkpoint")
+        ranks = state.ranks.gather(self._of_this_rank(state), "checkpoint")
         stateful.writer.wait()
-        states = stateful.states() if stateful.is_sharded or not state.ranks.rank else {}
+        has_a_part = stateful.is_sharded or not state.ranks.rank
+        states = stateful.states() if has_a_part and stateful.is_checkpointed else {}
         if state.ranks.rank or not self._enabled:
             return
         stateful.writer.check()
         content = state.state_dict() | {"observers": observers.state_dict(), "ranks": ranks}
-        content |= {"format": FORMAT_VERSION, "params": self._drawn, "partner": partner}
+        content |= {"format": FORMAT_VERSION, "params": as_text(state.params)}
+        content |= (
+            {"partner": partner.folder, "partner_digest": partner.digest}
+            if partner
+            else {"partner": None}
+        )
+        obstacle = next((own["obstacle"] for own in ranks if "obstacle" in own), None)
         try:
-            self._write(content | {"stateful": states}, state)
+            if obstacle is None:
+                self._write(content | {"stateful": states}, state)
         except torch_file.Unsavable as error:
-            warnings.warn(
-                f"No checkpoint is saved, because {error}, which cannot be loaded safely. Keep "
-                "tensors, arrays, numbers, text, lists and dicts in a state_dict.",
-                Notice,
-                stacklevel=2,
+            obstacle = (
+                f"{error}, which cannot be loaded safely. Keep tensors, arrays, numbers, text, "
+                "lists and dicts in a state_dict"
             )
+        if obstacle is not None:
+            said = f"No checkpoint is saved, so an interrupted trial starts over: {obstacle}."
+            warnings.warn(said, Notice, stacklevel=2)
             self.end(state)
         took = perf_counter() - started
         self._next_save = started + took / MOST_TIME_SAVING
@@ -102,44 +122,50 @@ class Checkpoints:
         """From here on, an interrupted trial starts over."""
         state.stateful.writer.wait()
         self._enabled = False
-        self._path.unlink(missing_ok=True)
+        remove_if_ours(self._path)
+
+    def _of_this_rank(self, state: RunState) -> dict[str, Any]:
+        own = {"global": generator_states(), "named": state.stateful.states_of_this_rank()}
+        try:
+            unnamed = self.unnamed.state_dict()
+            # The other ranks get it too, and must not get it on this rank's GPU.
+            return own | {"unnamed": copied(unnamed) if state.ranks.size > 1 else unnamed}
+        except (Unresumable, TypeError) as error:
+            return {"obstacle": str(error)}
 
     def _write(self, content: dict[str, Any], state: RunState) -> None:
         """What is unchanged since the best epoch is the same tensor, which torch stores once."""
         content, best = torch_file.encoded(content), torch_file.encoded(state.stateful.best)
         snapshot = Snapshot()
         content = snapshot.of(content, best and {"stateful": best[1]}) | {"best": best}
+        content["others"] = torch_file.encoded(state.other_bests.state_dict())  # they never change
         write = partial(torch_file.write, content, self._path, state.record.guard)
-        if snapshot.size < LEAST_FOR_A_THREAD:
+        if snapshot.size < LEAST_FOR_A_THREAD and state.stateful.is_checkpointed:
             return write()
         state.stateful.writer.start(write)
 
-    def start_over(self, why: str) -> NoReturn:
-        self._give_up(why)
-        raise StartOver
+    def _read_or_make_way(self, record: Record, start_over: str | None) -> dict[str, Any] | None:
+        path, why = path_to_read(self._path), start_over
+        if why is None and is_ours(path):
+            try:
+                return _read(path)
+            except SearchError:
+                raise
+            except Exception as error:
+                why = f"its checkpoint is damaged ({describe(error)})"
+        elif why is None and record.snapshot()["attrs"].get("epochs"):
+            why = "it had saved no checkpoint, or its folder is on another host"
+            why = "its checkpoint is damaged, or was replaced" if path.exists() else why
+        record.guard()
+        make_way(self.directory, why, everything=record.changed is not None)
+        return None
 
-    def _read(self, expected: bool) -> dict[str, Any] | None:
-        if not self._path.exists():
-            if expected:
-                self._give_up("it had saved no checkpoint, or its folder is on another host")
-            return None
-        try:
-            found: dict[str, Any] = torch_file.load(self._path)
-            version, drawn = found["format"], json.loads(found["params"])
-        except Exception as error:
-            self._give_up(f"its checkpoint is damaged ({describe(error)})")
-            return None
-        if version > FORMAT_VERSION:
-            raise SearchError(f"{self._path} is from a newer trialwatch. Upgrade to go on.")
-        by_repr = json.loads(json.dumps(self._params, default=repr))  # as version 0.1 wrote objects
-        if _sorted(drawn) not in (_sorted(json.loads(self._drawn)), _sorted(by_repr)):
-            self._give_up("the search space has changed")
-            return None
-        return found
 
-    def _give_up(self, why: str) -> None:
-        warnings.warn(f"Trial {self._path.parent.name} starts over: {why}.", Notice, stacklevel=2)
-        self._path.unlink(missing_ok=True)
+def _read(path: Path) -> dict[str, Any]:
+    found: dict[str, Any] = torch_file.load(path)
+    if found["format"] > FORMAT_VERSION:
+        raise SearchError(f"{path} is from a newer trialwatch. Upgrade to go on.")
+    return found
 
 
 def finish_writing(state: RunState) -> None:
@@ -149,19 +175,3 @@ def finish_writing(state: RunState) -> None:
         state.stateful.writer.check()
     except Exception as error:
         warnings.warn(f"The last checkpoint was not saved: {describe(error)}", Notice, stacklevel=2)
-
-
-def save_best(state: RunState) -> None:
-    if state.directory is None or state.stateful.best is None or state.ranks.rank:
-        return
-    try:
-        content = torch_file.encoded(state.stateful.best[1])
-        torch_file.write(content, state.directory / BEST, state.record.guard)
-    except torch_file.Unsavable as error:
-        warnings.warn(
-            f"{BEST} is not saved: {error}, which cannot be loaded safely.", Notice, stacklevel=2
-        )
-
-
-def _sorted(params: dict[str, Any]) -> str:
-    return json.dumps(respelt(params), sort_keys=True)

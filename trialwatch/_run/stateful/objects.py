@@ -1,18 +1,17 @@
 """The objects that a loop names: their states, their best states, and their learning rates."""
 
 import sys
-import warnings
 from collections import deque
 from typing import Any
 
 import numpy as np
 
-from trialwatch._errors import Notice
 from trialwatch._evaluation.wrappers import unwrapped
 from trialwatch._metrics.values import Scalar, is_tensor
 from trialwatch._ranks import Ranks
 from trialwatch._run.stateful import sharded
 from trialwatch._run.stateful.background import Background
+from trialwatch._run.stateful.scored import ScoredWeights
 from trialwatch._run.stateful.snapshot import Snapshot, copied
 
 States = dict[str, Any]
@@ -24,6 +23,10 @@ class Stateful:
         self.writer = Background()  # it may be reading the best states
         self.objects: dict[str, Any] = {}
         self.optimizers: dict[str, Any] = {}
+        self.models: dict[str, Any] = {}
+        self.is_checkpointed = True
+        self.has_loaded_best = False
+        self.scored = ScoredWeights(self.weights)
         # Each is (score, states), lower being better. They differ once a loop names new objects
         # (k-fold): one fold's weights must not be loaded into the next.
         self.best: tuple[float, States] | None = None
@@ -33,7 +36,8 @@ class Stateful:
         self.last_offer: float | None = None  # for the other ranks to repeat
         self.held: States | None = None  # on those: the states that the next offer is about
 
-    def name(self, objects: dict[str, Any]) -> None:
+    def name(self, objects: dict[str, Any], is_checkpointed: bool = True) -> None:
+        """Take a loop's objects. Where a framework checkpoints them, only the best is kept."""
         for name, thing in objects.items():
             if _is_container(thing):
                 _refuse_objects_in(thing, name)
@@ -52,13 +56,9 @@ class Stateful:
             self._best_of_these = None
         self.objects = objects
         self.optimizers = {n: o for n, o in objects.items() if hasattr(o, "param_groups")}
-        if not self.optimizers and any(hasattr(o, "named_parameters") for o in objects.values()):
-            warnings.warn(
-                "run.epochs was given a model but no optimizer, so a resumed trial would lose the "
-                "optimizer's state. Add optimizer=optimizer.",
-                Notice,
-                stacklevel=3,
-            )
+        self.models = {n: o for n, o in objects.items() if hasattr(o, "named_parameters")}
+        self.is_checkpointed, self.has_loaded_best = is_checkpointed, False
+        self.scored = ScoredWeights(self.weights)
 
     @property
     def is_sharded(self) -> bool:
@@ -66,15 +66,41 @@ class Stateful:
         return bool(self._sharded)
 
     def states(self) -> States:
-        return {
-            name: sharded.whole_state(thing, self._ranks)
-            if name in self._sharded
-            else _state_of(thing)
-            for name, thing in self.objects.items()
-        }
+        return {name: self._whole_state(name) for name in self.objects}
 
-    def generators(self) -> States:
-        return {n: thing.get_state() for n, thing in self.objects.items() if _is_generator(thing)}
+    def weights(self) -> States:
+        """The states of the models; or, where none is a torch module, of all but the optimizers."""
+        names = self.models or [name for name in self.objects if name not in self.optimizers]
+        return {name: self._whole_state(name) for name in names}
+
+    def states_of_this_rank(self) -> States:
+        """Those that may differ between ranks: generators, counters, samplers and the like."""
+        if self._ranks.size == 1 or not self.is_checkpointed:
+            return {}
+        shared = {*self.models, *self.optimizers, *self._sharded}
+        return {n: copied(_state_of(o)) for n, o in self.objects.items() if n not in shared}
+
+    def refuse_shards_made_by_hand(self) -> None:
+        trained = {
+            n: o for n, o in (self.models | self.optimizers).items() if n not in self._sharded
+        }
+        sharded.refuse_unlike_copies(trained, self._ranks)
+
+    def is_new_best(self, score: float) -> bool:
+        return bool(self.objects) and not (self._best_of_these and score >= self._best_of_these[0])
+
+    def lacks(self, model: Any) -> bool:
+        """Whether a module has parameters that none of the named ones has."""
+        if not self.models or not hasattr(model, "named_parameters"):
+            return False
+        named = {id(each) for own in self.models.values() for _, each in own.named_parameters()}
+        return any(id(each) not in named for _, each in model.named_parameters())
+
+    def _whole_state(self, name: str) -> Any:
+        thing = self.objects[name]
+        return (
+            sharded.whole_state(thing, self._ranks) if name in self._sharded else _state_of(thing)
+        )
 
     def load(self, states: States) -> None:
         for name, state in states.items():
@@ -88,7 +114,7 @@ class Stateful:
 
     def hold(self) -> None:
         if self._ranks.rank or self.is_sharded:
-            self.held = copied(self.states())
+            self.held = copied(self.states()) | self.scored.states
 
     def offer(self, score: float) -> None:
         """Keep a copy of the states if this score is the lowest so far."""
@@ -103,19 +129,26 @@ class Stateful:
         self.last_offer = self.held = None
 
     def _keep(self, score: float) -> None:
-        if not self.objects or (self._best_of_these and score >= self._best_of_these[0]):
+        if not self.is_new_best(score):
             return
         self.writer.wait()
-        spare, states = self._best_of_these and self._best_of_these[1], self.held or self.states()
+        spare = self._best_of_these and self._best_of_these[1]
+        states = (self.held or self.states()) | self.scored.taken()
         if self.best is self._best_of_these:
             self.best = None  # its tensors are about to change
         self._best_of_these = None
-        self.restore_best((score, self.held or Snapshot(overwrite=True).of(states, spare)))
+        self.restore_best(
+            (score, states if self.held else Snapshot(overwrite=True).of(states, spare))
+        )
 
     def restore_best(self, best: tuple[float, States] | None) -> None:
         self._best_of_these, self._best_owners = best, self.objects
         if best is not None and (self.best is None or best[0] < self.best[0]):
             self.best = best
+
+    def forget_bests(self, but: tuple[float, States] | None) -> None:
+        """For a loop that starts again. `but` is the best from before that loop."""
+        self.best, self._best_of_these = but, None
 
     def load_best(self) -> None:
         if not self.objects:
@@ -136,6 +169,7 @@ class Stateful:
             if len(states[name].get("param_groups", ())) != len(self.objects[name].param_groups):
                 del states[name]
         self.load(states)
+        self.has_loaded_best = True
 
     def rates(self) -> list[Scalar]:
         return [

@@ -8,8 +8,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from trialwatch._errors import SearchError
 from trialwatch._ranks import Ranks
 
+COMPARED = 16  # values of each parameter
 _ZERO = "ZeroRedundancyOptimizer"
 _REFUSED = ("FullyShardedDataParallel", "DeepSpeedEngine", "DeepSpeedZeroOptimizer", "OSS")
 _ADVICE = "Use fully_shard or ZeroRedundancyOptimizer, or do not give it to run.epochs."
@@ -36,6 +40,32 @@ def sharded_among(objects: dict[str, Any], ranks: Ranks) -> set[str]:
         for name in [name for name in shapes if theirs.get(name, shapes[name]) != shapes[name]]:
             raise TypeError(f"'{name}' has other parameters on other ranks. {_ADVICE}")
     return found
+
+
+def refuse_unlike_copies(trained: dict[str, Any], ranks: Ranks) -> None:
+    """Only rank 0's models and optimizers are saved, so the other ranks' must be copies of them."""
+    own = {name: _summary(thing) for name, thing in trained.items()}
+    first, *others = ranks.gather(own, "comparing what is saved")
+    for name, ours in first.items():
+        for theirs in (other.get(name, ours) for other in others):
+            if ours.shape != theirs.shape or not np.allclose(ours, theirs, 1e-3, 1e-6, True):
+                raise SearchError(
+                    f"'{name}' has other weights on other ranks, and only rank 0's would be saved. "
+                    "If the ranks should train one model, wrap it in DistributedDataParallel. If "
+                    f"these are shards: {_ADVICE}"
+                )
+
+
+def _summary(thing: Any) -> np.ndarray:
+    """The size and some values of each parameter. Buffers may differ, as BatchNorm's do."""
+    is_model = hasattr(thing, "named_parameters")
+    parameters = [each for _, each in thing.named_parameters()] if is_model else _parameters(thing)
+    numbers: list[float] = []
+    for parameter in parameters:
+        if type(parameter).__name__ in ("Parameter", "Tensor") and parameter.is_floating_point():
+            flat = parameter.detach().flatten()
+            numbers += [len(flat), *flat[:: len(flat) // COMPARED + 1].tolist()]
+    return np.array(numbers)
 
 
 def whole_state(thing: Any, ranks: Ranks) -> Any:

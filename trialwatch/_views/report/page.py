@@ -5,13 +5,18 @@ import shlex
 from collections.abc import Sequence
 from html import escape
 from importlib import resources
+from pathlib import Path
 from string import Template
 
 from trialwatch._files import BEST
 from trialwatch._logs import gist_of_log
+from trialwatch._ownership import path_to_read
+from trialwatch._secrets.data import masked
+from trialwatch._secrets.text import without_secrets
 from trialwatch._storage import keys
 from trialwatch._storage.records import StoredTrial
-from trialwatch._text import count, printable_lines, short, without_passwords
+from trialwatch._text import count, printable_lines, short
+from trialwatch._views.disk import no_weights_text
 from trialwatch._views.range_hints import edge_hints
 from trialwatch._views.report.plots import drawn_trials, plot_data
 from trialwatch._views.results import Results, with_prefix
@@ -113,16 +118,15 @@ def _failures(results: Results) -> str:
 def _reproduce(results: Results, winner: StoredTrial, study_words: Sequence[str]) -> str:
     launches = [x for x in results.stored.launches if x["started"] <= str(winner.ended)]
     launch = launches[-1] if launches else {}
-    directory = results.directory(winner)
     facts = {
         "trial": winner.uid,
         "parameters": json.dumps(winner.nested_params, ensure_ascii=False),
         "run.seed": winner.system_attrs.get(keys.RUN_SEED),
         "objective": launch.get("settings", {}).get("objective"),
-        "command": shlex.join(launch.get("settings", {}).get("command", ())),
+        "command": shlex.join(masked(launch.get("settings", {}).get("command", ()))),
         "git commit": launch.get("git_commit"),
         "versions": ", ".join(f"{name} {v}" for name, v in launch.get("versions", {}).items()),
-        "weights": directory and (directory / BEST).exists() and f"trials/{winner.uid}/{BEST}",
+        "weights": _weights(results, winner),
     }
     rows = [f"<tr><th>{k}<td>{_escaped(v)}" for k, v in facts.items() if v not in (None, False, "")]
     which = "the winner" if len(results.metrics) == 1 else "the front's first trial"
@@ -134,6 +138,18 @@ def _reproduce(results: Results, winner: StoredTrial, study_words: Sequence[str]
     )
 
 
+def _weights(results: Results, winner: StoredTrial) -> str | None:
+    directory = results.directory(winner)
+    if directory and (best := path_to_read(directory / BEST)).exists():
+        return f"{results.folder.name}/{winner.uid}/{best.name}"
+    return no_weights_text(results, winner)
+
+
+def is_a_report(file: Path) -> bool:
+    with file.open("rb") as page:
+        return " · trialwatch</title>".encode() in page.read(4000)
+
+
 def _cells(tag: str, cells: Sequence[str]) -> str:
     return f"<tr>{''.join(f'<{tag}>{_escaped(cell)}</{tag}>' for cell in cells)}</tr>"
 
@@ -143,4 +159,4 @@ def _paragraph(text: str) -> str:
 
 
 def _escaped(text: object) -> str:
-    return escape(printable_lines(without_passwords(str(text))))
+    return escape(printable_lines(without_secrets(str(text))))

@@ -124,7 +124,8 @@ class ForecastPruner(OutlookPruner):
 
     def explain(self, study: Study, trial: FrozenTrial) -> str | None:
         sampler, reports = study.sampler, trial.intermediate_values
-        if isinstance(sampler, ForecastSampler) and keys.FORECAST in trial.system_attrs and reports:
+        is_modelled = keys.FORECAST in trial.system_attrs and keys.FOLDS not in trial.system_attrs
+        if isinstance(sampler, ForecastSampler) and is_modelled and reports:
             step, before = [*islice(reversed(reports), 2), -1][:2]
             with sampler.forecaster(study, trial) as forecaster:
                 if forecaster and math.isfinite(reports[step]) and not forecaster.has_few_points():

@@ -21,7 +21,12 @@ class Weights(NamedTuple):
     is_shared: bool  # it has another name, so deleting it frees nothing
 
 
-def weights_in(folder: Path, delete: bool) -> Iterator[Weights]:
+def holds_weights(path: Path) -> bool:
+    """Whether it is a file of weights, or a folder with one in it."""
+    return bool(_WEIGHTS.search(path.name)) or any(True for _ in weights_in(path))
+
+
+def weights_in(folder: Path, delete: bool = False) -> Iterator[Weights]:
     if folder.is_symlink() or folder.parent.is_symlink() or not folder.is_dir():
         return
     for inside, _, names, descriptor in os.fwalk(folder):

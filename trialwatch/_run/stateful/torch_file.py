@@ -1,15 +1,17 @@
-"""Files that `torch.load(weights_only=True)` opens, with NumPy values and deques in them too."""
+"""Files that `torch.load(weights_only=True)` opens, which may hold arrays, paths and deques."""
 
 import copy
 import zipfile
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trialwatch._files import replacing
+from trialwatch._ownership import mark_as_ours, path_to_write
 
 _TAG = "trialwatch:type"
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, complex})
@@ -24,11 +26,24 @@ def encoded(content: Any) -> Any:
     return _encode(content, "")
 
 
+def savable_part(content: Any, left_out: list[str], where: str = "") -> Any:
+    """As `encoded`, with None for each entry that cannot be saved. Those join `left_out`."""
+    with suppress(Unsavable):
+        return _encode(content, where)
+    if not isinstance(content, dict):
+        left_out.append(f"'{where.lstrip('/')}' (a {type(content).__name__})")
+        return None
+    return {
+        str(key): savable_part(inner, left_out, f"{where}/{key}") for key, inner in content.items()
+    }
+
+
 def write(content: Any, path: Path, guard: Callable[[], None]) -> None:
     import torch
 
-    with replacing(path, durable=True, guard=guard) as file:
+    with replacing(path, durable=True, guard=guard, choose=path_to_write) as file:
         torch.save(content, file)
+        mark_as_ours(file)
 
 
 def load(path: Path) -> Any:
@@ -60,6 +75,8 @@ def _encode(value: Any, where: str) -> Any:
             _TAG: "ndarray",
             "items": torch.from_numpy(np.require(value, requirements=["C", "W"])),
         }
+    if isinstance(value, Path):
+        return {_TAG: "path", "items": str(value)}
     if isinstance(value, deque):
         return {_TAG: "deque", "items": _encode(list(value), where), "maxlen": value.maxlen}
     for kind in (list, tuple, set):
@@ -74,6 +91,8 @@ def _decode(value: Any) -> Any:
     if isinstance(value, dict):
         if value.get(_TAG) == "ndarray":
             return value["items"].numpy()
+        if value.get(_TAG) == "path":
+            return Path(value["items"])
         if value.get(_TAG) == "deque":
             return deque(_decode(value["items"]), value["maxlen"])
         for key, inner in value.items():

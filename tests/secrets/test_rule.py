@@ -1,0 +1,105 @@
+import time
+
+import pytest
+
+from trialwatch._secrets.data import masked, remember_secrets
+from trialwatch._secrets.logs import PIECE, mask_file, masking
+from trialwatch._secrets.text import without_secrets
+
+
+@pytest.mark.parametrize("password", ["secret", "5432", "12/34", "a b@c"])
+def test_a_password_is_masked(password):
+    assert without_secrets(f"postgresql://me:{password}@host/db") == "postgresql://me:***@host/db"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "https://{}@github.com/me/repo.git",
+        "git+https://{}:@github.com/me",
+        "redis://:{}@cache:6379/0",
+        "https://x.blob.core.windows.net/c?sv=1&sig={}&sp=r",
+        "https://b.s3.amazonaws.com/k?X-Amz-Signature={}",
+        "python train.py --wandb-key {} --lr 1",
+        "--aws_access_key={} --lr=1",
+        "env HF_TOKEN={} python",
+        "401: invalid token: {}",
+        "-H 'Authorization: Bearer {}'",
+        '{{"apiKey": "{}", "lr": 1}}',
+        "Namespace(lr=1, client_secret='{}')",
+        'os.environ["WANDB_API_KEY"] = "{}"',
+        "Server=db;Pwd={};",
+    ],
+)
+def test_a_secret_is_known_by_its_shape(text):
+    assert without_secrets(text.format("Zq81xk2")) == text.format("***")
+
+
+def test_so_are_the_keys_of_well_known_services():
+    for key in ("hf_" + "aB" * 17, "ghp_" + "a1" * 18, "sk-proj-" + "aB1" * 10, "AKIA" + "A" * 16):
+        assert without_secrets(f"cannot log in with {key}.") == "cannot log in with ***."
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "https://host:80/a is down; write to me@example.org",
+        "cannot reach http://localhost:5000, so recall@10 is missing",
+        "models:/bert:v2@champion docker://trainer:v1@sha256:ab pwd=0.01",
+        "docker://x:v1@gpu ssh://git@github.com:22/me https://alice@bitbucket.org/x",
+        "--max_tokens 123456 max_new_tokens=512 tokenizer=bert-base-uncased",
+        "--eos_token '<|endoftext|>' pad_token=[PAD] --sort_key length_of_text",
+        "unexpected token: newline; KeyError: 'val/loss'; loss_per_token=0.123456",
+        "--token ${HF_TOKEN} credentials=/home/me/key.json the bearer of bad news",
+    ],
+)
+def test_what_only_looks_like_a_secret(text):
+    assert without_secrets(text) == text
+    assert masked(text.split()) == text.split()
+
+
+def test_a_secret_is_known_by_its_name():
+    data = {
+        "db": {"user": "me", "password": 1234},
+        "wandb": {"key": "abcdefg", "project": "digits-1"},
+        "credentials": {"anything": "abcdefg"},
+        "mystery_key": "a1b2c3d4e5f6a7b8c9d0e1",
+        "args": ["--password", "a b", "--token=abcdefg", "--use_token", "--verbose"],
+    }
+    assert masked(data) == {
+        "db": {"user": "me", "password": "***"},
+        "wandb": {"key": "***", "project": "digits-1"},
+        "credentials": {"anything": "***"},
+        "mystery_key": "***",
+        "args": ["--password", "***", "--token=***", "--use_token", "--verbose"],
+    }
+    plain = {"max_tokens": 512, "token": "cls", "metric_key": "eval_loss", "use_auth_token": True}
+    assert masked(plain) == plain
+
+
+def test_a_secret_is_then_known_by_its_value():
+    remember_secrets({"api_key": "k+9aa7b3", "url": "https://me:p8bb6c2@host"})
+    assert without_secrets("<k+9aa7b3> p8bb6c2") == "<***> ***"
+
+
+def test_a_log_is_masked_in_place_while_it_grows(tmp_path, monkeypatch):
+    monkeypatch.setattr("trialwatch._secrets.logs.PAUSE", 0.01)
+    log = tmp_path / "output.log"
+    with masking(log), log.open("ab", buffering=0) as file:
+        file.write(b"\xff pass 1\nnow 7cc5d1e9\npassword=\xc3\xa4b\n")
+        monkeypatch.setenv("LATER_API_KEY", "7cc5d1e9")  # as by a .env file
+        for _ in range(3000):
+            if b"7cc5" not in log.read_bytes():
+                break
+            time.sleep(0.01)
+        assert log.read_bytes() == b"\xff pass 1\nnow ********\npassword=***\n"
+        file.write(b"last 7cc5")
+        time.sleep(0.05)
+        file.write(b"d1e9")
+    assert log.read_bytes().endswith(b"last ********")
+
+
+def test_a_secret_across_two_pieces_of_a_log(tmp_path):
+    (log := tmp_path / "log").write_bytes(b"x\n" * (PIECE // 2 - 5) + b"password=abcdefgh\n")
+    mask_file(log)
+    assert log.read_bytes().endswith(b"\npassword=********\n")

@@ -1,0 +1,143 @@
+"""Which files and values count as a study's code."""
+
+import functools
+import linecache
+import os
+
+import pytest
+
+from trialwatch._config import study_file
+from trialwatch._study.fingerprint import fingerprint
+
+
+@pytest.fixture
+def digests(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def of(files, **settings):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        usual = {"name": "s", "metric": "loss", "direction": "min"}
+        return fingerprint(study_file.load(usual | settings)).digests
+
+    return of
+
+
+def test_the_modules_that_are_imported_and_no_others(digests):
+    files = {
+        "train.py": "import os, torch, tqdm, pkg.a\ndef train(run):\n  from space_pkg import late",
+        "pkg/__init__.py": "",
+        "pkg/a.py": "from . import b\nfrom .sub.c import name",
+        "pkg/b.py": "if __name__ == '__main__':\n  import plots",
+        "pkg/sub/c.py": "from ..d import *",
+        "pkg/d.py": "",
+        "space_pkg/late.py": "",
+    }
+    unused = dict.fromkeys(["plots.py", "pkg/e.py", "space_pkg/f.py", "tqdm/run-1/copy.py"], "")
+    assert digests(files | unused, objective="train.py:train").keys() == {*files, "the objective"}
+
+
+@pytest.mark.parametrize(
+    ("code", "found"),
+    [
+        ("import importlib\nimportlib.import_module(f'models.{name}')", "models/vit.py"),
+        ("import importlib\nimportlib.import_module(name)", "vit.py"),
+        ("import sys\nsys.path.insert(0, ROOT + 'models')\nimport resnet", "resnet.py"),
+        ("exec(open('vit.py').read())", "vit.py"),
+        ("import subprocess\nsubprocess.run('python vit.py --lr 1')", "vit.py"),
+    ],
+)
+def test_code_that_is_reached_without_an_import_statement(digests, code, found):
+    files = {"train.py": code, "vit.py": "", "models/vit.py": "", "models/resnet.py": ""}
+    names = digests(files, command="python train.py", space={"name": ["vit"]})
+    assert names.keys() == {"train.py", found}
+
+
+def test_a_commands_scripts_and_configs_but_not_its_outputs(digests):
+    files = {
+        "run.sh": "# python old.py\npython -m pkg --config base.yaml --out out.yaml > log.yaml",
+        "pkg/__main__.py": "",
+        "base.yaml": "_base_: common.yaml\nmodel: {_target_: nets.Net}",
+        "common.yaml": "",
+        "nets.py": "",
+        "args.json": "{}",
+    }
+    unused = dict.fromkeys(["old.py", "out.yaml", "log.yaml", "results.json"], "")
+    assert digests(files | unused, command="sh run.sh args.json results.json").keys() == {*files}
+
+
+def test_the_hydra_configs_that_are_named(digests):
+    files = {
+        "app.py": "import hydra\n@hydra.main(config_path='cf', config_name='main')\ndef f(): ...",
+        "cf/main.yaml": "defaults: [{optim: adam}]",
+        "cf/optim/adam.yaml": "",
+        "cf/data/big.yaml": "",
+    }
+    found = digests(files | {"cf/optim/sgd.yaml": ""}, command="python app.py data=big")
+    assert found.keys() == {*files}
+
+
+@pytest.mark.parametrize(
+    ("text", "is_same"),
+    [
+        ("# why\nn: 1\nname: 'a'\ntoken: abcdef2\nlog_dir: b", True),
+        ("{n: 1, name: a, token: abcdef1, log_dir: a}", True),
+        ("n: '1'\nname: a\ntoken: abcdef1\nlog_dir: a", False),
+        ("n: 2\nname: a\ntoken: abcdef1\nlog_dir: a", False),
+    ],
+)
+def test_a_config_counts_by_its_values(digests, text, is_same):
+    settings = {"command": "cat {config}", "config": "c.yaml"}
+    before = digests({"c.yaml": "n: 1\nname: a\ntoken: abcdef1\nlog_dir: a"}, **settings)
+    assert (digests({"c.yaml": text}, **settings) == before) == is_same
+
+
+CELL = """
+import helpers
+EPOCHS, DEVICE, losses, unused = 3, "cpu", [], 1
+class Net:
+    width = 8
+    def forward(self): return 1
+def step(scale=1): return Net()
+def other(): return 1
+def train(run):
+    losses.append([step() for _ in range(EPOCHS)], DEVICE)
+    import late
+"""
+
+
+def in_a_notebook(text):
+    """As IPython runs a cell: it has a new name each time, and its text is in linecache."""
+    name = f"/nowhere/{os.urandom(4).hex()}.py"
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    namespace = {"__name__": "notebook"}
+    exec(compile(text.replace("import helpers", ""), name, "exec"), namespace)
+    return namespace["train"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [
+        ("def train(run):", "\n\ndef train(run):\n    'It trains.'  # well", None),
+        ("def other(): return 1", "def other(): return 2", None),
+        ('"cpu", [], 1', '"cuda:1", [0.5], 2', None),
+        ("= 3,", "= 30,", "the value of EPOCHS"),
+        ("width = 8", "width = 9", "the value of Net.width"),
+        ("scale=1", "scale=2", "the function step"),
+        ("(self): return 1", "(self): return 2", "the function Net.forward"),
+    ],
+)
+def test_a_notebooks_functions_classes_and_values(digests, old, new, changed):
+    before = digests({"late.py": ""}, objective=in_a_notebook(CELL))
+    after = digests({}, objective=in_a_notebook(CELL.replace(old, new)))
+    differing = [name for name in before if before[name] != after[name]]
+    assert "late.py" in before and differing[:1] == [changed] * bool(changed)
+
+
+def test_the_arguments_of_a_partial(digests):
+    def train(run, epochs):
+        pass
+
+    one, other = (digests({}, objective=functools.partial(train, epochs=n)) for n in (1, 30))
+    assert [name for name in one if one[name] != other[name]] == ["the value of argument.epochs"]

@@ -1,0 +1,40 @@
+"""Clears a trial's folder for an attempt that starts over. Nothing of the user's is deleted."""
+
+import warnings
+from pathlib import Path
+
+from trialwatch._errors import Notice
+from trialwatch._files import CHECKPOINT, HISTORY, LOG, PARAMS, READINGS, SPOOLS
+from trialwatch._ownership import is_ours, path_to_read, prefixed, remove_if_ours
+from trialwatch._set_aside import SetAside, root_for_trial
+from trialwatch._weights import holds_weights
+
+
+def make_way(directory: Path, why: str | None, everything: bool) -> None:
+    """Set aside what the earlier attempt wrote: `everything`, or else its weights and checkpoints.
+
+    The user is told if there is a reason to give, or if anything was moved.
+    """
+    aside = SetAside(root_for_trial(directory))
+    # These two go first: if we are killed half-way, the next attempt must start over too.
+    if is_ours(checkpoint := path_to_read(directory / CHECKPOINT)):
+        aside.move(checkpoint)
+    remove_readings(directory)
+    remove_if_ours(directory / HISTORY)
+    params = directory / PARAMS
+    staying = [directory / LOG, *filter(is_ours, (params, prefixed(params)))]
+    for path in sorted(directory.iterdir()):
+        if path not in staying and (everything or holds_weights(path)):
+            aside.move(path)
+    said = f"Trial {directory.name} starts over" + (f": {why}." if why else ".")
+    if aside.folder:
+        said += f" What it had written is in {aside.folder}."
+    if why or aside.folder:
+        warnings.warn(said, Notice, stacklevel=2)
+
+
+def remove_readings(directory: Path) -> None:
+    """Our notes of a program's output. The spools are ours only beside our journal."""
+    if is_ours(directory / READINGS):
+        for name in (*SPOOLS, READINGS):
+            (directory / name).unlink(missing_ok=True)

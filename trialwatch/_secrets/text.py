@@ -1,0 +1,147 @@
+"""Finds the secrets in a text: by their shape, and by the values that are known to be secret.
+
+without_secrets("https://me:hunter2@host/x?sig=abc")  # "https://me:***@host/x?sig=***"
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+
+from trialwatch._secrets.names import (
+    MASK,
+    SHORTEST_KEY,
+    Meaning,
+    is_secret,
+    meaning_of,
+)
+
+Span = tuple[int, int]
+
+_PORT = r"\d+(?:/[^\s@]*)?(?:\s|$)"
+_IMAGE_SCHEME = r"(?<!docker://)(?<!oras://)(?<!oci://)(?<!library://)(?<!shub://)"
+# Each pattern's first group is the secret. It is tried only on a text that has one of its hints.
+_SHAPES = [
+    (hints, re.compile(pattern))
+    for hints, pattern in [
+        # A database's URL is masked even with a slash missing, or with spaces in its password.
+        (["@"], rf"(?:postgres|sql)[\w+]{{0,20}}:/{{1,2}}[^:/\s]*:(?!{_PORT})(.{{0,500}})@"),
+        # In docker://image:tag@host, the part after the colon is a tag.
+        (["@"], rf"//{_IMAGE_SCHEME}[\w.%+-]*:(?!\d+/)(\S{{1,2000}})@(?!sha256:)"),
+        (["@"], r"(?<![\w./-])[\w.-]+:(?!//)([^\s:@]+)@(?!sha256:)[\w.-]+:\d"),
+        # A token in place of the login. A short name in small letters is only a user's.
+        (["@"], r"https?://(?![a-z][a-z._-]{0,14}@)([\w.%+-]+)(?::|:x-oauth-basic)?@"),
+        (["sig"], r"(?i)[?&](?:x-amz-|x-goog-)?sig(?:nature)?=([^&\s'\"]+)"),
+        ([";pwd="], r"(?i);pwd=([^;\s]+)"),
+        (["bearer "], r"(?i)\bbearer (?=[a-z]*[^a-z\s.,:])([\w.~+/=-]{6,})"),
+        (["authorization"], r"(?i)authorization\W{1,5}(?:basic|bearer|token) ([\w.~+/=-]+)"),
+        (["hooks.slack.com"], r"hooks\.slack\.com/services/([\w/]+)"),
+        (
+            ["hf_", "sk-", "ghp_", "gho_", "ghs_", "github_pat_", "akia"],
+            r"\b(hf_[A-Za-z\d]{30,}|sk-(?=[\w-]{0,99}?[A-Za-z\d]{16})[\w-]{20,}|"
+            r"gh[pos]_[A-Za-z\d]{30,}|github_pat_\w{30,}|AKIA[A-Z\d]{16}\b)",
+        ),
+    ]
+]
+_NAME_HINTS = ["key", "token", "secret", "pass", "credential", "webhook"]
+# The end of a name that may be a secret's, and what parts it from its value.
+_NAME_AND_SIGN = re.compile(
+    r"(?:key(?:_id)?|token|secret|password|passwd|passphrase|credentials?|webhook(?:_url)?)"
+    r"""(?P<sign>(?:\\?['"]\]?)? ?[=:] ?| )(?P<quote>\\?['"])?""",
+    re.IGNORECASE,
+)
+_NAME_START = re.compile(r"[\w.-]*\Z")
+_BARE_PASSWORD = re.compile(r"[^&\s]*")
+_BARE_KEY = re.compile(r"""[^&\s'",;)]*""")
+_A_WORD = re.compile(r"[A-Za-z][a-z]{0,15}[.:]?")
+
+_known: frozenset[str] = frozenset()  # replaced and never changed, as another thread reads it
+
+
+def without_secrets(text: str, mask: Callable[[str], str] = lambda secret: MASK) -> str:
+    """The text, with `mask(secret)` in place of each secret."""
+    pieces, position = [], 0
+    for start, end in secret_spans(text):
+        pieces += [text[position:start], mask(text[start:end])]
+        position = end
+    return "".join([*pieces, text[position:]]) if pieces else text
+
+
+def secret_spans(text: str) -> list[Span]:
+    """Where the secrets are, in order. Those that overlap are joined."""
+    joined: list[Span] = []
+    for start, end in sorted([*_by_value(text), *_by_shape(text)]):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
+        elif start < end:
+            joined.append((start, end))
+    return joined
+
+
+def remember(secret: str) -> None:
+    """From now on, mask this value wherever it stands. A short one would match other text."""
+    global _known
+    if len(secret) >= SHORTEST_KEY and secret not in _known and secret.strip("*"):
+        _known |= {secret}
+
+
+def remember_the_environment() -> None:
+    """Remember the values of variables such as HF_TOKEN and WANDB_API_KEY."""
+    for name in list(os.environ):
+        if meaning_of(name) is not Meaning.NOTHING:
+            value = os.environ.get(name, "")
+            if is_secret(name, value):
+                remember(value)
+
+
+def count_known() -> int:
+    return len(_known)
+
+
+def _by_value(text: str) -> Iterator[Span]:
+    for secret in _known:
+        if secret in text:
+            # A password such as `postgres` is masked only as a whole word.
+            pattern = rf"\b{secret}\b" if secret.isalpha() else re.escape(secret)
+            yield from (match.span() for match in re.finditer(pattern, text))
+
+
+def _by_shape(text: str) -> Iterator[Span]:
+    if len(text) < 200 and not _ANY_HINT.search(text.lower()):
+        return  # nearly every key and line ends here
+    has = text.lower().__contains__
+    for hints, pattern in _SHAPES:
+        if any(map(has, hints)):
+            yield from (match.span(1) for match in pattern.finditer(text))
+    if any(map(has, _NAME_HINTS)):
+        yield from _after_names(text)
+
+
+def _after_names(text: str) -> Iterator[Span]:
+    """The values in `api_key=…`, `"token": "…"` and `--wandb-key …`."""
+    for match in _NAME_AND_SIGN.finditer(text):
+        before = _NAME_START.search(text[max(0, match.start() - 60) : match.start()])
+        name = (before[0] if before else "") + text[match.start() : match.start("sign")]
+        if match["sign"] == " " and not name.startswith("--"):
+            continue
+        value = _value_after(match, name)
+        is_prose = ":" in match["sign"] and not match["quote"] and _A_WORD.fullmatch(value)
+        is_an_option = match["sign"] == " " and value.startswith("--")
+        if is_prose or is_an_option:  # such as "unexpected token: newline"
+            continue
+        if is_secret(name, value):
+            yield match.end(), match.end() + len(value)
+
+
+def _value_after(match: re.Match[str], name: str) -> str:
+    rest = match.string[match.end() : match.end() + 4000].partition("\n")[0]
+    if match["quote"]:
+        return rest.partition(match["quote"])[0]
+    bare = _BARE_PASSWORD if meaning_of(name) is Meaning.PASSWORD else _BARE_KEY
+    found = bare.match(rest)
+    return found[0] if found else ""
+
+
+_ANY_HINT = re.compile(
+    "|".join(map(re.escape, [*_NAME_HINTS, *(hint for hints, _ in _SHAPES for hint in hints)]))
+)
+remember_the_environment()
