@@ -176,7 +176,8 @@ def interrupted_once(train, folder, returns=0, **settings):
     runs = []
 
     def interrupt():
-        raise Interrupted
+        if len(runs) == 1:
+            raise Interrupted
 
     class Start(trialwatch.Observer):
         def on_new_epoch(self, task, epoch, context):
@@ -185,7 +186,7 @@ def interrupted_once(train, folder, returns=0, **settings):
         def state_dict(self):
             return {}
 
-    def launched(name, interrupt):
+    def launched(name):
         def objective(run):
             runs.append(run)
             train(run, interrupt)
@@ -199,5 +200,5 @@ def interrupted_once(train, folder, returns=0, **settings):
         assert result.error is None, result.error
         return result.signal, runs[-1]
 
-    assert launched("disturbed", interrupt)[0] == signal.SIGINT
-    return launched("calm", lambda: None)[1], launched("disturbed", lambda: None)[1]
+    assert launched("disturbed")[0] == signal.SIGINT
+    return launched("calm")[1], launched("disturbed")[1]

@@ -2,7 +2,7 @@
 
 import re
 
-from trialwatch._secrets.names import in_snake_case
+from trialwatch._spelling import in_snake_case
 from trialwatch._text import did_you_mean
 
 _DIRECTIONS = {

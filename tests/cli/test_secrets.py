@@ -116,3 +116,12 @@ def test_what_a_killed_worker_printed_last_is_masked(project):
     project.write(code, space={"token": "H3DDEN1"}, max_failures=1).launch(status=1)
     (log,) = project.folder.glob("runs/study/trials/*/output.log")
     assert log.read_text().startswith("*******\n")
+
+
+def test_a_configs_lists_hold_secrets_too(project):
+    config = "x: 0.5\nargs: [--api-key, Zq81xk2]\nenv: [{name: HF_TOKEN, value: Zq81xk3}]\n"
+    (project.folder / "c.yaml").write_text(config)
+    settings = {"command": "python train.py {config}", "config": "c.yaml", "trials": 1}
+    project.write_script("print('val/loss=1')", **settings).run()
+    (copy,) = project.folder.rglob("given-config.yaml")
+    assert "Zq81" not in copy.read_text() and copy.read_text().count("***") == 2

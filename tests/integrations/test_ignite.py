@@ -84,3 +84,29 @@ def test_one_evaluator_for_several_data_sets(order):
             one_trial(train, metric="val/loss")
     else:
         assert one_trial(train, metric="val/loss").value == 2
+
+
+def test_the_weights_are_those_of_the_model_that_the_evaluator_ran(tmp_path):
+    model, average = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+
+    def train(run):
+        trainer = Engine(lambda engine, batch: average.bias.data.fill_(engine.state.epoch))
+        evaluator = Engine(lambda engine, _: engine.state.metrics.update(loss=average.bias.item()))
+        attach(run, trainer, evaluator, model=model)
+        trainer.on(Events.EPOCH_COMPLETED)(lambda: evaluator.run([1]))
+        trainer.run([0], max_epochs=3)
+
+    trial = one_trial(train, metric="val/loss", directory=tmp_path)
+    saved = torch.load(tmp_path / trial.user_attrs["uid"] / "best.pt")
+    assert saved["model"]["bias"] == trial.value == 1
+
+
+def test_a_place_within_the_data_starts_over(tmp_path):
+    def train(run, interrupt):
+        trainer = Engine(lambda engine, batch: float(batch))
+        attach(run, trainer, state={})
+        trainer.on(Events.EPOCH_STARTED(once=3))(lambda: interrupt())
+        trainer.run(range(7), max_epochs=4, epoch_length=2)
+
+    _, again = interrupted_once(train, tmp_path)
+    assert [row["train/loss"] for row in again.history] == [0.5, 2.5, 4.5, 3]

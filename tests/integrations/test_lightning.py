@@ -167,3 +167,13 @@ def test_counters_of_the_module_and_of_callbacks_resume(tmp_path):
     assert resumed.began_at == 2
     for key in ("train_loss", "validations"):
         assert column(resumed, key) == column(calm, key)
+
+
+def test_a_second_test_set_does_not_replace_the_first():
+    def train(run):
+        trainer = fit(run, module := Module())
+        for data in (DATA, TensorDataset(*DATA[:4])):
+            trainer.test(module, DataLoader(data, 4), verbose=False)
+
+    with pytest.raises(trialwatch.SearchError, match="another name"):
+        one_trial(train, metric="final/test/x")

@@ -1,5 +1,8 @@
+import itertools
+
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
+from tensorboard.summary.writer import event_file_writer
 
 import trialwatch
 from tests.support import interrupted_once, one_trial
@@ -43,6 +46,8 @@ def test_one_observer_keeps_runs_apart(tmp_path):
         assert len(curve(tmp_path / run.uid, "val/loss")) == 4
 
 
-def test_a_trial_that_starts_over_has_each_epoch_once(tmp_path):
+def test_a_trial_that_starts_over_has_each_epoch_once(tmp_path, monkeypatch):
+    # A file's name ends in a count, and ".10" sorts before ".9".
+    monkeypatch.setattr(event_file_writer._global_uid, "get", itertools.count(9).__next__)
     _, again = interrupted_once(train, tmp_path, observers=[TensorBoard])
     assert [step for step, _ in curve(again.directory / "tensorboard", "val/loss")] == [0, 1, 2, 3]

@@ -1,7 +1,6 @@
 """The winner's weights are those that scored its value."""
 
 import contextlib
-import copy
 import json
 from pathlib import Path
 
@@ -100,6 +99,20 @@ def returns_a_later_test(run, model):
     return 17 + epoch_of(model)
 
 
+def returns_an_evaluation_and_trains_on(run, model):
+    list(trained(run, model))
+    result = run.evaluate(at_epoch(model, 2), [0], scores, phase="test")
+    at_epoch(model, 0)
+    return result.metrics["loss"]
+
+
+def returns_a_best_from_a_dict(run, model):
+    bests = {"acc": 0}
+    for metrics in trained(run, model):
+        bests["acc"] = max(bests["acc"], metrics["acc"])
+    return -bests["acc"]
+
+
 def returns_the_best_with_a_penalty(run, model):
     list(trained(run, model))
     return run.best["val/loss"] + 0.123
@@ -118,6 +131,8 @@ def returns_the_best_with_a_penalty(run, model):
         (returns_a_running_best_that_is_not_logged, 3),
         (returns_the_last_loss, 4),
         (returns_a_later_test, 4),
+        (returns_an_evaluation_and_trains_on, 2),
+        (returns_a_best_from_a_dict, 3),
         (returns_the_best_with_a_penalty, 1),
     ],
 )
@@ -160,14 +175,16 @@ def test_a_final_metric_keeps_the_final_weights(tmp_path):
     assert torch.load(tmp_path / trial.user_attrs["uid"] / "best.pt")["model"]["bias"] == 4
 
 
-def test_an_evaluated_model_that_was_not_named_is_kept_too(tmp_path):
+@pytest.mark.parametrize(
+    ("named", "key"), [(torch.nn.Linear(1, 1), "model"), (torch.nn.PReLU(), "evaluated")]
+)
+def test_an_evaluated_model_that_was_not_named_is_kept(tmp_path, named, key):
     def train(run):
-        model = at_epoch(torch.nn.Linear(1, 1), 9)
-        for epoch in run.epochs(5, model=model):
-            run.evaluate(at_epoch(copy.deepcopy(model), epoch), [0], scores)
+        for epoch in run.epochs(5, model=named):
+            run.evaluate(at_epoch(torch.nn.Linear(1, 1), epoch), [0], scores)
 
     trial = one_trial(train, metric="val/loss", directory=tmp_path)
-    assert torch.load(tmp_path / trial.user_attrs["uid"] / "best.pt")["evaluated"]["bias"] == 1
+    assert torch.load(tmp_path / trial.user_attrs["uid"] / "best.pt")[key]["bias"] == 1
 
 
 def test_weights_that_were_not_kept_are_not_passed_off(tmp_path):

@@ -1,5 +1,6 @@
 """A trial's value is the number that was meant, or the launch stops."""
 
+import contextlib
 import statistics
 
 import numpy as np
@@ -138,3 +139,30 @@ def test_folds_are_not_pruned_as_a_curve(objective):
     study = optuna.create_study(sampler=ForecastSampler(seed=0), pruner=ForecastPruner())
     study.optimize(objective, 3)
     assert study.best_trial.number == 2
+
+
+@pytest.mark.parametrize("is_reset", [False, True])
+def test_a_model_that_each_trial_trains_further_is_refused(is_reset):
+    model = torch.nn.Linear(1, 1)
+
+    def train(run):
+        if is_reset:
+            model.reset_parameters()
+        for _ in run.epochs(2, model=model):
+            model.bias.data -= 1
+            run.log(loss=model.bias)
+
+    study = optuna.create_study()
+    refused = pytest.raises(SearchError, match="inside the function")
+    with contextlib.nullcontext() if is_reset else refused:
+        study.optimize(trialwatch.watch(train, metric="loss"), 2)
+    assert study.trials[1].state.name == ("COMPLETE" if is_reset else "FAIL")
+
+
+def test_a_new_split_in_each_epoch_of_one_model_is_a_curve():
+    def train(run):
+        for epoch in run.epochs(3, model=torch.nn.Linear(1, 1)):
+            train_idx, val_idx = np.split(np.random.permutation(9), [6])
+            run.log(acc=epoch + len(train_idx) + len(val_idx))
+
+    assert one_trial(train, "maximize", metric="acc").value == 11

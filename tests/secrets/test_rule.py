@@ -29,6 +29,10 @@ def test_a_password_is_masked(password):
         "Namespace(lr=1, client_secret='{}')",
         'os.environ["WANDB_API_KEY"] = "{}"',
         "Server=db;Pwd={};",
+        "curl -s -u me:{} host",
+        "--api-key-prod {}",
+        "DB_PASS={}",
+        "https://discord.com/api/webhooks/{}",
     ],
 )
 def test_a_secret_is_known_by_its_shape(text):
@@ -50,6 +54,7 @@ def test_so_are_the_keys_of_well_known_services():
         "--max_tokens 123456 max_new_tokens=512 tokenizer=bert-base-uncased",
         "--eos_token '<|endoftext|>' pad_token=[PAD] --sort_key length_of_text",
         "unexpected token: newline; KeyError: 'val/loss'; loss_per_token=0.123456",
+        "Epoch:3 test:Acc@1 71.2 val:recall@10:0.5 time_per_token=0.0123s",
         "--token ${HF_TOKEN} credentials=/home/me/key.json the bearer of bad news",
     ],
 )
@@ -80,6 +85,11 @@ def test_a_secret_is_known_by_its_name():
 def test_a_secret_is_then_known_by_its_value():
     remember_secrets({"api_key": "k+9aa7b3", "url": "https://me:p8bb6c2@host"})
     assert without_secrets("<k+9aa7b3> p8bb6c2") == "<***> ***"
+
+
+def test_a_password_that_is_one_of_our_words_does_not_garble_our_keys():
+    remember_secrets({"password": "trialwatch"})
+    assert without_secrets("trialwatch:seed password=trialwatch") == "trialwatch:seed password=***"
 
 
 def test_a_log_is_masked_in_place_while_it_grows(tmp_path, monkeypatch):

@@ -279,3 +279,31 @@ def test_sqlite_on_a_network_serves_one_host_at_a_time(project, monkeypatch):
     project.run("check", "study.yaml")
     monkeypatch.setattr("socket.gethostname", lambda: "another-host")
     assert "PostgreSQL" in project.run(status=2).stderr
+
+
+def test_another_time_per_trial_is_a_change(project):
+    study(project, trials=1, time_per_trial=1).run()
+    assert "time_per_trial" in project.run("study.yaml", "time_per_trial=60", status=2).stderr
+
+
+LATE_IMPORT = """
+import os
+
+def train(run, x):
+    if os.path.exists("edit"):
+        os.replace("edit", "data.py")
+    import data
+    for epoch in run.epochs(2):
+        run.log("val", loss=data.FLOOR + x)
+"""
+
+
+@pytest.mark.parametrize("answer", ["exclude study.yaml 0", "study.yaml changed=same"])
+def test_a_trial_that_may_have_read_an_edit_is_asked_about(project, answer):
+    project.write(LATE_IMPORT)
+    (project.folder / "edit").write_text("FLOOR = -10")
+    set_floor(project, 0).run(status=2)
+    said = set_floor(project, 0).run(status=2).stderr
+    assert "trial 0 was starting while data.py was edited" in said
+    project.run(*answer.split())
+    project.run()

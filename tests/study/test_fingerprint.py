@@ -67,6 +67,20 @@ def test_a_commands_scripts_and_configs_but_not_its_outputs(digests):
     assert digests(files | unused, command="sh run.sh args.json results.json").keys() == {*files}
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        "cd src && python train.py",
+        'python "$HERE/src/train.py"',
+        "PYTHONPATH=src python -um train",
+    ],
+)
+def test_a_script_that_is_in_another_folder(digests, script):
+    files = {"run.sh": script, "src/train.py": "import data", "src/data.py": ""}
+    before = digests(files, command="sh run.sh")
+    assert digests({"src/data.py": "LEAK = False"}, command="sh run.sh") != before
+
+
 def test_the_hydra_configs_that_are_named(digests):
     files = {
         "app.py": "import hydra\n@hydra.main(config_path='cf', config_name='main')\ndef f(): ...",
@@ -74,7 +88,9 @@ def test_the_hydra_configs_that_are_named(digests):
         "cf/optim/adam.yaml": "",
         "cf/data/big.yaml": "",
     }
-    found = digests(files | {"cf/optim/sgd.yaml": ""}, command="python app.py data=big")
+    found = digests(
+        files | {"cf/optim/sgd.yaml": "", "cf/run/main.yaml": ""}, command="python app.py data=big"
+    )
     assert found.keys() == {*files}
 
 
@@ -135,9 +151,31 @@ def test_a_notebooks_functions_classes_and_values(digests, old, new, changed):
     assert "late.py" in before and differing[:1] == [changed] * bool(changed)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "is_same"),
+    [
+        ("torch.nn.MSELoss()", "torch.nn.L1Loss()", False),
+        ("DataLoader(range(9), 2)", "DataLoader(range(9), 4)", False),
+        ("None", "torch.nn.ReLU", False),
+        ("{'a': {'b': 1}}", "{'a': {'b': 2}}", False),
+        ("Namespace(epochs=1)", "Namespace(epochs=9)", False),
+        ("Namespace(epochs=1, verbose=0)", "Namespace(epochs=1, verbose=1)", True),
+        ("torch.randn(9, 2)", "torch.randn(9, 2)", True),
+        ("torch.randn(9, 2)", "torch.randn(9, 3)", False),
+    ],
+)
+def test_a_notebooks_objects(digests, old, new, is_same):
+    cell = (
+        "import torch\nfrom torch.utils.data import DataLoader\nfrom argparse import Namespace\n"
+        "thing = {}\ndef train(run): return thing.epochs"
+    )
+    before, after = (digests({}, objective=in_a_notebook(cell.format(x))) for x in (old, new))
+    assert (before == after) == is_same
+
+
 def test_the_arguments_of_a_partial(digests):
     def train(run, epochs):
         pass
 
     one, other = (digests({}, objective=functools.partial(train, epochs=n)) for n in (1, 30))
-    assert [name for name in one if one[name] != other[name]] == ["the value of argument.epochs"]
+    assert [name for name in one if one[name] != other[name]] == ["the value of objective.epochs"]

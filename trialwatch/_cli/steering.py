@@ -9,6 +9,7 @@ from typing import Any
 from trialwatch._config.study_file import Place
 from trialwatch._errors import InputError
 from trialwatch._set_aside import SET_ASIDE
+from trialwatch._storage import reads
 from trialwatch._study import steering
 from trialwatch._text import count, printable, size
 from trialwatch._views import disk
@@ -48,6 +49,9 @@ def clean(study: Place | Path, arguments: Namespace) -> int:
         numbers = disk.kept_by_clean(results)
         spare = chain(disk.spare_weights(results, numbers, arguments.yes))
         kept = count(len(numbers), "best trial")
+        for name, former in results.database.read(reads.former_names).items():
+            if former == study.name:
+                kept += printable(f"; the earlier study, which name={name} cleans")
     files = []
     for weights in spare:
         print(printable(f"{size(weights.size):>8}  {_shown(weights.path)}"))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from trialwatch._secrets.data import masked, name_within
-from trialwatch._secrets.names import MASK, in_snake_case, is_secret
+from trialwatch._secrets.names import MASK, is_secret
+from trialwatch._spelling import in_snake_case
 
 _LOG_FOLDER = re.compile(r"(^|_)(logs?|logging|tensorboard|tb|wandb)_?(dir|folder|path|file)$")
 

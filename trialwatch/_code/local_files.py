@@ -10,6 +10,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,13 +19,16 @@ from trialwatch._code.source_file import YAML_SUFFIXES, Content, SourceFile, con
 from trialwatch._code.syntax import digest_of, last_name
 from trialwatch._libraries import is_library
 
+MOST_FOLDERS = 16  # in which a script with `cd` may be by now
 _SCRIPTS = (".sh", ".bash", ".r", ".jl", ".pl", ".rb", ".js")
-_CONFIGS = (*YAML_SUFFIXES, ".toml", ".gin")
+_CONFIGS = (*YAML_SUFFIXES, ".toml", ".gin", ".cfg", ".ini", ".conf")
 _MEANS_A_CONFIG = re.compile("conf|cfg|param|setting|args|deepspeed", re.IGNORECASE)
 _MEANS_AN_OUTPUT = re.compile(
     r"(?<![a-z])(o|out|outputs?|save|dump|logs?|results?|write|export|metrics|report)(?![a-z])",
     re.IGNORECASE,
 )
+_UP_TO_A_VARIABLE = re.compile(r"""^.*(\$\w+|\$\{\w+\}|\))["']?/""")  # $HERE/train.py
+_RUNS_A_MODULE = re.compile(r"-[uOBEsI]*m|--module")
 _DOTTED_NAME = re.compile(r"[A-Za-z_]\w*([.:][A-Za-z_]\w*)+")
 _IMPORTS_BY_NAME = {"import_module", "__import__"}
 _RUNS_FILES = {"exec", "run_path", "spec_from_file_location", "subprocess", "system", "fromfile"}
@@ -44,7 +48,8 @@ class LocalFiles:
         self._import_folders = list(import_folders)
         self._unsure_folders: list[Path] = []  # those that some module may add to sys.path
         self._words = set(words)
-        self._hydra_configs: dict[Path, None] = {}
+        self._config_words: set[str] = set()  # the parts of those in commands and configs
+        self._hydra_configs: dict[Path, Path] = {}  # each with the folder of all of them
         self._roots: dict[str, Path] = {}
         self._waiting: deque[_Waiting] = deque()
         self._files: dict[Path, SourceFile] = {}
@@ -55,7 +60,8 @@ class LocalFiles:
         """A file that is named by its path. The modules beside it can be imported."""
         if path.parent not in self._import_folders:
             self._import_folders.insert(0, path.parent)
-        self._waiting.append(_Waiting(path, path.parent, is_script))
+        is_inside = is_script and path.is_relative_to(self._folder)
+        self._waiting.append(_Waiting(path, self._folder if is_inside else path.parent, is_script))
 
     def add_config(self, path: Path) -> None:
         self._waiting.append(_Waiting(path, self._folder, is_script=True))
@@ -75,14 +81,26 @@ class LocalFiles:
 
     def add_named_in(self, words: Sequence[str], *folders: Path) -> None:
         """The scripts, modules and configs that a command line, a script or a config names."""
-        for before, word in zip(["", *words], words, strict=False):
+        places = [self._folder, *folders]
+        written = {after for word, after in pairwise(words) if word in (">", ">>", "tee")}
+        for before, word in pairwise(["", *words]):
             option, _, value = word.rpartition("=")
-            option = option or (before if before.startswith(("-", ">")) else "")
+            if not option and before.startswith("-") and "=" not in before:
+                option = before
+            value = _UP_TO_A_VARIABLE.sub("", value)
             self._words.add(value)
-            if option == "-m":
+            self._config_words.update(re.split(r"[=/@ +~]|\.ya?ml", f"{option}={value}"))
+            if before == "cd":
+                places = [*(place / value for place in places), *places][:MOST_FOLDERS]
+            elif option == "PYTHONPATH":
+                entries = word.partition("=")[2].split(":")
+                ends = [_UP_TO_A_VARIABLE.sub("", entry) for entry in entries]
+                self._import_folders += (place / end for place in places for end in ends)
+            elif _RUNS_A_MODULE.fullmatch(option):
+                self._unsure_folders += places
                 self.add_module(value, is_script=True)
-            elif not (_MEANS_AN_OUTPUT.search(option) or option.startswith(">")):
-                self._add_by_name(value, option, [self._folder, *folders])
+            elif value.endswith(".py") or not (word in written or _MEANS_AN_OUTPUT.search(option)):
+                self._add_by_name(value, option, places)
 
     def gathered(self) -> list[SourceFile]:
         """Follow all that was added, and return each file once."""
@@ -171,7 +189,7 @@ class LocalFiles:
             self.add_module(start)
             root = self._roots.get(start.partition(".")[0], root)
             package = root.joinpath(*start.split("."))
-        elif package == root:  # in no package, so any text may be the name
+        elif not (package / "__init__.py").exists():  # in no package, so any text may be the name
             for name in sorted({*self._words, *texts}):
                 self.add_module(name)
             return
@@ -192,17 +210,20 @@ class LocalFiles:
         written = [last_name(n.value) for n in given if isinstance(n.value, ast.Constant)]
         self._words.update(texts)
         for name in filter(None, written or _HYDRA_FOLDERS):
-            for inside, folders, files in os.walk(os.path.normpath(path.parent / name)):
+            top = Path(os.path.normpath(path.parent / name))
+            for inside, folders, files in os.walk(top):
                 folders[:] = sorted(f for f in folders if not f.startswith("."))  # .hydra is output
                 configs = [Path(inside, f) for f in sorted(files) if f.endswith(YAML_SUFFIXES)]
-                self._hydra_configs |= dict.fromkeys(configs)
+                self._hydra_configs |= dict.fromkeys(configs, top)
 
     def _add_hydra_configs(self) -> None:
-        """Hydra reads a config only if the script, the command or another config names it."""
+        """Hydra reads a config only if it is named. One in a group needs the group named too."""
         named = {Path(word).stem for word in self._words} if self._hydra_configs else set()
-        for path in [path for path in self._hydra_configs if path.stem in named]:
-            del self._hydra_configs[path]
-            self.add_config(path)
+        for path, top in list(self._hydra_configs.items()):
+            parts = path.relative_to(top).with_suffix("").parts
+            if path.stem in named if len(parts) == 1 else self._config_words.issuperset(parts):
+                del self._hydra_configs[path]
+                self.add_config(path)
 
 
 def _module_name(file: Path) -> str:

@@ -15,22 +15,25 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+from trialwatch._code.descriptions import MOST_DEPTH, MOST_ITEMS, description_of
 from trialwatch._code.incidental import without_incidentals
 from trialwatch._code.local_files import LocalFiles
-from trialwatch._code.syntax import Tree, digest_of, parsed
+from trialwatch._code.syntax import Tree, digest_of, last_name, parsed
 from trialwatch._libraries import is_library, is_users_class
-from trialwatch._secrets.names import in_snake_case
+from trialwatch._spelling import in_snake_case
 
-MOST_ITEMS = 100  # a longer list is data, which may be drawn anew each time
-MOST_DEPTH = 4
-_ADDING_METHODS = ("append", "extend", "add", "update", "setdefault")
-# What a script works out anew on each host, or for each launch.
-_NAME_OF_A_PLACE = re.compile(r"(^|_)(device|workers|threads|cpus|host|port|pid|job|trials)(_|$)")
-_A_PLACE = re.compile(r"/.*|cpu|mps|cuda(:\d+)?")
+_ADDING_METHODS = ("append", "extend", "add")
+# What a script works out anew on each host or for each launch, and what only steers the search.
+_NAME_OF_A_CIRCUMSTANCE = re.compile(
+    r"(^|_)(device|workers|threads|cpus|host|hostname|port|pid|(job|run)_(id|name)|t0|start_time|"
+    r"timestamp|trials|timeout|(out|output|save|tmp|temp|work|run|ckpt|checkpoint|cache)_?"
+    r"(dir|folder|path))$"
+)
 
 
 class Referents:
@@ -38,21 +41,33 @@ class Referents:
         """Each module that is reached is added to `files`."""
         self._files, self._folder = files, folder
         self._seen: dict[int, Any] = {}
-        self.digests: dict[str, str] = {}  # by a label, such as "the function train"
+        self._digests: dict[str, str] = {}
+        self._namespaces: dict[str, Namespace] = {}
+        self._attributes: set[str] = set()  # those that the functions read, of any object
+        self._results: set[str] = set()  # names that a function writes, such as a list of losses
         self.ranges: list[str] = []
 
+    def digests(self) -> dict[str, str]:
+        """By a label, such as "the function train" or "the value of EPOCHS"."""
+        while self._namespaces:  # a command line also has options that no training reads
+            name, namespace = self._namespaces.popitem()
+            read = {key: value for key, value in vars(namespace).items() if key in self._attributes}
+            self._add_parts(read, name, depth=0)
+        written = {f"the value of {name}" for name in self._results}
+        return {
+            label: digest
+            for label, digest in self._digests.items()
+            if label.partition(".")[0] not in written
+        }
+
     def add(self, thing: Any, name: str = "", depth: int = 0) -> None:
-        """Follow a function, a class or an object. A plain value counts if it has a `name`."""
-        if name and _is_plain(thing):
-            self._add_value(thing, name)
-        elif id(thing) not in self._seen and depth <= MOST_DEPTH:
+        """Follow a function, a class or an object. With a `name`, what that stands for counts."""
+        if name and not _NAME_OF_A_CIRCUMSTANCE.search(in_snake_case(name)):
+            described = without_incidentals(description_of(thing), name)
+            self._note(f"the value of {name}", digest_of(repr(described)))
+        if id(thing) not in self._seen and depth <= MOST_DEPTH:
             self._seen[id(thing)] = thing
             self._add_object(thing, name, depth)
-
-    def _add_value(self, value: Any, name: str) -> None:
-        is_a_place = isinstance(value, str) and _A_PLACE.fullmatch(value)
-        if not is_a_place and not _NAME_OF_A_PLACE.search(in_snake_case(name)):
-            self._note(f"the value of {name}", digest_of(repr(without_incidentals(value, name))))
 
     def _add_object(self, thing: Any, name: str, depth: int) -> None:
         kind = type(thing)
@@ -64,15 +79,18 @@ class Referents:
             self._add_class(thing)
         elif kind is MethodType:
             self.add(thing.__func__)
-            self.add(thing.__self__, name, depth)
+            self.add(thing.__self__, name and f"{name}.self", depth)
         elif kind is partial:
             self.add(thing.func)
-            self._add_parts(dict(enumerate(thing.args)) | thing.keywords, "argument", depth)
+            self._add_parts(dict(enumerate(thing.args)) | thing.keywords, name, depth)
         elif kind in (list, tuple) and len(thing) <= MOST_ITEMS:
-            self._add_parts(dict(enumerate(thing)), "", depth)
-        elif kind is dict:
-            self._add_parts(thing, name, depth)
-        elif is_users_class(kind) or kind.__name__ in ("Namespace", "SimpleNamespace"):
+            for item in thing:
+                self.add(item, depth=depth + 1)
+        elif kind is dict and len(thing) <= MOST_ITEMS:
+            self._add_parts({key: v for key, v in thing.items() if type(key) is str}, name, depth)
+        elif kind is Namespace:
+            self._namespaces[name] = thing
+        elif is_users_class(kind) or kind is SimpleNamespace:
             self.add(kind)
             self._add_parts(getattr(thing, "__dict__", {}), name, depth)
         elif callable(thing):  # such as what `watch` or `functools.cache` returns
@@ -94,11 +112,12 @@ class Referents:
         code = function.__code__
         if is_library(code.co_filename):
             return
-        results = set(_names_written_in(code))  # such as a list of losses, which is no setting
+        self._results.update(_names_written_in(code))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it is not set yet
-                self.add(cell.cell_contents, "" if name in results else name)
-        used = set(_names_in(code)) - results
+                self.add(cell.cell_contents, name)
+        self._attributes.update(step.argval for step in _steps(code) if "ATTR" in step.opname)
+        used = {step.argval for step in _steps(code) if step.opname == "LOAD_GLOBAL"}
         in_a_file = _has_a_file(function.__globals__)
         if in_a_file:
             module = sys.modules.get(function.__globals__.get("__name__", ""))
@@ -109,16 +128,17 @@ class Referents:
         else:
             self._add_definition(function)
         if not in_a_file or function.__module__ == "__main__":
-            self._add_globals(function, used, by_value=not in_a_file)
+            self._add_globals(function, used, in_a_file)
 
-    def _add_globals(self, function: FunctionType, used: set[str], by_value: bool) -> None:
+    def _add_globals(self, function: FunctionType, used: set[str], in_a_script: bool) -> None:
         """A script's values follow from its text, but for those from its command line."""
-        for name in sorted(used & function.__globals__.keys()):
-            value = function.__globals__[name]
-            if type(value) is Namespace:
-                self._add_parts({k: v for k, v in vars(value).items() if k in used}, name, 0)
-            elif by_value or type(value) is FunctionType:
-                self.add(value, name)
+        namespace = function.__globals__
+        typed = _set_from_the_command_line(namespace) if in_a_script else set()
+        for name in sorted(used & namespace.keys()):
+            if not in_a_script or name in typed or type(namespace[name]) is Namespace:
+                self.add(namespace[name], name)
+            elif type(namespace[name]) is FunctionType:
+                self.add(namespace[name])
 
     def _add_definition(self, function: FunctionType) -> None:
         label, code = f"the function {function.__qualname__}", function.__code__
@@ -154,14 +174,8 @@ class Referents:
 
     def _note(self, label: str, digest: str) -> None:
         """Two things may have one label, as all lambdas do."""
-        earlier = self.digests.get(label, digest)
-        self.digests[label] = digest if earlier == digest else digest_of(earlier + digest)
-
-
-def _is_plain(value: Any, depth: int = 0) -> bool:
-    if type(value) in (list, tuple) and len(value) <= MOST_ITEMS and depth < MOST_DEPTH:
-        return all(_is_plain(item, depth + 1) for item in value)
-    return value is None or type(value) in (bool, int, float, str)
+        earlier = self._digests.get(label, digest)
+        self._digests[label] = digest if earlier == digest else digest_of(earlier + digest)
 
 
 def _has_a_file(namespace: dict[str, Any]) -> bool:
@@ -169,22 +183,31 @@ def _has_a_file(namespace: dict[str, Any]) -> bool:
     return bool(file) and str(file).endswith(".py") and os.path.isfile(str(file))
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _steps(code: CodeType) -> Iterator[dis.Instruction]:
+    """Its instructions, and those of the functions within it."""
+    yield from dis.get_instructions(code)
     for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names_in(inner)
+        yield from _steps(inner)
 
 
 def _names_written_in(code: CodeType) -> Iterator[str]:
-    """As in `name = …`, `name.append(…)` and `name[key] = …`."""
-    steps = list(dis.get_instructions(code))
-    for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
-        is_changed = second.argval in _ADDING_METHODS or third.opname == "STORE_SUBSCR"
+    """As in `name = …` and `name.append(…)`."""
+    for step, following in pairwise(_steps(code)):
+        is_added_to = following.argval in _ADDING_METHODS
         is_loaded = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
-        if step.opname in ("STORE_GLOBAL", "STORE_DEREF") or (is_loaded and is_changed):
+        if step.opname in ("STORE_GLOBAL", "STORE_DEREF") or (is_loaded and is_added_to):
             yield step.argval
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names_written_in(inner)
+
+
+def _set_from_the_command_line(namespace: dict[str, Any]) -> set[str]:
+    """The globals that a script sets as in `EPOCHS = args.epochs`."""
+    sources = {"argv", *(name for name, value in namespace.items() if type(value) is Namespace)}
+    script = parsed("".join(linecache.getlines(namespace["__file__"])))
+    names = set()
+    for node in ast.walk(script) if script else ():
+        if isinstance(node, ast.Assign) and sources & set(map(last_name, ast.walk(node.value))):
+            names |= {last_name(part) for target in node.targets for part in ast.walk(target)}
+    return names
 
 
 def _definition_of(code: CodeType) -> ast.AST | None:

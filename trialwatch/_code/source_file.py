@@ -51,8 +51,8 @@ class Edits:
         self._files = list(files)
         self._unedited: dict[Path, tuple[int, ...]] = {}  # the state in which each was last seen
 
-    def names(self) -> list[str]:
-        return [file.name for file in self._files if self._is_edited(file)]
+    def files(self) -> list[SourceFile]:
+        return list(filter(self._is_edited, self._files))
 
     def _is_edited(self, file: SourceFile) -> bool:
         with suppress(OSError):  # a file that is missing trains no trial with other code

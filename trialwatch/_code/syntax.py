@@ -38,9 +38,13 @@ class Tree:
 
     def __init__(self, root: ast.AST, is_script: bool = True) -> None:
         """The tree is changed in place. Only in a script does `if __name__ == "__main__"` run."""
-        pruner = _Pruner(root, is_script)
+        pruner = _Pruner(is_script)
         self.root: ast.AST = pruner.visit(root)
-        _drop_what_follows_the_search(self.root, pruner.searches)
+        if pruner.searches:
+            _drop_what_follows_the_search(self.root, pruner.searches)
+            # An objective that is written among the settings, such as a lambda, is still code.
+            objectives = _objectives_in([self.root, *pruner.settings])
+            pruner.searches[-1].args = objectives
         ranges = pruner.ranges + _drop_unused_literals(self.root, pruner.ranges)
         _drop_unused_literals(self.root, pruner.settings)
         self.digest = _digest_of_nodes([self.root])
@@ -48,12 +52,26 @@ class Tree:
 
 
 class _Pruner(ast.NodeTransformer):
-    def __init__(self, root: ast.AST, is_script: bool) -> None:
+    def __init__(self, is_script: bool) -> None:
         self._is_script = is_script
-        self._our_names = _names_from_trialwatch(root)
+        self._our_names = {"trialwatch": "trialwatch"}  # what each imported name stands for
         self.searches: list[ast.Call] = []
         self.ranges: list[ast.AST] = []  # the arguments that were taken out of suggest_*
         self.settings: list[ast.AST] = []  # and those of search and watch
+
+    def visit_Import(self, node: ast.Import) -> ast.AST:
+        self._our_names |= {
+            a.asname: a.name for a in node.names if a.asname and a.name == "trialwatch"
+        }
+        return node
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST:
+        if node.module == "trialwatch":
+            self._our_names |= {alias.asname or alias.name: alias.name for alias in node.names}
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return node  # a third of all nodes, and nothing is in it
 
     def visit_Pass(self, node: ast.Pass) -> None:
         return None
@@ -74,7 +92,9 @@ class _Pruner(ast.NodeTransformer):
             return node.orelse
         return self.generic_visit(node)
 
-    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+    def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
+        if isinstance(node.targets[0], ast.Subscript) and last_name(node.targets[0]) == "trials":
+            return None
         node.value = _unless_incidental(last_name(node.targets[0]), node.value)
         return self.generic_visit(node)
 
@@ -124,15 +144,16 @@ def last_name(node: ast.AST | None) -> str:
     return ""
 
 
-def _names_from_trialwatch(root: ast.AST) -> dict[str, str]:
-    """What each name that the module imports from trialwatch stands for."""
-    names = {"trialwatch": "trialwatch"}
-    for node in ast.walk(root):
-        if isinstance(node, ast.Import):
-            names |= {a.asname: a.name for a in node.names if a.asname and a.name == "trialwatch"}
-        elif isinstance(node, ast.ImportFrom) and node.module == "trialwatch":
-            names |= {alias.asname or alias.name: alias.name for alias in node.names}
-    return names
+def _objectives_in(roots: list[ast.AST]) -> list[ast.expr]:
+    """The expressions in `objective=…` and `{"objective": …}`."""
+    found = []
+    for node in (node for root in roots for node in ast.walk(root)):
+        if isinstance(node, ast.keyword) and node.arg == "objective":
+            found.append(node.value)
+        elif isinstance(node, ast.Dict):
+            pairs = zip(node.keys, node.values, strict=True)
+            found += [value for key, value in pairs if last_name(key) == "objective"]
+    return [value for value in found if not isinstance(value, (ast.Constant, ast.Name))]
 
 
 def _is_main_guard(test: ast.expr) -> bool:
@@ -150,7 +171,7 @@ def _unless_incidental(name: str, value: ast.expr) -> ast.expr:
 
 def _drop_what_follows_the_search(root: ast.AST, searches: list[ast.Call]) -> None:
     """What a script does with the results of its last search trains nothing."""
-    for node in ast.walk(root) if searches else ():
+    for node in ast.walk(root):
         if isinstance(node, (ast.Module, ast.If, ast.FunctionDef)):
             for position, statement in enumerate(node.body):
                 if getattr(statement, "value", None) is searches[-1]:

@@ -28,6 +28,7 @@ class OpenEpoch:
         self.cut_short: list[str] = []  # the keys that are left out of its row for that
         self.rounds = 1  # of training and then evaluating
         self.batches = 0  # of any phase but "train"
+        self.users_epochs: set[int] = set()  # what a variable `epoch` was at those batches
 
     def count_other_batch(self, now: float) -> None:
         self._other_seconds, self.last_batch = now - self.last_batch, now
@@ -53,9 +54,10 @@ class OpenEpoch:
         """All the meters as one set, read from their devices."""
         if not self.evaluations and not self.defaults.by_key:
             return self.meters
-        meters = Meters().merge(self.meters)
+        evaluated = Meters()
         for evaluation in self.evaluations.values():
-            meters.merge(evaluation)
+            evaluated.overwrite(evaluation)  # Lightning's validate and test may share a key
+        meters = Meters().merge(self.meters).merge(evaluated)
         for key, meter in self.defaults.by_key.items():
             meters.by_key.setdefault(key, meter)
         return meters

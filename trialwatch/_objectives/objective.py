@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from trialwatch._ranks import Ranks
@@ -34,6 +35,14 @@ class Objective(ABC):
         """Deal with what an earlier attempt left. `start_over` says why that is of no use."""
         usual.look(record, ranks, start_over)
         return usual
+
+    def reads_at_once(self, file: Path, modules: Sequence[ModuleType]) -> bool:
+        """Whether a file is read by the time that a trial begins, with `modules` loaded."""
+        loaded = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+        return any(
+            str(path).endswith(file.name) and Path(str(path)).resolve() == file.resolve()
+            for path in loaded
+        )
 
     def run(
         self,

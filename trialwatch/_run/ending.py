@@ -11,7 +11,6 @@ from optuna.trial import TrialState
 
 from trialwatch._errors import (
     Abort,
-    SearchError,
     StartOver,
     TrialTimeout,
     describe,
@@ -22,8 +21,8 @@ from trialwatch._files import append_to_log, blame_disk
 from trialwatch._metrics.meters import Meters
 from trialwatch._metrics.open_epoch import OpenEpoch
 from trialwatch._metrics.rows import Row
-from trialwatch._run import limits
-from trialwatch._run.best_file import save_best, source_of_value
+from trialwatch._run import limits, refusals
+from trialwatch._run.best_file import save_best, source_of_metric, source_of_returned
 from trialwatch._run.checkpoint.checkpoints import finish_writing
 from trialwatch._run.loop import Loop
 from trialwatch._run.outcome import Outcome, last_report
@@ -51,14 +50,16 @@ def _to_the_end(loop: Loop, function: Callable[[], Any]) -> Outcome:
         if loop.checkpoints:
             loop.checkpoints.unnamed.check()
         if returned is None:
-            _refuse_an_unseen_loop(state)
+            refusals.refuse_an_unseen_loop(state)
         _close_what_is_open(loop)
         loop.end_training()
         final = _store_final(state, state.ranks.gather)
         values = trial_values(state, returned, final)
         limits.at_the_end(state, final, complete=True)
-        returned_value = values[0] if values and returned is not None else None
-        save_best(state, source_of_value(state, returned_value, final))
+        if values and returned is not None:
+            save_best(state, source_of_returned(state, values[0], final))
+        else:
+            save_best(state, source_of_metric(state, final))
     except BaseException as error:
         return end_early(loop, error)
     try:
@@ -130,27 +131,6 @@ def _ended_by(state: RunState, error: BaseException) -> Outcome:
         append_to_log(state.directory, f"{found.reason}: {error}".removesuffix(": ") + "\n")
     agreed = state.verdict.prunes and isinstance(error, optuna.TrialPruned)
     return replace(found, rows=state.history, agreed=agreed, breaches=state.breaches)
-
-
-def _refuse_an_unseen_loop(state: RunState) -> None:
-    """With no epoch closed, the value would be the mean of a whole curve, or its last point."""
-    if state.epoch or state.span_starts or state.goal.report_every:
-        return
-    epoch = state.open
-    for key in state.goal.metrics:
-        meter = epoch.combined().by_key.get(key.removesuffix("/mean"))
-        if meter is None:
-            continue
-        times = meter.read().count
-        is_by_batches = times <= max(epoch.batches, epoch.steps if key.startswith("train/") else 0)
-        is_one_evaluation = bool(epoch.evaluations) or times == 1
-        is_repeated = state.goal.function.has_an_epoch_variable or not is_by_batches
-        if epoch.rounds > 1 or (is_repeated and not is_one_evaluation):
-            raise SearchError(
-                f"'{key}' was logged many times, but no epoch was closed, so its best is not "
-                "known. Loop over run.epochs(n), or call run.end_epoch() after each epoch. If the "
-                "mean is what you want, return it."
-            )
 
 
 def _close_what_is_open(loop: Loop) -> None:

@@ -1,15 +1,20 @@
 """What a run does with an evaluation beside metering it: keep its weights, and check its data."""
 
-import operator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from trialwatch._errors import SearchError
 from trialwatch._evaluation.wrappers import unwrapped
 from trialwatch._metrics.meters import Meters
-from trialwatch._run.carried.contents import checksum_of_tensor
-from trialwatch._run.carried.kinds import is_plain_tensor
+from trialwatch._metrics.rows import Row
+from trialwatch._metrics.values import is_tensor
 from trialwatch._run.state import RunState
+from trialwatch._run.stateful.checksums import checksums_of_last_parameters
+from trialwatch._run.stateful.scored import EVALUATED
+from trialwatch._run.stateful.snapshot import copied
 
 
 @dataclass
@@ -23,8 +28,7 @@ class Evaluated:
 
 def moment_of(state: RunState, model: Any = None) -> tuple[int, ...]:
     """The step, and a checksum of the last parameters, for a loop that meters no train batch."""
-    parameters = list(model.parameters())[-2:] if hasattr(model, "named_parameters") else []
-    return state.step, *map(checksum_of_tensor, filter(is_plain_tensor, parameters))
+    return state.step, *checksums_of_last_parameters(model)
 
 
 def refuse_a_second_data_set(
@@ -51,25 +55,81 @@ def is_same_data(one: Any, other: Any) -> bool:
         return len(one) == len(other) and all(map(is_same_data, one, other))
     if not (hasattr(one, "dataset") and hasattr(other, "dataset")):
         return False
-    chosen = (getattr(getattr(each, "sampler", None), "indices", None) for each in (one, other))
-    return one.dataset is other.dataset and bool(operator.is_(*chosen))
+    if one.dataset is not other.dataset:
+        return False
+    return bool(np.array_equal(_samples_of(one), _samples_of(other)))
+
+
+def _samples_of(loader: Any) -> Any:
+    """The indices that a loader was given; empty if it takes all of its data set."""
+    sampler = getattr(loader, "sampler", None)
+    indices = getattr(sampler, "indices", sampler)
+    is_listed = isinstance(indices, (list, tuple, range, np.ndarray)) or is_tensor(indices)
+    return indices if is_listed else []
+
+
+def check_data(state: RunState, name: str, evaluated: Evaluated, fix: str) -> None:
+    """Refuse an evaluation that would replace one of other data. `fix` says what to write."""
+    sources = state.open.sources
+    if name in sources:
+        refuse_a_second_data_set(state, sources[name], evaluated, fix)
+    sources[name] = evaluated
 
 
 def hold_the_weights(state: RunState, meters: Meters, model: Any = None) -> None:
-    """Copy the weights that have just been evaluated, if they may turn out to be the best."""
+    """Copy the weights that have just been evaluated, if they may be the ones to keep."""
     stateful, lead = state.stateful, state.lead_key(meters.higher_is_better)
-    is_in_a_loop = state.span is not None
-    if not stateful.models or not is_in_a_loop or lead not in meters.means():
+    means = meters.means()
+    if not stateful.models:
+        return
+    unnamed = unwrapped(model) if stateful.lacks(model) else None
+    if state.span is None:
+        return _hold_after_the_loop(state, means, unnamed)
+    if lead not in means:
         return
     stateful.scored.forget()
     if stateful.is_sharded:  # gathering is costly, and every rank must come to the same answer
         if not state.open.steps:
             stateful.scored.hold()
         return
-    is_up = {
-        k.removesuffix("/mean"): up for k, up in (meters.higher_is_better | state.maximize).items()
-    }
-    value = meters.means()[lead]
-    may_be_returned = state.goal.function.returns_a_value
-    if may_be_returned or stateful.is_new_best(-value if is_up[lead] else value):
-        stateful.scored.hold(unwrapped(model) if stateful.lacks(model) else None)
+    directions = meters.higher_is_better | state.maximize
+    is_up = {key.removesuffix("/mean"): up for key, up in directions.items()}[lead]
+    score = -means[lead] if is_up else means[lead]
+    if state.goal.function.returns_a_value or stateful.is_new_best(score):
+        stateful.scored.hold(unnamed)
+
+
+def _hold_after_the_loop(state: RunState, means: dict[str, float], unnamed_model: Any) -> None:
+    """The function may return this score, or it may be the study's `final/` metric."""
+    is_wanted = any(metric.startswith("final/") for metric in state.goal.metrics[:1])
+    is_wanted |= state.goal.function.returns_a_value
+    if is_wanted and state.span_starts and state.directory and not state.stateful.is_sharded:
+        more = {} if unnamed_model is None else {EVALUATED: unnamed_model.state_dict()}
+        weights = copied(state.stateful.weights() | more)
+        state.evaluated_after_the_loop[" ".join(means)] = (means, weights)
+
+
+def note_metering(
+    state: RunState, phase: str | None, values: Mapping[str, Any], is_a_batch: bool
+) -> None:
+    """If the metric is among values that are metered by hand, these weights scored it."""
+    lead = state.lead_key()
+    if lead and state.span and not state.stateful.is_sharded and not lead.startswith("train/"):
+        name = lead.removeprefix(f"{phase}/") if phase else lead
+        if name in values and (not phase or name != lead):
+            state.stateful.scored.note_metering(state.step, is_a_batch)
+
+
+def keep_other_bests(state: RunState, row: Row) -> None:
+    """After an epoch has closed, for a function that may return another best than the metric's."""
+    stateful = state.stateful
+    is_wanted = state.goal.function.returns_a_value and stateful.objects and state.directory
+    if is_wanted and not stateful.is_sharded and not state.ranks.rank:
+        lead = state.lead_key() or ""
+        state.other_bests.consider(
+            state.epoch - 1,
+            {key: row[key] for key in state.closing.logged if key != lead},
+            state.best.get(lead),
+            state.maximize,
+            lambda: stateful.weights() | stateful.scored.in_place_of_the_live_ones(),
+        )

@@ -2,27 +2,24 @@
 
 import enum
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
-from trialwatch._files import BEST, PARAMS
 from trialwatch._metrics.meters import Meters
 from trialwatch._metrics.rows import BatchValues, Row
-from trialwatch._ownership import is_ours, path_to_read
-from trialwatch._run import limits
+from trialwatch._run import limits, refusals
 from trialwatch._run.best_file import save_best
 from trialwatch._run.carried.changes import Scope
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
+from trialwatch._run.checkpoint.starting_over import set_aside_an_earlier_run
 from trialwatch._run.dispatch import Dispatch
 from trialwatch._run.epoch_row import closing_row
-from trialwatch._run.evaluations import Evaluated, refuse_a_second_data_set
+from trialwatch._run.evaluations import keep_other_bests
 from trialwatch._run.introspection.frames import user_frames
 from trialwatch._run.reporting import ByEpoch, Report
 from trialwatch._run.state import RunState, Span
-from trialwatch._run.trial_value import refuse_the_luckiest_fold
 from trialwatch._run.verdict import BY_HAND, GO_ON, Verdict, stop
-from trialwatch._storage import keys
 
 
 class Stage(enum.Enum):
@@ -43,6 +40,7 @@ class Loop:
         self.observers, self.checkpoints = observers, checkpoints
         self.managed = False  # whether someone will say when the function has ended
         self.ready = False  # whether `prepare` has nothing to do; it saves a call for each batch
+        self._trained_before = refusals.TrainedBefore()
         self._stage = Stage.ANNOUNCED if state.record.announced else Stage.NEW
 
     def epochs(self, length: int) -> Iterator[int]:
@@ -92,7 +90,8 @@ class Loop:
         self._watch_the_function(framework)
         if self.checkpoints and self.checkpoints.restore(state, self.observers, length):
             self._stage = Stage.TRAINING
-        state.other_bests.note_the_variables()
+        if state.goal.function.returns_a_value and state.stateful.objects and state.directory:
+            state.other_bests.begin_loop(user_frames(state.goal.function.package))
         self._start_training()
         state.take_open()
         state.span, self.ready = span, True
@@ -102,18 +101,19 @@ class Loop:
 
     def _watch_the_function(self, framework: Scope | None) -> None:
         """Before a checkpoint is restored, so that each attempt sees the same variables."""
-        state, function = self.state, self.state.goal.function
+        state = self.state
         state.folds.begin_loop()
         can_resume = bool(state.stateful.objects) or framework is not None
         if self.checkpoints and can_resume and not state.epoch:
             self.checkpoints.unnamed.watch_loop(state, framework)
-        if function.returns_a_value and state.stateful.objects and state.directory:
-            state.other_bests.begin_loop(user_frames(function.package))
+        if self.managed and state.goal.maximize and not state.epoch:  # it is a trial of a study
+            self._trained_before.check(state)
 
     def let_go(self, starts_over: bool) -> None:
         """The function has ended. Its frames must not keep its model alive."""
         self.state.folds.begin_loop()
         self.state.other_bests.end_loop()
+        self._trained_before.note_the_end()
         if self.checkpoints:
             self.checkpoints.unnamed.close(starts_over)
 
@@ -151,22 +151,6 @@ class Loop:
             self._start_training()
         self.ready = True
 
-    def note_metering(self, phase: str | None, values: Mapping[str, Any], is_a_batch: bool) -> None:
-        """If the metric is among values that are metered by hand, these weights scored it."""
-        state = self.state
-        lead = state.lead_key()
-        if lead and state.span and not state.stateful.is_sharded and not lead.startswith("train/"):
-            name = lead.removeprefix(f"{phase}/") if phase else lead
-            if name in values and (not phase or name != lead):
-                state.stateful.scored.note_metering(state.step, is_a_batch)
-
-    def check_data(self, name: str, evaluated: Evaluated, fix: str) -> None:
-        """Refuse an evaluation that would replace one of other data. `fix` says what to write."""
-        sources = self.state.open.sources
-        if name in sources:
-            refuse_a_second_data_set(self.state, sources[name], evaluated, fix)
-        sources[name] = evaluated
-
     def keep_evaluation(self, name: str, meters: Meters, seconds: float) -> None:
         epoch = self.state.open
         epoch.rounds += name in epoch.evaluations
@@ -202,7 +186,7 @@ class Loop:
         state.closing = state.take_open()
         state.closing.last = last
         row = closing_row(state)
-        self._check_what_the_rows_are(row)
+        refusals.check_row(state, row)
         state.seconds += state.closing.seconds or 0.0
         self._hear_orders()
         if state.is_out_of_time(row):
@@ -224,7 +208,7 @@ class Loop:
         checkpoints = self.checkpoints if has_state and resumable and not last else None
         due = checkpoints is not None and checkpoints.due(state)
         verdict, due = self._agree(GO_ON if last and asked.stops else asked, row, due)
-        self._keep_other_bests(row)
+        keep_other_bests(state, row)
         state.stateful.scored.forget()
         if checkpoints and due and verdict == GO_ON:
             checkpoints.save(state, self.observers)
@@ -234,7 +218,7 @@ class Loop:
     def announce(self) -> None:
         if self._stage is Stage.NEW:
             self._stage = Stage.ANNOUNCED
-            self._set_aside_an_earlier_run()
+            set_aside_an_earlier_run(self.state)
             self.observers.new_trial()
             self.state.record.commit(now=True)
 
@@ -242,45 +226,6 @@ class Loop:
         if self._stage is Stage.TRAINING:
             self._stage = Stage.ANNOUNCED
             self.observers.call("on_end_train", self.state.step)
-
-    def _set_aside_an_earlier_run(self) -> None:
-        """A `Run` with no study may be given a folder that another has used."""
-        state = self.state
-        if state.directory is None or state.record.trial is not None or state.ranks.rank:
-            return
-        params, best = (path_to_read(state.directory / name) for name in (PARAMS, BEST))
-        has_had_a_run = is_ours(params)
-        if is_ours(best) or has_had_a_run:  # earlier releases did not mark their best.pt
-            state.aside.move(best)
-        if has_had_a_run:
-            state.aside.move(params)
-
-    def _check_what_the_rows_are(self, row: Row) -> None:
-        """Refuse to take the luckiest fold for a score, or one rank's shard for a model."""
-        state = self.state
-        is_first_epoch = state.span is not None and state.epoch == state.span.first
-        if is_first_epoch and state.ranks.size > 1 and state.directory is not None:
-            state.stateful.refuse_shards_made_by_hand()
-        if state.goal.metrics and state.goal.metrics[0] in row and not state.folds.are_the_rows:
-            state.folds.look(in_run_epochs=state.span is not None)
-            if state.folds.are_the_rows:
-                state.record.set_hidden(keys.FOLDS, True)
-                if not state.goal.function.returns_a_value:
-                    refuse_the_luckiest_fold(state.goal.metrics[0])
-
-    def _keep_other_bests(self, row: Row) -> None:
-        state, stateful = self.state, self.state.stateful
-        is_wanted = state.goal.function.returns_a_value and stateful.objects and state.directory
-        if is_wanted and not stateful.is_sharded and not state.ranks.rank:
-            lead = state.lead_key() or ""
-            logged = {key: row[key] for key in state.closing.logged if key != lead}
-            state.other_bests.consider(
-                state.epoch - 1,
-                logged,
-                state.best.get(lead),
-                state.maximize,
-                lambda: stateful.weights() | stateful.scored.taken(),
-            )
 
     def _hear_orders(self) -> None:
         if self.state.record.is_told_to_stop():

@@ -30,10 +30,17 @@ from trialwatch._run.built_in.pruning import Pruning
 from trialwatch._run.built_in.throughput import Throughput
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.dispatch import Dispatch, ObserverLike
-from trialwatch._run.evaluations import Evaluated, hold_the_weights, moment_of
+from trialwatch._run.evaluations import (
+    Evaluated,
+    check_data,
+    hold_the_weights,
+    moment_of,
+    note_metering,
+)
 from trialwatch._run.goal import Goal, checked_best
 from trialwatch._run.loop import Loop
 from trialwatch._run.record import Record
+from trialwatch._run.refusals import note_the_users_epoch
 from trialwatch._run.reporting import ByEpoch, ByStep
 from trialwatch._run.state import Judge, RunState, rows_in
 from trialwatch._run.verdict import stop
@@ -169,7 +176,9 @@ class Run:
             epoch.meters.add(_checked(phase), values, size)
             epoch.count_other_batch(now)
             if state.stateful.models:
-                loop.note_metering(phase, values, is_a_batch=True)
+                note_metering(state, phase, values, is_a_batch=True)
+            if not (state.span_starts or state.epoch) and state.goal.metrics:
+                note_the_users_epoch(state)
             return
         context = BatchValues(phase, values) if loop.observers.per_batch else None
         if context is None:
@@ -193,7 +202,7 @@ class Run:
             self._loop.prepare()
         self._state.open.meters.add(phase if phase is None else _checked(phase), values, 1)
         if self._state.stateful.models:
-            self._loop.note_metering(phase, values, is_a_batch=False)
+            note_metering(self._state, phase, values, is_a_batch=False)
 
     def evaluate(
         self,
@@ -216,8 +225,8 @@ class Run:
         result, meters = measure(model, loader, eval_step, metrics, keep_outputs=bool(metrics))
         named.overwrite(meters, f"{_checked(phase)}/")
         evaluated = Evaluated(loader, moment_of(self._state, model), named)
-        self._loop.check_data(
-            phase, evaluated, 'Give the other its own phase, such as phase="test".'
+        check_data(
+            self._state, phase, evaluated, 'Give the other its own phase, such as phase="test".'
         )
         hold_the_weights(self._state, named, model)
         self._loop.keep_evaluation(phase, named, perf_counter() - started)

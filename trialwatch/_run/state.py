@@ -20,7 +20,6 @@ from trialwatch._run.record import Record
 from trialwatch._run.stateful.objects import Stateful
 from trialwatch._run.stateful.other_bests import OtherBests
 from trialwatch._run.verdict import GO_ON, Verdict
-from trialwatch._secrets.data import masked
 from trialwatch._set_aside import SET_ASIDE, SetAside
 
 Judge = Callable[[optuna.Trial, list[float]], Verdict]  # of a trial's latest report
@@ -62,6 +61,8 @@ class RunState:
     stateful: Stateful = field(init=False)
     other_bests: OtherBests = field(default_factory=OtherBests)
     lead: str | None = None  # the key whose best epoch is the run's, once a row has had it
+    # By the keys of each evaluation: its means, and the weights that gave them.
+    evaluated_after_the_loop: dict[str, tuple[dict[str, float], Any]] = field(default_factory=dict)
     folds: Folds = field(init=False)
     aside: SetAside = field(init=False)  # for the files of an earlier run in the same folder
 
@@ -126,7 +127,7 @@ class RunState:
             "maximize": self.maximize,
             "lightest": dict(self.lightest),
             "goal": self.goal.summary(),
-            "record": json.dumps(masked(self.record.snapshot())),
+            "record": json.dumps(self.record.snapshot()),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from trialwatch._secrets.names import MASK, Meaning, in_snake_case, is_secret, meaning_of
+from trialwatch._secrets.names import MASK, Meaning, is_secret, meaning_of
 from trialwatch._secrets.text import remember, without_secrets
+from trialwatch._spelling import in_snake_case
 
 Mask = Callable[[str], str]
 
@@ -43,10 +44,18 @@ def name_within(outer: str, key: object) -> str:
     return f"{outer.rpartition('.')[2]}.{key}"  # `wandb: {key: …}` is `wandb.key`
 
 
+def name_of_word(outer: str, before: object, word: str) -> str:
+    """The name that an item of a list stands under: the option before it, or else the list's."""
+    follows_an_option = isinstance(before, str) and _OPTION.fullmatch(before)
+    return str(before) if follows_an_option and not word.startswith("--") else outer
+
+
 def _replaced(value: Any, name: str, mask: Mask) -> Any:
     if type(value) is float:  # the common case, for every attribute of every epoch
         return value
     if isinstance(value, dict):
+        if value.keys() == {"name", "value"}:  # as Kubernetes lists an environment
+            name = str(value["name"])
         return {
             _replaced(key, "", mask): _replaced(inner, name_within(name, key), mask)
             for key, inner in value.items()
@@ -63,8 +72,7 @@ def _replaced_item(item: Any, before: Any, name: str, mask: Mask) -> Any:
     """A list may be a command line, in which a word is named by the option before it."""
     if not isinstance(item, str):
         return _replaced(item, name, mask)
-    if isinstance(before, str) and _OPTION.fullmatch(before) and not item.startswith("--"):
-        name = before
+    name = name_of_word(name, before, item)
     word = _WORD_WITH_A_VALUE.fullmatch(item)
     if word and not is_secret(name, item) and is_secret(word[1], word[2]):
         return f"{word[1]}={mask(word[2])}"

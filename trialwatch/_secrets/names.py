@@ -4,25 +4,32 @@ import enum
 import re
 from functools import lru_cache
 
+from trialwatch._spelling import in_snake_case
+
 MASK = "***"
 SHORTEST_KEY = 6  # characters. A shorter value is more likely a word, such as `cls`.
 
-_PASSWORD = re.compile(r"(^|_)(pg)?pass(word|wd|phrase)$")
 _SERVICES = (
     "api|access|secret|private|auth|license|account|subscription|client|app|master|signing|"
-    "encryption|ssh|wandb|comet|neptune|clearml|kaggle|openai|anthropic|aws|azure|gcp|google|hf"
+    "encryption|ssh|wandb|comet|neptune|clearml|kaggle|openai|anthropic|aws|azure|gcp|google|hf|"
+    "hub|github|gh|slack|bot|refresh|bearer"
+)
+_PASSWORD = re.compile(
+    r"pass(words?|wd|phrase)(_|$)|(^|_)(db|pg|smtp|mail|user|admin|redis|mysql)_?(pass|pwd)$"
 )
 _KEY = re.compile(
-    rf"(^|_)(({_SERVICES})_?(key|token)(_id)?|token|secrets?|credentials?|authorization|"
-    r"webhook(_url)?)$"
+    rf"(^|_)({_SERVICES})_?(keys?|token)(_|$)|secrets?(_|$)|^token$|"
+    r"(^|_)(credentials?|authorization|hf_auth|webhook(_url)?)$"
 )
+_ABOUT_A_SECRET = re.compile(r"_(file|path|dir|name|env|var|type|len|length|size|dim|policy)$")
 _TOKEN_OF_A_TEXT = re.compile(
     r"(^|_)(eos|bos|eot|pad|padding|unk|unknown|mask|cls|class|sep|start|end|stop|special|image|"
     r"audio|blank|placeholder|delimiter|pool|pooling|first|last|next|per|max|min)_token$"
 )
 # A marker such as <eos> or [CLS], a reference such as ${HF_TOKEN}, a path, a number or a word.
 _NO_SECRET = re.compile(
-    r"<.*>|\[.*\]|\$?\{.*\}|[~./].*\.\w{2,5}|\*\*\*.*|-?\d*\.\d+(e[-+]?\d+)?|none|null|true|false|",
+    r"<.*>|\[.*\]|\$?\{.*\}|[~./].*\.\w{2,5}|\*\*\*.*|none|null|true|false|"
+    r"-?\d*\.\d+(e[-+]?\d+)?(%|[mun]?s)?|",
     re.IGNORECASE | re.DOTALL,
 )
 _RANDOM = re.compile(r"(?=.*\d.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{16})[\w+/=-]{20,}")
@@ -34,6 +41,7 @@ class Meaning(enum.Enum):
     NOTHING = enum.auto()
     PASSWORD = enum.auto()
     KEY = enum.auto()
+    PERHAPS_A_TOKEN = enum.auto()  # such as `foo_token`, which may be a word of a vocabulary
     PERHAPS_A_KEY = enum.auto()  # such as `foo_key`, which may be a key of a dict
 
 
@@ -48,6 +56,8 @@ def is_secret(name: str, value: object) -> bool:
         return False
     if meaning is Meaning.PERHAPS_A_KEY:
         return looks_random(value)
+    if meaning is Meaning.PERHAPS_A_TOKEN and re.fullmatch(r"[A-Za-z][a-z ]{0,15}|\d+", value):
+        return False
     return meaning is Meaning.PASSWORD or len(value) >= SHORTEST_KEY
 
 
@@ -57,15 +67,15 @@ def looks_random(text: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def meaning_of(name: str) -> Meaning:
-    words = in_snake_case(name)
+    group, _, own = name.rpartition(".")
+    words = in_snake_case(own)
+    if words in ("key", "pass", "pwd", "auth"):  # it takes its group to tell, as in `wandb.key`
+        words = in_snake_case(f"{group.rpartition('.')[2]}_{own}")
+    if _ABOUT_A_SECRET.search(words) or _TOKEN_OF_A_TEXT.search(words):
+        return Meaning.NOTHING
     if _PASSWORD.search(words):
         return Meaning.PASSWORD
-    if _KEY.search(words) and not _TOKEN_OF_A_TEXT.search(words):
+    if _KEY.search(words):
         return Meaning.KEY
-    return Meaning.PERHAPS_A_KEY if words.split("_")[-1] == "key" else Meaning.NOTHING
-
-
-def in_snake_case(name: str) -> str:
-    """`--wandb-key`, `wandb.key` and `wandbKey` are all `wandb_key`."""
-    parted = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
-    return "_".join(re.findall(r"[a-z\d]+", parted.lower()))
+    by_last_word = {"token": Meaning.PERHAPS_A_TOKEN, "key": Meaning.PERHAPS_A_KEY}
+    return by_last_word.get(words.rpartition("_")[2], Meaning.NOTHING)

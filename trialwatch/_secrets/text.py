@@ -5,6 +5,7 @@ without_secrets("https://me:hunter2@host/x?sig=abc")  # "https://me:***@host/x?s
 
 import os
 import re
+import string
 from collections.abc import Callable, Iterator
 
 from trialwatch._secrets.names import (
@@ -24,17 +25,25 @@ _SHAPES = [
     (hints, re.compile(pattern))
     for hints, pattern in [
         # A database's URL is masked even with a slash missing, or with spaces in its password.
-        (["@"], rf"(?:postgres|sql)[\w+]{{0,20}}:/{{1,2}}[^:/\s]*:(?!{_PORT})(.{{0,500}})@"),
+        (
+            ["@"],
+            rf"(?:postgres|sql)[\w+]{{0,20}}:/{{1,2}}[^:/\s]*:(?!{_PORT})(\S{{0,500}}|.{{0,500}})@",
+        ),
         # In docker://image:tag@host, the part after the colon is a tag.
         (["@"], rf"//{_IMAGE_SCHEME}[\w.%+-]*:(?!\d+/)(\S{{1,2000}})@(?!sha256:)"),
-        (["@"], r"(?<![\w./-])[\w.-]+:(?!//)([^\s:@]+)@(?!sha256:)[\w.-]+:\d"),
+        (["@"], r"(?<![\w./-])[\w.-]++:(?!//)([^\s:@]++)@(?!sha256:|\d+:)[\w.-]+:\d+(?!\.?\d)"),
+        (["curl"], r"\bcurl\b.{0,300}? (?:-u|--user) ['\"]?[^\s:]+:([^\s'\"]+)"),
+        (["wandb login"], r"wandb login (?:--relogin )?(\w{20,})"),
         # A token in place of the login. A short name in small letters is only a user's.
         (["@"], r"https?://(?![a-z][a-z._-]{0,14}@)([\w.%+-]+)(?::|:x-oauth-basic)?@"),
         (["sig"], r"(?i)[?&](?:x-amz-|x-goog-)?sig(?:nature)?=([^&\s'\"]+)"),
         ([";pwd="], r"(?i);pwd=([^;\s]+)"),
         (["bearer "], r"(?i)\bbearer (?=[a-z]*[^a-z\s.,:])([\w.~+/=-]{6,})"),
         (["authorization"], r"(?i)authorization\W{1,5}(?:basic|bearer|token) ([\w.~+/=-]+)"),
-        (["hooks.slack.com"], r"hooks\.slack\.com/services/([\w/]+)"),
+        (
+            ["slack.com", "discord.com", "telegram.org"],
+            r"(?:hooks\.slack\.com/services/|discord\.com/api/webhooks/|telegram\.org/bot)([\w/:-]+)",
+        ),
         (
             ["hf_", "sk-", "ghp_", "gho_", "ghs_", "github_pat_", "akia"],
             r"\b(hf_[A-Za-z\d]{30,}|sk-(?=[\w-]{0,99}?[A-Za-z\d]{16})[\w-]{20,}|"
@@ -45,14 +54,16 @@ _SHAPES = [
 _NAME_HINTS = ["key", "token", "secret", "pass", "credential", "webhook"]
 # The end of a name that may be a secret's, and what parts it from its value.
 _NAME_AND_SIGN = re.compile(
-    r"(?:key(?:_id)?|token|secret|password|passwd|passphrase|credentials?|webhook(?:_url)?)"
-    r"""(?P<sign>(?:\\?['"]\]?)? ?[=:] ?| )(?P<quote>\\?['"])?""",
+    r"(?=[ktspcw])(?:key|token(?![a-z])|secret|pass|credential|webhook)[\w-]{0,30}+"
+    r"""(?P<sign>(?:\\?['"]\]?)? {0,40}+[=:] ?| )(?!-?\d*\.\d)(?P<quote>\\?['"])?""",
     re.IGNORECASE,
 )
-_NAME_START = re.compile(r"[\w.-]*\Z")
+_IN_A_NAME = string.ascii_letters + string.digits + "_.-"
 _BARE_PASSWORD = re.compile(r"[^&\s]*")
 _BARE_KEY = re.compile(r"""[^&\s'",;)]*""")
 _A_WORD = re.compile(r"[A-Za-z][a-z]{0,15}[.:]?")
+# The usual passwords of a test database. Masking them would garble our own keys and messages.
+_OUR_WORDS = ("trialwatch", "optuna", "postgres", "postgresql")
 
 _known: frozenset[str] = frozenset()  # replaced and never changed, as another thread reads it
 
@@ -80,7 +91,7 @@ def secret_spans(text: str) -> list[Span]:
 def remember(secret: str) -> None:
     """From now on, mask this value wherever it stands. A short one would match other text."""
     global _known
-    if len(secret) >= SHORTEST_KEY and secret not in _known and secret.strip("*"):
+    if len(secret) >= SHORTEST_KEY and secret not in _OUR_WORDS and secret.strip("*"):
         _known |= {secret}
 
 
@@ -100,8 +111,9 @@ def count_known() -> int:
 def _by_value(text: str) -> Iterator[Span]:
     for secret in _known:
         if secret in text:
-            # A password such as `postgres` is masked only as a whole word.
-            pattern = rf"\b{secret}\b" if secret.isalpha() else re.escape(secret)
+            # A password that is a word or a number may be a part of any other.
+            is_plain = secret.isalpha() or secret.isdecimal()
+            pattern = rf"(?<!\d\.)\b{secret}\b" if is_plain else re.escape(secret)
             yield from (match.span() for match in re.finditer(pattern, text))
 
 
@@ -119,9 +131,10 @@ def _by_shape(text: str) -> Iterator[Span]:
 def _after_names(text: str) -> Iterator[Span]:
     """The values in `api_key=…`, `"token": "…"` and `--wandb-key …`."""
     for match in _NAME_AND_SIGN.finditer(text):
-        before = _NAME_START.search(text[max(0, match.start() - 60) : match.start()])
-        name = (before[0] if before else "") + text[match.start() : match.start("sign")]
-        if match["sign"] == " " and not name.startswith("--"):
+        before = text[max(0, match.start() - 60) : match.start()]
+        name = before[len(before.rstrip(_IN_A_NAME)) :] + text[match.start() : match.start("sign")]
+        is_named = match["sign"] != " " or name.startswith("--")
+        if not is_named or meaning_of(name) is Meaning.NOTHING:
             continue
         value = _value_after(match, name)
         is_prose = ":" in match["sign"] and not match["quote"] and _A_WORD.fullmatch(value)

@@ -32,6 +32,7 @@ CURVE = "trialwatch:curve:"  # + step: the reports of a multi-objective trial
 RERUN = "trialwatch:rerun"  # {uid, params} of its original; {repeat, constants, seconds, code}
 RETRY = "trialwatch:retry"  # the number of the trial whose point it tries again
 HAD_WEIGHTS = "trialwatch:had_weights"  # it completed with a best.pt, which may be gone by now
+DOUBTED = "trialwatch:doubted"  # the file that was edited before it had surely read it
 FOLDS = "trialwatch:folds"  # its reports are folds of a cross-validation, and no learning curve
 STOP = "trialwatch:stop"  # someone has asked for its end
 SECONDS = "trialwatch:seconds"  # of training, over all attempts

@@ -26,12 +26,21 @@ def study_id(sql: Sql, name: str) -> int | None:
     return found
 
 
+def study_names(sql: Sql) -> list[str]:
+    return [name for (name,) in sql.rows("SELECT study_name FROM studies ORDER BY study_id")]
+
+
+def former_names(sql: Sql) -> dict[str, str]:
+    """For each study that was set aside, the name that it had."""
+    query = "SELECT study_name, value_json FROM studies JOIN study_user_attributes USING (study_id)"
+    rows = sql.rows(f"{query} WHERE key = ? ORDER BY study_id", keys.SET_ASIDE)
+    return {name: json.loads(text) for name, text in rows}
+
+
 def search_names(sql: Sql) -> list[str]:
     """Of the database's studies, less those that hold another's reruns or were set aside."""
-    names = [name for (name,) in sql.rows("SELECT study_name FROM studies ORDER BY study_id")]
-    query = "SELECT study_name, value_json FROM studies JOIN study_user_attributes USING (study_id)"
-    former = sql.rows(f"{query} WHERE key = ?", keys.SET_ASIDE)
-    apart = {name for name, text in former if json.loads(text) in names}
+    names = study_names(sql)
+    apart = {name for name, former in former_names(sql).items() if former in names}
     apart |= {name + keys.RERUNS_SUFFIX for name in names}
     return [name for name in names if name not in apart]
 

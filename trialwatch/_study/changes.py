@@ -20,7 +20,8 @@ from trialwatch._config import sources
 from trialwatch._config.definition import Definition
 from trialwatch._config.study_file import StudyFile
 from trialwatch._errors import InputError
-from trialwatch._storage import keys, leases, reads
+from trialwatch._secrets.names import MASK
+from trialwatch._storage import keys, leases, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy
 from trialwatch._stored_text import as_text, respelt
@@ -52,7 +53,7 @@ class Today:
         return {key: understood[key] for key in _SETTINGS if key in understood}
 
 
-class Changes:
+class Differences:
     """`of_code` and `of_constants` each hold a sentence for every change."""
 
     def __init__(self, stored: StoredStudy, today: Today) -> None:
@@ -112,6 +113,14 @@ class Changes:
         self, before: Mapping[str, Any], now: Mapping[str, Any], folder: str | None
     ) -> Iterator[str]:
         old_command, new_command = before.get("command"), now.get("command")
+        if (
+            not self._record
+            and old_command
+            and new_command
+            and len(old_command) == len(new_command)
+        ):
+            pairs = zip(old_command, new_command, strict=True)  # it masked more than secrets
+            old_command = [new if old.endswith(MASK) else old for old, new in pairs]
         if not self._is_same(_on_any_host(old_command), _on_any_host(new_command), "", folder):
             yield f"it ran {_trainer(before)}, and now runs {_trainer(now)}"
             return
@@ -147,6 +156,9 @@ class Changes:
         """A constant that is added or removed stands against the function's default."""
         before, now = self._launch["space"], self._today.definition.space
         defaults = self._today.definition.defaults
+        seconds = self._launch["settings"].get("time_per_trial")
+        if seconds != self._today.study.settings.time_per_trial:
+            yield "`time_per_trial` has changed"
         for name in before | now:
             default = {"value": defaults[name]} if name in defaults else {}
             old, new = before.get(name, default), now.get(name, default)
@@ -158,7 +170,7 @@ class Changes:
                 folder = self._launch.get("folder")
                 if self._is_same(respelt(old["value"]), respelt(new["value"]), name, folder):
                     continue
-            elif without_incidentals((old or new)["value"], name) == "***":
+            elif without_incidentals((old or new)["value"], name) == MASK:
                 continue
             yield f"the constant {name} was {_shown(old, name)}, and is {_shown(new, name)}"
 
@@ -172,6 +184,24 @@ class Changes:
 def has_results_to_keep_apart(sql: Sql, study_id: int) -> bool:
     """Whether a trial has completed, or may yet complete in a launch that is running."""
     return bool(reads.numbers_in(sql, study_id, TrialState.COMPLETE) or leases.live(sql, study_id))
+
+
+def doubted_trials(sql: Sql, study_id: int) -> list[str]:
+    """A sentence for each ranked trial that may have read a file as it was during an edit."""
+    doubted = reads.system_attr(sql, study_id, keys.DOUBTED)
+    trials = [reads.read_trial(sql, trial_id) for trial_id in doubted]
+    excluded = reads.excluded(sql, study_id)
+    return [
+        f"trial {trial.number} was starting while {doubted[trial.id]} was edited, and may have "
+        "trained that edit (`trialwatch exclude` takes it out)"
+        for trial in trials
+        if trial.state == TrialState.COMPLETE and trial.number not in excluded
+    ]
+
+
+def forget_doubts(sql: Sql, study_id: int) -> None:
+    for trial_id in reads.system_attr(sql, study_id, keys.DOUBTED):
+        writes.apply(sql, trial_id, writes.Changes(hidden={keys.DOUBTED: None}))
 
 
 def refuse(changes: list[str], fresh: str) -> NoReturn:

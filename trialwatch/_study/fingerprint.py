@@ -40,19 +40,19 @@ def fingerprint(study: StudyFile) -> Fingerprint:
     if settings.command:
         _add_command(study, files)
     else:
-        entry = _add_named(settings.objective, study, files, referents)
+        entry = _add_named(settings.objective, "objective", study, files, referents)
         digests[OBJECTIVE] = _function_name(settings.objective)
     for observer in settings.observers:
         named = observer.name
-        _add_named(
-            named if isinstance(named, (str, type)) else type(named), study, files, referents
-        )
+        kind = named if isinstance(named, (str, type)) else type(named)
+        _add_named(kind, "", study, files, referents)
     files.add_named_in(_as_options(study))
     for value in filter(callable, values):
         referents.add(value)
+    digests |= referents.digests()
     gathered = files.gathered()
     return Fingerprint(
-        digests | {file.name: file.digest for file in gathered} | referents.digests,
+        digests | {file.name: file.digest for file in gathered},
         next((file.digest for file in gathered if file.path == entry), None),
         digest_of(repr([files.ranges, referents.ranges])),
         tuple(gathered),
@@ -95,11 +95,11 @@ def _imports_of_entry_point(program: Path) -> list[str]:
 
 
 def _add_named(
-    named: Any, study: StudyFile, files: LocalFiles, referents: Referents
+    named: Any, label: str, study: StudyFile, files: LocalFiles, referents: Referents
 ) -> Path | None:
     """Add an object, or what `file.py:name` or `module:name` names. Return the file it is in."""
     if not isinstance(named, str):
-        referents.add(named, "objective")
+        referents.add(named, label)
         code = getattr(_unwrapped(named), "__code__", None)
         return Path(code.co_filename).resolve() if code else None
     where = named.rpartition(":")[0].strip()

@@ -89,7 +89,8 @@ def _chosen(sql: Sql, name: str | None, where: str) -> StoredStudy:
     if name is None and len(names) > 1:
         raise InputError(f"{where} holds several studies: {', '.join(names)}. Choose with name=….")
     if (stored := reads.find_study(sql, name or names[0])) is None:
-        raise InputError(f"There is no study '{name}' in {where}. {did_you_mean(name, names)}")
+        hint = did_you_mean(name, reads.study_names(sql))
+        raise InputError(f"There is no study '{name}' in {where}. {hint}")
     return stored
 
 

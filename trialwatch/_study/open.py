@@ -80,7 +80,7 @@ def _must_make_way(sql: Sql, stored: StoredStudy, today: Today) -> bool:
     """Whether the stored study is to be set aside. A change that nobody has allowed is refused."""
     study, answer = today.study, today.study.settings.changed
     stored.check_format()
-    found = changes.Changes(stored, today).all
+    found = changes.Differences(stored, today).all + changes.doubted_trials(sql, stored.id)
     if found and answer == "fresh" and reads.numbers_in(sql, stored.id, *TrialState):
         return True
     try:
@@ -98,12 +98,13 @@ def _must_make_way(sql: Sql, stored: StoredStudy, today: Today) -> bool:
 
 def refuse_edits(study: StudyFile, database: Database, plan: Plan) -> NoReturn:
     """Say why a launch has stopped: its code was edited while it ran."""
-    edited = [f"{name} has changed" for name in Edits(plan.code).names()]
+    edited = [f"{file.name} has changed" for file in Edits(plan.code).files()]
     edited = edited or ["its code was edited while it ran"]
     if plan.repeats:
         changes.refuse(edited, changes.FRESH_RERUNS)
     if not database.read(lambda sql: changes.has_results_to_keep_apart(sql, plan.study_id)):
         raise InputError(f"The launch has stopped, as {edited[0]}. Run the same command to go on.")
+    edited += database.read(lambda sql: changes.doubted_trials(sql, plan.study_id))
     aside = database.read(lambda sql: fresh_start.free_name(sql, study))
     changes.refuse(edited, changes.what_fresh_does(study.name, aside))
 
@@ -132,7 +133,9 @@ def open_study(today: Today, database: Database) -> tuple[Plan, list[str]]:
         Compatibility(sql, study, stored, definition).apply()
         seed = study.settings.seed
         seed = stored.user_attrs.get(keys.SEED, drawn_seed) if seed is None else seed
-        changed = changes.Changes(stored, today)
+        changed = changes.Differences(stored, today)
+        if study.settings.changed == "same":
+            changes.forget_doubts(sql, study_id)
         attrs = {
             keys.FORMAT: keys.FORMAT_VERSION,
             keys.SEED: seed,

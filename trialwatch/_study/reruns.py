@@ -74,7 +74,7 @@ def open_reruns(
 
 def _other_code(sql: Sql, search: StoredStudy, today: Today) -> str | None:
     """The digest of today's code, if the repeats are to be kept apart from the search's code."""
-    changed, answer = changes.Changes(search, today), today.study.settings.changed
+    changed, answer = changes.Differences(search, today), today.study.settings.changed
     if not changed.of_code:
         return None
     if answer == "ask":
@@ -103,7 +103,7 @@ def _identity(about: Mapping[str, Any]) -> str:
 
 
 def _queue(sql: Sql, study_id: int, original: StoredTrial, about: dict[str, Any]) -> StoredTrial:
-    changes = Changes(
+    row = Changes(
         drawn={
             name: drawn for name, drawn in original.drawn.items() if name not in about["constants"]
         },
@@ -111,6 +111,6 @@ def _queue(sql: Sql, study_id: int, original: StoredTrial, about: dict[str, Any]
         hidden={keys.RERUN: to_json(about | {"params": original.params})},
     )
     if pinned := {n: v for n, v in about["constants"].items() if n in original.drawn}:
-        changes.hidden[keys.FIXED_PARAMS] = to_json(pinned)  # for a function that draws it itself
-    writes.apply(sql, trial_id := writes.insert_trial(sql, study_id, TrialState.WAITING), changes)
+        row.hidden[keys.FIXED_PARAMS] = to_json(pinned)  # for a function that draws it itself
+    writes.apply(sql, trial_id := writes.insert_trial(sql, study_id, TrialState.WAITING), row)
     return reads.read_trial(sql, trial_id)

@@ -44,10 +44,7 @@ def no_weights_text(results: Results, trial: StoredTrial) -> str | None:
             f"Trial {trial.uid} has no weights any more: they were deleted while it was not among "
             "the `keep_best`. `trialwatch rerun` trains its parameters again."
         )
+    said = f"Trial {trial.uid} has no weights in its folder."
     if "command" in results.settings:
-        return (
-            f"Trial {trial.uid} has no weights in its folder. A program can save to {{directory}}."
-        )
-    return (
-        f"Trial {trial.uid} has no weights in its folder. Name a model in run.epochs to keep them."
-    )
+        return f"{said} Its program saved none to {{directory}}, or they have been cleaned."
+    return f"{said} To keep them, name the model: run.epochs(n, model=model)."

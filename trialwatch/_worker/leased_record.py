@@ -6,6 +6,7 @@ from typing import Any
 import optuna
 
 from trialwatch._run.record import Record
+from trialwatch._secrets.data import masked
 from trialwatch._storage import keys
 from trialwatch._storage.held_trial import HeldTrial
 from trialwatch._storage.worker_storage import WorkerStorage
@@ -58,7 +59,7 @@ class LeasedRecord(Record):
     def snapshot(self) -> dict[str, Any]:
         trial = self._held.trial
         return {
-            "attrs": trial.user_attrs,
+            "attrs": masked(trial.user_attrs),
             "hidden": {k: v for k, v in trial.system_attrs.items() if k.startswith(_PER_EPOCH)},
             "reports": list(trial.intermediate_values.items()),
         }

@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -110,6 +110,19 @@ class TrialRunner:
         finally:
             self.channel.send(Clock(left))
             self.process.set_clock(left)
+
+    def may_have_read(self, edited: Path, outcome: Outcome, modules_before: int) -> bool:
+        """Whether a trial may have trained with an edit that was made while it ran.
+
+        A training has imported what it needs by the end of its first epoch. `modules_before` is the
+        number of modules that this process had when the trial began.
+        """
+        if self._objective.reads_at_once(edited, list(sys.modules.values())[:modules_before]):
+            return False
+        later_epochs = sum(row.get("time/epoch", 0.0) for row in (outcome.rows or ())[1:])
+        with suppress(OSError):
+            return edited.stat().st_ctime < time.time() - later_epochs
+        return True
 
     def leave_ranks(self, outcome: Outcome) -> None:
         """With several ranks, hand the trial to the supervisor, which ends them all."""

@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import sys
 import time
 import traceback
 from contextlib import suppress
@@ -27,7 +28,7 @@ from trialwatch._files import LOG, replacing
 from trialwatch._ownership import is_our_partial
 from trialwatch._run.outcome import Outcome
 from trialwatch._scheduling.scheduler import Strategy
-from trialwatch._storage import leases, optuna_private, schema
+from trialwatch._storage import keys, leases, optuna_private, schema
 from trialwatch._storage.claims import Next, Running
 from trialwatch._storage.held_trial import HeldTrial
 from trialwatch._storage.worker_storage import WorkerStorage
@@ -54,7 +55,7 @@ class Worker:
                 self._runner.take_orders()
                 if self._runner.winding_down:
                     break
-                claimed = self._storage.claim(partial(self._next, bool(self._edits.names())))
+                claimed = self._storage.claim(partial(self._next, bool(self._edits.files())))
                 if claimed is Next.WAIT:
                     self._runner.ranks.share(Order.GO_ON)
                     time.sleep(IDLE_POLL)
@@ -110,8 +111,12 @@ class Worker:
             folder.mkdir(exist_ok=True)
         if held.lease["attempt"] > 1:
             _take_over(directory)
+        modules_before = len(sys.modules)
         with self._runner.logging_to(directory):
             outcome = self._train(held)
+        for file in self._edits.files():
+            if self._runner.may_have_read(file.path, outcome, modules_before):
+                held.set_hidden(keys.DOUBTED, file.name)
         # The function may remove its own folder; but if it fails without it, that is why.
         _check_still_there(directory if outcome.state == TrialState.FAIL else self._plan.folder)
         finish(

@@ -8,7 +8,7 @@ from typing import Any
 from trialwatch._metrics.meters import Meters
 from trialwatch._run.carried.changes import Scope
 from trialwatch._run.checkpoint.checkpoints import Partner
-from trialwatch._run.evaluations import Evaluated, hold_the_weights, moment_of
+from trialwatch._run.evaluations import Evaluated, check_data, hold_the_weights, moment_of
 from trialwatch._run.run import Run, loop_of
 from trialwatch._run.state import Span
 from trialwatch._run.verdict import GO_ON
@@ -83,20 +83,22 @@ class FrameworkLoop:
                 meter.total = value * meter.weight
                 meter.low, meter.high = min(meter.low, value), max(meter.high, value)
 
-    def evaluated(self, name: str, meters: Meters, seconds: float, hold: bool = True) -> None:
-        """It replaces one of the same name in this epoch.
+    def evaluated(
+        self, name: str, meters: Meters, seconds: float, model: Any = None, hold: bool = True
+    ) -> None:
+        """It replaces one of the same name in this epoch. `model` is the one that was evaluated.
 
         Without `hold`, the caller sees to it that the weights which scored are the ones kept.
         """
         self._loop.prepare()
         if hold:
-            hold_the_weights(self.state, meters)
+            hold_the_weights(self.state, meters, model)
         elif self.state.lead_key(meters.higher_is_better) not in meters.by_key:
             self.state.stateful.scored.forget()
         self._loop.keep_evaluation(name, meters, seconds)
 
     def check_data(self, name: str, data: Any, meters: Meters, fix: str) -> None:
-        self._loop.check_data(name, Evaluated(data, moment_of(self.state), meters), fix)
+        check_data(self.state, name, Evaluated(data, moment_of(self.state), meters), fix)
 
     def close(self, *, last: bool = False, resumable: bool = True) -> bool:
         """Close an epoch, or raise `optuna.TrialPruned`. Return whether the loop goes on."""

@@ -3,7 +3,9 @@
 attach(run, trainer, evaluator, model=model, optimizer=optimizer)
 """
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Mapping, Sized
+from contextlib import suppress
 from typing import Any
 
 from trialwatch._errors import needs
@@ -30,12 +32,11 @@ def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **statefu
 
     def begin() -> None:
         state = trainer.state
-        engines = {"trainer": trainer, "evaluator": evaluator}
-        handlers = {f"<{name}>": _handlers_of(each) for name, each in engines.items() if each}
-        scope = Scope(handlers, saved_elsewhere=list(engines.values()))
-        loop.begin(state.max_epochs and state.max_epochs - state.epoch, stateful, scope)
+        first_epoch, first_iteration = state.epoch, state.iteration
+        length = state.max_epochs and state.max_epochs - first_epoch
+        loop.begin(length, stateful, _scope(trainer, evaluator))
         if loop.closed:
-            state.epoch, state.iteration = state.epoch + loop.closed, state.iteration + run.step
+            state.epoch, state.iteration = first_epoch + loop.closed, first_iteration + run.step
         # Added now, to come after the user's handlers: one of them runs the evaluator.
         if trainer.has_event_handler(close, Events.EPOCH_COMPLETED):
             trainer.remove_event_handler(close, Events.EPOCH_COMPLETED)
@@ -60,7 +61,8 @@ def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **statefu
             loop.check_data("val", engine.state.dataloader, meters, _ONE_SET)
         elif "val" in loop.state.open.sources:
             return
-        loop.evaluated("val", meters, seconds)
+        unnamed = filter(loop.state.stateful.lacks, _used_by(engine))  # such as a moving average
+        loop.evaluated("val", meters, seconds, next(unnamed, None))
 
     trainer.add_event_handler(Events.STARTED, begin)
     trainer.add_event_handler(Events.ITERATION_COMPLETED, step)
@@ -69,7 +71,30 @@ def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **statefu
         evaluator.add_event_handler(Events.COMPLETED, evaluated)
 
 
+def _scope(trainer: Engine, evaluator: Engine | None) -> Scope:
+    """Schedulers and early stopping are handlers, and users keep counters on the engine's state."""
+    state = trainer.state
+    roots: dict[str, Any] = {"<trainer>": _handlers_of(trainer), "<state>": state}
+    roots |= {"<evaluator>": _handlers_of(evaluator)} if evaluator else {}
+    scope = Scope(roots, saved_elsewhere=[trainer, evaluator], numbers_only=[state])
+    batches = len(state.dataloader) if isinstance(state.dataloader, Sized) else None
+    if state.epoch_length not in (None, batches):
+        scope.obstacle = "with this epoch_length, the place within the data cannot be saved"
+    return scope
+
+
 def _handlers_of(engine: Engine) -> list[Any]:
-    """Schedulers and early stopping are handlers. Ignite has no public list of them."""
+    """Ignite has no public list of them."""
     by_event = vars(engine)["_event_handlers"]
     return [handler for handlers in by_event.values() for handler in handlers]
+
+
+def _used_by(engine: Engine) -> list[Any]:
+    """What its step function refers to, the model among it. Ignite keeps that function private."""
+    step = vars(engine)["_process_function"]
+    if not inspect.isfunction(step):
+        return []
+    with suppress(ValueError):  # a variable of its closure is not set
+        used = inspect.getclosurevars(step)
+        return [*used.nonlocals.values(), *used.globals.values()]
+    return []

@@ -20,6 +20,7 @@ with needs("lightning"):
 
 __all__ = ["WatchCallback"]
 
+_ONE_SET = "Give the other to trainer.test, and log it there under another name."
 _BASES = ("Callback", "CheckpointHooks", "ModelHooks")  # whose hooks do nothing
 
 
@@ -88,7 +89,11 @@ class WatchCallback(Callback):
         if trainer.sanity_checking or (trainer.state.fn == "fit" and not self._loop.active):
             return
         seconds = perf_counter() - self._started
-        self._loop.evaluated(str(trainer.state.fn), as_evaluation(values), seconds, not self._holds)
+        meters = as_evaluation(values)
+        if trainer.state.fn != "fit":
+            data = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+            self._loop.check_data("after fit", data, meters, _ONE_SET)
+        self._loop.evaluated(str(trainer.state.fn), meters, seconds, pl_module, not self._holds)
         out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
         if self._loop.active and not (trainer.is_last_batch or out_of_steps):
             # Under min_epochs, only the next batch shows that a stop was not granted.

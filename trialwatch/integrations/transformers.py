@@ -129,11 +129,13 @@ class WatchCallback(TrainerCallback):
             return self.on_predict(args, state, control, metrics=metrics)
         clock = next((key for key in metrics if key.endswith("_runtime")), "")
         meters = as_evaluation(_renamed(metrics))
-        evaluated = Evaluated(parts.get("eval_dataloader"), (state.global_step,), meters)
+        evaluated = Evaluated(
+            parts.get("eval_dataloader"), (state.global_step, self._loop.active), meters
+        )
         if earlier := self._evaluated.get(clock):  # its epoch may be closed already
             refuse_a_second_data_set(self._loop.state, earlier, evaluated, _ONE_SET)
         self._evaluated[clock] = evaluated
-        self._loop.evaluated(clock, meters, metrics.get(clock, 0.0), hold=False)
+        self._loop.evaluated(clock, meters, metrics.get(clock, 0.0), hold=not self._loop.active)
         self._due = True
         if clock == "eval_runtime":  # else it is one of several data sets, and more may follow
             self._close_if_due(args, state, control)

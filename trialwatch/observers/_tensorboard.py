@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import time
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,6 +63,10 @@ class TensorBoard(BuiltIn):
     def _open(self, task: Run, epoch: int, bests: dict[str, float]) -> None:
         from torch.utils.tensorboard import SummaryWriter, summary
 
+        # TensorBoard orders a folder's files by their names, which begin with the second.
+        assert self._folder is not None
+        while any(self._folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(0.05)
         # The purge hides what an interrupted attempt wrote after its checkpoint.
         self._writer = SummaryWriter(str(self._folder), purge_step=epoch)
         params = {

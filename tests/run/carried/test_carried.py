@@ -8,6 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -125,6 +126,48 @@ def unfreezing_and_modes(run, interrupt):
         model.train(epoch != 2)
 
 
+class Counting(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self._calls = 0
+
+    def forward(self, x):
+        self._calls += 1
+        return super().forward(x) / self._calls
+
+
+def private_attributes(run, interrupt):
+    model = Counting()
+    for _ in epochs(run, interrupt, model=model):
+        run.log(value=model(torch.ones(1)))
+
+
+def a_hook_half_way(run, interrupt):
+    model, optimizer = parts()
+    for epoch in epochs(run, interrupt, model=model, optimizer=optimizer):
+        if epoch == 1:
+            model.register_forward_hook(lambda module, inputs, output: output / 2)
+        run.log(value=step(model, optimizer))
+
+
+def a_table_that_grows(run, interrupt):
+    table = pandas.DataFrame(columns=["loss"])
+    for epoch in epochs(run, interrupt, state={}):
+        table.loc[epoch] = [1.0]
+        run.log(value=len(table))
+
+
+def a_file_that_the_next_epoch_replaces(run, interrupt):
+    previous = None
+    for epoch in run.epochs(6, state={}):
+        if previous:
+            previous.unlink()
+        (previous := run.directory / f"{epoch}.txt").touch()
+        if epoch == 3:
+            interrupt()
+        run.log(value=epoch)
+
+
 def accumulated_gradients(run, interrupt):
     model, optimizer = parts()
     for epoch in epochs(run, interrupt, model=model, optimizer=optimizer):
@@ -209,12 +252,16 @@ def persistent_workers(run, interrupt):
         (generators_and_shuffled_data, RESUMED),
         (helper_objects_and_closures, RESUMED),
         (unfreezing_and_modes, RESUMED),
+        (private_attributes, RESUMED),
         (accumulated_gradients, RESUMED),
         (a_best_state_that_the_loop_makes, RESUMED),
         (a_best_model_that_cannot_be_saved, STARTED_OVER),
         (a_view_of_the_live_weights, STARTED_OVER),
         (a_new_optimizer_half_way, STARTED_OVER),
         (an_endless_iterator, STARTED_OVER),
+        (a_hook_half_way, STARTED_OVER),
+        (a_table_that_grows, STARTED_OVER),
+        (a_file_that_the_next_epoch_replaces, STARTED_OVER),
         (an_enumerate, STARTED_OVER),
         (a_function_that_keeps_its_locals, STARTED_OVER),
         (persistent_workers, STARTED_OVER),

@@ -79,6 +79,13 @@ class CommandLine:
             self._given.remove(directory, SECRET_CONFIG)
             self._given.remove(directory, GIVEN_CONFIG)
 
+    def files_read_at_once(self) -> set[Path]:
+        """The config, which was read for the launch, and the script that Python reads first."""
+        is_python = os.path.basename(self._words[0]).startswith("python")
+        scripts = [word for word in self._words[1:3] if is_python and word.endswith(".py")]
+        files = [self.folder / script for script in scripts[:1]]
+        return {file.resolve() for file in [*files, *([self._config.path] if self._config else [])]}
+
     def defaults(self) -> dict[str, Any]:
         """What the config gives the parameters, where it has a single value for them."""
         return self._config.values_of(self._space.parameters) if self._config else {}

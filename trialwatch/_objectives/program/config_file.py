@@ -14,7 +14,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from trialwatch._errors import InputError
-from trialwatch._secrets.data import masked, name_within, remember_secrets
+from trialwatch._secrets.data import masked, name_of_word, name_within, remember_secrets
 from trialwatch._text import did_you_mean
 
 MOST_LISTED = 20  # keys, in a message
@@ -133,10 +133,17 @@ def _scalars(root: Node) -> Iterator[tuple[str, str, Any]]:
         if isinstance(node, ScalarNode):
             yield name, path.removeprefix("."), node
         elif id(node) not in seen and isinstance(node, MappingNode):
+            entries = {str(key.value): inner for key, inner in node.value}
+            if entries.keys() == {"name", "value"}:
+                name = str(entries["name"].value)
             for key, inner in node.value:
                 waiting.append((name_within(name, str(key.value)), f"{path}.{key.value}", inner))
         elif id(node) not in seen:
-            waiting += ((name, f"{path}.{index}", item) for index, item in enumerate(node.value))
+            before = None
+            for index, item in enumerate(node.value):
+                word = item.value if isinstance(item, ScalarNode) else ""
+                waiting.append((name_of_word(name, before, word), f"{path}.{index}", item))
+                before = word
         seen.add(id(node))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any, BinaryIO
 
 from trialwatch._config.study_file import StudyFile
@@ -59,6 +60,9 @@ class ProgramObjective(Objective):
             record.guard()
             self.line.remove_configs(folder)
             make_way(folder, start_over, everything=True)
+
+    def reads_at_once(self, file: Path, modules: Sequence[ModuleType]) -> bool:
+        return file.resolve() in self.line.files_read_at_once()
 
     def train(self, run: Run, params: dict[str, Any]) -> None:
         folder = run.directory or Path()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from types import GeneratorType
 from typing import Any
 
@@ -22,11 +23,13 @@ from trialwatch._run.carried.contents import (
     parameters_of,
 )
 from trialwatch._run.carried.holders import Holder, Locals, PublicNumbers, holder_of, is_users
-from trialwatch._run.carried.kinds import SCALARS, is_of_torch, is_plain_tensor, is_unchanged
+from trialwatch._run.carried.kinds import SCALARS, is_of_torch, is_unchanged
 from trialwatch._run.carried.lost import LostOnResuming
 from trialwatch._run.carried.values import LOST, Decoder, Encoder, is_small, refill
+from trialwatch._run.stateful.checksums import is_plain_tensor
 
 MOST_OBJECTS = 20_000  # the nearest to the variables come first
+FEW_ITEMS = 20  # such as a list of callbacks
 MOST_ITEMS = 200  # of a longer list or dict, which is data, only the order and the keys are watched
 
 
@@ -37,6 +40,7 @@ class Scope:
     roots: dict[str, Any] = field(default_factory=dict)  # by the names that their paths start with
     saved_elsewhere: list[Any] = field(default_factory=list)  # of a module, only its tensors are
     numbers_only: list[Any] = field(default_factory=list)  # objects that a framework manages
+    obstacle: str | None = None  # why the framework's loop cannot be resumed exactly
 
 
 class Carried:
@@ -57,11 +61,7 @@ class Carried:
         self._undo: list[tuple[Callable[[], None], bool]] = []  # with whether a part was lost
         self._is_open = True
         self.start_over: StartOver | None = None  # set once something that was lost has been used
-        waiting = deque(scope.roots.items())
-        while waiting and len(self._objects) < MOST_OBJECTS:
-            path, thing = waiting.popleft()
-            if type(thing) not in SCALARS and id(thing) not in self._paths:
-                waiting += ((f"{path}.{key}", part) for key, part in self._note(path, thing))
+        self._note_all(scope.roots)
 
     def state_dict(self) -> dict[str, Any]:
         """Raises `Unresumable` if there is state that can be neither saved nor stood in for."""
@@ -118,6 +118,16 @@ class Carried:
         ):
             table.clear()
 
+    def _note_all(self, roots: Mapping[str, Any]) -> None:
+        """The nearest first, and the items of long lists last, as they may be too many."""
+        waiting, items = deque(roots.items()), deque[tuple[str, Any]]()
+        while (waiting or items) and len(self._objects) < MOST_OBJECTS:
+            path, thing = (waiting or items).popleft()
+            if type(thing) not in SCALARS and id(thing) not in self._paths:
+                parts = [(f"{path}.{key}", part) for key, part in self._note(path, thing)]
+                is_data = type(thing) in (list, tuple, dict) and len(parts) > FEW_ITEMS
+                (items if is_data else waiting).extend(parts)
+
     def _note(self, path: str, thing: Any) -> Iterable[tuple[Any, Any]]:
         """Take note of one object, and return its parts."""
         self._objects[path], self._paths[id(thing)] = thing, path
@@ -157,13 +167,18 @@ class Carried:
             self._contents[path] = StateDictContents(self._objects[path])
         with suppress(AttributeError):  # a subclass may not have set its hooks up
             self._contents[f"{path}.<gradients>"] = PendingGradients(optimizer)
-        return enumerate(parameters_of(optimizer))  # one may be in no module
+        parts: list[tuple[Any, Any]] = list(enumerate(parameters_of(optimizer)))  # one may be loose
+        if is_users(type(optimizer), self._package):
+            parts.append(("<attributes>", PublicNumbers(optimizer)))
+        return parts
 
     def _changed_slots(
         self, holder: Holder, before: dict[Any, Any], encoder: Encoder
     ) -> list[list[Any]]:
         """`[key, value]` for each slot that is new or changed, and `[key]` for one that is gone."""
         now = holder.slots()
+        if len(now) > MOST_ITEMS and _is_the_same(now, before):
+            return []
         changes = [[encoder.encoded(key)] for key in before if key not in now]
         for key, value in now.items():
             is_new = key not in before
@@ -231,6 +246,12 @@ def _changed_items(collection: Any, before: list[Any], encoder: Encoder) -> Any:
         if is_shuffled and places.keys() == set(map(id, collection)):
             return np.array([places[id(item)] for item in collection])
     return list(map(encoder.encoded, collection))
+
+
+def _is_the_same(now: dict[Any, Any], before: dict[Any, Any]) -> bool:
+    """Without a loop in Python, as a vocabulary may have a million entries."""
+    pairs = (chain(now, now.values()), chain(before, before.values()))
+    return len(now) == len(before) and all(map(operator.is_, *pairs))
 
 
 def _is_a_temporary(holder: Holder, name: Any, value: Any) -> bool:

@@ -1,20 +1,21 @@
 """The things that change in place: tensors, arrays, random generators, and state_dicts."""
 
 import random
-import sys
-import zlib
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
-from trialwatch._run.carried.kinds import is_of_torch, is_plain_tensor
+from trialwatch._run.carried.kinds import is_of_torch
 from trialwatch._run.stateful import torch_file
+from trialwatch._run.stateful.checksums import (
+    checksum_of_array,
+    checksum_of_tensor,
+    is_plain_tensor,
+)
 from trialwatch._run.stateful.snapshot import copied
 
-# The values of a tensor that are compared. Data may be far too large to read at each checkpoint,
-# and an epoch's training or shuffling changes most of what it touches.
-SAMPLE = 1 << 14
+SAMPLE = 1 << 10  # values of one gradient, by which a new one is told from the last
 _EMPTY_STATE_DICTS = (
     "lightning.pytorch.callbacks.callback",
     "lightning.pytorch.core",
@@ -52,16 +53,14 @@ class TensorContents(Contents):
 class ArrayContents(Contents):
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
-        self._checksum = self._sampled()
+        self._checksum = checksum_of_array(array)
 
     def saved(self) -> Any:
-        return None if self._sampled() == self._checksum else torch_file.encoded(self._array)
+        is_same = checksum_of_array(self._array) == self._checksum
+        return None if is_same else torch_file.encoded(self._array)
 
     def restore(self, saved: Any) -> None:
         self._array[...] = saved
-
-    def _sampled(self) -> int:
-        return zlib.crc32(self._array.flat[:: _stride(self._array.size)].tobytes())
 
 
 class GeneratorContents(Contents):
@@ -114,7 +113,8 @@ class PendingGradients(Contents):
     def saved(self) -> Any:
         now, then = self._sample(), self._at_the_last_step
         is_used = now is None or (then is not None and now.shape == then.shape and now.equal(then))
-        return None if is_used else [each.grad for each in parameters_of(self._optimizer)]
+        gradients = [] if is_used else [each.grad for each in parameters_of(self._optimizer)]
+        return gradients if any(g is not None and g.any() for g in gradients) else None
 
     def restore(self, saved: Any) -> None:
         for parameter, gradient in zip(parameters_of(self._optimizer), saved, strict=True):
@@ -129,6 +129,20 @@ class PendingGradients(Contents):
                 if is_plain_tensor(gradient := parameter.grad):
                     return gradient.detach().flatten()[:SAMPLE].clone()
         return None
+
+
+class TableContents(Contents):
+    """A pandas table, which a loop may add its rows to."""
+
+    def __init__(self, table: Any) -> None:
+        self._table, self._shape = table, table.shape
+
+    def saved(self) -> Any:
+        if self._table.shape != self._shape:
+            raise Unresumable("is a table that grows. Keep its rows in a list")
+
+    def restore(self, saved: Any) -> None:
+        """No checkpoint has it."""
 
 
 class Unsaved(Contents):
@@ -150,6 +164,8 @@ def contents_of(thing: Any) -> Contents | None:
         return Unsaved("is sharded, and is not named in run.epochs")
     if kind is np.ndarray and thing.flags.writeable:
         return ArrayContents(thing)
+    if kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
+        return TableContents(thing)
     if kind in (random.Random, np.random.Generator, np.random.RandomState):
         return GeneratorContents(thing)
     if is_of_torch(thing, "Generator"):
@@ -161,21 +177,6 @@ def contents_of(thing: Any) -> Contents | None:
 
 def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def checksum_of_tensor(tensor: Any) -> int:
-    torch = sys.modules["torch"]
-    tensor = tensor.detach()
-    if tensor.numel() > SAMPLE:
-        tensor = tensor.take(
-            torch.arange(0, tensor.numel(), _stride(tensor.numel()), device=tensor.device)
-        )
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.reshape(-1))
-    return zlib.crc32(flat.view(torch.uint8).numpy())
-
-
-def _stride(size: int) -> int:
-    return size // SAMPLE | 1  # odd, so that it does not stay in one column
 
 
 def _has_a_state_dict(thing: Any) -> bool:

@@ -19,9 +19,10 @@ from trialwatch._run.introspection.frames import read_locals, write_local
 # loggers, progress bars and trackers, are not looked into.
 _OPEN_LIBRARIES = (
     *("argparse", "types", "torch.utils.data", "torchvision", "timm"),
-    *("sklearn", "gym", "gymnasium"),
+    *("sklearn", "gym", "gymnasium", "omegaconf"),
 )
 _FLAGS = "requires_grad of its parameters"
+_STRUCTURE = "children and hooks"
 
 
 class Holder:
@@ -106,6 +107,13 @@ class Attributes(Holder):
             delattr(self._owner, key)
 
 
+class DatasetAttributes(Attributes):
+    """A data set's cache fills again by itself, and would put all the data into each checkpoint."""
+
+    def slots(self) -> dict[Any, Any]:
+        return {key: value for key, value in super().slots().items() if "cache" not in key.lower()}
+
+
 class PublicNumbers(Attributes):
     """The counters of an object whose other attributes are its framework's own matter."""
 
@@ -123,21 +131,27 @@ class ModuleAttributes(Attributes):
     def __init__(self, module: Any, is_users: bool) -> None:
         parts = {f"parameter {n}": each for n, each in module.named_parameters(recurse=False)}
         super().__init__(module, **parts, **({"class": type(module)} if is_users else {}))
-        self._is_users = is_users
+        bases = [base for base in type(module).__mro__[:-1] if not is_users_class(base)]
+        is_a_metric = any(base.__module__.startswith("torchmetrics") for base in bases)
+        self._has_public_state = is_users or is_a_metric
+        # Under a framework's base class, such as LightningModule, private attributes are its own.
+        self._has_private_state = is_users and all(b.__module__.startswith("torch.") for b in bases)
 
     def slots(self) -> dict[Any, Any]:
         module = self._owner
         found = {
             key: value
             for key, value in vars(module).items()
-            if key not in _torchs_own_attributes()
-            and (_is_a_number(value) or (self._is_users and not key.startswith("_")))
+            if key not in _torchs_own_attributes() and self._is_state(key, value)
         }
         flags = "".join(str(int(p.requires_grad)) for p in module.parameters(recurse=False))
-        return found | self._registered() | {_FLAGS: flags}
+        return found | self._registered() | {_FLAGS: flags, _STRUCTURE: self._structure()}
 
     def set(self, key: Any, value: Any) -> None:
-        if key == _FLAGS:
+        if key == _STRUCTURE:
+            if value != self._structure():
+                raise ValueError("a module has gained or lost a child or a hook")
+        elif key == _FLAGS:
             for parameter, flag in zip(self._owner.parameters(recurse=False), value, strict=True):
                 parameter.requires_grad_(flag == "1")
         elif _is_registered(self._owner, key):
@@ -147,6 +161,18 @@ class ModuleAttributes(Attributes):
 
     def delete(self, key: Any) -> None:
         """A module that has lost a child or a buffer no longer fits its state_dict."""
+
+    def _is_state(self, key: str, value: Any) -> bool:
+        if key.startswith("_"):
+            return self._has_private_state
+        return self._has_public_state or _is_a_number(value)
+
+    def _structure(self) -> str:
+        module = self._owner
+        hooks = [len(value) for key, value in vars(module).items() if key.endswith("ward_hooks")]
+        own = module.parameters(recurse=False)
+        hooks += [len(getattr(parameter, "_backward_hooks", None) or ()) for parameter in own]
+        return repr([[name for name, _ in module.named_children()], sum(hooks)])
 
     def _registered(self) -> dict[str, Any]:
         return dict([*self._owner.named_children(), *self._owner.named_buffers(recurse=False)])
@@ -168,7 +194,7 @@ class Cell(Holder):
 
 def holder_of(thing: Any, package: str) -> Holder | None:
     """How to look into something, or None. `package` is the user's, even where it is installed."""
-    kind = type(thing)
+    kind: Any = type(thing)
     if issubclass(kind, Holder):
         return thing  # type: ignore[no-any-return]
     if kind is FunctionType:
@@ -185,14 +211,21 @@ def holder_of(thing: Any, package: str) -> Holder | None:
         return Attributes(thing, bases=thing.__bases__) if is_users(thing, package) else None
     if is_of_torch(thing, "nn.Module"):
         return ModuleAttributes(thing, is_users(kind, package))
+    attributes = DatasetAttributes if is_of_torch(thing, "utils.data.Dataset") else Attributes
     if is_users(kind, package):
-        return Attributes(thing, **{"class": kind})
-    is_open = any(f"{kind.__module__}.".startswith(f"{name}.") for name in _OPEN_LIBRARIES)
-    return Attributes(thing) if is_open and kind is not ModuleType else None
+        return attributes(thing, **{"class": kind})
+    return attributes(thing) if _is_of_an_open_library(kind) else None
 
 
 def is_users(kind: type, package: str) -> bool:
     return is_users_class(kind) or str(kind.__module__).partition(".")[0] == package
+
+
+@cache
+def _is_of_an_open_library(kind: type) -> bool:
+    """By any of its bases: Accelerate's loader is one of torch's."""
+    prefixes = tuple(f"{name}." for name in _OPEN_LIBRARIES)
+    return any(f"{base.__module__}.".startswith(prefixes) for base in kind.__mro__)
 
 
 def _of_function(function: FunctionType, package: str) -> Holder | None:

@@ -6,13 +6,16 @@ sharing: two variables that held one list hold one list again.
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
+from datetime import datetime, timedelta
 from pathlib import PosixPath
 from typing import Any
 
 import numpy as np
 
+from trialwatch._evaluation.evaluation import Evaluation
 from trialwatch._metrics.rows import Row
-from trialwatch._run.carried.kinds import SCALARS, is_of_torch, is_plain_tensor
+from trialwatch._run.carried.kinds import SCALARS, is_of_torch
+from trialwatch._run.stateful.checksums import is_plain_tensor
 from trialwatch._secrets.text import without_secrets
 
 LOST = ["lost"]
@@ -45,6 +48,12 @@ class Encoder:
             return ["tuple", list(map(self.encoded, value))]
         if kind is PosixPath:
             return ["path", str(value)]
+        if kind is datetime:
+            return ["datetime", value.isoformat()]
+        if kind is timedelta:
+            return ["timedelta", value.days, value.seconds, value.microseconds]
+        if kind is Evaluation:
+            return ["evaluation", self.encoded(tuple(vars(value).values()))]
         if issubclass(kind, np.generic) and value.dtype.kind in "biufc":
             return ["number", np.array(value)]
         if is_of_torch(value, "device") or is_of_torch(value, "dtype"):
@@ -107,6 +116,12 @@ class Decoder:
                 return tuple(self.decoded(item, name) for item in items)
             case ["path", text]:
                 return PosixPath(text)
+            case ["datetime", text]:
+                return datetime.fromisoformat(text)
+            case ["timedelta", *parts]:
+                return timedelta(*parts)
+            case ["evaluation", fields]:
+                return Evaluation(*self.decoded(fields, name))
             case ["number", array]:
                 return array[()]
             case ["as it is", value]:

@@ -68,7 +68,9 @@ class Checkpoints:
             state.load_state_dict(found | {"stateful": found["stateful"] | own["named"]})
             observers.load_state_dict(found["observers"])
             self.unnamed.load_state_dict(own.get("unnamed", {}))
-        except (Exception, StartOver) as error:
+        except StartOver as error:
+            misfit = str(error)
+        except Exception as error:
             misfit = describe(error)
         if misfit := next(filter(None, state.ranks.gather(misfit, "resuming")), None):
             raise StartOver(f"its checkpoint does not fit the function ({misfit})")

@@ -1,11 +1,12 @@
-"""Clears a trial's folder for an attempt that starts over. Nothing of the user's is deleted."""
+"""Clears a folder for an attempt or a run that starts over. Nothing of the user's is deleted."""
 
 import warnings
 from pathlib import Path
 
 from trialwatch._errors import Notice
-from trialwatch._files import CHECKPOINT, HISTORY, LOG, PARAMS, READINGS, SPOOLS
-from trialwatch._ownership import is_ours, path_to_read, prefixed, remove_if_ours
+from trialwatch._files import BEST, CHECKPOINT, HISTORY, LOG, PARAMS, READINGS, SPOOLS
+from trialwatch._ownership import is_ours, path_to_read, prefixed
+from trialwatch._run.state import RunState
 from trialwatch._set_aside import SetAside, root_for_trial
 from trialwatch._weights import holds_weights
 
@@ -20,7 +21,8 @@ def make_way(directory: Path, why: str | None, everything: bool) -> None:
     if is_ours(checkpoint := path_to_read(directory / CHECKPOINT)):
         aside.move(checkpoint)
     remove_readings(directory)
-    remove_if_ours(directory / HISTORY)
+    if is_ours(history := path_to_read(directory / HISTORY)):
+        history.unlink()
     params = directory / PARAMS
     staying = [directory / LOG, *filter(is_ours, (params, prefixed(params)))]
     for path in sorted(directory.iterdir()):
@@ -31,6 +33,18 @@ def make_way(directory: Path, why: str | None, everything: bool) -> None:
         said += f" What it had written is in {aside.folder}."
     if why or aside.folder:
         warnings.warn(said, Notice, stacklevel=2)
+
+
+def set_aside_an_earlier_run(state: RunState) -> None:
+    """A `Run` with no study may be given a folder that another has used."""
+    if state.directory is None or state.record.trial is not None or state.ranks.rank:
+        return
+    params, best = (path_to_read(state.directory / name) for name in (PARAMS, BEST))
+    has_had_a_run = is_ours(params)
+    if is_ours(best) or has_had_a_run:  # earlier releases did not mark their best.pt
+        state.aside.move(best)
+    if has_had_a_run:
+        state.aside.move(params)
 
 
 def remove_readings(directory: Path) -> None:

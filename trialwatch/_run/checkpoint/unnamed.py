@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trialwatch._errors import StartOver
+from trialwatch._errors import StartOver, describe
 from trialwatch._run.carried.changes import Carried, Scope
 from trialwatch._run.carried.contents import Unresumable
 from trialwatch._run.carried.holders import Locals
@@ -18,11 +18,12 @@ class UnnamedState:
     def __init__(self) -> None:
         self._parts: dict[str, Carried] = {}
         self._obstacle: str | None = None
+        self._is_restored = False
 
     def watch_observers(self, task: Any, observers: dict[str, Any], package: str) -> None:
         """Call this before their first hook, which a resumed trial does not call again."""
         if observers:
-            self._parts["observers"] = Carried(Scope({"run": task} | observers), package)
+            self._watch("observers", Scope({"run": task} | observers), package)
 
     def watch_loop(self, state: RunState, more: Scope | None) -> None:
         """Call this as the loop begins. `more` is what a framework holds beyond the frames."""
@@ -40,7 +41,14 @@ class UnnamedState:
         named = state.stateful.objects
         roots |= more.roots | {f"<{name}>": thing for name, thing in named.items()}
         elsewhere = [*named.values(), *more.saved_elsewhere, state.history]
-        self._parts["loop"] = Carried(Scope(roots, elsewhere, more.numbers_only), package)
+        self._obstacle = self._obstacle or more.obstacle
+        self._watch("loop", Scope(roots, elsewhere, more.numbers_only), package)
+
+    def _watch(self, name: str, scope: Scope, package: str) -> None:
+        try:
+            self._parts[name] = Carried(scope, package)
+        except Exception as error:  # an odd object must cost the checkpoints, and not the trial
+            self._obstacle = f"its variables could not be looked into ({describe(error)})"
 
     def state_dict(self) -> dict[str, Any]:
         if self._obstacle:
@@ -50,17 +58,23 @@ class UnnamedState:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in sorted(saved.keys() & self._parts.keys()):
             self._parts[name].load_state_dict(saved[name])
+            self._is_restored = True
 
     def check(self, error: BaseException | None = None) -> None:
-        """Raise `StartOver` if something that was lost has been used.
+        """Raise `StartOver` if resuming has brought the function to something that is not there.
 
         The function may have swallowed that, or C code may have raised an `error` of its own.
         """
         for part in self._parts.values():
             if part.start_over:
                 raise part.start_over
-        if self._parts and error is not None and LostOnResuming.__name__ in str(error):
+        if not self._is_restored or error is None:
+            return
+        if LostOnResuming.__name__ in str(error):
             raise StartOver("it uses a value which a checkpoint cannot hold", on_every_rank=False)
+        if isinstance(error, (FileNotFoundError, FileExistsError)):
+            # Its variables have gone back to the checkpoint, and its own files have not.
+            raise StartOver(f"it failed after resuming ({describe(error)})", on_every_rank=False)
 
     def close(self, starts_over: bool) -> None:
         while self._parts:

@@ -49,7 +49,7 @@ def returned_words(code: CodeType) -> frozenset[str]:
 @lru_cache(maxsize=256)
 def keeps_its_locals(code: CodeType) -> bool:
     """Whether it has `config = locals()`. Reading its frame would change that very dict."""
-    return any(each.words == {"locals"} for each in _assignments(code))
+    return any(each.words in ({"locals"}, {"vars"}) for each in _assignments(code))
 
 
 @lru_cache(maxsize=1024)
@@ -66,9 +66,20 @@ def words_on_its_line(frame: FrameType) -> frozenset[str]:
 
 def is_unpacking_loop(frame: FrameType) -> bool:
     """Whether a frame is at the head of a loop like `for i, epoch in enumerate(…)`."""
+    first = _start_of_the_loops_body(frame)
+    return first is not None and first.opname == "UNPACK_SEQUENCE"
+
+
+def loop_variable(frame: FrameType) -> str:
+    """`fold`, for a frame that is at the head of `for fold in …`."""
+    first = _start_of_the_loops_body(frame)
+    return next(_words_in(first.argval), "") if first else ""
+
+
+def _start_of_the_loops_body(frame: FrameType) -> dis.Instruction | None:
     instructions = _instructions(frame.f_code)
     at = max(index for index, each in enumerate(instructions) if each.offset <= frame.f_lasti)
-    return [each.opname for each in instructions[at : at + 2]] == ["FOR_ITER", "UNPACK_SEQUENCE"]
+    return instructions[at + 1] if instructions[at].opname == "FOR_ITER" else None
 
 
 @lru_cache(maxsize=256)

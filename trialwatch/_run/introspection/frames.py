@@ -52,7 +52,8 @@ def write_local(frame: FrameType, name: str, value: Any) -> None:
 
 def _forget(frame: FrameType, variables: dict[str, Any]) -> None:
     """The frame's copy would keep a batch and its outputs alive for a whole epoch."""
-    if _HAS_A_COPY and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+    may_use_it = not {"locals", "vars"}.isdisjoint(frame.f_code.co_names)
+    if _HAS_A_COPY and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not may_use_it:
         variables.clear()
 
 

@@ -26,7 +26,7 @@ class Stateful:
         self.models: dict[str, Any] = {}
         self.is_checkpointed = True
         self.has_loaded_best = False
-        self.scored = ScoredWeights(self.weights)
+        self.scored = ScoredWeights(self.models, self.weights)
         # Each is (score, states), lower being better. They differ once a loop names new objects
         # (k-fold): one fold's weights must not be loaded into the next.
         self.best: tuple[float, States] | None = None
@@ -58,7 +58,7 @@ class Stateful:
         self.optimizers = {n: o for n, o in objects.items() if hasattr(o, "param_groups")}
         self.models = {n: o for n, o in objects.items() if hasattr(o, "named_parameters")}
         self.is_checkpointed, self.has_loaded_best = is_checkpointed, False
-        self.scored = ScoredWeights(self.weights)
+        self.scored = ScoredWeights(self.models, self.weights)
 
     @property
     def is_sharded(self) -> bool:
@@ -91,7 +91,7 @@ class Stateful:
 
     def lacks(self, model: Any) -> bool:
         """Whether a module has parameters that none of the named ones has."""
-        if not self.models or not hasattr(model, "named_parameters"):
+        if not self.models or not hasattr(type(model), "named_parameters"):
             return False
         named = {id(each) for own in self.models.values() for _, each in own.named_parameters()}
         return any(id(each) not in named for _, each in model.named_parameters())
@@ -114,7 +114,7 @@ class Stateful:
 
     def hold(self) -> None:
         if self._ranks.rank or self.is_sharded:
-            self.held = copied(self.states()) | self.scored.states
+            self.held = copied(self.states()) | self.scored.in_place_of_the_live_ones()
 
     def offer(self, score: float) -> None:
         """Keep a copy of the states if this score is the lowest so far."""
@@ -133,7 +133,7 @@ class Stateful:
             return
         self.writer.wait()
         spare = self._best_of_these and self._best_of_these[1]
-        states = (self.held or self.states()) | self.scored.taken()
+        states = (self.held or self.states()) | self.scored.in_place_of_the_live_ones()
         if self.best is self._best_of_these:
             self.best = None  # its tensors are about to change
         self._best_of_these = None

@@ -1,17 +1,18 @@
 """Keeps the weights of the other epochs whose value a function may return.
 
 A function may return its best accuracy while the study's metric is the loss. What it returns is
-known only at its end, so its bytecode is asked what that is made of: a running best in a local
-variable, or a logged key.
+known only at its end, so its bytecode is asked what that is made of: a running best in a variable,
+or a logged key.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from types import FrameType
 from typing import Any, NamedTuple
 
 from trialwatch._directions import usual_direction
+from trialwatch._libraries import is_users_class
 from trialwatch._metrics.values import is_tensor
 from trialwatch._run.introspection.bytecode import returned_words
 from trialwatch._run.introspection.frames import read_locals
@@ -19,7 +20,6 @@ from trialwatch._run.stateful.snapshot import copied
 
 States = dict[str, Any]
 MOST_KEYS = 3  # each may cost a copy of the model
-_OF_A_CURVE = ("best", "history", "max", "min", "mean", "sum")
 
 
 class Candidate(NamedTuple):
@@ -32,28 +32,18 @@ class Candidate(NamedTuple):
 class OtherBests:
     def __init__(self) -> None:
         self.candidates: dict[str, Candidate] = {}
-        self._variables: dict[str, tuple[FrameType, str]] = {}
-        self._latest: dict[str, float | None] = {}
-        self._words: frozenset[str] = frozenset()
-
-    @property
-    def reads_the_curve(self) -> bool:
-        """Whether the returned value is made from earlier epochs, and not from the last model."""
-        return any(part in word for word in self._words for part in _OF_A_CURVE)
+        self.reads_the_curve = False  # whether what is returned is made from earlier epochs
+        self._frames: list[FrameType] = []
+        self._lengths: dict[int, int] = {}  # of the lists that go into it, when first seen
+        self._words: frozenset[str] = frozenset()  # that go into what is returned
+        self._latest: dict[str, float | None] = {}  # each variable that may be a running best
 
     def begin_loop(self, frames: list[FrameType]) -> None:
-        """A running best is a number, or None, that is there before the loop and is returned."""
-        self._variables = {}
-        for frame in frames:
-            words, variables = returned_words(frame.f_code), read_locals(frame)
-            self._words |= words
-            for name in words & variables.keys():
-                if variables[name] is None or _number(variables[name]) is not None:
-                    self._variables[f"{frame.f_code.co_name}.{name}"] = (frame, name)
-
-    def note_the_variables(self) -> None:
-        """As they stand before the first epoch, or after resuming."""
-        self._latest = self._values_of_variables()
+        """Call this before the first epoch, or after resuming."""
+        self._frames = frames
+        self._words = self._words.union(*(returned_words(frame.f_code) for frame in frames))
+        self.reads_the_curve |= not self._words.isdisjoint(["best", "history"])
+        self._latest = dict(self._variables())
 
     def consider(
         self,
@@ -67,10 +57,11 @@ class OtherBests:
 
         `logged` lacks the metric that `best.pt` follows anyway, whose best is `lead_value`.
         """
-        before, self._latest = self._latest, self._values_of_variables()
         improved = {}
-        for name, value in self._latest.items():
-            if value is not None and math.isfinite(value) and value != before.get(name):
+        for name, value in self._variables():
+            is_running = name in self._latest and value != self._latest[name]
+            if is_running and value is not None and math.isfinite(value):
+                self._latest[name], self.reads_the_curve = value, True
                 self.candidates.pop(name, None)
                 if lead_value is None or not stands_for(value, lead_value):
                     improved[name] = (value, True)
@@ -84,7 +75,7 @@ class OtherBests:
             self.candidates[name] = Candidate(value, epoch, is_a_variable, copy)
 
     def end_loop(self) -> None:
-        self._variables = {}
+        self._frames = []
 
     def state_dict(self) -> dict[str, Any]:
         return {name: tuple(candidate) for name, candidate in self.candidates.items()}
@@ -92,25 +83,35 @@ class OtherBests:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.candidates = {name: Candidate(*parts) for name, parts in saved.items()}
 
-    def _values_of_variables(self) -> dict[str, float | None]:
-        variables = self._variables.items()
-        return {path: _number(read_locals(frame).get(name)) for path, (frame, name) in variables}
+    def _variables(self) -> Iterator[tuple[str, float | None]]:
+        """What goes into the returned value, such as `best`, `self.best` or `min(errors)`."""
+        for frame in self._frames:
+            words, variables = returned_words(frame.f_code), read_locals(frame)
+            for name in words & variables.keys():
+                path, value = f"{frame.f_code.co_name}.{name}", variables[name]
+                yield path, self._as_a_number(value)
+                if type(value) is not dict:
+                    value = getattr(value, "__dict__", {}) if is_users_class(type(value)) else {}
+                for key in words & value.keys():
+                    yield f"{path}.{key}", self._as_a_number(value[key])
+
+    def _as_a_number(self, value: Any) -> float | None:
+        if type(value) is not list:
+            return _number(value)
+        self.reads_the_curve |= len(value) > self._lengths.setdefault(id(value), len(value))
+        numbers = [number for item in value if (number := _number(item)) is not None]
+        extremes = [choose for choose in (min, max) if choose.__name__ in self._words]
+        return extremes[0](numbers) if numbers and len(extremes) == 1 else None
 
     def _keys(self, logged: Mapping[str, float], maximize: Mapping[str, bool]) -> dict[str, bool]:
         """The logged keys that may be returned, each with whether higher is better."""
-        if not self.reads_the_curve:
+        if self._words.isdisjoint(["best", "history", "min", "max"]):
             return {}
         keys = [key for key in logged if not key.startswith("train")]
         named = [key for key in keys if {key, key.rpartition("/")[2]} & self._words]
-        names_the_lead = any(key in self._words for key in maximize if key not in logged)
-        has_a_variable = any(each.is_a_variable for each in self.candidates.values())
-        chosen = named or ([] if names_the_lead or has_a_variable else keys)
-        directions = {key: maximize.get(key, usual_direction(key)) for key in chosen}
+        directions = {key: maximize.get(key, usual_direction(key)) for key in named[:MOST_KEYS]}
         by_the_code = "min" not in self._words  # for a name that tells nothing
-        return {
-            key: by_the_code if is_up is None else is_up
-            for key, is_up in list(directions.items())[:MOST_KEYS]
-        }
+        return {key: by_the_code if up is None else up for key, up in directions.items()}
 
 
 def stands_for(returned: float, logged: float) -> bool:

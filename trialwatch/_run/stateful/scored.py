@@ -4,43 +4,63 @@ An epoch's best is known only when it closes, and by then the weights may be oth
 evaluate first and train afterwards, or have swapped averaged weights in for the evaluation.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from trialwatch._run.stateful.snapshot import copied, is_same
+from trialwatch._run.stateful.checksums import checksums_of_last_parameters
+from trialwatch._run.stateful.snapshot import copied
 
 States = dict[str, Any]
-EVALUATED = "evaluated"  # in best.pt: the model that was evaluated, where the loop did not name it
+EVALUATED = "evaluated"  # among the states: the model that was evaluated, if the loop lacks it
+MISSED = "<missed>"  # among the states: the weights that scored were gone before they were copied
 
 
 class ScoredWeights:
-    def __init__(self, live_weights: Callable[[], States]) -> None:
-        self._live_weights = live_weights
-        self.states: States = {}
+    """After an evaluation, the caller says when to copy them.
+
+    Where the metric is metered by hand, a copy in each epoch would cost most loops memory for
+    nothing. So it is made in the first epoch, and from the first in which the weights then moved.
+    """
+
+    def __init__(self, models: Mapping[str, Any], live_weights: Callable[[], States]) -> None:
+        self._models, self._live_weights = models, live_weights
+        self._held: States = {}
         self._step: int | None = None  # at which the metric was first metered by hand
-        self._weights_move: bool | None = None  # after that. The first epoch shows whether they do.
+        self._checksums: list[tuple[int, ...]] | None = None  # of the models, at that moment
+        self._copies_each_time = True
+        self._have_moved = False
 
     def hold(self, unnamed_model: Any = None) -> None:
-        """Copy the weights as they are now, for an evaluation."""
+        """Copy the weights as they are now."""
         more = {} if unnamed_model is None else {EVALUATED: unnamed_model.state_dict()}
-        self.states = copied(more | self._live_weights())
+        self._held = copied(more | self._live_weights())
 
     def note_metering(self, step: int, is_a_batch: bool) -> None:
         """The metric is being metered by hand, with `run.log` or as one batch of an evaluation."""
         if self._step is None:
-            self._step = step
-            if self._weights_move is not False:
+            self._step, self._checksums = step, self._checksums_now()
+            if self._copies_each_time:
                 self.hold()
-        elif self.states and (step != self._step or not is_a_batch):
+        elif step != self._step or not is_a_batch:
             # It is a mean over the training, which no single state has scored.
-            self.states, self._weights_move = {}, bool(self._weights_move)
+            self._held, self._checksums = {}, None
 
-    def taken(self) -> States:
-        """What stands in for the live weights, if the metric was measured with others."""
-        if self.states and self._step is not None and self._weights_move is None:
-            self._weights_move = not is_same(self._live_weights(), self.states)
-            self.states = self.states if self._weights_move else {}
-        return self.states
+    def in_place_of_the_live_ones(self) -> States:
+        """Empty, if the weights are still those that scored."""
+        if self._step is not None and not self._have_moved_since():
+            self._held = {}
+            return {}
+        return self._held or ({MISSED: True} if self._step is not None else {})
 
     def forget(self) -> None:
-        self.states, self._step = {}, None
+        """The metric has been reported."""
+        if self._step is not None:
+            self._have_moved |= self._have_moved_since()
+            self._copies_each_time = self._have_moved
+        self._held, self._step, self._checksums = {}, None, None
+
+    def _have_moved_since(self) -> bool:
+        return self._checksums is not None and self._checksums != self._checksums_now()
+
+    def _checksums_now(self) -> list[tuple[int, ...]]:
+        return list(map(checksums_of_last_parameters, self._models.values()))

@@ -77,13 +77,3 @@ def _same_bits(one: Any, other: Any) -> bool:
 
     kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(one.element_size())
     return kind is not None and torch.equal(one.view(kind), other.view(kind))
-
-
-def is_same(state: Any, earlier: Any) -> bool:
-    """Whether a state's tensors have the bits of those in an earlier copy."""
-    if isinstance(state, dict) and isinstance(earlier, dict):
-        return all(is_same(inner, earlier.get(key)) for key, inner in state.items())
-    if not is_tensor(state):
-        return True
-    is_alike = is_tensor(earlier) and (earlier.shape, earlier.dtype) == (state.shape, state.dtype)
-    return is_alike and _is_plain(earlier) and _same_bits(state.detach().cpu(), earlier)
