@@ -187,6 +187,18 @@ def test_an_evaluated_model_that_was_not_named_is_kept(tmp_path, named, key):
     assert torch.load(tmp_path / trial.user_attrs["uid"] / "best.pt")[key]["bias"] == 1
 
 
+def test_so_is_an_average_that_is_evaluated_by_hand_but_not_a_frozen_model(tmp_path):
+    def train(run):
+        model, average, teacher = (torch.nn.Linear(1, 1) for _ in range(3))
+        for epoch in run.epochs(5, model=model):
+            teacher(torch.ones(1))
+            run.log("val", loss=LOSSES[epoch_of(at_epoch(average, epoch))])
+
+    trial = one_trial(train, metric="val/loss", directory=tmp_path)
+    saved = torch.load(tmp_path / trial.user_attrs["uid"] / "best.pt")
+    assert saved.keys() == {"model", "average"} and saved["average"]["bias"] == 1
+
+
 def test_weights_that_were_not_kept_are_not_passed_off(tmp_path):
     def train(run):
         return [metrics["loss"] for metrics in trained(run, torch.nn.Linear(1, 1))][2]

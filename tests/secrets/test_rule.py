@@ -32,6 +32,7 @@ def test_a_password_is_masked(password):
         "curl -s -u me:{} host",
         "--api-key-prod {}",
         "DB_PASS={}",
+        "api_key   =   '{}'",
         "https://discord.com/api/webhooks/{}",
     ],
 )

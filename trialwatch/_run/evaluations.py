@@ -8,9 +8,12 @@ import numpy as np
 
 from trialwatch._errors import SearchError
 from trialwatch._evaluation.wrappers import unwrapped
+from trialwatch._libraries import is_users_class
 from trialwatch._metrics.meters import Meters
 from trialwatch._metrics.rows import Row
 from trialwatch._metrics.values import is_tensor
+from trialwatch._run.carried.kinds import is_of_torch
+from trialwatch._run.introspection.frames import read_locals, user_frames
 from trialwatch._run.state import RunState
 from trialwatch._run.stateful.checksums import checksums_of_last_parameters
 from trialwatch._run.stateful.scored import EVALUATED
@@ -107,6 +110,29 @@ def _hold_after_the_loop(state: RunState, means: dict[str, float], unnamed_model
         more = {} if unnamed_model is None else {EVALUATED: unnamed_model.state_dict()}
         weights = copied(state.stateful.weights() | more)
         state.evaluated_after_the_loop[" ".join(means)] = (means, weights)
+
+
+def watch_unnamed_models(state: RunState) -> None:
+    """Find the models in the function's variables, and in those objects' attributes."""
+    stateful = state.stateful
+    if not stateful.models or state.directory is None:
+        return
+    found = {}
+    for frame in user_frames(state.goal.function.package):
+        for name, thing in read_locals(frame).items():
+            found[name] = thing
+            if is_users_class(type(thing)) and not is_of_torch(thing, "nn.Module"):
+                parts = getattr(thing, "__dict__", {})
+                found |= {f"{name}.{key}": part for key, part in parts.items()}
+    stateful.scored.watch_unnamed(
+        {
+            name: unwrapped(thing)
+            for name, thing in found.items()
+            if is_of_torch(thing, "nn.Module")
+            and name not in stateful.objects
+            and stateful.lacks(thing)
+        }
+    )
 
 
 def note_metering(

@@ -15,7 +15,7 @@ from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.checkpoint.starting_over import set_aside_an_earlier_run
 from trialwatch._run.dispatch import Dispatch
 from trialwatch._run.epoch_row import closing_row
-from trialwatch._run.evaluations import keep_other_bests
+from trialwatch._run.evaluations import keep_other_bests, watch_unnamed_models
 from trialwatch._run.introspection.frames import user_frames
 from trialwatch._run.reporting import ByEpoch, Report
 from trialwatch._run.state import RunState, Span
@@ -103,6 +103,7 @@ class Loop:
         """Before a checkpoint is restored, so that each attempt sees the same variables."""
         state = self.state
         state.folds.begin_loop()
+        watch_unnamed_models(state)
         can_resume = bool(state.stateful.objects) or framework is not None
         if self.checkpoints and can_resume and not state.epoch:
             self.checkpoints.unnamed.watch_loop(state, framework)

@@ -45,9 +45,9 @@ _SHAPES = [
             r"(?:hooks\.slack\.com/services/|discord\.com/api/webhooks/|telegram\.org/bot)([\w/:-]+)",
         ),
         (
-            ["hf_", "sk-", "ghp_", "gho_", "ghs_", "github_pat_", "akia"],
+            ["hf_", "sk-", "ghp_", "gho_", "ghs_", "github_pat_", "akia", "aiza"],
             r"\b(hf_[A-Za-z\d]{30,}|sk-(?=[\w-]{0,99}?[A-Za-z\d]{16})[\w-]{20,}|"
-            r"gh[pos]_[A-Za-z\d]{30,}|github_pat_\w{30,}|AKIA[A-Z\d]{16}\b)",
+            r"gh[pos]_[A-Za-z\d]{30,}|github_pat_\w{30,}|AKIA[A-Z\d]{16}\b|AIza[\w-]{35})",
         ),
     ]
 ]
@@ -55,7 +55,7 @@ _NAME_HINTS = ["key", "token", "secret", "pass", "credential", "webhook"]
 # The end of a name that may be a secret's, and what parts it from its value.
 _NAME_AND_SIGN = re.compile(
     r"(?=[ktspcw])(?:key|token(?![a-z])|secret|pass|credential|webhook)[\w-]{0,30}+"
-    r"""(?P<sign>(?:\\?['"]\]?)? {0,40}+[=:] ?| )(?!-?\d*\.\d)(?P<quote>\\?['"])?""",
+    r"""(?P<sign>(?:\\?['"]\]?)? {0,40}+[=:] {0,40}+| )(?!-?\d*\.\d)(?P<quote>\\?['"])?""",
     re.IGNORECASE,
 )
 _IN_A_NAME = string.ascii_letters + string.digits + "_.-"

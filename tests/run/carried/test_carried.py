@@ -142,6 +142,21 @@ def private_attributes(run, interrupt):
         run.log(value=model(torch.ones(1)))
 
 
+def a_loader_of_accelerate(run, interrupt):
+    from accelerate.data_loader import DataLoaderShard
+
+    loader = DataLoaderShard(range(9), shuffle=True, generator=torch.Generator().manual_seed(0))
+    for _ in epochs(run, interrupt, state={}):
+        run.log(value=next(iter(loader)))
+
+
+def a_few_flags_in_a_replay_buffer(run, interrupt):
+    done = np.zeros(1_000_000, "float32")
+    for epoch in epochs(run, interrupt, state={}):
+        done[200 * epoch + 199] = 1
+        run.log(value=done.sum())
+
+
 def a_hook_half_way(run, interrupt):
     model, optimizer = parts()
     for epoch in epochs(run, interrupt, model=model, optimizer=optimizer):
@@ -253,6 +268,8 @@ def persistent_workers(run, interrupt):
         (helper_objects_and_closures, RESUMED),
         (unfreezing_and_modes, RESUMED),
         (private_attributes, RESUMED),
+        (a_loader_of_accelerate, RESUMED),
+        (a_few_flags_in_a_replay_buffer, RESUMED),
         (accumulated_gradients, RESUMED),
         (a_best_state_that_the_loop_makes, RESUMED),
         (a_best_model_that_cannot_be_saved, STARTED_OVER),

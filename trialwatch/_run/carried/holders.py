@@ -19,7 +19,7 @@ from trialwatch._run.introspection.frames import read_locals, write_local
 # loggers, progress bars and trackers, are not looked into.
 _OPEN_LIBRARIES = (
     *("argparse", "types", "torch.utils.data", "torchvision", "timm"),
-    *("sklearn", "gym", "gymnasium", "omegaconf"),
+    *("sklearn", "gym", "gymnasium", "omegaconf", "accelerate.data_loader"),
 )
 _FLAGS = "requires_grad of its parameters"
 _STRUCTURE = "children and hooks"

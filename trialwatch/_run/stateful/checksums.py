@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 # Data may be far too large to read at each checkpoint, so of a large one only some values are read.
-# An epoch's training or shuffling changes most of what it touches; flags and counts may be sparse.
-MOST_FLOATS, MOST_OTHERS = 1 << 16, 1 << 24
+# Training changes most of a parameter, while flags and counts may change in very few places.
+MOST_WEIGHTS, MOST_FLOATS, MOST_OTHERS = 1 << 16, 1 << 20, 1 << 24
 
 
 def is_plain_tensor(thing: Any) -> bool:
@@ -21,14 +21,15 @@ def is_plain_tensor(thing: Any) -> bool:
 
 
 def checksum_of_array(array: np.ndarray) -> int:
-    stride = _stride(array.size, is_float=array.dtype.kind == "f")
+    stride = _stride(array.size, MOST_FLOATS if array.dtype.kind == "f" else MOST_OTHERS)
     return zlib.crc32(array.tobytes() if stride == 1 else array.flat[::stride].tobytes())
 
 
 def checksum_of_tensor(tensor: Any) -> int:
     torch = sys.modules["torch"]
+    most = MOST_FLOATS if tensor.is_floating_point() else MOST_OTHERS
+    stride = _stride(tensor.numel(), MOST_WEIGHTS if type(tensor) is torch.nn.Parameter else most)
     tensor = tensor.detach()
-    stride = _stride(tensor.numel(), tensor.is_floating_point())
     if stride > 1:
         tensor = tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
     if tensor.dtype not in (torch.float32, torch.int64):  # NumPy lacks some, such as bfloat16
@@ -44,5 +45,5 @@ def checksums_of_last_parameters(model: Any) -> tuple[int, ...]:
     return tuple(map(checksum_of_tensor, filter(is_plain_tensor, parameters)))
 
 
-def _stride(size: int, is_float: bool) -> int:
-    return size // (MOST_FLOATS if is_float else MOST_OTHERS) | 1
+def _stride(size: int, most: int) -> int:
+    return size // most | 1  # odd, so that it does not stay in one column

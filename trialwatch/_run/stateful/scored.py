@@ -24,11 +24,26 @@ class ScoredWeights:
 
     def __init__(self, models: Mapping[str, Any], live_weights: Callable[[], States]) -> None:
         self._models, self._live_weights = models, live_weights
+        self._unnamed: dict[str, tuple[Any, tuple[int, ...]]] = {}  # each with its first checksums
         self._held: States = {}
         self._step: int | None = None  # at which the metric was first metered by hand
         self._checksums: list[tuple[int, ...]] | None = None  # of the models, at that moment
         self._copies_each_time = True
         self._have_moved = False
+
+    def watch_unnamed(self, models: Mapping[str, Any]) -> None:
+        """A metric that is computed by hand may be of a model that the loop did not name."""
+        self._unnamed = {
+            name: (model, checksums_of_last_parameters(model)) for name, model in models.items()
+        }
+
+    def of_unnamed_models(self) -> States:
+        """A copy of those that the loop has changed, such as a moving average."""
+        return {
+            name: copied(model.state_dict())
+            for name, (model, at_first) in self._unnamed.items()
+            if checksums_of_last_parameters(model) != at_first
+        }
 
     def hold(self, unnamed_model: Any = None) -> None:
         """Copy the weights as they are now."""
@@ -41,16 +56,19 @@ class ScoredWeights:
             self._step, self._checksums = step, self._checksums_now()
             if self._copies_each_time:
                 self.hold()
+                self._held |= self.of_unnamed_models()
         elif step != self._step or not is_a_batch:
             # It is a mean over the training, which no single state has scored.
             self._held, self._checksums = {}, None
 
     def in_place_of_the_live_ones(self) -> States:
-        """Empty, if the weights are still those that scored."""
-        if self._step is not None and not self._have_moved_since():
-            self._held = {}
-            return {}
-        return self._held or ({MISSED: True} if self._step is not None else {})
+        """Without the named models, if their weights are still those that scored."""
+        if self._step is None:
+            return self._held or self.of_unnamed_models()
+        if self._have_moved_since():
+            return self._held or {MISSED: True}
+        self._held = {}
+        return self.of_unnamed_models()
 
     def forget(self) -> None:
         """The metric has been reported."""
@@ -63,4 +81,5 @@ class ScoredWeights:
         return self._checksums is not None and self._checksums != self._checksums_now()
 
     def _checksums_now(self) -> list[tuple[int, ...]]:
-        return list(map(checksums_of_last_parameters, self._models.values()))
+        unnamed = [model for model, _ in self._unnamed.values()]
+        return list(map(checksums_of_last_parameters, [*self._models.values(), *unnamed]))
