@@ -1,6 +1,8 @@
 """The winner's weights are those that scored its value."""
 
 import contextlib
+import copy
+import functools
 import json
 from pathlib import Path
 
@@ -197,6 +199,70 @@ def test_so_is_an_average_that_is_evaluated_by_hand_but_not_a_frozen_model(tmp_p
     trial = one_trial(train, metric="val/loss", directory=tmp_path)
     saved = torch.load(tmp_path / trial.user_attrs["uid"] / "best.pt")
     assert saved.keys() == {"model", "average"} and saved["average"]["bias"] == 1
+
+
+class MovingAverage:
+    def __init__(self):
+        self.shadow, self.backup = {}, {}
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def load_state_dict(self, state):
+        self.shadow = state["shadow"]
+
+
+def loss_with_swapped_weights(model, weights):
+    own = copy.deepcopy(model.state_dict())
+    model.load_state_dict(weights)
+    loss = LOSSES[epoch_of(model)]
+    model.load_state_dict(own)
+    return loss
+
+
+def weights_of(epoch):
+    return at_epoch(torch.nn.Linear(1, 1), epoch).state_dict()
+
+
+def averages_in_a_dict(run, model):
+    for epoch in run.epochs(5, model=model):
+        ema, best_state, avg_losses = weights_of(epoch), weights_of(0), [torch.ones(())]  # noqa: F841
+        run.log("val", loss=loss_with_swapped_weights(model, ema))
+
+
+def averages_in_an_object(run, model):
+    smooth = MovingAverage()
+    for epoch in run.epochs(5, model=model):
+        smooth.shadow, smooth.backup = weights_of(epoch), weights_of(0)
+        run.log("val", loss=loss_with_swapped_weights(model, smooth.shadow))
+
+
+def returns_another_best_of_a_named_average(run, model):
+    ema, best = MovingAverage(), 9.0
+    for epoch in run.epochs(5, model=model, ema=ema):
+        ema.shadow = weights_of(epoch)
+        run.log("val", loss=10 - epoch)
+        best = min(best, loss_with_swapped_weights(model, ema.shadow))
+    return best
+
+
+@pytest.mark.parametrize(
+    ("loop", "path"),
+    [
+        (averages_in_a_dict, ["ema"]),
+        (averages_in_an_object, ["smooth.shadow"]),
+        (returns_another_best_of_a_named_average, ["ema", "shadow"]),
+    ],
+)
+def test_an_average_that_is_swapped_out_before_the_metric_is_logged_is_kept(tmp_path, loop, path):
+    def train(run):
+        return loop(run, at_epoch(torch.nn.Linear(1, 1), 4))
+
+    trial = one_trial(train, metric="val/loss", directory=tmp_path)
+    saved = torch.load(tmp_path / trial.user_attrs["uid"] / "best.pt")
+    assert saved.keys() == {"model", path[0]}
+    weights = functools.reduce(dict.get, path, saved)
+    assert loss_with_swapped_weights(torch.nn.Linear(1, 1), weights) == trial.value == 1
 
 
 def test_weights_that_were_not_kept_are_not_passed_off(tmp_path):

@@ -13,8 +13,10 @@ from trialwatch._metrics.meters import Meters
 from trialwatch._metrics.rows import Row
 from trialwatch._metrics.values import is_tensor
 from trialwatch._run.carried.kinds import is_of_torch
+from trialwatch._run.carried.lost import LostOnResuming
 from trialwatch._run.introspection.frames import read_locals, user_frames
 from trialwatch._run.state import RunState
+from trialwatch._run.stateful.averages import averages_among
 from trialwatch._run.stateful.checksums import checksums_of_last_parameters
 from trialwatch._run.stateful.scored import EVALUATED
 from trialwatch._run.stateful.snapshot import copied
@@ -117,6 +119,34 @@ def watch_unnamed_models(state: RunState) -> None:
     stateful = state.stateful
     if not stateful.models or state.directory is None:
         return
+    stateful.scored.watch_unnamed(
+        {
+            name: unwrapped(thing)
+            for name, thing in _unnamed_variables(state).items()
+            if is_of_torch(thing, "nn.Module") and stateful.lacks(thing)
+        }
+    )
+    _find_averages(state)
+
+
+def _find_averages(state: RunState) -> None:
+    """This is repeated in each epoch, as a loop may make its average late, or anew."""
+    stateful = state.stateful
+    if state.directory is None or stateful.is_sharded:
+        return
+    named = list(stateful.objects.values())
+    named += [part for thing in named for part in getattr(thing, "__dict__", {}).values()]
+    named_ids = set(map(id, named))
+    variables = {
+        name: thing
+        for name, thing in _unnamed_variables(state).items()
+        if id(thing) not in named_ids and type(thing) is not LostOnResuming
+    }
+    stateful.scored.averages = averages_among(variables, stateful.models.values())
+
+
+def _unnamed_variables(state: RunState) -> dict[str, Any]:
+    """The function's variables and its own objects' attributes, but for those the loop names."""
     found = {}
     for frame in user_frames(state.goal.function.package):
         for name, thing in read_locals(frame).items():
@@ -124,15 +154,8 @@ def watch_unnamed_models(state: RunState) -> None:
             if is_users_class(type(thing)) and not is_of_torch(thing, "nn.Module"):
                 parts = getattr(thing, "__dict__", {})
                 found |= {f"{name}.{key}": part for key, part in parts.items()}
-    stateful.scored.watch_unnamed(
-        {
-            name: unwrapped(thing)
-            for name, thing in found.items()
-            if is_of_torch(thing, "nn.Module")
-            and name not in stateful.objects
-            and stateful.lacks(thing)
-        }
-    )
+    objects = state.stateful.objects
+    return {name: thing for name, thing in found.items() if name not in objects}
 
 
 def note_metering(
@@ -143,6 +166,8 @@ def note_metering(
     if lead and state.span and not state.stateful.is_sharded and not lead.startswith("train/"):
         name = lead.removeprefix(f"{phase}/") if phase else lead
         if name in values and (not phase or name != lead):
+            if not state.stateful.scored.is_metered:
+                _find_averages(state)
             state.stateful.scored.note_metering(state.step, is_a_batch)
 
 

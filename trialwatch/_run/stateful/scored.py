@@ -25,6 +25,7 @@ class ScoredWeights:
     def __init__(self, models: Mapping[str, Any], live_weights: Callable[[], States]) -> None:
         self._models, self._live_weights = models, live_weights
         self._unnamed: dict[str, tuple[Any, tuple[int, ...]]] = {}  # each with its first checksums
+        self.averages: States = {}  # unnamed too, but kept as plain tensors
         self._held: States = {}
         self._step: int | None = None  # at which the metric was first metered by hand
         self._checksums: list[tuple[int, ...]] | None = None  # of the models, at that moment
@@ -39,11 +40,17 @@ class ScoredWeights:
 
     def of_unnamed_models(self) -> States:
         """A copy of those that the loop has changed, such as a moving average."""
-        return {
-            name: copied(model.state_dict())
+        changed = {
+            name: model.state_dict()
             for name, (model, at_first) in self._unnamed.items()
             if checksums_of_last_parameters(model) != at_first
         }
+        return dict(copied(changed | self.averages))
+
+    @property
+    def is_metered(self) -> bool:
+        """Whether the metric has been metered by hand since it was last reported."""
+        return self._step is not None
 
     def hold(self, unnamed_model: Any = None) -> None:
         """Copy the weights as they are now."""
