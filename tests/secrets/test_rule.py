@@ -32,6 +32,9 @@ def test_a_password_is_masked(password):
         "curl -s -u me:{} host",
         "--api-key-prod {}",
         "DB_PASS={}",
+        "Namespace(pwd='{}')",
+        "--auth {} --lr 1",
+        "--mlflow-key={}",
         "api_key   =   '{}'",
         "https://discord.com/api/webhooks/{}",
     ],
@@ -40,7 +43,11 @@ def test_a_secret_is_known_by_its_shape(text):
     assert without_secrets(text.format("Zq81xk2")) == text.format("***")
 
 
-def test_so_are_the_keys_of_well_known_services():
+def test_a_password_that_is_a_word_is_masked_in_printed_settings():
+    assert without_secrets("db:\n  password: sesame\nlr: 1") == "db:\n  password: ***\nlr: 1"
+
+
+def test_the_keys_of_well_known_services_are_masked():
     for key in ("hf_" + "aB" * 17, "ghp_" + "a1" * 18, "sk-proj-" + "aB1" * 10, "AKIA" + "A" * 16):
         assert without_secrets(f"cannot log in with {key}.") == "cannot log in with ***."
 
@@ -57,6 +64,8 @@ def test_so_are_the_keys_of_well_known_services():
         "unexpected token: newline; KeyError: 'val/loss'; loss_per_token=0.123456",
         "Epoch:3 test:Acc@1 71.2 val:recall@10:0.5 time_per_token=0.0123s",
         "--token ${HF_TOKEN} credentials=/home/me/key.json the bearer of bad news",
+        "PWD=/home/me/run1 --auth kerberos auth=oauth2 author=Someone1 --pwd ../run2",
+        "wrong password: please try again",
     ],
 )
 def test_what_only_looks_like_a_secret(text):
@@ -69,6 +78,7 @@ def test_a_secret_is_known_by_its_name():
         "db": {"user": "me", "password": 1234},
         "wandb": {"key": "abcdefg", "project": "digits-1"},
         "credentials": {"anything": "abcdefg"},
+        "proxy": {"auth": ("me", "Zq81xk2"), "pwd": "Zq81xk2"},
         "mystery_key": "a1b2c3d4e5f6a7b8c9d0e1",
         "args": ["--password", "a b", "--token=abcdefg", "--use_token", "--verbose"],
     }
@@ -76,6 +86,7 @@ def test_a_secret_is_known_by_its_name():
         "db": {"user": "me", "password": "***"},
         "wandb": {"key": "***", "project": "digits-1"},
         "credentials": {"anything": "***"},
+        "proxy": {"auth": ("me", "***"), "pwd": "***"},
         "mystery_key": "***",
         "args": ["--password", "***", "--token=***", "--use_token", "--verbose"],
     }

@@ -12,7 +12,8 @@ SHORTEST_KEY = 6  # characters. A shorter value is more likely a word, such as `
 _SERVICES = (
     "api|access|secret|private|auth|license|account|subscription|client|app|master|signing|"
     "encryption|ssh|wandb|comet|neptune|clearml|kaggle|openai|anthropic|aws|azure|gcp|google|hf|"
-    "hub|github|gh|slack|bot|refresh|bearer"
+    "hub|github|gh|slack|bot|refresh|bearer|huggingface|gitlab|mlflow|dagshub|swanlab|roboflow|"
+    "gemini|groq|cohere|mistral|langsmith|sentry|telegram|discord"
 )
 _PASSWORD = re.compile(
     r"pass(words?|wd|phrase)(_|$)|(^|_)(db|pg|smtp|mail|user|admin|redis|mysql)_?(pass|pwd)$"
@@ -32,6 +33,7 @@ _NO_SECRET = re.compile(
     r"-?\d*\.\d+(e[-+]?\d+)?(%|[mun]?s)?|",
     re.IGNORECASE | re.DOTALL,
 )
+_FOLDER_OR_METHOD = re.compile(r"[~./].*|[A-Za-z]:[\\/].*|[A-Za-z][a-z_/-]*|(?i:oauth2?|sigv4)")
 _RANDOM = re.compile(r"(?=.*\d.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{16})[\w+/=-]{20,}")
 
 
@@ -43,6 +45,15 @@ class Meaning(enum.Enum):
     KEY = enum.auto()
     PERHAPS_A_TOKEN = enum.auto()  # such as `foo_token`, which may be a word of a vocabulary
     PERHAPS_A_KEY = enum.auto()  # such as `foo_key`, which may be a key of a dict
+    PERHAPS_A_PASSWORD = enum.auto()  # `pwd` may be a folder, and `auth` a method, such as `basic`
+
+
+_BY_LAST_WORD = {
+    "token": Meaning.PERHAPS_A_TOKEN,
+    "key": Meaning.PERHAPS_A_KEY,
+    "pwd": Meaning.PERHAPS_A_PASSWORD,
+    "auth": Meaning.PERHAPS_A_PASSWORD,
+}
 
 
 def is_secret(name: str, value: object) -> bool:
@@ -56,6 +67,8 @@ def is_secret(name: str, value: object) -> bool:
         return False
     if meaning is Meaning.PERHAPS_A_KEY:
         return looks_random(value)
+    if meaning is Meaning.PERHAPS_A_PASSWORD and _FOLDER_OR_METHOD.fullmatch(value):
+        return False
     if meaning is Meaning.PERHAPS_A_TOKEN and re.fullmatch(r"[A-Za-z][a-z ]{0,15}|\d+", value):
         return False
     return meaning is Meaning.PASSWORD or len(value) >= SHORTEST_KEY
@@ -77,5 +90,4 @@ def meaning_of(name: str) -> Meaning:
         return Meaning.PASSWORD
     if _KEY.search(words):
         return Meaning.KEY
-    by_last_word = {"token": Meaning.PERHAPS_A_TOKEN, "key": Meaning.PERHAPS_A_KEY}
-    return by_last_word.get(words.rpartition("_")[2], Meaning.NOTHING)
+    return _BY_LAST_WORD.get(words.rpartition("_")[2], Meaning.NOTHING)

@@ -51,10 +51,10 @@ _SHAPES = [
         ),
     ]
 ]
-_NAME_HINTS = ["key", "token", "secret", "pass", "credential", "webhook"]
+_NAME_HINTS = ["key", "token", "secret", "pass", "credential", "webhook", "pwd", "auth"]
 # The end of a name that may be a secret's, and what parts it from its value.
 _NAME_AND_SIGN = re.compile(
-    r"(?=[ktspcw])(?:key|token(?![a-z])|secret|pass|credential|webhook)[\w-]{0,30}+"
+    r"(?=[ktspcwa])(?:key|(?:token|auth)(?![a-z])|secret|pass|pwd|credential|webhook)[\w-]{0,30}+"
     r"""(?P<sign>(?:\\?['"]\]?)? {0,40}+[=:] {0,40}+| )(?!-?\d*\.\d)(?P<quote>\\?['"])?""",
     re.IGNORECASE,
 )
@@ -62,6 +62,7 @@ _IN_A_NAME = string.ascii_letters + string.digits + "_.-"
 _BARE_PASSWORD = re.compile(r"[^&\s]*")
 _BARE_KEY = re.compile(r"""[^&\s'",;)]*""")
 _A_WORD = re.compile(r"[A-Za-z][a-z]{0,15}[.:]?")
+_END_OF_A_LINE = re.compile(r" *(?:[\r\n]|$)")
 # The usual passwords of a test database. Masking them would garble our own keys and messages.
 _OUR_WORDS = ("trialwatch", "optuna", "postgres", "postgresql")
 
@@ -137,12 +138,17 @@ def _after_names(text: str) -> Iterator[Span]:
         if not is_named or meaning_of(name) is Meaning.NOTHING:
             continue
         value = _value_after(match, name)
-        is_prose = ":" in match["sign"] and not match["quote"] and _A_WORD.fullmatch(value)
         is_an_option = match["sign"] == " " and value.startswith("--")
-        if is_prose or is_an_option:  # such as "unexpected token: newline"
-            continue
-        if is_secret(name, value):
+        if not is_an_option and not _is_prose(match, name, value) and is_secret(name, value):
             yield match.end(), match.end() + len(value)
+
+
+def _is_prose(match: re.Match[str], name: str, value: str) -> bool:
+    """Such as "unexpected token: newline". A password that ends its line is a printed setting."""
+    if ":" not in match["sign"] or match["quote"] or not _A_WORD.fullmatch(value):
+        return False
+    ends_its_line = _END_OF_A_LINE.match(match.string, match.end() + len(value))
+    return not (meaning_of(name) is Meaning.PASSWORD and value.isalpha() and ends_its_line)
 
 
 def _value_after(match: re.Match[str], name: str) -> str:
