@@ -230,8 +230,25 @@ def averages_in_a_dict(run, model):
         run.log("val", loss=loss_with_swapped_weights(model, ema))
 
 
+def averages_on_after_logging(run, model):
+    ema, avg_grads = weights_of(0), list(weights_of(0).values())  # noqa: F841
+    for _ in run.epochs(5, model=model):
+        run.log("val", loss=loss_with_swapped_weights(model, ema))
+        ema["bias"] += 1
+
+
+def averages_anew_and_only_returns(run, model):
+    ema, best = weights_of(0), 9.0
+    for epoch in run.epochs(5, model=model):
+        ema = weights_of(epoch)
+        run.log("val", loss=10 - epoch)
+        best = min(best, loss_with_swapped_weights(model, ema))
+    return best
+
+
 def averages_in_an_object(run, model):
     smooth = MovingAverage()
+    smooth.params = list(model.parameters())
     for epoch in run.epochs(5, model=model):
         smooth.shadow, smooth.backup = weights_of(epoch), weights_of(0)
         run.log("val", loss=loss_with_swapped_weights(model, smooth.shadow))
@@ -250,6 +267,8 @@ def returns_another_best_of_a_named_average(run, model):
     ("loop", "path"),
     [
         (averages_in_a_dict, ["ema"]),
+        (averages_on_after_logging, ["ema"]),
+        (averages_anew_and_only_returns, ["ema"]),
         (averages_in_an_object, ["smooth.shadow"]),
         (returns_another_best_of_a_named_average, ["ema", "shadow"]),
     ],
@@ -263,6 +282,22 @@ def test_an_average_that_is_swapped_out_before_the_metric_is_logged_is_kept(tmp_
     assert saved.keys() == {"model", path[0]}
     weights = functools.reduce(dict.get, path, saved)
     assert loss_with_swapped_weights(torch.nn.Linear(1, 1), weights) == trial.value == 1
+
+
+def test_a_name_alone_makes_no_average_of_the_weights(tmp_path):
+    def train(run):
+        model, avg_losses, avg_sizes = torch.nn.LazyLinear(1), [], [torch.ones(1)]  # noqa: F841
+        for epoch in run.epochs(5, model=model, avg_losses=avg_losses):
+            model(torch.ones(1))
+            run.evaluate(at_epoch(model, epoch), [0], scores)
+            avg_losses.append(LOSSES[epoch])
+        run.load_best()
+        return min(avg_losses)
+
+    trial = one_trial(train, metric="val/loss", directory=tmp_path)
+    saved = torch.load(tmp_path / trial.user_attrs["uid"] / "best.pt")
+    assert trial.value == 1 and saved.keys() == {"model", "avg_losses"}
+    assert saved["avg_losses"] == LOSSES[:2]
 
 
 def test_weights_that_were_not_kept_are_not_passed_off(tmp_path):

@@ -126,13 +126,12 @@ def watch_unnamed_models(state: RunState) -> None:
             if is_of_torch(thing, "nn.Module") and stateful.lacks(thing)
         }
     )
-    _find_averages(state)
 
 
-def _find_averages(state: RunState) -> None:
-    """This is repeated in each epoch, as a loop may make its average late, or anew."""
+def watch_averages(state: RunState) -> None:
+    """Find the unnamed averages of the weights. A loop may make one late, or anew in each epoch."""
     stateful = state.stateful
-    if state.directory is None or stateful.is_sharded:
+    if not stateful.models or state.directory is None or stateful.is_sharded:
         return
     named = list(stateful.objects.values())
     named += [part for thing in named for part in getattr(thing, "__dict__", {}).values()]
@@ -142,7 +141,7 @@ def _find_averages(state: RunState) -> None:
         for name, thing in _unnamed_variables(state).items()
         if id(thing) not in named_ids and type(thing) is not LostOnResuming
     }
-    stateful.scored.averages = averages_among(variables, stateful.models.values())
+    stateful.scored.watch_averages(averages_among(variables, stateful.models.values()))
 
 
 def _unnamed_variables(state: RunState) -> dict[str, Any]:
@@ -167,7 +166,7 @@ def note_metering(
         name = lead.removeprefix(f"{phase}/") if phase else lead
         if name in values and (not phase or name != lead):
             if not state.stateful.scored.is_metered:
-                _find_averages(state)
+                watch_averages(state)
             state.stateful.scored.note_metering(state.step, is_a_batch)
 
 

@@ -15,7 +15,7 @@ from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.checkpoint.starting_over import set_aside_an_earlier_run
 from trialwatch._run.dispatch import Dispatch
 from trialwatch._run.epoch_row import closing_row
-from trialwatch._run.evaluations import keep_other_bests, watch_unnamed_models
+from trialwatch._run.evaluations import keep_other_bests, watch_averages, watch_unnamed_models
 from trialwatch._run.introspection.frames import user_frames
 from trialwatch._run.reporting import ByEpoch, Report
 from trialwatch._run.state import RunState, Span
@@ -184,6 +184,7 @@ class Loop:
         state.record.guard()
         if self.checkpoints:
             self.checkpoints.unnamed.check()
+        watch_averages(state)
         state.closing = state.take_open()
         state.closing.last = last
         row = closing_row(state)

@@ -12,49 +12,52 @@ from trialwatch._metrics.values import is_tensor
 from trialwatch._spelling import in_snake_case
 
 _WORDS_FOR_AN_AVERAGE = {"ema", "swa", "polyak", "shadow", "avg", "average", "averaged"}
-# Where an average parks the model's own weights during a swap.
-_WORDS_FOR_A_BACKUP = {"backup", "collected", "stored", "original"}
-
-
-def is_called_an_average(name: str, thing: Any) -> bool:
-    """By its variable's name, or its class's. Its tensors alone look like any copy of the model."""
-    return not _WORDS_FOR_AN_AVERAGE.isdisjoint(_words_of(name) | _words_of(type(thing).__name__))
+# Where the model's own weights are parked during a swap, and averages of something else.
+_WORDS_FOR_OTHER_TENSORS = {"backup", "collected", "stored", "original", "grad", "grads", "sq"}
 
 
 def averages_among(variables: Mapping[str, Any], models: Iterable[Any]) -> dict[str, Any]:
     """The dicts and lists of averaged weights, under names such as `ema.shadow`."""
-    candidates = dict(_candidates(variables))
-    if not candidates:
-        return {}
-    trained_shapes = [
-        {weight.shape for _, weight in model.named_parameters() if weight.requires_grad}
-        for model in models
-    ]
+    by_identity = {id(part): (path, part) for path, part in _candidates(variables)}
     return {
-        name: tensors
-        for name, tensors in candidates.items()
-        if any(shapes and shapes <= _shapes_in(tensors) for shapes in trained_shapes)
+        path: part
+        for path, part in by_identity.values()
+        if any(_mirrors(part, model) for model in models)
     }
 
 
 def _candidates(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Only a name tells an average from any other copy of the model: a variable's or a class's."""
     for name, thing in variables.items():
-        if not is_called_an_average(name, thing):
+        if not (_means_an_average(name) or _means_an_average(type(thing).__name__)):
             continue
         attributes = getattr(thing, "__dict__", {})
         parts = {f"{name}.{key}": part for key, part in attributes.items()}
         for path, part in {name: thing, **parts}.items():
-            is_a_backup = not _WORDS_FOR_A_BACKUP.isdisjoint(_words_of(path))
+            is_other = not _WORDS_FOR_OTHER_TENSORS.isdisjoint(_words_of(path))
             is_a_modules_own = path.endswith(("._parameters", "._buffers"))
-            if issubclass(type(part), (dict, list)) and not (is_a_backup or is_a_modules_own):
+            if issubclass(type(part), (dict, list)) and not (is_other or is_a_modules_own):
                 yield path, part
 
 
-def _shapes_in(container: Any) -> set[Any]:
-    """None at all, unless it holds only tensors."""
+def _mirrors(container: Any, model: Any) -> bool:
+    """Whether it holds tensors of its own, in the shapes of those that the model trains."""
     items = list(container.values()) if isinstance(container, dict) else container
-    has_only_tensors = all(map(is_tensor, items))
-    return {item.shape for item in items} if has_only_tensors else set()
+    if not items or not all(map(is_tensor, items)):
+        return False
+    from torch.nn.parameter import is_lazy
+
+    trained = [weight for _, weight in model.named_parameters() if weight.requires_grad]
+    if not trained or any(map(is_lazy, [*trained, *items])):
+        return False
+    is_the_models_own = any(item is trained[-1] for item in items)
+    shapes = {item.shape for item in items}
+    return not is_the_models_own and all(weight.shape in shapes for weight in trained)
+
+
+@lru_cache(maxsize=4096)
+def _means_an_average(name: str) -> bool:
+    return not _WORDS_FOR_AN_AVERAGE.isdisjoint(_words_of(name))
 
 
 @lru_cache(maxsize=4096)

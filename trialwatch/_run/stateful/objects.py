@@ -10,7 +10,7 @@ from trialwatch._evaluation.wrappers import unwrapped
 from trialwatch._metrics.values import Scalar, is_tensor
 from trialwatch._ranks import Ranks
 from trialwatch._run.stateful import sharded
-from trialwatch._run.stateful.averages import is_called_an_average
+from trialwatch._run.stateful.averages import averages_among
 from trialwatch._run.stateful.background import Background
 from trialwatch._run.stateful.scored import ScoredWeights
 from trialwatch._run.stateful.snapshot import Snapshot, copied
@@ -73,9 +73,10 @@ class Stateful:
         """The states of the models and their averages; with no module, of all but optimizers."""
         names = [name for name in self.objects if name not in self.optimizers]
         if self.models:
-            averages = [name for name in names if is_called_an_average(name, self.objects[name])]
-            names = [*self.models, *averages]
-        return {name: self._whole_state(name) for name in dict.fromkeys(names)}
+            paths = averages_among(self.objects, self.models.values())
+            averages = {path.partition(".")[0] for path in paths}
+            names = [name for name in names if name in self.models or name in averages]
+        return {name: self._whole_state(name) for name in names}
 
     def states_of_this_rank(self) -> States:
         """Those that may differ between ranks: generators, counters, samplers and the like."""

@@ -25,7 +25,8 @@ class ScoredWeights:
     def __init__(self, models: Mapping[str, Any], live_weights: Callable[[], States]) -> None:
         self._models, self._live_weights = models, live_weights
         self._unnamed: dict[str, tuple[Any, tuple[int, ...]]] = {}  # each with its first checksums
-        self.averages: States = {}  # unnamed too, but kept as plain tensors
+        self._averages: States = {}  # unnamed too, but kept as plain tensors
+        self._averages_when_metered: States = {}
         self._held: States = {}
         self._step: int | None = None  # at which the metric was first metered by hand
         self._checksums: list[tuple[int, ...]] | None = None  # of the models, at that moment
@@ -38,14 +39,14 @@ class ScoredWeights:
             name: (model, checksums_of_last_parameters(model)) for name, model in models.items()
         }
 
+    def watch_averages(self, averages: States) -> None:
+        """None are found once the function has returned, so the last ones then stand."""
+        self._averages = averages or self._averages
+
     def of_unnamed_models(self) -> States:
         """A copy of those that the loop has changed, such as a moving average."""
-        changed = {
-            name: model.state_dict()
-            for name, (model, at_first) in self._unnamed.items()
-            if checksums_of_last_parameters(model) != at_first
-        }
-        return dict(copied(changed | self.averages))
+        averages: States = copied(self._averages)
+        return self._of_changed_models() | averages
 
     @property
     def is_metered(self) -> bool:
@@ -61,12 +62,13 @@ class ScoredWeights:
         """The metric is being metered by hand, with `run.log` or as one batch of an evaluation."""
         if self._step is None:
             self._step, self._checksums = step, self._checksums_now()
+            self._averages_when_metered = copied(self._averages)
             if self._copies_each_time:
                 self.hold()
-                self._held |= self.of_unnamed_models()
+                self._held |= self._of_changed_models() | self._averages_when_metered
         elif step != self._step or not is_a_batch:
             # It is a mean over the training, which no single state has scored.
-            self._held, self._checksums = {}, None
+            self._held, self._checksums, self._averages_when_metered = {}, None, {}
 
     def in_place_of_the_live_ones(self) -> States:
         """Without the named models, if their weights are still those that scored."""
@@ -75,7 +77,7 @@ class ScoredWeights:
         if self._have_moved_since():
             return self._held or {MISSED: True}
         self._held = {}
-        return self.of_unnamed_models()
+        return self._of_changed_models() | (self._averages_when_metered or copied(self._averages))
 
     def forget(self) -> None:
         """The metric has been reported."""
@@ -83,6 +85,14 @@ class ScoredWeights:
             self._have_moved |= self._have_moved_since()
             self._copies_each_time = self._have_moved
         self._held, self._step, self._checksums = {}, None, None
+        self._averages_when_metered = {}
+
+    def _of_changed_models(self) -> States:
+        return {
+            name: copied(model.state_dict())
+            for name, (model, at_first) in self._unnamed.items()
+            if checksums_of_last_parameters(model) != at_first
+        }
 
     def _have_moved_since(self) -> bool:
         return self._checksums is not None and self._checksums != self._checksums_now()
