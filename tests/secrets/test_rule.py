@@ -65,7 +65,9 @@ def test_the_keys_of_well_known_services_are_masked():
         "Epoch:3 test:Acc@1 71.2 val:recall@10:0.5 time_per_token=0.0123s",
         "--token ${HF_TOKEN} credentials=/home/me/key.json the bearer of bad news",
         "PWD=/home/me/run1 --auth kerberos auth=oauth2 author=Someone1 --pwd ../run2",
-        "wrong password: please try again",
+        "pwd = os.getcwd(); get(url, auth=self.auth) n_auth=120000 speaker_auth=resnet50",
+        "auth=scram-sha-256 pwd=runs/exp1 pwd=1e-05 mistral_key_norm=rmsnorm",
+        "wrong password: please try again\nError reading password: timeout\nuse_password: no",
     ],
 )
 def test_what_only_looks_like_a_secret(text):

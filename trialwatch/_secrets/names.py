@@ -13,7 +13,7 @@ _SERVICES = (
     "api|access|secret|private|auth|license|account|subscription|client|app|master|signing|"
     "encryption|ssh|wandb|comet|neptune|clearml|kaggle|openai|anthropic|aws|azure|gcp|google|hf|"
     "hub|github|gh|slack|bot|refresh|bearer|huggingface|gitlab|mlflow|dagshub|swanlab|roboflow|"
-    "gemini|groq|cohere|mistral|langsmith|sentry|telegram|discord"
+    "langsmith|sentry|telegram"
 )
 _PASSWORD = re.compile(
     r"pass(words?|wd|phrase)(_|$)|(^|_)(db|pg|smtp|mail|user|admin|redis|mysql)_?(pass|pwd)$"
@@ -33,7 +33,10 @@ _NO_SECRET = re.compile(
     r"-?\d*\.\d+(e[-+]?\d+)?(%|[mun]?s)?|",
     re.IGNORECASE | re.DOTALL,
 )
-_FOLDER_OR_METHOD = re.compile(r"[~./].*|[A-Za-z]:[\\/].*|[A-Za-z][a-z_/-]*|(?i:oauth2?|sigv4)")
+# Letters and digits, but no path, code, number or method of logging in.
+_LIKE_A_PASSWORD = re.compile(
+    r"(?!(?i:oauth|sigv|scram|kerberos|[\d.]+e[-+]))(?=[^\s/\\(|]{6,200}+$)(?=.*\d).*[A-Za-z].*"
+)
 _RANDOM = re.compile(r"(?=.*\d.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{16})[\w+/=-]{20,}")
 
 
@@ -48,14 +51,6 @@ class Meaning(enum.Enum):
     PERHAPS_A_PASSWORD = enum.auto()  # `pwd` may be a folder, and `auth` a method, such as `basic`
 
 
-_BY_LAST_WORD = {
-    "token": Meaning.PERHAPS_A_TOKEN,
-    "key": Meaning.PERHAPS_A_KEY,
-    "pwd": Meaning.PERHAPS_A_PASSWORD,
-    "auth": Meaning.PERHAPS_A_PASSWORD,
-}
-
-
 def is_secret(name: str, value: object) -> bool:
     """Whether a single value is a secret, given the name that it stands under."""
     meaning = meaning_of(name)
@@ -67,7 +62,7 @@ def is_secret(name: str, value: object) -> bool:
         return False
     if meaning is Meaning.PERHAPS_A_KEY:
         return looks_random(value)
-    if meaning is Meaning.PERHAPS_A_PASSWORD and _FOLDER_OR_METHOD.fullmatch(value):
+    if meaning is Meaning.PERHAPS_A_PASSWORD and not _LIKE_A_PASSWORD.fullmatch(value):
         return False
     if meaning is Meaning.PERHAPS_A_TOKEN and re.fullmatch(r"[A-Za-z][a-z ]{0,15}|\d+", value):
         return False
@@ -90,4 +85,7 @@ def meaning_of(name: str) -> Meaning:
         return Meaning.PASSWORD
     if _KEY.search(words):
         return Meaning.KEY
-    return _BY_LAST_WORD.get(words.rpartition("_")[2], Meaning.NOTHING)
+    if in_snake_case(own) in ("pwd", "auth"):
+        return Meaning.PERHAPS_A_PASSWORD
+    by_last_word = {"token": Meaning.PERHAPS_A_TOKEN, "key": Meaning.PERHAPS_A_KEY}
+    return by_last_word.get(words.rpartition("_")[2], Meaning.NOTHING)

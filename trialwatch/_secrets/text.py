@@ -63,6 +63,7 @@ _BARE_PASSWORD = re.compile(r"[^&\s]*")
 _BARE_KEY = re.compile(r"""[^&\s'",;)]*""")
 _A_WORD = re.compile(r"[A-Za-z][a-z]{0,15}[.:]?")
 _END_OF_A_LINE = re.compile(r" *(?:[\r\n]|$)")
+_ABOUT_A_PASSWORD = ("yes", "no", "on", "off", "required", "missing", "enabled", "disabled")
 # The usual passwords of a test database. Masking them would garble our own keys and messages.
 _OUR_WORDS = ("trialwatch", "optuna", "postgres", "postgresql")
 
@@ -144,11 +145,14 @@ def _after_names(text: str) -> Iterator[Span]:
 
 
 def _is_prose(match: re.Match[str], name: str, value: str) -> bool:
-    """Such as "unexpected token: newline". A password that ends its line is a printed setting."""
+    """Such as "unexpected token: newline". A line of only `password: word` is a printed setting."""
     if ":" not in match["sign"] or match["quote"] or not _A_WORD.fullmatch(value):
         return False
+    before = match.string[max(0, match.start() - 60) : match.start()].rstrip(_IN_A_NAME)
+    starts_its_line = not before.rpartition("\n")[2].strip()
     ends_its_line = _END_OF_A_LINE.match(match.string, match.end() + len(value))
-    return not (meaning_of(name) is Meaning.PASSWORD and value.isalpha() and ends_its_line)
+    is_a_setting = starts_its_line and ends_its_line and value.lower() not in _ABOUT_A_PASSWORD
+    return not (is_a_setting and meaning_of(name) is Meaning.PASSWORD)
 
 
 def _value_after(match: re.Match[str], name: str) -> str:
