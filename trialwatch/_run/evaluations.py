@@ -133,6 +133,7 @@ def watch_averages(state: RunState) -> None:
     stateful = state.stateful
     if not stateful.models or state.directory is None or stateful.is_sharded:
         return
+    # What the loop names is stored anyway. A lost value must not be touched, or the trial restarts.
     named = list(stateful.objects.values())
     named += [part for thing in named for part in getattr(thing, "__dict__", {}).values()]
     named_ids = set(map(id, named))

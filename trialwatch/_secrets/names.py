@@ -33,9 +33,10 @@ _NO_SECRET = re.compile(
     r"-?\d*\.\d+(e[-+]?\d+)?(%|[mun]?s)?|",
     re.IGNORECASE | re.DOTALL,
 )
-# Letters and digits, but no path, code, number or method of logging in.
 _LIKE_A_PASSWORD = re.compile(
-    r"(?!(?i:oauth|sigv|scram|kerberos|[\d.]+e[-+]))(?=[^\s/\\(|]{6,200}+$)(?=.*\d).*[A-Za-z].*"
+    r"(?!(?i:oauth|sigv|scram|kerberos|[\d.]+e[-+]))"  # no method of logging in, and no 1e-05
+    r"(?=[^\s/\\(|]{6,200}+$)"  # one word, which is not a path or code
+    r"(?=.*\d).*[A-Za-z].*"  # with a digit and a letter
 )
 _RANDOM = re.compile(r"(?=.*\d.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{16})[\w+/=-]{20,}")
 
@@ -76,7 +77,8 @@ def looks_random(text: str) -> bool:
 @lru_cache(maxsize=4096)
 def meaning_of(name: str) -> Meaning:
     group, _, own = name.rpartition(".")
-    words = in_snake_case(own)
+    own_words = in_snake_case(own)
+    words = own_words
     if words in ("key", "pass", "pwd", "auth"):  # it takes its group to tell, as in `wandb.key`
         words = in_snake_case(f"{group.rpartition('.')[2]}_{own}")
     if _ABOUT_A_SECRET.search(words) or _TOKEN_OF_A_TEXT.search(words):
@@ -85,7 +87,7 @@ def meaning_of(name: str) -> Meaning:
         return Meaning.PASSWORD
     if _KEY.search(words):
         return Meaning.KEY
-    if in_snake_case(own) in ("pwd", "auth"):
+    if own_words in ("pwd", "auth"):
         return Meaning.PERHAPS_A_PASSWORD
     by_last_word = {"token": Meaning.PERHAPS_A_TOKEN, "key": Meaning.PERHAPS_A_KEY}
     return by_last_word.get(words.rpartition("_")[2], Meaning.NOTHING)

@@ -59,10 +59,12 @@ _NAME_AND_SIGN = re.compile(
     re.IGNORECASE,
 )
 _IN_A_NAME = string.ascii_letters + string.digits + "_.-"
+_LOOK_BEHIND = 60  # characters: enough for a name, and it keeps the scan of a long line linear
 _BARE_PASSWORD = re.compile(r"[^&\s]*")
 _BARE_KEY = re.compile(r"""[^&\s'",;)]*""")
 _A_WORD = re.compile(r"[A-Za-z][a-z]{0,15}[.:]?")
 _END_OF_A_LINE = re.compile(r" *(?:[\r\n]|$)")
+# In `password: required`, the word describes a password and is not one.
 _ABOUT_A_PASSWORD = ("yes", "no", "on", "off", "required", "missing", "enabled", "disabled")
 # The usual passwords of a test database. Masking them would garble our own keys and messages.
 _OUR_WORDS = ("trialwatch", "optuna", "postgres", "postgresql")
@@ -133,7 +135,7 @@ def _by_shape(text: str) -> Iterator[Span]:
 def _after_names(text: str) -> Iterator[Span]:
     """The values in `api_key=…`, `"token": "…"` and `--wandb-key …`."""
     for match in _NAME_AND_SIGN.finditer(text):
-        before = text[max(0, match.start() - 60) : match.start()]
+        before = _text_before(match)
         name = before[len(before.rstrip(_IN_A_NAME)) :] + text[match.start() : match.start("sign")]
         is_named = match["sign"] != " " or name.startswith("--")
         if not is_named or meaning_of(name) is Meaning.NOTHING:
@@ -145,14 +147,24 @@ def _after_names(text: str) -> Iterator[Span]:
 
 
 def _is_prose(match: re.Match[str], name: str, value: str) -> bool:
-    """Such as "unexpected token: newline". A line of only `password: word` is a printed setting."""
+    """Whether the value is a word of a sentence, as in "unexpected token: newline"."""
     if ":" not in match["sign"] or match["quote"] or not _A_WORD.fullmatch(value):
         return False
-    before = match.string[max(0, match.start() - 60) : match.start()].rstrip(_IN_A_NAME)
-    starts_its_line = not before.rpartition("\n")[2].strip()
-    ends_its_line = _END_OF_A_LINE.match(match.string, match.end() + len(value))
-    is_a_setting = starts_its_line and ends_its_line and value.lower() not in _ABOUT_A_PASSWORD
-    return not (is_a_setting and meaning_of(name) is Meaning.PASSWORD)
+    return not _is_a_printed_password(match, name, value)
+
+
+def _is_a_printed_password(match: re.Match[str], name: str, value: str) -> bool:
+    """Whether the line holds only `password: word`, as in a printed config."""
+    if meaning_of(name) is not Meaning.PASSWORD or value.lower() in _ABOUT_A_PASSWORD:
+        return False
+    before_the_name = _text_before(match).rstrip(_IN_A_NAME)
+    starts_its_line = not before_the_name.rpartition("\n")[2].strip()
+    ends_its_line = _END_OF_A_LINE.match(match.string, match.end() + len(value)) is not None
+    return starts_its_line and ends_its_line
+
+
+def _text_before(match: re.Match[str]) -> str:
+    return match.string[max(0, match.start() - _LOOK_BEHIND) : match.start()]
 
 
 def _value_after(match: re.Match[str], name: str) -> str:

@@ -18,16 +18,20 @@ _WORDS_FOR_OTHER_TENSORS = {"backup", "collected", "stored", "original", "grad",
 
 def averages_among(variables: Mapping[str, Any], models: Iterable[Any]) -> dict[str, Any]:
     """The dicts and lists of averaged weights, under names such as `ema.shadow`."""
+    # One container may be reached under several names, and should be stored once.
     by_identity = {id(part): (path, part) for path, part in _candidates(variables)}
     return {
         path: part
         for path, part in by_identity.values()
-        if any(_mirrors(part, model) for model in models)
+        if any(_has_weights_like(part, model) for model in models)
     }
 
 
 def _candidates(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Only a name tells an average from any other copy of the model: a variable's or a class's."""
+    """Yield each dict or list that is named like an average, with its dotted path.
+
+    Only a name, a variable's or a class's, tells an average from any other copy of the model.
+    """
     for name, thing in variables.items():
         if not (_means_an_average(name) or _means_an_average(type(thing).__name__)):
             continue
@@ -40,8 +44,8 @@ def _candidates(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
                 yield path, part
 
 
-def _mirrors(container: Any, model: Any) -> bool:
-    """Whether it holds tensors of its own, in the shapes of those that the model trains."""
+def _has_weights_like(container: Any, model: Any) -> bool:
+    """Whether the container holds its own tensors, shaped like the model's trainable parameters."""
     items = list(container.values()) if isinstance(container, dict) else container
     if not items or not all(map(is_tensor, items)):
         return False

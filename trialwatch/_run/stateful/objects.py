@@ -70,7 +70,10 @@ class Stateful:
         return {name: self._whole_state(name) for name in self.objects}
 
     def weights(self) -> States:
-        """The states of the models and their averages; with no module, of all but optimizers."""
+        """The states of the named models and of their named moving averages.
+
+        Where no object is a torch module, these are the states of all but the optimizers.
+        """
         names = [name for name in self.objects if name not in self.optimizers]
         if self.models:
             paths = averages_among(self.objects, self.models.values())

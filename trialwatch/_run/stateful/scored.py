@@ -40,11 +40,12 @@ class ScoredWeights:
         }
 
     def watch_averages(self, averages: States) -> None:
-        """None are found once the function has returned, so the last ones then stand."""
-        self._averages = averages or self._averages
+        """Remember the moving averages that are to be copied with the weights."""
+        if averages:  # none are found once the function has returned, so keep the last ones
+            self._averages = averages
 
     def of_unnamed_models(self) -> States:
-        """A copy of those that the loop has changed, such as a moving average."""
+        """A copy of the moving averages, and of the unnamed models that the loop has changed."""
         averages: States = copied(self._averages)
         return self._of_changed_models() | averages
 
@@ -60,7 +61,7 @@ class ScoredWeights:
 
     def note_metering(self, step: int, is_a_batch: bool) -> None:
         """The metric is being metered by hand, with `run.log` or as one batch of an evaluation."""
-        if self._step is None:
+        if not self.is_metered:
             self._step, self._checksums = step, self._checksums_now()
             self._averages_when_metered = copied(self._averages)
             if self._copies_each_time:
@@ -68,20 +69,23 @@ class ScoredWeights:
                 self._held |= self._of_changed_models() | self._averages_when_metered
         elif step != self._step or not is_a_batch:
             # It is a mean over the training, which no single state has scored.
-            self._held, self._checksums, self._averages_when_metered = {}, None, {}
+            self._held = {}
+            self._checksums = None
+            self._averages_when_metered = {}
 
     def in_place_of_the_live_ones(self) -> States:
         """Without the named models, if their weights are still those that scored."""
-        if self._step is None:
+        if not self.is_metered:
             return self._held or self.of_unnamed_models()
         if self._have_moved_since():
             return self._held or {MISSED: True}
         self._held = {}
-        return self._of_changed_models() | (self._averages_when_metered or copied(self._averages))
+        averages = self._averages_when_metered or copied(self._averages)
+        return self._of_changed_models() | averages
 
     def forget(self) -> None:
         """The metric has been reported."""
-        if self._step is not None:
+        if self.is_metered:
             self._have_moved |= self._have_moved_since()
             self._copies_each_time = self._have_moved
         self._held, self._step, self._checksums = {}, None, None
