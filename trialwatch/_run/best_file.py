@@ -37,7 +37,7 @@ def save_best(state: RunState, source: Source | States = Source.BEST_EPOCH) -> N
     source = state.ranks.share(source) if stateful.is_sharded else source
     states = source if isinstance(source, dict) else None
     if source is Source.AS_THEY_ARE and (stateful.is_sharded or not state.ranks.rank):
-        states = copied(stateful.states()) | stateful.scored.of_unnamed_models()
+        states = copied(stateful.states()) | stateful.scored.unnamed_weights()
     elif source is Source.BEST_EPOCH and stateful.best and _is_the_best_epochs(state):
         states = stateful.best[1]
     if state.ranks.rank:

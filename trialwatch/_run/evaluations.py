@@ -133,14 +133,15 @@ def watch_averages(state: RunState) -> None:
     stateful = state.stateful
     if not stateful.models or state.directory is None or stateful.is_sharded:
         return
-    # What the loop names is stored anyway. A lost value must not be touched, or the trial restarts.
-    named = list(stateful.objects.values())
-    named += [part for thing in named for part in getattr(thing, "__dict__", {}).values()]
-    named_ids = set(map(id, named))
+    # The named objects are stored anyway, with their attributes.
+    named = stateful.objects.values()
+    attributes = [part for thing in named for part in getattr(thing, "__dict__", {}).values()]
+    stored_ids = {id(thing) for thing in [*named, *attributes]}
     variables = {
         name: thing
         for name, thing in _unnamed_variables(state).items()
-        if id(thing) not in named_ids and type(thing) is not LostOnResuming
+        if id(thing) not in stored_ids
+        and type(thing) is not LostOnResuming  # reading its attributes would start the trial over
     }
     stateful.scored.watch_averages(averages_among(variables, stateful.models.values()))
 

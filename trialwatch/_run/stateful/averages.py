@@ -4,7 +4,7 @@ A loop may swap one into its model, evaluate, swap it out and only then log the 
 no trace, so the average is kept beside the model's own weights.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +16,7 @@ _WORDS_FOR_AN_AVERAGE = {"ema", "swa", "polyak", "shadow", "avg", "average", "av
 _WORDS_FOR_OTHER_TENSORS = {"backup", "collected", "stored", "original", "grad", "grads", "sq"}
 
 
-def averages_among(variables: Mapping[str, Any], models: Iterable[Any]) -> dict[str, Any]:
+def averages_among(variables: Mapping[str, Any], models: Collection[Any]) -> dict[str, Any]:
     """The dicts and lists of averaged weights, under names such as `ema.shadow`."""
     # One container may be reached under several names, and should be stored once.
     by_identity = {id(part): (path, part) for path, part in _candidates(variables)}

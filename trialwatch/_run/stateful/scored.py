@@ -44,7 +44,7 @@ class ScoredWeights:
         if averages:  # none are found once the function has returned, so keep the last ones
             self._averages = averages
 
-    def of_unnamed_models(self) -> States:
+    def unnamed_weights(self) -> States:
         """A copy of the moving averages, and of the unnamed models that the loop has changed."""
         averages: States = copied(self._averages)
         return self._of_changed_models() | averages
@@ -74,9 +74,13 @@ class ScoredWeights:
             self._averages_when_metered = {}
 
     def in_place_of_the_live_ones(self) -> States:
-        """Without the named models, if their weights are still those that scored."""
+        """The copies of the weights that scored, for the caller to merge over the live states.
+
+        Where the metric was metered by hand, the named models are left out if their weights have
+        not changed since. If they have, and no copy was made, the result holds only `MISSED`.
+        """
         if not self.is_metered:
-            return self._held or self.of_unnamed_models()
+            return self._held or self.unnamed_weights()
         if self._have_moved_since():
             return self._held or {MISSED: True}
         self._held = {}
