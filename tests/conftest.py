@@ -36,6 +36,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker("processes")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """What scripts have answered is kept in the user's cache, and tests must not fill that."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def project(tmp_path):
     made = Project(tmp_path)

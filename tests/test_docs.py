@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 import trialwatch
+from tests.logs import read_log, refusal
 from tests.support import ROOT
 from trialwatch._config import study_file
 from trialwatch._config.settings import Settings
@@ -55,6 +57,27 @@ def test_a_pages_command_runs(project, page):
     (project.folder / "study.yaml").write_text(text)
     project.run("study.yaml", "trials=1")
     assert project.study().best_value == 3
+
+
+LOG_EXAMPLES = re.findall(
+    r"^```log\n(.*?)\n\n(.*?)^```\n\n(```text\n.*?^```|(?:\|[^\n]*\n)+)",
+    (ROOT / "docs/programs.md").read_text(),
+    re.DOTALL | re.MULTILINE,
+)
+
+
+@pytest.mark.parametrize("number", range(len(blocks(ROOT / "docs/programs.md", "log"))))
+def test_a_log_gives_the_rows_or_the_refusal_that_is_shown(tmp_path, number):
+    keys, log, shown = LOG_EXAMPLES[number]
+    settings = yaml.safe_load(keys)
+    (tmp_path / "log.csv").write_text(log)
+    arguments = (log, settings["metric"], settings.get("read"))
+    if shown.startswith("```"):
+        assert refusal(*arguments) == shown.removeprefix("```text\n").removesuffix("\n```")
+        return
+    header, _, *table = [re.findall(r"\| ?([^|]*?) ?(?=\|)", line) for line in shown.splitlines()]
+    rows = read_log(*arguments, folder=tmp_path).rows
+    assert [[f"{row[key]:g}" if key in row else "" for key in header] for row in rows] == table
 
 
 def test_links_lead_somewhere():

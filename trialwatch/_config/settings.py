@@ -15,7 +15,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from trialwatch._config.command_words import FORMS, read_form, read_words
+from trialwatch._config.command_words import read_form, read_value_words, read_words
 from trialwatch._directions import direction
 from trialwatch._scheduling.budget import Budget
 from trialwatch._text import did_you_mean
@@ -120,6 +120,13 @@ def _word(written: Any) -> Any:
     return written.strip().lower() if isinstance(written, str) else written
 
 
+def _length(written: Any) -> int | str:
+    length = _whole(written)
+    if (type(length) is int and length > 0) or (isinstance(length, str) and length):
+        return length
+    raise ValueError("write the number of rows of a whole training, or a parameter's name.")
+
+
 def _one_or_list(item: dict[str, Any]) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [item, {"type": "array", "items": item}]})
 
@@ -156,11 +163,16 @@ _Words = Annotated[Any, PlainValidator(read_words), WithJsonSchema({"type": ["st
 _Texts = Annotated[list[Text], BeforeValidator(_listed), _one_or_list({"type": "string"})]
 _READ = {
     "type": ["string", "object"],
-    "properties": {form: {"type": "string"} for form in FORMS},
-    "additionalProperties": False,
+    "properties": {"where": {"type": "object"}},
+    "additionalProperties": {"type": "string"},
 }
 _Read = Annotated[
     list[Annotated[Any, PlainValidator(read_form)]], BeforeValidator(_listed), _one_or_list(_READ)
+]
+_ValueWords = Annotated[Any, PlainValidator(read_value_words), WithJsonSchema({"type": "object"})]
+_Style = Annotated[Literal["equals", "spaced", "hydra", "python"], BeforeValidator(_word)]
+_Length = Annotated[
+    Any, PlainValidator(_length), WithJsonSchema({"type": ["integer", "string"], "minimum": 1})
 ]
 _BOUNDS = {key: {"type": "number"} for key in ("min", "max")}
 _Bounds = Annotated[
@@ -183,14 +195,18 @@ class Settings(BaseModel):
     """The training function: file.py:function, or package.module:function."""
     command: _Words = None
     """In place of objective: a program and its arguments. No shell runs it."""
-    arguments: Annotated[Literal["equals", "spaced", "hydra"], BeforeValidator(_word)] | None = None
-    """How the command gets parameters: --lr=0.1 (the default), --lr 0.1, or lr=0.1."""
+    arguments: _Style | None = None
+    """How the command gets parameters: --lr=0.1 (the default), --lr 0.1, lr=0.1, or literals."""
     switches: _Texts = []
     """Parameters that the command gets as a bare --name when they are true."""
+    words: dict[Text, _ValueWords] = {}
+    """Exact words for some values of a parameter: {augment: {false: --no-augment}}."""
     config: Text | None = None
     """A YAML or JSON file, of which {config} is a copy with the parameters set."""
     read: _Read = []
-    """Where the command's numbers come from. By default, the pairs and JSON that it prints."""
+    """A pattern, or regex, csv, jsonl or tensorboard. By default, the pairs that are printed."""
+    length: _Length = None
+    """The rows of the command's whole training: a number, or a parameter's name."""
     resume: _Words = None
     """Words to add to the command when an interrupted trial goes on."""
     direction: Annotated[

@@ -84,7 +84,7 @@ def of_command(study: StudyFile) -> list[Path]:
 
 def pack(study: StudyFile) -> Sources:
     """The files that the study names, and the local modules that they import."""
-    settings, files = study.settings, dict[Path, bytes]()
+    settings = study.settings
     folders, waiting = [study.folder, Path.cwd()], list[Path]()
     parts = [settings.sampler, settings.pruner, *settings.observers]
     for named in _within([settings.objective, *parts]):
@@ -102,12 +102,19 @@ def pack(study: StudyFile) -> Sources:
         if file.suffix == ".py":
             folders.insert(0, file.parent)
             waiting += [f for name in _HYDRA_FOLDERS for f in file.parent.glob(f"{name}/**/*.yaml")]
+    return Sources(with_local_imports(waiting, folders), list(dict.fromkeys(folders)), Path.cwd())
+
+
+def with_local_imports(start: list[Path], folders: list[Path]) -> dict[Path, bytes]:
+    """The contents of these files, and of the modules that they import from those folders."""
+    files: dict[Path, bytes] = {}
+    waiting = list(start)
     while waiting:
         if (file := waiting.pop()) not in files and file.is_file():
             files[file] = file.read_bytes()
             for module in _imported(files[file]):
                 waiting += _local(module, folders)
-    return Sources(files, list(dict.fromkeys(folders)), Path.cwd())
+    return files
 
 
 def _within(named: Any) -> Iterator[Any]:

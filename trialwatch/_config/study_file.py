@@ -25,7 +25,7 @@ from trialwatch._stored_text import as_text
 from trialwatch._text import did_you_mean, printable
 
 _NO_DIRECTION = "It is never guessed: write `direction: minimize` or `direction: maximize`."
-_OF_A_COMMAND = ("arguments", "switches", "config", "read", "resume")
+_OF_A_COMMAND = ("arguments", "switches", "words", "config", "read", "length", "resume")
 _OTHER_TOOLS = {"n_trials": "trials", "n_jobs": "workers", "parameters": "space", "params": "space"}
 _OTHER_TOOLS |= {"program": "command", "script": "command"}
 _KINDS = {"int": "a whole number", "float": "a number", "string": "text", "list": "a list"}

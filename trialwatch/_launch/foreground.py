@@ -16,7 +16,7 @@ from trialwatch._config.study_file import StudyFile
 from trialwatch._launch.resources import environments
 from trialwatch._objectives.prepare import prepare
 from trialwatch._objectives.program.objective import ProgramObjective
-from trialwatch._objectives.program.reader import Shown
+from trialwatch._objectives.program.reading.reader import Shown
 from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
 from trialwatch._run.run import Assignment

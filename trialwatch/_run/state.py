@@ -67,6 +67,8 @@ class RunState:
     aside: SetAside = field(init=False)  # for the files of an earlier run in the same folder
 
     span: Span | None = None
+    length: int | None = None  # of a program's whole training, where the study file gives it
+    own_count: str = ""  # a program's name for the epoch that is closing, such as "epoch 3"
     span_starts: list[int] = field(default_factory=list)
     open: OpenEpoch = field(default_factory=OpenEpoch)
     closing: OpenEpoch = field(default_factory=OpenEpoch)  # the one whose row the hooks have
@@ -87,6 +89,10 @@ class RunState:
         keys = [*self.goal.metrics, *filter(None, [self.lead]), *self.maximize, *directed]
         return keys[0].removesuffix("/mean") if keys else None
 
+    def at_step(self, step: int) -> str:
+        """For a message on the latest report."""
+        return f"at {self.own_count or f'step {step}'}"
+
     def ask(self, verdict: Verdict) -> None:
         self.asked |= verdict
 
@@ -98,6 +104,8 @@ class RunState:
     def planned_end(self) -> int | None:
         """While an epoch closes: the epoch before which its loop, or its time, will end."""
         ends = [self.span.end] if self.span and self.span.end else []
+        if self.length is not None:
+            ends.append(max(self.length, self.epoch + 1))
         if self.goal.seconds and self.seconds:
             ends.append(math.ceil((self.epoch + 1) * max(1, self.goal.seconds / self.seconds)))
         return min(ends, default=None)

@@ -4,6 +4,7 @@ The study stores the code that it stands for under one attribute, with a version
 each change. A trial stores the version under which it began, and resumes only under that one.
 """
 
+import json
 import os
 import re
 import shlex
@@ -29,7 +30,7 @@ from trialwatch._study.fingerprint import OBJECTIVE, Fingerprint
 
 MOST_NAMED = 8  # changes, in a message
 FRESH_RERUNS = "trains every repeat with today's code, apart from those of the search's code."
-_SETTINGS = ("objective", "command", "config", "arguments", "switches", "read")
+_SETTINGS = ("objective", "command", "config", "arguments", "switches", "words", "read")
 _PLAIN_REFERENCE = re.compile(r"[^()]+[:.]\s*\w+")
 
 
@@ -133,6 +134,18 @@ class Differences:
         switched = set(before.get("switches", ())) ^ set(now.get("switches", ()))
         if switched & self._launch["space"].keys() & self._today.definition.space.keys():
             yield "`switches` has changed"
+        for name in self._launch["space"].keys() & self._today.definition.space.keys():
+            old, new = (settings.get("words", {}).get(name, {}) for settings in (before, now))
+            if any(old.get(value) != new.get(value) for value in self._values_tried(name)):
+                yield f"the `words` of {name} have changed"
+
+    def _values_tried(self, name: str) -> list[str]:
+        """As the keys of `words` are stored. A choice that is added today may bring its own."""
+        form = self._launch["space"][name]
+        if "low" in form:
+            return [*self._today.settings.get("words", {}).get(name, ())]
+        values = form.get("choices", [form.get("value")])
+        return [value if isinstance(value, str) else json.dumps(value) for value in values]
 
     def _changes_by_old_hashes(self) -> Iterator[str]:
         """Earlier releases hashed the objective's file, and later also what it imports."""

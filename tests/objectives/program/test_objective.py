@@ -20,7 +20,9 @@ children = [
 [child.stdout.readline() for child in children]
 print(os.getpid(), *(child.pid for child in children), file=open("pids", "w"))
 signal.signal(15, lambda *_: sys.exit(print("val/loss=-9")))
-print("val/loss=1\\nval/loss=7\\nval/loss=0")
+for loss in (1, 7, 0):
+    print(f"val/loss={loss}")
+    time.sleep(1.5 if loss == 7 else 0.4)
 time.sleep(300)
 """
 
@@ -61,7 +63,7 @@ def test_output_as_programs_write_it(project):
     [
         ({"pruner": {"name": "threshold", "upper": 5}}, "PRUNED", [1, 7]),
         ({"patience": 1}, "COMPLETE", [1, 7]),
-        ({"trial_timeout": 3}, "PRUNED", [1, 7, 0]),
+        ({"trial_timeout": 5}, "PRUNED", [1, 7, 0]),
     ],
 )
 def test_a_verdict_ends_the_whole_tree_and_later_rows_do_not_count(
@@ -126,7 +128,7 @@ def test_no_python_two_metrics_and_a_constant_that_is_too_large(project):
     ).run()
     small, large = project.trials()
     assert small.values == [1, 1]
-    assert (large.user_attrs["reason"], large.user_attrs["epochs"]) == ("infeasible", 2)
+    assert (large.user_attrs["reason"], len(project.history(large))) == ("infeasible", 2)
 
 
 RESUMES = """
@@ -227,8 +229,24 @@ def test_bars_with_equal_values_are_epochs_and_a_nested_bar_is_none(project):
     assert curve(project) == [1, 1, 1, 2]
 
 
-def test_a_constraint_that_follows_its_metric_is_refused(project):
-    code = "for n in range(3): print(f'val/loss={n}\\nrecall={n}')"
+LATE_CONSTRAINT = """
+import time
+for n in range(3):
+    print(f"val/loss={{3 - n}}")
+    time.sleep({before})
+    print(f"recall={{n}}")
+    time.sleep({after})
+"""
+
+
+def test_a_constraint_that_directly_follows_its_metric_is_in_its_row(project):
+    code = LATE_CONSTRAINT.format(before=0, after=0.6)
+    project.write_script(code, constraints={"recall": {"min": 1}}, trials=1).run()
+    assert [row["recall"] for row in project.history(project.trials()[0])] == [0, 1, 2]
+
+
+def test_a_constraint_that_comes_late_is_refused(project):
+    code = LATE_CONSTRAINT.format(before=0.6, after=0)
     project.write_script(code, constraints={"recall": {"min": 1}})
     assert "'recall' after 'val/loss'" in project.run(status=1).stderr
 

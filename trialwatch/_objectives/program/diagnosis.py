@@ -1,115 +1,155 @@
-"""Says what went wrong with a program: its last error, or why its metric was not found."""
+"""Says how a program ended: with which error, by which signal, or why without its metric."""
 
 import re
 import signal
 import time
 import warnings
-from collections.abc import Collection, Sequence
 
-from trialwatch._errors import Notice, SearchError
-from trialwatch._metrics.rows import Row
-from trialwatch._objectives.program.lines import Line
-from trialwatch._objectives.program.reader import Forms, Reader
-from trialwatch._text import did_you_mean
+from trialwatch._errors import Notice
+from trialwatch._objectives.program.reading.forms.table import Forms
+from trialwatch._objectives.program.reading.lines import Line
+from trialwatch._objectives.program.reading.reader import Reader
 
 PATIENCE = 60.0  # seconds of output without the metric; later, ten of the longest epoch
+MOST_NEAR_LINES = 3
+FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)
+
 _NO_ERROR = re.compile(r"HYDRA_FULL_ERROR|^wandb:|Warning\b|%\||^\W*$|^\s+warnings\.warn")
 _AN_ERROR = re.compile(
     r"\W{0,9}([\w./-]{1,80}: )?(error|fatal)(: ?[^\d\s]|\]| error)", re.IGNORECASE
 )
 _RANK = re.compile(r"^\[rank\d+\]: ?")
-_LAUNCHER = re.compile(r"torch[./]distributed[./]elastic")  # what follows is about its ranks' end
+# What a launcher says of its program's end, after the program's own error.
+_ELASTIC = re.compile(r"torch[./]distributed[./]elastic")
+_CHILD_FAILED = re.compile(r"subprocess\.CalledProcessError: |srun: error: ")
+_CHILD_KILLED = re.compile(
+    r"died with <Signals\.(SIG\w+)|Signal \d+ \((SIG\w+)\) received by|"
+    r"(?:exitcode ?: |return code = |Process got signal: )-?(9|15)\b"
+)
+# Lightning's words, and their like. It then exits with status 0.
+_HEARD_SIGTERM = re.compile(
+    r"\b(?:received|caught|got) (?:signal:? )?(?:Signals\.)?SIGTERM"
+    r"|\b(?:received|caught|got) signal:? 15\b"
+    r"|SIGTERM (?:signal )?(?:received|caught)",
+    re.IGNORECASE,
+)
 
 
 class Diagnosis:
+    """Watches the lines of one run of a program."""
+
     def __init__(self, forms: Forms) -> None:
-        self._forms = forms
-        self._words = set(
-            re.findall(r"[a-z]{3,}", " ".join([forms.metric, *forms.written]).lower())
-        )
+        self._metric = forms.wanted.metric
+        named = f"{self._metric} {' '.join(map(str, forms.written))}".lower()
+        self._words = set(re.findall(r"[a-z]{3,}", named))
         self._longest_wait = 0.0
         self.begin()
 
     def begin(self) -> None:
-        self._error, self._launcher_spoke = "", False
-        self._in_traceback = self._is_sure = False
-        self._nearest: dict[str, int] | None = {}  # until the metric has come
-        self._since, self._warned = time.monotonic(), False
+        self._error = ""
+        self._is_sure = False  # that this is the error, and not only the last line
+        self._in_traceback = False
+        self._launcher_has_spoken = False
+        self._child_killed_by: int | None = None
+        self._rows_since_sigterm: int | None = None
+        self._nearest: dict[str, int] | None = {}  # lines and their scores, until the metric comes
+        self._latest_row_at = time.monotonic()
+        self._has_warned = False
 
-    def saw(self, lines: list[Line], closed_an_epoch: bool) -> None:
-        self._is_sure &= not closed_an_epoch  # it has got over that error
+    def saw(self, lines: list[Line], rows: int) -> None:
+        if rows:
+            self._is_sure = False  # it has got over that error
+            if self._rows_since_sigterm is not None:
+                self._rows_since_sigterm += rows
         for line in lines:
-            text = line.text[:1000]
-            if not line.redrawn and not self._launcher_spoke:
-                self._note_error(text, line.is_error)
+            self._note_signals(line.text)
+            if not line.is_bar and not self._launcher_has_spoken:
+                self._note_error(line.text[:1000], line.is_error)
             if self._nearest is not None:
-                self._consider(text[:200], self._nearest)
-        waited = time.monotonic() - self._since
-        if closed_an_epoch:
+                self._consider(line.text[:200], self._nearest)
+        waited = time.monotonic() - self._latest_row_at
+        if rows:
             self._longest_wait = max(self._longest_wait, waited)
-            self._since, self._nearest = time.monotonic(), None
-        elif lines and not self._warned and waited > max(PATIENCE, 10 * self._longest_wait):
-            self._warned = True
+            self._latest_row_at = time.monotonic()
+            self._nearest = None
+        elif lines and not self._has_warned and waited > max(PATIENCE, 10 * self._longest_wait):
+            self._has_warned = True
             warnings.warn(
-                f"The program has long been printing without giving '{self._forms.metric}', and "
+                f"The program has long been printing without giving '{self._metric}', and "
                 "until it does, nothing is pruned. If its epochs are not that long, see what is "
                 "read with `trialwatch try`.",
                 Notice,
                 stacklevel=2,
             )
 
+    def signal_from_outside(self, status: int) -> int | None:
+        """The signal that interrupted the training, however the program or its launcher told it."""
+        for number in FROM_OUTSIDE:
+            if status in (-number, 128 + number):  # the second is a shell's
+                return number
+        # A program may finish the epoch that it is in.
+        if self._rows_since_sigterm is not None and self._rows_since_sigterm <= 1:
+            return signal.SIGTERM
+        return self._child_killed_by if status and self._child_killed_by in FROM_OUTSIDE else None
+
+    def failure(self, status: int) -> str:
+        number = (
+            -status if status < 0 else self.signal_from_outside(status) or self._child_killed_by
+        )
+        if number:
+            return f"killed by {next((s.name for s in signal.Signals if s == number), number)}"
+        return self._error.strip() or f"the program exited with status {status}"
+
+    def of_no_metric(self, reader: Reader) -> str:
+        said = [f"The program ended without giving the metric '{self._metric}'."]
+        said += reader.why_no_metric()
+        if suggestions := reader.suggestions():
+            said += ["These lines may have it:", *suggestions]
+        elif nearest := self._nearest:
+            said.append("The lines that came nearest:")
+            said += [f"  {line}" for line in sorted(nearest, key=lambda line: -nearest[line])]
+        return "\n".join([*said, "Mend `metric` or `read`. `trialwatch try` shows what is read."])
+
+    def _note_signals(self, text: str) -> None:
+        if not any(word in text for word in ("SIG", "ignal", "code")):  # far quicker than a pattern
+            return
+        if _HEARD_SIGTERM.search(text, 0, 1000):
+            self._rows_since_sigterm = 0
+        # A launcher ends the other ranks when one has failed, and that is no cause.
+        elif not self._is_sure and (match := _CHILD_KILLED.search(text[-1000:])):
+            name = match[1] or match[2]
+            number = getattr(signal, name, None) if name else int(match[3])
+            self._child_killed_by = self._child_killed_by or number
+
     def _note_error(self, text: str, is_error: bool) -> None:
         """An exception, or a line that calls itself an error; else the last on standard error."""
         text = _RANK.sub("", text) if is_error else text
-        if is_error and _LAUNCHER.search(text):
-            self._launcher_spoke = True
+        if is_error and _ELASTIC.search(text):
+            self._launcher_has_spoken = True
+        elif is_error and _CHILD_FAILED.match(text) and (self._is_sure or self._child_killed_by):
+            self._in_traceback = False
         elif is_error and text.startswith("Traceback (most"):
             self._in_traceback = True
         elif is_error and self._in_traceback:
             if not text.startswith(" "):
-                self._error, self._in_traceback, self._is_sure = text, False, True
+                self._in_traceback = False
+                self._take_as_the_error(text)
         elif _AN_ERROR.match(text) and not self._is_sure:
-            self._error, self._is_sure = text, True
+            self._take_as_the_error(text)
         elif is_error and not self._is_sure and not _NO_ERROR.search(text):
             self._error = text
 
-    def check_order(self, rows: Sequence[Row], left_over: Collection[str]) -> None:
-        for key in self._forms.needed:
-            if (
-                key in left_over
-                and key not in rows[0]
-                and (key in rows[-1] or key in self._forms.metrics)
-            ):
-                raise SearchError(
-                    f"The program gives '{key}' after '{self._forms.metric}', which closes an "
-                    "epoch, so each value falls in the next one. Give it before, or in one line."
-                )
+    def _take_as_the_error(self, text: str) -> None:
+        # A launcher only repeats the command, where the line before it may give the cause.
+        if not (_CHILD_FAILED.match(text) and self._error):
+            self._error = text
+        self._is_sure = True
 
     def _consider(self, text: str, nearest: dict[str, int]) -> None:
+        """Keep the lines that have most of the metric's words, and a decimal number."""
         lower = text.lower()
         score = 2 * sum([word in lower for word in self._words])
-        if len(nearest) < 3 or score + 1 > min(nearest.values()):
+        if len(nearest) < MOST_NEAR_LINES or score + 1 > min(nearest.values()):
             nearest[text] = score + bool(re.search(r"\d\.\d", text))
-            if len(nearest) > 3:
+            if len(nearest) > MOST_NEAR_LINES:
                 del nearest[min(nearest, key=nearest.__getitem__)]
-
-    def failure(self, status: int) -> str:
-        if status < 0:
-            return f"killed by {next((s.name for s in signal.Signals if s == -status), -status)}"
-        return self._error.strip() or f"the program exited with status {status}"
-
-    def of_no_metric(self, reader: Reader) -> str:
-        metric, keys = self._forms.metric, list(reader.gatherer.keys.values())
-        hint = did_you_mean(metric, keys)
-        said = [
-            f"The program ended without giving the metric '{metric}'.",
-            f"Keys that were read: {', '.join(keys[:30]) or 'none'}. "
-            + hint * hint.startswith("Did"),
-        ]
-        for files, (_, glob) in zip(reader.files, self._forms.globs, strict=True):
-            if not files.readers:
-                said.append(f"No file in the trial's folder matches {glob}. Pass it {{directory}}.")
-        if nearest := self._nearest:
-            said.append("The lines that came nearest:")
-            said += [f"  {line}" for line in sorted(nearest, key=lambda line: -nearest[line])]
-        return "\n".join([*said, "Mend `metric` or `read`. `trialwatch try` shows what is read."])

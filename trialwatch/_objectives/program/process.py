@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 import psutil
 
-from trialwatch._objectives.program.lines import LONGEST_LINE, Line, Splitter
+from trialwatch._objectives.program.reading.lines import PIECE, Line, Splitter
 from trialwatch._objectives.program.spool import Relay
 from trialwatch._process_tree import ProcessTree
 
@@ -24,7 +24,7 @@ POLL = 0.1
 Item = TypeVar("Item")
 
 
-class Process:
+class Process(Generic[Item]):
     def __init__(
         self,
         words: list[str],
@@ -57,35 +57,57 @@ class Process:
         except BaseException:
             self._tree.kill([])
             raise
-        self._results: queue.Queue[Any] = queue.Queue(16)
+        self._results: queue.SimpleQueue[list[Item] | BaseException | None] = queue.SimpleQueue()
         self._listener: threading.Thread | None = None
         self._ending = False
+        self.is_heard_out = False  # it has ended, and `take` has given all
 
     @property
     def status(self) -> int | None:
         return self._process.poll()
 
-    def digested(self, digest: Callable[[list[Line]], list[Item]]) -> Iterator[list[Item]]:
-        """What `digest` makes of its output, until it ends.
+    def members(self) -> set[psutil.Process]:
+        """The program, and all that it has started."""
+        return self._tree.members([self._process])
+
+    def listen(self, digest: Callable[[list[Line]], list[Item]]) -> None:
+        """Hand its lines to `digest`, until it ends. `take` gives what that makes of them.
 
         That runs in a thread, so no line is lost to a signal, or waits in a pipe for the pruner.
         """
         self._listener = threading.Thread(target=self._listen, args=[digest], daemon=True)
         self._listener.start()
-        while (found := self._results.get()) is not None:
-            if isinstance(found, BaseException):
-                raise found
-            yield found
 
-    def end(self) -> None:
-        """The whole lines that it prints meanwhile are still digested."""
+    def take(self, wait: float = POLL) -> list[Item]:
+        """All that has been digested since the last call. It raises what `digest` has raised."""
+        items: list[Item] = []
+        with suppress(queue.Empty):
+            while not self.is_heard_out:
+                found = self._results.get(timeout=0 if items else wait)
+                if isinstance(found, BaseException):
+                    raise found
+                self.is_heard_out = found is None
+                items += found or ()
+        return items
+
+    def end(self, needs_longer: Callable[[], bool] = lambda: False) -> None:
+        """Ask the whole tree to end, and kill it after `GRACE`, or when it no longer needs longer.
+
+        The whole lines that it prints meanwhile are still digested.
+        """
+        if self._ending:
+            return
         self._ending = True
         try:
-            members, end = self._tree.members([self._process]), time.monotonic() + GRACE
+            members = self.members()
+            deadline = time.monotonic() + GRACE
             for member in members:
                 with suppress(psutil.Error):
                     member.terminate()
-            while (members := set(filter(_is_alive, members))) and time.monotonic() < end:
+                    member.resume()  # a stopped process acts on no signal
+            while members := set(filter(_is_alive, members)):
+                if time.monotonic() > deadline and not needs_longer():
+                    break
                 time.sleep(0.005)
         finally:
             self._tree.kill([self._process])
@@ -95,19 +117,14 @@ class Process:
                 self._close(key)
             self._streams.close()
 
-    def _listen(self, digest: Callable[[list[Line]], list[Any]]) -> None:
+    def _listen(self, digest: Callable[[list[Line]], list[Item]]) -> None:
         try:
             for lines in self._output():
                 if found := digest(lines):
-                    self._hand_over(found)
+                    self._results.put(found)
         except BaseException as error:
-            self._hand_over(error)
-        self._hand_over(None)
-
-    def _hand_over(self, found: Any) -> None:
-        while not self._ending:
-            with suppress(queue.Full):
-                return self._results.put(found, timeout=POLL)
+            self._results.put(error)
+        self._results.put(None)
 
     def _output(self) -> Iterator[list[Line]]:
         """What has come, and at least every `POLL` seconds."""
@@ -128,9 +145,12 @@ class Process:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(POLL)
             return []
-        lines = []
-        for key, _ in sorted(self._streams.select(POLL), key=lambda ready: -ready[0].data.is_error):
-            self._keep(piece := os.read(key.fd, LONGEST_LINE))
+        lines: list[Line] = []
+        ready = [key for key, _ in self._streams.select(POLL)]
+        if not ready:
+            return [line for splitter in self._splitters for line in splitter.after_a_pause()]
+        for key in sorted(ready, key=lambda key: not key.data.is_error):
+            self._keep(piece := os.read(key.fd, PIECE))
             lines += key.data.feed(piece)
             if not piece:
                 self._close(key)

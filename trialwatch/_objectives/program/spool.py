@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from trialwatch._objectives.program.lines import LONGEST_LINE, Line, Splitter
+from trialwatch._objectives.program.reading.lines import PIECE, Line, Splitter
 
 PATIENCE = 5.0  # seconds for a killed worker's program to end
 
@@ -58,7 +58,7 @@ def lines_left(path: Path, is_error: bool) -> Iterator[Line]:
     with suppress(FileNotFoundError), path.open("rb") as file:
         while _is_locked(file) and time.monotonic() < end:
             time.sleep(0.02)
-        while piece := file.read(LONGEST_LINE):
+        while piece := file.read(PIECE):
             yield from splitter.feed(piece)
 
 

@@ -53,7 +53,7 @@ class Pruning(ReportReader):
         if report.last or step == self._planned or (verdict | state.asked) != GO_ON:
             return verdict
         verdict = state.judge(trial, values) if state.judge else GO_ON
-        why = f"at step {step}, {verdict.detail}"
+        why = f"{state.at_step(step)}, {verdict.detail}"
         return replace(verdict, detail=why) if verdict.prunes else verdict
 
     def _plan(self, last_step: int) -> None:
@@ -65,7 +65,7 @@ class Pruning(ReportReader):
         for metric, value in zip(self._run_state.goal.metrics, values, strict=True):
             skipped = value is None or (value != value and self._run_state.goal.skips_nan)
             if not skipped and not math.isfinite(value):
-                return prune("diverged", f"at step {step}, {metric} is {value}")
+                return prune("diverged", f"{self._run_state.at_step(step)}, {metric} is {value}")
         return GO_ON
 
     def _patience(self, loss: float) -> Verdict:

@@ -1,7 +1,9 @@
-"""A value as a program's argument."""
+"""A value as a program's argument, in each style of `arguments`."""
 
+import ast
 import json
 import re
+import warnings
 from decimal import Decimal
 from typing import Any
 
@@ -15,8 +17,11 @@ def as_word(value: Any) -> str:
 
 
 def as_arguments(name: str, value: Any, style: str) -> list[str]:
+    """The words that pass a parameter by its name."""
     if style == "hydra":
         return [f"{name}={for_hydra(value)}"]
+    if style == "python":
+        return [f"--{name}={for_python(value)}"]
     if value is None:
         return []
     if style == "spaced" and isinstance(value, (list, tuple)):
@@ -24,6 +29,27 @@ def as_arguments(name: str, value: Any, style: str) -> list[str]:
     if style == "spaced" and not (isinstance(value, str) and value.startswith("-")):
         return [f"--{name}", apart(value)]
     return [f"--{name}={as_word(value)}"]
+
+
+def as_own_words(value: Any, style: str) -> list[str]:
+    """The words that stand for a placeholder which is a word by itself."""
+    if style == "spaced" and isinstance(value, (list, tuple)):
+        return list(map(apart, value))
+    if style == "python" and type(value) is not float:
+        return [for_python(value)]
+    return [apart(value)]
+
+
+def for_python(value: Any) -> str:
+    """Its literal. Text stays bare, unless it would be taken for another literal."""
+    if not isinstance(value, str):
+        return repr(value) if isinstance(value, (list, tuple, dict)) else str(value)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return repr(value) if re.search(r"[\[\](){},#]", value) else value
+    return repr(value)
 
 
 def apart(value: Any) -> str:

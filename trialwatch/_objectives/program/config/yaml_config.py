@@ -1,42 +1,46 @@
-"""Writes `{config}`. It edits YAML's nodes, so that all else keeps its text, quotes and tags."""
+"""A config in YAML. Its nodes are edited, so that all else keeps its text, quotes and tags."""
 
 import io
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from trialwatch._config.yaml_reader import MOST_DEPTH
 from trialwatch._errors import InputError
+from trialwatch._objectives.program.config.interface import (
+    MOST_VALUES,
+    TOO_DEEP,
+    TOO_MANY,
+    Relocate,
+)
 from trialwatch._secrets.data import masked, name_of_word, name_within, remember_secrets
-from trialwatch._text import did_you_mean
 
-MOST_LISTED = 20  # keys, in a message
 _CORE = "tag:yaml.org,2002:"
 
 
-class ConfigFile:
-    def __init__(self, path: Path) -> None:
-        self.path, self.suffix = path, path.suffix
+class YamlConfig:
+    MOST_BYTES = 1 << 20
+
+    def __init__(self, text: str, relocate: Relocate) -> None:
+        self._text, self._relocate = text, relocate
         try:
-            raw = path.read_bytes()
-            text = raw.decode(json.detect_encoding(raw))
-            text = _as_yaml(json.loads(text)) if self._is_json else text
-            self._text, self._root = text, _yaml().compose(text) or _node({})
-        except (OSError, ValueError, YAMLError) as error:
+            self._root = self._composed()
+        except MaxDepthExceededError:
+            raise InputError(TOO_DEEP) from None
+        except (ValueError, YAMLError) as error:
             cause = " ".join(str(error).split())
-            raise InputError(f"it cannot be read as YAML or JSON: {cause}") from None
+            raise InputError(f"it cannot be read as YAML: {cause}") from None
         if not isinstance(self._root, MappingNode):
             raise InputError("it must hold a mapping, in YAML or JSON.")
-        for node in _containers(self._root):
-            if any(node in _containers(inner) for inner in _children(node) if inner.anchor):
-                raise InputError("it has an alias inside its own anchor.")
+        _measured(self._root, {}, [])
         self.has_secrets = False
         for name, _, scalar in _scalars(self._root):
             remember_secrets(_plain(scalar), name)
@@ -45,34 +49,32 @@ class ConfigFile:
     def has(self, name: str) -> bool:
         return self._find(name) is not None
 
-    def values_of(self, names: Iterable[str]) -> dict[str, Any]:
-        """The single values that it has under these names."""
+    def single_values(self, names: list[str]) -> dict[str, Any]:
         found = {name: self._find(name) for name in names}
         return {name: _plain(node) for name, node in found.items() if isinstance(node, ScalarNode)}
 
-    def nearest(self, name: str) -> str:
-        """A sentence that names the key which was probably meant."""
-        paths = [path for _, path, _ in _scalars(self._root)]
-        last = name.rpartition(".")[2]
-        same_end = [path for path in paths if path.rpartition(".")[2] == last]
-        if same_end:
-            return f"Did you mean {' or '.join(map(repr, same_end[:3]))}?"
-        hint = did_you_mean(name, paths)
-        return hint if hint.startswith("Did") else did_you_mean(name, paths[:MOST_LISTED])
+    def paths(self) -> Iterator[str]:
+        return (path for _, path, _ in _scalars(self._root))
 
-    def with_params(self, params: dict[str, Any], masking: bool = False) -> str:
-        """Its text with the parameters set. With `masking`, its own secrets are masked."""
-        root = _yaml().compose(self._text) or _node({})
-        for name, _, scalar in _scalars(root) if masking and self.has_secrets else ():
-            if (shown := masked(_plain(scalar), name)) != _plain(scalar):
-                scalar.value, scalar.tag, scalar.style = shown, _CORE + "str", '"'
+    def with_params(self, params: dict[str, Any], masking: bool) -> str:
+        root = self._composed()
+        for name, path, scalar in _scalars(root):
+            at = path if str(scalar.tag).startswith(_CORE) else f"{path}{scalar.tag}"  # !include
+            scalar.value = self._relocate(scalar.value, at)
+            if masking and self.has_secrets:
+                _mask(scalar, name)
         for name, value in params.items():
-            root = _set(root, name.split("."), _node(value), anchors := dict[int, Node]())
+            anchors: dict[int, Node] = {}
+            root = _set(root, name.split("."), _node(value), anchors)
             _follow(root, anchors)
-        _yaml().serialize(root, text := io.StringIO())
-        if self._is_json:
-            return json.dumps(_yaml().load(text.getvalue()), indent=2) + "\n"
+        text = io.StringIO()
+        _yaml().serialize(root, text)
         return text.getvalue()
+
+    def _composed(self) -> Any:
+        yaml = _yaml()
+        yaml.max_depth = MOST_DEPTH + 1
+        return yaml.compose(self._text) or _node({})
 
     def _find(self, name: str) -> Node | None:
         node: Node | None = self._root
@@ -81,9 +83,25 @@ class ConfigFile:
             _, node, parts, _ = _step(node, parts)
         return node
 
-    @property
-    def _is_json(self) -> bool:
-        return self.suffix.lower() == ".json"
+
+def _measured(node: Node, known: dict[int, tuple[int, int]], inside: list[Node]) -> tuple[int, int]:
+    """Its values and its depth, with the aliases written out. Raise if either is past its limit."""
+    if any(node is outer for outer in inside):
+        raise InputError("it has an alias inside its own anchor.")
+    if id(node) not in known:
+        sizes = [_measured(inner, known, [*inside, node]) for inner in _children(node)]
+        values = 1 + sum(values for values, _ in sizes)
+        depth = 1 + max((depth for _, depth in sizes), default=-1)
+        if values > MOST_VALUES or depth > MOST_DEPTH:
+            raise InputError(TOO_MANY if values > MOST_VALUES else TOO_DEEP)
+        known[id(node)] = (values, depth)
+    return known[id(node)]
+
+
+def _mask(scalar: Any, name: str) -> None:
+    shown = masked(_plain(scalar), name)
+    if shown != _plain(scalar):
+        scalar.value, scalar.tag, scalar.style = shown, _CORE + "str", '"'
 
 
 def _yaml() -> YAML:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trialwatch._files import GIVEN_CONFIG, SECRET_CONFIG
 from trialwatch._groups import Groups, nested
-from trialwatch._objectives.program.config_file import ConfigFile
+from trialwatch._objectives.program.config.config_file import ConfigFile
 from trialwatch._secrets.data import masked
 
 PRIVATE, USUAL = 0o600, 0o666

@@ -1,17 +1,16 @@
 import argparse
-import json
+import ast
 from pathlib import Path
 
 import pytest
-import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from trialwatch._config import study_file
-from trialwatch._objectives.program.command_line import CommandLine
-from trialwatch._objectives.program.spelling import as_arguments
+from trialwatch._objectives.program.command.command_line import CommandLine, TrialIdentity
+from trialwatch._objectives.program.command.spelling import as_arguments
 
 TEXTS = st.text("ab -'\"\\$(){}[],=:#1e.é", max_size=8) | st.sampled_from(
     ["null", "1", "${a}", "no"]
@@ -72,27 +71,7 @@ def test_the_words(project, command, settings, words):
     project.write_script("", command=command, space=SPACE, **settings)
     study = study_file.load(project.folder / "study.yaml")
     params = {name: kind.value for name, kind in study.space.parameters.items()}
-    assert CommandLine(study).words(params, Path("/d, e"), 7, "u")[1:] == words
-
-
-@pytest.mark.parametrize("name", ["base.yaml", "base.json"])
-def test_a_config_is_copied_with_the_parameters_set(project, name):
-    text = "base: &b {lr: 1.0e-3, old: yes, deep: {k: 1, j: 2}}\nown: {<<: *b}\nl: [1, 2]\na.b: 0\n"
-    text += "new: {x: 1}\n"
-    expected = json.loads(json.dumps(yaml.safe_load(text)))
-    (project.folder / name).write_text(
-        text if "yaml" in name else json.dumps(expected, indent="\t")
-    )
-    space = {"own": {"lr": 1e-5, "deep.k": "no"}, "l.1": "1e3", "a.b": 5, "new": {"x": None}}
-    code = "print('val/loss=1')"
-    project.write_script(
-        code, command="python train.py {config}", config=name, space=space, trials=1
-    )
-    project.run()
-    (copy,) = project.directory(project.trials()[0]).glob("given-config.*")
-    expected["own"] |= {"lr": 1e-5, "deep": {"k": "no", "j": 2}}
-    got = (yaml.safe_load if "yaml" in name else json.loads)(copy.read_text())
-    assert got == expected | {"l": [1, "1e3"], "a.b": 5, "new": {"x": None}}
+    assert CommandLine(study).words(params, TrialIdentity(Path("/d, e"), 7, "u"))[1:] == words
 
 
 @pytest.mark.parametrize(
@@ -112,6 +91,14 @@ def test_a_config_is_copied_with_the_parameters_set(project, name):
         ({"read": {"regex": "("}}, "not a regular"),
         ({"read": {"csv": "../x"}}, "inside the trial's"),
         ({"read": {"cvs": "x"}}, "Did you mean 'csv'"),
+        ({"read": {"csv": "x", "where": {"a": [1]}}}, "one value for each"),
+        ({"read": {"regex": "(?P<val__loss>.)", "where": {"a": 1}}}, "records of a file"),
+        ({"length": "epochs"}, "not in the space"),
+        ({"length": "x"}, "whole number"),
+        ({"length": 0}, "number of rows"),
+        ({"words": {"y": {"a": "b"}}}, "not in the space"),
+        ({"words": {"x": {"a": "b"}}}, "never has the value"),
+        ({"words": {"x": ["a"]}}, "the words for each value"),
         ({"switches": ["x"]}, "true and false"),
         ({"config": "study.yaml"}, "Put {config}"),
         ({"config": "gone.yaml", "command": "echo {config}"}, "cannot be read"),
@@ -135,27 +122,94 @@ def test_check_shows_a_command_line_and_no_secret_is_stored(project):
     assert not [path for path in files if b"hunter2" in path.read_bytes()]
 
 
-def test_a_key_that_the_config_lacks_is_refused_with_the_nearest(project):
-    (project.folder / "config.json").write_text('{"optimizer": {"x": 0.5}}')
-    settings = {"command": "python train.py {config}", "config": "config.json", "trials": 1}
-    said = project.write_script("print('val/loss=1')", **settings).run(status=2).stderr
-    assert "Did you mean 'optimizer.x'?" in said and not (project.folder / "runs").exists()
-    project.run("study.yaml", "command=python train.py {config} {args}")  # then it does arrive
+def words_of(project, lines, **params):
+    (project.folder / "train.py").touch()
+    text = "metric: m\ndirection: min\ntrials: 1\n" + "\n".join(lines)
+    (project.folder / "study.yaml").write_text(text)
+    line = CommandLine(study_file.load(project.folder / "study.yaml"))
+    return line.words(params, TrialIdentity(Path("/d"), 7, "u"))[1:]
 
 
-def test_a_float_in_the_config_makes_a_range_of_floats(project):
-    (project.folder / "config.json").write_text('{"x": 0.5, "n": 2}')
-    space = dict.fromkeys("xn", {"low": 0, "high": 3})
-    settings = {"command": "python train.py {config}", "config": "config.json", "space": space}
-    project.write_script("print('val/loss=1')", trials=1, **settings).run()
-    (trial,) = project.trials()
-    assert trial.params["x"] % 1 and type(trial.params["n"]) is int
+WORDS = 'words: {x: {true: --on, false: [], null: --x=None, 3: "off", "[1, 2]": [-a, "{seed}"]}}'
 
 
-def test_aliases_follow_a_tuned_anchor_and_words_stay_as_written(project):
-    (project.folder / "c.yaml").write_text("m: &m {a: &a 1, b: 1}\nl: [*a]\no: {<<: *m}\np: *m\n")
-    code = "import sys; assert sys.argv[2:] == ['1.10', '007']; print('val/loss=1')"
-    project.write_script(code, config="c.yaml", space={"m.a": 2, "m.b": 3, "p.b": 4}, trials=1)
-    project.run("study.yaml", "command=[python, train.py, {config}, 1.10, 007]")
-    got = yaml.safe_load((project.directory(project.trials()[0]) / "given-config.yaml").read_text())
-    assert got == {"m": {"a": 2, "b": 3}, "l": [2], "o": {"a": 2, "b": 3}, "p": {"a": 2, "b": 4}}
+@pytest.mark.parametrize(
+    ("value", "appended", "behind_its_option", "within_a_word"),
+    [
+        (True, ["--on"], ["--on"], ["--on"]),
+        (False, [], [], []),
+        (None, ["--x=None"], ["--x=None"], ["--x=None"]),
+        (3, ["off"], ["--x", "off"], ["--x=off"]),
+        ([1, 2], ["-a", "7"], ["-a", "7"], ["-a", "7"]),
+        (1, ["--x=1"], ["--x", "1"], ["--x=1"]),
+    ],
+)
+def test_exact_words_wherever_a_value_is_passed(
+    project, value, appended, behind_its_option, within_a_word
+):
+    space = "space: {x: [true, false, null, 3, 1, [1, 2]]}"
+    expected = {"": appended, "--x {x}": behind_its_option, "--x={x}": within_a_word}
+    for written, words in expected.items():
+        assert words_of(project, [f"command: echo {written}", space, WORDS], x=value) == words
+
+
+@given(VALUES)
+def test_a_reader_of_literals_gets_the_value_back(value):
+    (word,) = as_arguments("x", value, "python")
+    text = word.removeprefix("--x=")
+    try:
+        got = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        got = text
+    assert got == value or "inf" in text
+
+
+@pytest.mark.parametrize(
+    ("lines", "params", "words"),
+    [
+        (["command: echo A.NAME {a} OPT.MOMENTUM {b}"], {"a": "x"}, ["A.NAME", "x"]),
+        (["command: echo a {a} opt.b {b}"], {"a": "x"}, ["a", "x"]),
+        (["command: python train.py {b} {a}"], {"a": "x"}, ["train.py", "x"]),
+        (
+            ["command: echo --sizes {a}", "arguments: spaced"],
+            {"a": [64, 32]},
+            ["--sizes", "64", "32"],
+        ),
+        (
+            ["command: echo --a {a} --c={b}", "arguments: python"],
+            {"a": None, "b": "1"},
+            ["--a", "None", "--c='1'"],
+        ),
+        (["command: echo --cuda {a}"], {"a": "--amp"}, ["--cuda", "--amp"]),
+        (["command: echo --a {a}"], {"a": "--amp"}, ["--a=--amp"]),
+        (
+            ["command: echo"],
+            {"a": ["{directory}/x", "{seed}", "${seed} {b}"], "b": "{uid}-{repeat}"},
+            ['--a=["/d/x", 7, "${seed} {b}"]', "--b=u-0"],
+        ),
+        (
+            ["command: torchrun --standalone train.py"],
+            {"a": 1},
+            ["--standalone", "--", "train.py", "--a=1"],
+        ),
+    ],
+)
+def test_words_that_a_script_would_refuse(project, lines, params, words):
+    assert words_of(project, [*lines, "space: {a: [1, 2], b: [1, 2]}"], **params) == words
+
+
+def test_under_torchrun_a_parameter_may_begin_like_one_of_its_options(project):
+    code = "import sys; assert sys.argv[1:] == ['--r=1', '--n=2', '--log=3']; print('val/loss=1')"
+    command = "torchrun --nproc-per-node=1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 train.py"
+    project.write_script(code, command=command, space={"r": 1, "n": 2, "log": 3}, trials=1).launch()
+    assert project.states() == {"COMPLETE": 1}
+
+
+def test_other_words_for_a_value_that_was_tried_are_a_change(project):
+    settings = {"space": {"x": ["a"]}, "trials": 1, "words": {"x": {"a": "--one"}}}
+    project.write_script("print('val/loss=1')", **settings).run()
+    project.run("study.yaml", "space.x=[a, b]", "words.x.b=--two")
+    assert (
+        "the `words` of x have changed"
+        in project.run("study.yaml", "words.x.a=-z", status=2).stderr
+    )

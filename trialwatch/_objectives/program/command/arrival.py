@@ -1,0 +1,302 @@
+"""Makes sure that the values which scripts easily misread arrive: false, null and lists.
+
+`--augment=False` is true under argparse's `type=bool`, and a null that is left out is the script's
+default. So the script's own parser is tried on each such value, and on words that might mend it.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from trialwatch._config.study_file import StudyFile
+from trialwatch._objectives.program.command.checks import key_of_words
+from trialwatch._objectives.program.command.command_line import OPTION, CommandLine, TrialIdentity
+from trialwatch._objectives.program.command.probe import Answer, Parsed, ask
+from trialwatch._objectives.program.command.spelling import apart, as_word
+from trialwatch._secrets.data import masked
+from trialwatch._space.parameters import Range, values_of
+from trialwatch._stored_text import as_text
+
+MOST_VALUES = 20  # of one parameter that are tried
+
+
+@dataclass(frozen=True)
+class Try:
+    """One command line to parse: a parameter at a value, in the study's words or in others."""
+
+    name: str = ""
+    value: Any = None
+    words: list[str] | None = None
+    is_alone: bool = True  # the other parameters that are easily misread are left out
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.name, key_of_words(self.value), self.words, self.is_alone])
+
+
+@dataclass
+class Finding:
+    """Why a value may not arrive."""
+
+    name: str
+    value: Any
+    said: str
+    is_certain: bool
+    mend: list[str] | None = None
+
+
+def check_arrival(study: StudyFile, line: CommandLine) -> frozenset[str] | None:
+    """Refuse a value that does not arrive. Return the script's flags, if it was asked for them."""
+    if study.settings.arguments == "hydra":  # its grammar has a word for every value
+        return None
+    check = _Check(study, line)
+    if not check.delicate and not check.needs_the_flags():
+        return None
+    check.ask()
+    for name in check.delicate:
+        check.refuse_what_does_not_arrive(name)
+    return check.answer.flags
+
+
+class _Check:
+    def __init__(self, study: StudyFile, line: CommandLine) -> None:
+        self._study, self._line = study, line
+        self._values = {
+            name: list(values_of(parameter))
+            for name, parameter in study.space.parameters.items()
+            if name in line.passed and not isinstance(parameter, Range)
+        }
+        delicate = {name: list(filter(_is_delicate, vs)) for name, vs in self._values.items()}
+        self.delicate = {name: values[:MOST_VALUES] for name, values in delicate.items() if values}
+        self.answer = Answer()
+        self._results: dict[str, Parsed] = {}
+        self._is_alone = True
+
+    def needs_the_flags(self) -> bool:
+        """Whether a placeholder follows an option, and may be left out or be an option itself."""
+        for name in filter(self._line.follows_an_option, self._line.passed):
+            texts = [value for value in self._values.get(name, ()) if isinstance(value, str)]
+            if name in self._study.space.conditions or any(map(OPTION.match, texts)):
+                return True
+        return False
+
+    def ask(self) -> None:
+        tries = [each for is_alone in (True, False) for each in self._tries(is_alone)]
+        self.answer = ask(self._line, lambda trial: [self._words(each, trial) for each in tries])
+        self._results = {
+            t.key: result for t, result in zip(tries, self.answer.results, strict=False)
+        }
+        # Where one of them is required, the others cannot be left out.
+        self._is_alone = not self.answer.results or not self.answer.results[0].error
+
+    def refuse_what_does_not_arrive(self, name: str) -> None:
+        findings = [found for value in self.delicate[name] if (found := self._find(name, value))]
+        certain = [finding for finding in findings if finding.is_certain]
+        if certain:
+            self._refuse(certain)
+        unsure = [finding for finding in findings if not self._is_spelt_out(name, finding.value)]
+        if unsure:
+            self._refuse(unsure)
+
+    def _tries(self, is_alone: bool) -> Iterator[Try]:
+        yield Try(is_alone=is_alone)
+        for name, values in self.delicate.items():
+            for value in [*values, *(self._contrast(name, value) for value in values)]:
+                yield Try(name, value, is_alone=is_alone)
+            for value in values:
+                for words in _spellings(self._option(name), value):
+                    yield Try(name, value, words, is_alone)
+
+    def _words(self, tried: Try, trial: TrialIdentity) -> list[str]:
+        params = self._line.first_point()
+        if tried.is_alone:
+            params = {name: value for name, value in params.items() if name not in self.delicate}
+        own_words = dict(self._line.own_words)
+        if tried.name:
+            params[tried.name] = tried.value
+        if tried.words is not None:
+            own_words[tried.name] = {key_of_words(tried.value): tried.words}
+        return self._line.words(params, trial, own_words=own_words)
+
+    def _result(self, name: str, value: Any, words: list[str] | None = None) -> Parsed:
+        return self._results[Try(name, value, words, self._is_alone).key]
+
+    def _contrast(self, name: str, value: Any) -> Any:
+        """Another value, to see which of the script's values follow this parameter."""
+        if isinstance(value, bool):
+            return not value
+        others = (other for other in self._values[name] if as_text(other) != as_text(value))
+        return next(others, 1 if value is None else None)
+
+    def _find(self, name: str, value: Any) -> Finding | None:
+        if self.answer.problem:
+            said = f"The script cannot be asked what it makes of that: {self.answer.problem}."
+            return Finding(name, value, said, is_certain=False) if value is not True else None
+        said, is_certain = self._judge(name, value)
+        if not said:
+            return None
+        spellings = _spellings(self._option(name), value)
+        mend = next((words for words in spellings if self._arrives(name, value, words)), None)
+        return Finding(name, value, said, is_certain, mend)
+
+    def _judge(self, name: str, value: Any) -> tuple[str, bool]:
+        """What is wrong with a value, if anything, and whether that is certain."""
+        result, other = self._result(name, value), self._result(name, self._contrast(name, value))
+        plain = self._results[Try(is_alone=self._is_alone).key]
+        if result.error:
+            spellings = _spellings(self._option(name), value)
+            parses = [plain, other, *(self._result(name, value, words) for words in spellings)]
+            is_its_fault = any(not parsed.error for parsed in parses)
+            return f"The script refuses that: {result.error.rstrip('.')}.", is_its_fault
+        if set(result.left) - set(plain.left):
+            return "The script's parser leaves that over, perhaps for another one.", False
+        got = [result.values.get(key) for key in self._destinations(name, result, other)]
+        has_words = key_of_words(value) in self._line.own_words.get(name, ())
+        if any(_is_equal(each, value) for each in got) or (not got and value is None):
+            return "", False
+        if isinstance(value, bool) and not other.error and other.values == result.values:
+            is_tried = any(each is (not value) for each in self._values[name])
+            if is_tried or got:
+                return (
+                    f"The script makes {_shown(got)} of that, as it does of {as_text(not value)}.",
+                    True,
+                )
+        is_a_flag = isinstance(value, bool) and not any(isinstance(g, str | list) for g in got)
+        if has_words or (is_a_flag and not (other.error and got)):
+            return "", False  # it may be kept under the opposite name, or as a number
+        as_passed = (as_word(value), str(value))
+        if isinstance(value, list | tuple | dict) and any(each in as_passed for each in got):
+            return "", False  # the script parses that text itself
+        # Text may be parsed later, and a value that is kept under another name may be part of more.
+        is_known = bool(self._named_destinations(name, result))
+        is_certain = is_known and (is_a_flag or not isinstance(value, bool))
+        return f"The script makes {_shown(got)} of that.", is_certain
+
+    def _arrives(self, name: str, value: Any, words: list[str]) -> bool:
+        result = self._result(name, value, words)
+        if result.error or set(result.left) & set(words):
+            return False
+        keys = self._named_destinations(name, result)
+        return bool(keys) and all(_is_equal(result.values[key], value) for key in keys)
+
+    def _destinations(self, name: str, result: Parsed, other: Parsed) -> list[str]:
+        """Under which of its names the script keeps a parameter."""
+        named = self._named_destinations(name, result)
+        if named or other.error:
+            return named
+        return [key for key, value in result.values.items() if other.values.get(key) != value]
+
+    def _named_destinations(self, name: str, result: Parsed) -> list[str]:
+        options = [o for o in self._line.options_before(name) if self._is_its_own(o, name)]
+        dests = [self.answer.options[o]["dest"] for o in options if o in self.answer.options]
+        for wanted in [*dests, *(option.lstrip("-") for option in options), name]:
+            ending = "." + wanted.replace("-", "_")
+            found = [k for k in result.values if f".{k}".replace(".init_args", "").endswith(ending)]
+            if found:
+                return [min(found, key=len)]
+        return []
+
+    def _is_its_own(self, option: str, name: str) -> bool:
+        """A flag before a placeholder has nothing to do with it."""
+        return option not in (self.answer.flags or ()) or option == f"--{name}"
+
+    def _option(self, name: str) -> str:
+        return next(iter(self._line.options_before(name)), f"--{name}")
+
+    def _is_spelt_out(self, name: str, value: Any) -> bool:
+        """Whether the study file says how the value is to be passed."""
+        settings = self._study.settings
+        has_words = key_of_words(value) in self._line.own_words.get(name, ())
+        return has_words or name in settings.switches or settings.arguments is not None
+
+    def _refuse(self, findings: list[Finding]) -> NoReturn:
+        first = findings[0]
+        name, value = first.name, first.value
+        said = [
+            f"{as_text(value, name)} would be {self._how_it_is_passed(name, value)}.",
+            first.said,
+        ]
+        if all(finding.mend is not None for finding in findings):
+            entries = ", ".join(f"{_as_key(f.value)}: {_as_words(f.mend)}" for f in findings)
+            said.append(f"Write words: {{{name}: {{{entries}}}}}")
+        else:
+            said.append(_advice(first, self._option(name)))
+        self._study.document.refuse(("space", name), " ".join(said))
+
+    def _how_it_is_passed(self, name: str, value: Any) -> str:
+        trial = TrialIdentity(self._study.trials_folder, 0, "")
+        without, words = (self._words(each, trial) for each in (Try(), Try(name, value)))
+        for word in without:
+            if word in words:
+                words.remove(word)
+        return f"passed as {' '.join(masked(words))}" if words else "left out"
+
+
+def _is_delicate(value: Any) -> bool:
+    return value is None or isinstance(value, bool | list | tuple | dict)
+
+
+def _spellings(option: str, value: Any) -> list[list[str]]:
+    """The ways in which scripts take such a value, the plainest first."""
+    spellings: list[list[str]] = []
+    for each in dict.fromkeys([option, option.replace("_", "-")]):
+        stem, dot, last = each.lstrip("-").rpartition(".")
+        if value is True:
+            spellings += [[each], [], [f"{each}=True"], [f"{each}=true"], [f"{each}=1"]]
+        elif value is False:
+            spellings += [[f"--{stem}{dot}no-{last}"], [f"--{stem}{dot}no_{last}"], []]
+            spellings += [[f"{each}={word}"] for word in ("False", "false", "0", "")]
+        elif value is None:
+            spellings += [[f"{each}={word}"] for word in ("None", "null", "none")] + [[], [each]]
+        elif isinstance(value, dict):
+            spellings += [[f"{each}={as_word(value)}"], [f"{each}={value!r}"]]
+        else:
+            items = list(map(apart, value))
+            spellings += [
+                [each, *items],
+                [f"{each}={','.join(items)}"],
+                [f"{each}={as_word(value)}"],
+            ]
+            spellings += [[f"{each}={item}" for item in items], [f"{each}={value!r}"]]
+    return spellings
+
+
+def _is_equal(got: Any, value: Any) -> bool:
+    """The items of a list may arrive as text, as any plain number does without a `type`."""
+    if isinstance(value, list | tuple):
+        is_as_long = isinstance(got, list) and len(got) == len(value)
+        return is_as_long and all(map(_is_equal, got, value))
+    if isinstance(value, dict):
+        has_its_keys = isinstance(got, dict) and got.keys() == set(map(str, value))
+        return has_its_keys and all(_is_equal(got[str(key)], value[key]) for key in value)
+    if value is None or isinstance(value, bool):
+        return bool(got == value)
+    return bool(got == value or str(got) in (str(value), apart(value)))
+
+
+def _advice(finding: Finding, option: str) -> str:
+    name, value = finding.name, finding.value
+    words = f"`words: {{{name}: {{{_as_key(value)}: {_as_words(_spellings(option, value)[0])}}}}}`"
+    if isinstance(value, dict):
+        words = "`words`"
+    if finding.is_certain:
+        meant = " For the script's default, write []." if value is None else ""
+        return f"Give its exact words, as in {words}, or take it out of the space.{meant}"
+    other = f"`switches: [{name}]`" if isinstance(value, bool) else "`arguments: python`"
+    other = "`arguments: spaced`" if isinstance(value, list | tuple) else other
+    return f"If that is right, write `arguments: equals`. If not, write {other}, or {words}."
+
+
+def _shown(got: list[Any]) -> str:
+    return ", ".join(map(repr, got))[:100] or "the same"
+
+
+def _as_key(value: Any) -> str:
+    key = key_of_words(value)
+    return json.dumps(key, ensure_ascii=False) if isinstance(value, list | tuple | dict) else key
+
+
+def _as_words(words: list[str] | None) -> str:
+    quoted = [w if OPTION.fullmatch(w) else json.dumps(w, ensure_ascii=False) for w in words or ()]
+    return quoted[0] if len(quoted) == 1 else f"[{', '.join(quoted)}]"

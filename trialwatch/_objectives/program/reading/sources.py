@@ -1,0 +1,158 @@
+"""Tells one kind of line or record from another, by the words that label its number.
+
+    12:30:05 INFO epoch 3 | lr 0.01 | valid loss: 0.52      has the label {valid, loss, epoch}
+
+Times, log levels and other numbers with their names change from line to line, so they are no part
+of a label.
+"""
+
+import calendar
+import re
+from dataclasses import dataclass
+
+from trialwatch._objectives.program.reading.counts import Count
+from trialwatch._objectives.program.reading.numbers import NUMBER, Fields, numbers_in
+
+LOOKED_AT = 300  # characters on each side of the number
+
+_PHASE_WORD = r"train(?:ing)?|e?val(?:id|idat(?:e|ing|ion)|uat(?:e|ing|ion))?|dev|test(?:ing)?"
+_PHASES = {"tr": "train", "va": "val", "ev": "val", "de": "val", "te": "test"}
+_PHASE = re.compile(rf"(?<![a-z_/.])({_PHASE_WORD})(?:_?\d+)?(?![\w/]|\.py)", re.IGNORECASE)
+_PHASE_IN_A_KEY = re.compile(rf"(?<![a-z])({_PHASE_WORD})(?![a-z])", re.IGNORECASE)
+_PHASE_BEHIND = re.compile(  # 0.5 (test), 0.5 on the test set, split=test
+    rf"(?:[(\[=]|: ['\"]|\bon (?:the )?)({_PHASE_WORD})\b(?![\w/ ]{{0,20}}[=:]| \w+ \d)",
+    re.IGNORECASE,
+)
+_NUMBERED_SET = re.compile(  # a number that names data, where any other number counts or measures
+    rf"(?<![a-z])(?:(?:{_PHASE_WORD})_?\d+(?![\d.])"
+    r"|(?:class|task|split|set|dataset|loader|dataloader|idx)"
+    r"['\"]?[ _=:#]{0,3}(?:\d+|(?<=[ _=:])[a-z])(?![\w.]))",
+    re.IGNORECASE,
+)
+_NAME = r"[^\W\d][\w./@-]{0,63}+"
+_OTHER_NUMBER = re.compile(rf"(?<![\w@]){_NAME}['\"]?[ =:\['\"]{{1,6}}(?={NUMBER})")
+_TOKEN = re.compile(r"[\w@]+")
+_DATES = (*calendar.day_abbr, *calendar.day_name, *calendar.month_abbr, *calendar.month_name)
+_LEVELS = {"debug", "info", "warn", "warning", "error", "notice", "critical"}
+_TIMES = {"am", "pm", "utc", "gmt", "cet", "cest", "est", "edt", "pst", "pdt", "eta"}
+_UNITS = {"ms", "us", "sec", "secs", "min", "mins", "it", "step", "steps"}
+_FLAGS = {"true", "false", "yes", "none"}
+_NOISE = {word.lower() for word in _DATES} | _LEVELS | _TIMES | _UNITS | _FLAGS
+_GOOD_NEWS = re.compile(r"new|improv\w+|sav(?:ed|ing)|better")
+_REMARK = re.compile(rf"{_GOOD_NEWS.pattern}|best|no|not|model|checkpoint|so|far|found|weights")
+_SHORT_TEXT = re.compile(r"[\w ./-]{1,40}")
+BATCH = "[n/N]"  # in the label of a line that counts batches
+
+
+@dataclass(frozen=True)
+class Source:
+    """One kind of line or record."""
+
+    label: frozenset[str] = frozenset()
+    phase: str | None = None  # train, val or test, where it is named
+    key_names_phase: bool = False  # as val_loss does
+    counts_an_evaluation: bool = False  # as in `Test: [3/10]`, where the phase comes first
+    file_label: frozenset[str] | None = None  # for a record of a file
+    keys: frozenset[str] = frozenset()  # of a record
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.phase in ("val", "test")
+
+    @property
+    def evaluates_at_its_count(self) -> bool:
+        """Whether the counter is the training's, as in `[200/1000] val loss: 0.5`."""
+        return self.is_evaluation and not self.counts_an_evaluation
+
+    def is_like(self, other: "Source") -> bool:
+        if (self.label, self.phase, self.file_label) != (
+            other.label,
+            other.phase,
+            other.file_label,
+        ):
+            return False
+        return self.key_names_phase or self.keys <= other.keys or other.keys <= self.keys
+
+    def differs_by_a_remark(self, other: "Source") -> bool:
+        """Whether only words such as `new best` or `no improvement` tell the two apart."""
+        words = self.label ^ other.label
+        return all(map(_REMARK.fullmatch, words)) and any(map(_GOOD_NEWS.fullmatch, words))
+
+    def is_of_another_phase(self, other: "Source") -> bool:
+        """A number that names no phase is taken for the training's."""
+        return (self.phase or "train") != (other.phase or "train")
+
+
+def source_in_line(text: str, start: int, end: int, count: Count) -> Source:
+    """The source of the number that stands at `text[start:end]`."""
+    before = text[max(0, start - LOOKED_AT) : start]
+    key = before.rstrip(" =:|│'\"([").rpartition(" ")[2]
+    behind = _PHASE_BEHIND.search(text, end, end + LOOKED_AT)
+    own_phase = phase_of_key(key) if not _PHASE.fullmatch(key) else None
+    phase = own_phase or (_phase_named(behind[1]) if behind else last_phase_in(before))
+    label = label_of(before)
+    if behind:
+        label |= {behind[1].lower()}
+    inner_at = count.inner_starts_at
+    phase_first = inner_at is not None and last_phase_in(text[:inner_at]) in ("val", "test")
+    counters = _counters(count) if own_phase is None else _counters(count) & {BATCH}
+    return Source(label | counters, phase, own_phase is not None, phase_first)
+
+
+def source_of_record(
+    key: str, fields: Fields, count: Count, before: str = "", behind: str = ""
+) -> Source:
+    """The source of a record's number. A printed one may have text `before` and `behind` it."""
+    numbers = numbers_in(fields)
+    texts = [before, *_PHASE_BEHIND.findall(behind)]
+    for name, value in fields.items():
+        if _NUMBERED_SET.fullmatch(pair := f"{name}={value}"):
+            texts.append(pair)
+        elif name not in numbers and isinstance(value, str) and _SHORT_TEXT.fullmatch(value):
+            texts.append(as_words(value))
+    text = " | ".join(texts)
+    own_phase = phase_of_key(key)
+    named_phase = last_phase_in(text)
+    return Source(
+        label_of(text),
+        own_phase or named_phase,
+        key_names_phase=own_phase is not None,
+        counts_an_evaluation=count.batch is not None and named_phase in ("val", "test"),
+        keys=frozenset(numbers),
+    )
+
+
+def label_of(text: str) -> frozenset[str]:
+    """The words of a text that stay the same from one epoch to the next."""
+    words = {match[0].lower() for match in _NUMBERED_SET.finditer(text)}
+    words |= {match[1].lower() for match in _PHASE.finditer(text)}
+    for token in _TOKEN.findall(_OTHER_NUMBER.sub(" ", text).lower()):
+        is_stable = len(token) > 1 and not any(map(str.isdigit, token))
+        if is_stable and token not in _NOISE:
+            words.add(token)
+    return frozenset(words)
+
+
+def as_words(name: str) -> str:
+    """A file's path or a field's value, in which a phase may be one part: `tb/loss_val`."""
+    return re.sub(r"[/.]|_(?!\d)", " ", name)
+
+
+def phase_of_key(key: str) -> str | None:
+    match = _PHASE_IN_A_KEY.search(key)
+    return _phase_named(match[1]) if match else None
+
+
+def last_phase_in(text: str) -> str | None:
+    words = _PHASE.findall(text)
+    return _phase_named(words[-1]) if words else None
+
+
+def _phase_named(word: str) -> str:
+    return _PHASES[word[:2].lower()]
+
+
+def _counters(count: Count) -> set[str]:
+    """Which counters a line has is a part of its kind."""
+    present = {"epoch": count.epoch, BATCH: count.batch, "step": count.step}
+    return {name for name, value in present.items() if value is not None}
