@@ -22,7 +22,10 @@ from trialwatch._libraries import is_library
 MOST_FOLDERS = 16  # in which a script with `cd` may be by now
 _SCRIPTS = (".sh", ".bash", ".r", ".jl", ".pl", ".rb", ".js")
 _CONFIGS = (*YAML_SUFFIXES, ".toml", ".gin", ".cfg", ".ini", ".conf")
-_MEANS_A_CONFIG = re.compile("conf|cfg|param|setting|args|deepspeed", re.IGNORECASE)
+_MEANS_A_CONFIG = re.compile(
+    r"conf|cfg|param|setting|args|deepspeed|^[\W_]*(base|extend|inherit|include|parent)s?_* ",
+    re.IGNORECASE,
+)
 _MEANS_AN_OUTPUT = re.compile(
     r"(?<![a-z])(o|out|outputs?|save|dump|logs?|results?|write|export|metrics|report)(?![a-z])",
     re.IGNORECASE,

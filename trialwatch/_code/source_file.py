@@ -19,6 +19,7 @@ from trialwatch._code.syntax import Tree, digest_of, parsed
 from trialwatch._secrets.text import without_secrets
 
 YAML_SUFFIXES = (".yaml", ".yml")
+_JSON_TEXT = re.compile(r'(?:"([^"\s]+)": \[?)?"([^"\s]+)"')  # with its key, if it has one
 _COMMENT_LINE = re.compile(r"\s*(#(?!!)|//|$)")
 _COMMENT_AT_THE_END = re.compile(r"""\s+# [^'"]*$""")
 
@@ -77,7 +78,9 @@ def content_of(path: Path, raw: bytes, is_script: bool) -> Content:
             return Content(tree.digest, tree.ranges, tree.root)
         if suffix == ".json":
             text = json.dumps(without_incidentals(json.loads(raw)))
-            return Content(digest_of(text), words=re.findall(r'"([^"\s]+)"', text))
+            texts = _JSON_TEXT.findall(text)
+            words = [f"{key}={value}" if key else value for key, value in texts]
+            return Content(digest_of(text), words=words)
         if suffix in YAML_SUFFIXES:
             return _of_yaml(raw)
         if not is_python:

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ _SCRIPTS = (
     ".toml",
     ".gin",
 )
+LARGEST_NAMED_CONFIG = 256 * 1024  # bytes: a larger JSON file is data
+_CONFIG_NAME = re.compile(r"(?<![\w./-])[\w.][\w./-]{0,200}\.(?:ya?ml|json)\b")
 _HYDRA_FOLDERS = ("conf", "config", "configs")
 _root = Path("/")  # in a worker: where the files are, each under its whole path
 
@@ -103,6 +106,21 @@ def pack(study: StudyFile) -> Sources:
             folders.insert(0, file.parent)
             waiting += [f for name in _HYDRA_FOLDERS for f in file.parent.glob(f"{name}/**/*.yaml")]
     return Sources(with_local_imports(waiting, folders), list(dict.fromkeys(folders)), Path.cwd())
+
+
+def configs_named_by(study: StudyFile) -> dict[Path, bytes]:
+    """Its `config` may inherit from another, which it names by a path from its own folder."""
+    config = study.settings.config
+    found: dict[Path, bytes] = {}
+    waiting = [study.source_path(config)] if config else []
+    while waiting:
+        file = waiting.pop()
+        if file in found or not os.path.isfile(file) or file.stat().st_size > LARGEST_NAMED_CONFIG:
+            continue
+        found[file] = file.read_bytes()
+        names = _CONFIG_NAME.findall(found[file].decode(errors="replace"))
+        waiting += [Path(os.path.realpath(file.parent / name)) for name in names]
+    return found
 
 
 def with_local_imports(start: list[Path], folders: list[Path]) -> dict[Path, bytes]:

@@ -49,7 +49,9 @@ class Driver:
         settings, document = Settings.model_construct(**kept), Document({}, "the study")
         bare = replace(study, settings=settings, document=document, space=Space())
         topic = f"trialwatch-{os.urandom(6).hex()}"
-        self._job = Job(bare, self._pickled, sources.pack(study), topic, lease)
+        packed = sources.pack(study)
+        packed.files |= sources.configs_named_by(study)
+        self._job = Job(bare, self._pickled, packed, topic, lease)
         self._client.subscribe_topic(topic, lambda event: self._events.put(event[1]))
         self._submit(None)
         started, definition = time.monotonic(), None

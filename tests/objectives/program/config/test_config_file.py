@@ -3,6 +3,7 @@ import json
 import pytest
 import yaml
 
+from trialwatch._config import sources, study_file
 from trialwatch._errors import InputError
 from trialwatch._objectives.program.config.config_file import ConfigFile
 
@@ -103,3 +104,15 @@ def test_the_trials_own_placeholders_reach_the_config(project):
     seed = json.loads((folder / "params.json").read_text())["seed"]
     copy = json.loads((folder / "given-config.json").read_text())
     assert copy == {"out": f"{folder}/out", "run": {"seed": seed}}
+
+
+def test_a_configs_base_counts_as_code_and_travels_with_it(project):
+    (project.folder / "configs").mkdir()
+    base = project.folder / "configs/common.json"
+    base.write_text('{"scale": 3}')
+    (project.folder / "configs/small.json").write_text('{"_BASE_": "common.json", "x": 0.5}')
+    settings = {"command": "python train.py {config}", "config": "configs/small.json", "trials": 1}
+    project.write_script("print('val/loss=1')", **settings).run()
+    assert base in sources.configs_named_by(study_file.load(project.folder / "study.yaml"))
+    base.write_text('{"scale": 4}')
+    assert "common.json has changed" in project.run(status=2).stderr

@@ -20,6 +20,7 @@ _NAMES = {
     "fold": "fold",
 }
 _NAMED = re.compile(
+    rf"(?=[{''.join({name[0] for name in _NAMES})}])"  # quick, where the rest is slow
     rf"(?<![\w/.-])({'|'.join(_NAMES)})['\"]?[ :=#\['\"]{{0,8}}"
     r"(\d{1,12}(?:\.\d{1,20})?)(?![\w%])"
     r"(?: ?/ *(\d{1,12}))?",
@@ -66,8 +67,9 @@ class Count:
     def with_keys(self, values: Values) -> "Count":
         """With the counters that a form has read by name, which count for more than the text."""
         found = {_NAMES[key.lower()]: value for key, value in values.items() if is_counter(key)}
-        found |= places_in(values)
-        return replace(self, **found) if found else self  # type: ignore[arg-type]
+        if all(getattr(self, name) == value for name, value in found.items()):
+            return self
+        return replace(self, **found | places_in(values))  # type: ignore[arg-type]
 
 
 def is_counter(key: str) -> bool:
@@ -97,7 +99,8 @@ def count_in(text: str, metric_at: int | None = None) -> Count:
         if match[3]:
             taken = match.end()
     end = LOOKED_AT if metric_at is None else min(metric_at, LOOKED_AT)
-    for match in _UNNAMED.finditer(text, 0, end):
+    may_have_one = "/" in text or "[" in text
+    for match in _UNNAMED.finditer(text, 0, end) if may_have_one else ():
         if match.end() > taken + 1:
             position, *of = filter(None, match.groups())
             found["batch"] = float(position)

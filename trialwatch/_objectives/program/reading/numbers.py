@@ -28,6 +28,7 @@ ODD_NUMBER = rf"[-+]?(?:(?>{_WHOLE_PART}),\d|(?>{_DIGITS})[kKMGBT]\b)"
 PLAIN_NUMBER = rf"(?!{ODD_NUMBER}){NUMBER}"
 BARE_NUMBER = re.compile(rf"(?<![\w.]){_BARE}")
 
+_SIMPLE = re.compile(r"-?\d{1,40}(?:\.\d{1,60})?")
 _WHOLE = re.compile(NUMBER)
 _IN_A_DICT = re.compile(rf"(?<=: )(?>{NUMBER})(?=[,}}])")
 
@@ -35,6 +36,8 @@ _IN_A_DICT = re.compile(rf"(?<=: )(?>{NUMBER})(?=[,}}])")
 def number(text: str) -> float | None:
     """The number that the whole text is, if it is one."""
     text = text.strip()
+    if _SIMPLE.fullmatch(text):  # most are, and this is quicker
+        return float(text)
     if not _WHOLE.fullmatch(text):
         return None
     inner = BARE_NUMBER.search(text)

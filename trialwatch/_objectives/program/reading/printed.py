@@ -11,31 +11,19 @@ from trialwatch._objectives.program.reading.forms.table import Forms
 from trialwatch._objectives.program.reading.lines import LONGEST_LINE, Line
 from trialwatch._objectives.program.reading.numbers import ODD_NUMBER, numbers_in
 from trialwatch._objectives.program.reading.readings import (
-    FINAL,
     Reading,
     UnreadableRecord,
 )
 from trialwatch._objectives.program.reading.sources import (
     LOOKED_AT,
-    Source,
-    last_phase_in,
-    phase_of_key,
     source_in_line,
     source_of_record,
 )
+from trialwatch._objectives.program.reading.wording import wording_of
 from trialwatch._text import printable
 
 _BEFORE_QUOTED_CODE = re.compile(r'File ".*", line \d|\.py:\d+: \w*Warning')
 _NAME_AND_VALUE = re.compile(r"[|│] ?[^\W\d][^|│]{0,80}[|│][^|│]{0,80}[|│]")  # a row of a table
-_OF_ANOTHER_EPOCH = re.compile(  # the count on such a line is not the training's
-    r"best|sav(?:ed|ing)|improv|reduc|loaded|loading|resum|restor|stopping|checkpoint",
-    re.IGNORECASE,
-)
-_LOADS_THE_BEST = re.compile(
-    r"\b(?:validating|testing|evaluating|loading|loaded|restoring|restored)\b.{0,300}\bbest",
-    re.IGNORECASE,
-)
-_MAY_MATTER = re.compile(r"\d|nan|inf|best", re.IGNORECASE)
 
 
 class PrintedLines:
@@ -60,15 +48,14 @@ class PrintedLines:
         if line.is_cut and self._wanted.is_in(line.text):
             self._refuse(line.text, f"is longer than {LONGEST_LINE >> 20} MiB. Print less in it")
         text = "" if line.is_cut else " ".join(line.text.split())
-        readings = self._readings_in(text, line.text) if _MAY_MATTER.search(text) else []
+        readings = self._readings_in(text, line.text)
         if _NAME_AND_VALUE.fullmatch(text):
             for reading in readings:
                 yield from self._add_to_table(reading) if reading.values else [reading]
             return
         yield from self.after_a_pause()
         if line.is_bar:
-            yield from self._bars.drawn(readings[0] if readings else self._empty(text), line.stays)
-            readings = readings[1:]
+            yield from self._bars.drawn(readings.pop(0), line.stays)
         for reading in readings:
             yield from self._bars.printed(reading)
 
@@ -111,11 +98,12 @@ class PrintedLines:
         if of_the_metric:
             return self._for_each_metric(reading, of_the_metric, text)
         self._refuse_a_lost_metric(text, match)
-        if _OF_ANOTHER_EPOCH.search(text, 0, LOOKED_AT):
-            reading.loads_the_best = _LOADS_THE_BEST.search(reading.text) is not None
-        else:
+        wording = wording_of(text)
+        reading.source, reading.loads_the_best = wording.source, wording.loads_the_best
+        if wording.gives_the_count:
             reading.count = count_in(text).with_keys(values)
-        reading.source = Source(phase=self._phase_of_another_line(text, reading))
+        elif self._forms.written:
+            reading.count = NO_COUNT.with_keys(values)
         return [reading]
 
     def _match(self, text: str, as_printed: str) -> LineMatch:
@@ -134,7 +122,7 @@ class PrintedLines:
 
     def _renamed(self, found: Found) -> Found:
         """A pattern may name the metric as the study does, with `final/` before it."""
-        is_the_metric = found.key == FINAL + self._wanted.metric and self._wanted.wants_final
+        is_the_metric = found.key == self._wanted.metrics[0] and self._wanted.wants_final
         return found._replace(key=self._wanted.metric) if is_the_metric else found
 
     def _for_each_metric(self, reading: Reading, found: list[Found], text: str) -> list[Reading]:
@@ -158,10 +146,6 @@ class PrintedLines:
                 source = source_in_line(text, found.start, found.end, NO_COUNT)
                 reading.phases[found.key] = source.phase
 
-    def _phase_of_another_line(self, text: str, reading: Reading) -> str | None:
-        first_key = next((key for key in reading.values if phase_of_key(key)), "")
-        return last_phase_in(text[:LOOKED_AT]) or phase_of_key(first_key)
-
     def _refuse_a_lost_metric(self, text: str, match: LineMatch) -> None:
         """Stop at a line that gives the metric in a way that cannot be read."""
         if not self._wanted.is_in(text) or self._forms.written:
@@ -182,9 +166,6 @@ class PrintedLines:
         values = earlier.values | reading.values
         phases = earlier.phases | reading.phases
         self._table = replace(main, values=values, phases=phases, count=NO_COUNT.with_keys(values))
-
-    def _empty(self, text: str) -> Reading:
-        return Reading({}, self._origin, text[:LOOKED_AT])
 
     def _refuse(self, text: str, problem: str) -> None:
         raise UnreadableRecord(

@@ -26,13 +26,13 @@ from trialwatch._objectives.program.reading.sources import (
     phase_of_key,
     source_in_line,
 )
+from trialwatch._objectives.program.reading.wording import wording_of
 
 MOST_SAMPLES = 8
-MOST_WORDINGS = 1000
+MOST_WORDINGS = 20_000
 MOST_WORDS = 30  # before a number, from which a pattern is made
 
 _BATCH_OF_ALL = re.compile(r"\[ ?(\d+)/ ?\1\]")  # [78/78]
-_WITHOUT_NUMBERS = str.maketrans("", "", "0123456789+-")
 _SAFE_IN_YAML = re.compile(r"[A-Za-z_][\w./-]*")
 
 Form = str | dict[str, Any]
@@ -44,7 +44,7 @@ class Samples:
     def __init__(self, wanted: WantedKeys) -> None:
         self._wanted, self._mention = wanted, mention_of(wanted.metric)
         self._samples: list[Reading] = []
-        self._wordings: set[str] = set()  # of the lines that were not read, to look at each once
+        self._wordings: set[int] = set()  # of the lines that were not read, to look at each once
         self._first_read: Reading | None = None
         self._unread_evaluation: Reading | None = None
         self.of_other_keys: dict[str, Reading] = {}  # that the study needs
@@ -69,9 +69,9 @@ class Samples:
         if self._wanted.metric in reading.values:
             self.keep(reading)
             self._first_read = self._first_read or reading
-        elif reading.form is None and self._mention.search(reading.text):
-            wording = reading.text.translate(_WITHOUT_NUMBERS)
-            if wording not in self._wordings and len(self._wordings) < MOST_WORDINGS:
+        elif reading.form is None and len(self._wordings) < MOST_WORDINGS:
+            wording = hash(wording_of(reading.text).text)
+            if wording not in self._wordings:
                 self._wordings.add(wording)
                 self._keep_mentions(reading)
 
