@@ -58,14 +58,16 @@ def test_the_budget_counts_what_was_trained(project):
 
 
 SAVES_EACH_EPOCH = """
-import os, time
+import json, os, time
 folder = os.environ["TRIALWATCH_DIRECTORY"]
-log = open(folder + "/log.txt", "w", buffering=1)
+cache = open(folder + "/cache.bin", "wb")
 for epoch in range(40):
-    for batch in range(30):
-        time.sleep(0.01)
-        log.write("a batch\\n")
+    with open(f"{folder}/batches-{epoch}.log", "w", buffering=1) as log:
+        for batch in range(30):
+            time.sleep(0.01)
+            log.write("a batch\\n")
     print(f"epoch={epoch} val/loss=1")
+    print(json.dumps({"epoch": epoch, "val/loss": 1}), file=open(folder + "/m.jsonl", "a"))
     with open(folder + "/model", "wb", buffering=0) as file:
         for _ in range(10):
             file.write(bytes([epoch]))
@@ -73,13 +75,21 @@ for epoch in range(40):
 """
 
 
-@pytest.mark.parametrize("settings", [{"patience": 2}, {"time_per_trial": 1}])
+@pytest.mark.parametrize(
+    "settings", [{"patience": 2}, {"time_per_trial": 1, "read": {"jsonl": "m.jsonl"}}]
+)
 def test_a_trial_that_completes_early_is_not_ended_while_it_saves(project, settings):
     project.write_script(SAVES_EACH_EPOCH, trials=1, **settings).run()
     (trial,) = project.trials()
     epochs = trial.user_attrs["epochs"]
     assert trial.state.name == "COMPLETE" and trial.user_attrs["reason"] and epochs < 10
     assert (project.directory(trial) / "model").read_bytes() == bytes([epochs - 1]) * 10
+
+
+def test_a_helper_that_the_program_ends_is_no_interruption(project):
+    code = "print('val/loss=1'); print('env server: received SIGTERM, shutting down')"
+    project.write_script(code, trials=1).launch()
+    assert project.states() == {"COMPLETE": 1}
 
 
 def test_a_closing_evaluation_as_the_metric(project):

@@ -1,6 +1,7 @@
 """Follows one run of a program to its end, or ends it, and gives the trial its result."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 import optuna
@@ -40,6 +41,7 @@ class Attempt:
             self._read_what_was_left()
         self._epochs = Epochs(run, self._journal, self.is_resumed, length)
         self._latest: ProgramRow | None = None
+        self._epoch_began = 0.0  # when the row before the latest was read
         diagnosis.begin()
 
     def follow(self, process: Process[ProgramRow]) -> None:
@@ -89,7 +91,9 @@ class Attempt:
     def _close_new_rows(self, process: Process[ProgramRow], wait: float) -> bool:
         rows = process.take(wait)
         self._epochs.close(rows, has_ended=process.status is not None)
-        self._latest = rows[-1] if rows else self._latest
+        if rows:
+            self._epoch_began = self._latest.read_at if self._latest else 0.0
+            self._latest = rows[-1]
         return bool(rows)
 
     def _until_it_ends(self, process: Process[ProgramRow]) -> bool:
@@ -111,12 +115,13 @@ class Attempt:
         while not process.is_heard_out:
             if self._close_new_rows(process, min(quiet / 2, BETWEEN_LOOKS)):
                 quiet /= 2  # there was no such pause in that epoch
-            since = self._latest.read_at - BETWEEN_LOOKS
+                saving.counts_text = False
+            since = self._epoch_began
             is_left_to_exit = self._epochs.is_at_its_length or process.status is not None
             if is_left_to_exit or saving.is_saving(since):
                 quiet_since = time.monotonic()
             elif time.monotonic() - quiet_since >= quiet and saving.freeze_unless_saving(since):
-                process.end(needs_longer=lambda: saving.is_saving(since))  # noqa: B023
+                process.end(needs_longer=partial(saving.is_saving, since))
                 return True
         return False
 
@@ -126,7 +131,9 @@ class Attempt:
     def _conclude(self, status: int) -> None:
         """The program has ended by itself, with this exit status."""
         diagnosis, epochs = self._diagnosis, self._epochs
-        interruption = diagnosis.signal_from_outside(status)
+        # A program that has trained to its end may well have sent SIGTERM to a helper of its own.
+        is_whole = not status and epochs.is_at_its_length
+        interruption = None if is_whole else diagnosis.signal_from_outside(status)
         has_ended_well = not status and not interruption
         rows = self._reader.finish() if has_ended_well else self._reader.break_off()
         epochs.close(self._journal.add(rows), has_ended=True)

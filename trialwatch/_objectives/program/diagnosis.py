@@ -9,6 +9,7 @@ from trialwatch._errors import Notice
 from trialwatch._objectives.program.reading.forms.table import Forms
 from trialwatch._objectives.program.reading.lines import Line
 from trialwatch._objectives.program.reading.reader import Reader
+from trialwatch._objectives.program.reading.sources import label_of
 
 PATIENCE = 60.0  # seconds of output without the metric; later, ten of the longest epoch
 MOST_NEAR_LINES = 3
@@ -26,13 +27,12 @@ _CHILD_KILLED = re.compile(
     r"died with <Signals\.(SIG\w+)|Signal \d+ \((SIG\w+)\) received by|"
     r"(?:exitcode ?: |return code = |Process got signal: )-?(9|15)\b"
 )
-# Lightning's words, and their like. It then exits with status 0.
-_HEARD_SIGTERM = re.compile(
-    r"\b(?:received|caught|got) (?:signal:? )?(?:Signals\.)?SIGTERM"
-    r"|\b(?:received|caught|got) signal:? 15\b"
+_HEARD_SIGTERM = re.compile(  # as Lightning says it, before it exits with status 0
+    r"\b(?:received|caught|got) (?:(?:signal:? )?(?:Signals\.)?SIGTERM|signal:? 15\b)"
     r"|SIGTERM (?:signal )?(?:received|caught)",
     re.IGNORECASE,
 )
+_THE_PROGRAM_ITSELF = {"rank", "root", "main", "__main__", "train", "trainer", "py"}
 
 
 class Diagnosis:
@@ -113,8 +113,9 @@ class Diagnosis:
     def _note_signals(self, text: str) -> None:
         if not any(word in text for word in ("SIG", "ignal", "code")):  # far quicker than a pattern
             return
-        if _HEARD_SIGTERM.search(text, 0, 1000):
-            self._rows_since_sigterm = 0
+        if heard := _HEARD_SIGTERM.search(text, 0, 1000):
+            if label_of(text[: heard.start()]) <= _THE_PROGRAM_ITSELF:  # and no helper of its own
+                self._rows_since_sigterm = 0
         # A launcher ends the other ranks when one has failed, and that is no cause.
         elif not self._is_sure and (match := _CHILD_KILLED.search(text[-1000:])):
             name = match[1] or match[2]

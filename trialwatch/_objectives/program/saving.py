@@ -1,10 +1,11 @@
 """Tells whether a program is saving, so that a trial which completes early keeps a whole model.
 
-A program is saving while it has a file open for writing that it opened since its latest row.
-A log is told apart by having been open since before that.
+A program is saving while it has a file open for writing that it opened in its latest epoch or
+since. A log is told apart by its name, or by having been open for longer.
 """
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -15,6 +16,11 @@ import psutil
 BETWEEN_LOOKS = 0.05  # seconds, at least
 SHARE_OF_LOOKING = 0.05  # of the time, at most
 STALLED = 60.0  # seconds after which a file that no longer grows is not being saved
+
+_A_LOG = re.compile(
+    r"(\.(log|out|err|csv|tsv|jsonl|wandb)|tfevents[^/]*|(?<![a-z])logs?[^/]*\.txt)$"
+)
+_TEXT = re.compile(r"\.(txt|json)$")
 
 
 @dataclass
@@ -29,6 +35,7 @@ class Saving:
         self._members = members
         self._files: dict[tuple[str, int], _OpenFile] = {}  # by path and inode
         self._next_look = 0.0
+        self.counts_text = True  # a model may be text, but so may a file that is written all along
 
     def keep_watch(self) -> None:
         """Call this often while the program runs, to learn which files stay open."""
@@ -77,4 +84,7 @@ class Saving:
             with suppress(psutil.Error, OSError):
                 # Only Linux tells the mode.
                 paths |= {f.path for f in member.open_files() if getattr(f, "mode", "w") != "r"}
+        paths = {path for path in paths if not _A_LOG.search(path)}
+        if not self.counts_text:
+            paths = {path for path in paths if not _TEXT.search(path)}
         return {path for path in paths if not path.startswith("/dev/shm/")}  # a loader's batches

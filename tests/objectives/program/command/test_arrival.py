@@ -3,6 +3,7 @@
 import os
 import re
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,7 @@ def with_the_suggested_words(project):
         ("type=bool, default=False", "[true, false]", [], "True False"),
         ("type=bool, default=True", "[true, false]", [], "True False"),
         ("action='store_true'", "[true, false]", [], "True False"),
+        ("action='store_false'", "[true, false]", ["switches: x"], "True False"),
         (
             "action=argparse.BooleanOptionalAction, default=True",
             "[true, false]",
@@ -64,6 +66,8 @@ def test_a_refusal_has_the_words_that_mend_it(project, option, values, lines, se
         ("'--x', action='store_true'", "[true, false]", ["switches: x"]),
         ("'--x', type=ast.literal_eval", "[true, false, null, [1], {a: 1}]", []),
         ("'--x', type=float", "[null, 0.5]", []),
+        ("'--x', nargs='+', type=__import__('pathlib').Path", "[[./a/]]", ["arguments: spaced"]),
+        ("'--x', type=lambda text: set(ast.literal_eval(text))", "[[1, 2]]", []),
         ("'--x', dest='y', action='store_false'", "[true, false]", ["switches: x"]),
         ("'--x', nargs='*'", "[[1, 2], []]", ["arguments: spaced"]),
         ("'--x'", "[[1, 2]]", []),  # it parses that text itself
@@ -106,6 +110,16 @@ SCRIPTS = {
         parser = argparse.ArgumentParser()
         parser.add_argument("--use-amp", action=argparse.BooleanOptionalAction, default=True)
         parser.parse_args(first.parse_known_args()[1])
+    """,
+    "one parser, twice": """
+        import argparse
+        argparse.ArgumentParser().parse_args([])
+        parser = argparse.ArgumentParser()
+        for name in ("command", "--a", "--b", "--c", "--d"):
+            parser.add_argument(name)
+        parser.parse_known_args()
+        parser.add_argument("--use-amp", action=argparse.BooleanOptionalAction)
+        parser.parse_args(namespace=argparse.Namespace(use_amp=True))
     """,
     "HfArgumentParser": """
         import dataclasses, sys
@@ -195,6 +209,7 @@ def test_asking_trains_nothing_writes_nothing_and_sees_no_gpu(project):
             "import time; time.sleep(60); parser.parse_args()",
             "not reached its parse after 1 seconds",
         ),
+        ("import click; click.command(lambda: parser.parse_args())()", "it parses with click"),
         ("import missing; parser.parse_args()", "No module named 'missing'"),
     ],
 )
@@ -204,6 +219,24 @@ def test_where_it_cannot_be_asked_the_file_must_say_how(project, monkeypatch, co
     assert "false would be passed as --x=False" in said and cause in said
     for override in ("arguments=equals", "switches=x", "words={x: {false: --x=0}}"):
         project.run("check", "study.yaml", override)
+
+
+def test_a_value_that_is_also_in_the_runs_name(project):
+    code = ARGPARSE.format("'--x', type=bool); parser.add_argument('--name'")
+    study(project, code, "{x: [true, false]}", command="python train.py --x {x} --name run_{x}")
+    assert "The script makes True of that" in refusal(project)
+
+
+def test_the_kept_answer_has_no_other_values_and_is_not_used_for_another_environment(project):
+    code = "import os" + ARGPARSE.format(
+        "'--x', default=os.environ.get('X')); parser.add_argument('--other', default='hunter' + '2'"
+    )
+    study(project, code, "{x: [null]}").run("check", "study.yaml")
+    kept = Path(os.environ["XDG_CACHE_HOME"], "trialwatch").iterdir()
+    assert not [file for file in kept if "hunter2" in file.read_text()]
+    assert "makes '5' of that" in refusal(
+        study(project, code, "{x: [null]}", command="env X=5 python train.py")
+    )
 
 
 def test_it_is_asked_once_for_each_version_of_the_code(project, monkeypatch):
@@ -216,8 +249,10 @@ def test_it_is_asked_once_for_each_version_of_the_code(project, monkeypatch):
     study(project, code, "{x: [true, false]}", "switches: x").run("check", "study.yaml")
     project.run()
     assert len(runs) == 1 and project.states() == {"COMPLETE": 2}
-    (project.folder / "options.py").write_text("ACTION = 'store_false'")
-    project.run("check", "study.yaml", "changed=same")
+    (project.folder / "options.py").write_text(
+        "import argparse; ACTION = argparse.BooleanOptionalAction"
+    )
+    project.run("check", "study.yaml", "changed=same", status=2)  # false is now None
     assert len(runs) == 2
     project.run("check", "study.yaml", "changed=fresh", "space={x: [1, 2]}", "switches=[]")
     assert len(runs) == 2  # nothing is easily misread

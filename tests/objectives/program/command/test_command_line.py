@@ -180,6 +180,7 @@ def test_a_reader_of_literals_gets_the_value_back(value):
             {"a": None, "b": "1"},
             ["--a", "None", "--c='1'"],
         ),
+        (["command: echo --name run_{b} -v --c={b} {a}"], {"a": "x"}, ["-v", "x"]),
         (["command: echo --cuda {a}"], {"a": "--amp"}, ["--cuda", "--amp"]),
         (["command: echo --a {a}"], {"a": "--amp"}, ["--a=--amp"]),
         (

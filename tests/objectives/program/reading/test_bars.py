@@ -51,8 +51,8 @@ def test_a_bar_with_no_word_of_epochs_that_starts_again_is_refused():
 
 def test_a_training_bar_and_a_validation_bar_are_two_sources():
     output = io.StringIO()
-    for means in RUNNING_MEANS:
-        for phase, offset in (("Train epoch 1", 1), ("Validation", 0)):
+    for epoch, means in enumerate(RUNNING_MEANS):
+        for phase, offset in ((f"Train epoch {epoch}", 1), ("Validation", 0)):
             for mean in (bar := tqdm(means, phase, file=output, mininterval=0)):
                 bar.set_postfix(acc=mean + offset)
     assert suggested_curves(output.getvalue(), "acc")[0] == LAST
@@ -76,6 +76,15 @@ def test_a_bar_over_epochs_has_a_row_for_each(names_the_epoch, mininterval):
         if names_the_epoch == "last":
             bar.set_description(f"Epoch {epoch}")
     assert read_log(output.getvalue(), "val_loss").curve == curve
+
+
+def test_a_running_mean_that_is_shown_every_few_batches_is_not_taken_for_evaluations():
+    output = io.StringIO()
+    for epoch in range(2):
+        for batch in (bar := tqdm(range(30), f"Epoch {epoch}", file=output, mininterval=0)):
+            if batch % 10 == 9:
+                bar.set_postfix(val_acc=batch + epoch)
+    assert suggested_curves(output.getvalue(), "val_acc") == [[29, 30]]
 
 
 def test_a_line_that_is_redrawn_by_hand():

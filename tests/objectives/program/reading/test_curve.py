@@ -32,6 +32,10 @@ def each_epoch(*lines, before=(), after=()):
         ["class 0 loss: {a}", "class 1 loss: {b}"],
         ["epoch {e} loss: {a}", "epoch {e} EMA loss: {b}"],
         ["12:00:0{e} loss: {a}", "12:00:0{e} averaged loss: {b}"],
+        ["cifar10 loss: {a}", "cifar100 loss: {b}"],
+        ["epoch {e} k=10 loss={a}", "epoch {e} k=20 loss={b}"],
+        ["[rank 0] epoch {e} loss={a}", "[rank 1] epoch {e} loss={b}"],
+        ["epoch {e} loss={a}", "epoch {e} loss={b} (EMA)"],
         ["epoch {e} | loss={b}", "epoch {e} | valid loss {a}"],
     ],
 )
@@ -85,6 +89,17 @@ def test_a_constraint_is_no_mean_of_two_phases():
         ["Mon Dec 28 23:59 INFO x=0.9", "Tue Dec 29 00:01 WARNING x=0.7", "[3fa9c1] x=0.8"],
         ["Namespace(epoch=100, step=5)", "x=0.9", "x=0.7", "x=0.8"],
         ["x=0.9", "Saved epoch 0", "x=0.7", "Saved epoch 1", "x=0.8", "Best epoch 1"],
+        ["[best] x=0.9", "[best] x=0.7", "x=0.8"],
+        ["Before fine-tuning: x=0.9", "epoch 1 x=0.7", "epoch 2 x=0.8"],
+        ["epoch 0 x=0.9", "epoch 0 x=0.7", "epoch 1 x=0.8"],
+        ["step 750 x=0.9", "step 1,000 x=0.7", "step 1.2e+03 x=0.8"],
+        ["Epoch 1 loss=1", "x=0.9", "Epoch 2 loss=1", "x=0.7", "Epoch 3 loss=1 (saved)", "x=0.8"],
+        ["Epoch 0 [6/9]", "x=0.9", "Epoch 1 [2/9]", "x=0.7", "Epoch 1 [8/9]", "x=0.8"],
+        each_epoch("Epoch {e}/3", "x={a} | best epoch: 1"),
+        each_epoch("x={a} time per epoch: {a}"),
+        each_epoch("patience (0/5) x={a}"),
+        each_epoch("epoch 0 kl=1", "epoch 1 kl=1", "update {e} x={a}"),
+        each_epoch("x={a}", before=["Namespace(epoch=1)"]),
         each_epoch("step=390 loss=1", "x={a}"),
         each_epoch("epoch={e} x={a}", "epoch={e} x={a}"),  # two ranks print the same
         each_epoch("Epoch {e} [390/390] x={a}"),
@@ -99,6 +114,22 @@ def test_a_constraint_is_no_mean_of_two_phases():
 )
 def test_a_log_of_one_curve_raises_no_alarm(log):
     assert read_log(log, "x").curve == A
+
+
+def test_two_episodes_may_end_at_one_step():
+    log = [f"global_step={step}, return={n}" for n, step in enumerate([40, 52, 52, 90, 120])]
+    assert read_log(log, "return").curve == [0, 1, 2, 3, 4]
+
+
+def test_a_fraction_of_an_epoch_may_be_rounded():
+    log = [str({"eval_loss": n, "epoch": e}) for n, e in enumerate([0.01, 0.02, 0.02, 0.03])]
+    assert read_log(log, "eval_loss").curve == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("read", [None, "loss: {loss}"])
+def test_phases_that_only_their_headings_tell_apart_are_refused(read):
+    log = each_epoch("Training...", "  loss: {b}", "Validation...", "  loss: {a}")
+    assert "No `read` picks" in refusal(log, "loss", read)
 
 
 def test_evaluations_within_an_epoch_are_rows():
@@ -211,7 +242,15 @@ def test_a_count_that_starts_again_is_folds(read):
 
 
 @pytest.mark.parametrize("read", [None, "x={x}"])
-@pytest.mark.parametrize("lines", [["fold={e} x={a}"], ["Fold {e}/3", "x={b}", "x={a}"]])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["fold={e} x={a}"],
+        ["Fold {e}/3", "x={b}", "x={a}"],
+        ["seed {e}: x={a}"],
+        ["[CV {e}/3] END x={a}"],
+    ],
+)
 def test_folds_that_are_named_are_refused_in_every_form(read, lines):
     said = refusal(each_epoch(*lines), "x", read)
     assert "`repeats`" in said and "read:" not in said
@@ -231,6 +270,7 @@ def test_a_program_that_goes_back_to_a_checkpoint_is_not_folds():
         ["epoch {e} batch 0 acc: {a}", "epoch {e} batch 1 acc: {b}"],
         ["Val [1/2] acc: {a}", "Val [2/2] acc: {b}"],
         ["Test: [0/50] acc: {a}"],
+        ["[{e},  2000] acc: {a}", "[{e},  4000] acc: {b}"],
     ],
 )
 def test_batches_are_refused(read, lines):

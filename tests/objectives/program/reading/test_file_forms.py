@@ -154,6 +154,12 @@ def test_a_file_for_each_epoch_is_one_source_and_one_for_each_fold_is_not(tmp_pa
     assert "`repeats`" in refusal("", "loss", {"jsonl": "fold_*"}, folder=tmp_path)
 
 
+def test_files_of_two_data_sets_that_differ_in_a_number(tmp_path):
+    for name, curve in (("cifar10", VAL), ("cifar100", TRAIN)):
+        (tmp_path / f"{name}.csv").write_text("loss\n" + "\n".join(map(str, curve)))
+    assert suggested_curves("", "loss", {"csv": "*.csv"}, folder=tmp_path) == [VAL, TRAIN]
+
+
 def test_scalars_that_were_logged_with_no_step(tmp_path):
     from torch.utils.tensorboard import SummaryWriter
 

@@ -7,11 +7,16 @@ default. So the script's own parser is tried on each such value, and on words th
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from trialwatch._config.study_file import StudyFile
 from trialwatch._objectives.program.command.checks import key_of_words
-from trialwatch._objectives.program.command.command_line import OPTION, CommandLine, TrialIdentity
+from trialwatch._objectives.program.command.command_line import (
+    OPTION,
+    CommandLine,
+    TrialIdentity,
+    last_word,
+)
 from trialwatch._objectives.program.command.probe import Answer, Parsed, ask
 from trialwatch._objectives.program.command.spelling import apart, as_word
 from trialwatch._secrets.data import masked
@@ -35,15 +40,19 @@ class Try:
         return json.dumps([self.name, key_of_words(self.value), self.words, self.is_alone])
 
 
+class Doubt(NamedTuple):
+    said: str
+    is_certain: bool  # else it is enough that the study file says how the value is passed
+
+
 @dataclass
 class Finding:
-    """Why a value may not arrive."""
+    """A value that may not arrive."""
 
     name: str
     value: Any
-    said: str
-    is_certain: bool
-    mend: list[str] | None = None
+    doubt: Doubt
+    mend: list[str] | None = None  # words that do arrive
 
 
 def check_arrival(study: StudyFile, line: CommandLine) -> frozenset[str] | None:
@@ -92,7 +101,7 @@ class _Check:
 
     def refuse_what_does_not_arrive(self, name: str) -> None:
         findings = [found for value in self.delicate[name] if (found := self._find(name, value))]
-        certain = [finding for finding in findings if finding.is_certain]
+        certain = [finding for finding in findings if finding.doubt.is_certain]
         if certain:
             self._refuse(certain)
         unsure = [finding for finding in findings if not self._is_spelt_out(name, finding.value)]
@@ -130,48 +139,64 @@ class _Check:
         return next(others, 1 if value is None else None)
 
     def _find(self, name: str, value: Any) -> Finding | None:
+        if self._line.has_config and not self._own_words(name, value):
+            return None  # the config has it
         if self.answer.problem:
             said = f"The script cannot be asked what it makes of that: {self.answer.problem}."
-            return Finding(name, value, said, is_certain=False) if value is not True else None
-        said, is_certain = self._judge(name, value)
-        if not said:
+            return None if value is True else Finding(name, value, Doubt(said, False))
+        doubt = self._judge(name, value)
+        if doubt is None:
             return None
         spellings = _spellings(self._option(name), value)
         mend = next((words for words in spellings if self._arrives(name, value, words)), None)
-        return Finding(name, value, said, is_certain, mend)
+        return Finding(name, value, doubt, mend)
 
-    def _judge(self, name: str, value: Any) -> tuple[str, bool]:
-        """What is wrong with a value, if anything, and whether that is certain."""
+    def _judge(self, name: str, value: Any) -> Doubt | None:
+        """What is wrong with a value, if anything is."""
         result, other = self._result(name, value), self._result(name, self._contrast(name, value))
         plain = self._results[Try(is_alone=self._is_alone).key]
         if result.error:
             spellings = _spellings(self._option(name), value)
             parses = [plain, other, *(self._result(name, value, words) for words in spellings)]
-            is_its_fault = any(not parsed.error for parsed in parses)
-            return f"The script refuses that: {result.error.rstrip('.')}.", is_its_fault
+            is_its_fault = not self.answer.was_hindered and any(not each.error for each in parses)
+            return Doubt(f"The script refuses that: {result.error.rstrip('.')}.", is_its_fault)
         if set(result.left) - set(plain.left):
-            return "The script's parser leaves that over, perhaps for another one.", False
-        got = [result.values.get(key) for key in self._destinations(name, result, other)]
-        has_words = key_of_words(value) in self._line.own_words.get(name, ())
-        if any(_is_equal(each, value) for each in got) or (not got and value is None):
-            return "", False
-        if isinstance(value, bool) and not other.error and other.values == result.values:
-            is_tried = any(each is (not value) for each in self._values[name])
-            if is_tried or got:
-                return (
-                    f"The script makes {_shown(got)} of that, as it does of {as_text(not value)}.",
-                    True,
-                )
-        is_a_flag = isinstance(value, bool) and not any(isinstance(g, str | list) for g in got)
-        if has_words or (is_a_flag and not (other.error and got)):
-            return "", False  # it may be kept under the opposite name, or as a number
-        as_passed = (as_word(value), str(value))
-        if isinstance(value, list | tuple | dict) and any(each in as_passed for each in got):
-            return "", False  # the script parses that text itself
-        # Text may be parsed later, and a value that is kept under another name may be part of more.
-        is_known = bool(self._named_destinations(name, result))
-        is_certain = is_known and (is_a_flag or not isinstance(value, bool))
-        return f"The script makes {_shown(got)} of that.", is_certain
+            return Doubt("The script's parser leaves that over, perhaps for another one.", False)
+        keys = self._destinations(name, result, other)
+        got = [result.values.get(key) for key in keys]
+        if any(_is_equal(each, value) for each in got):
+            return None
+        if isinstance(value, bool):
+            return self._judge_a_boolean(name, value, keys, result, other)
+        if self._has_words(name, value):
+            return None  # the script may have its own way to say it, such as 0 for no limit
+        is_named = bool(self._named_destinations(name, result))
+        if value is None and not keys:
+            return None
+        if value is None or any(_is_mangled(each, value) for each in got):
+            return Doubt(f"The script makes {_shown(got)} of that.", is_named)
+        return None  # it has parsed the list or the mapping into something of its own
+
+    def _judge_a_boolean(
+        self, name: str, value: bool, keys: list[str], result: Parsed, other: Parsed
+    ) -> Doubt | None:
+        """The script has not made the same boolean of it, under these names."""
+        got = [result.values.get(key) for key in keys]
+        said = f"The script makes {_shown(got)} of that"
+        if not other.error and got == [other.values.get(key) for key in keys]:
+            has_both = any(each is (not value) for each in self._values[name])
+            said += f", as it does of {as_text(not value)}."
+            return Doubt(said, True) if has_both or got else None
+        if self._has_words(name, value):
+            return None
+        if any(isinstance(each, str | list) for each in got):
+            return Doubt(f"{said}.", False)  # it may parse that text later
+        # Under another name, as `cuda` is for `no_cuda`, it may rightly be the opposite.
+        has_its_name = any(last_word(key) == last_word(name) for key in keys)
+        return Doubt(f"{said}.", True) if has_its_name else None
+
+    def _has_words(self, name: str, value: Any) -> bool:
+        return key_of_words(value) in self._line.own_words.get(name, ())
 
     def _arrives(self, name: str, value: Any, words: list[str]) -> bool:
         result = self._result(name, value, words)
@@ -207,30 +232,30 @@ class _Check:
     def _is_spelt_out(self, name: str, value: Any) -> bool:
         """Whether the study file says how the value is to be passed."""
         settings = self._study.settings
-        has_words = key_of_words(value) in self._line.own_words.get(name, ())
+        has_words = self._has_words(name, value)
         return has_words or name in settings.switches or settings.arguments is not None
 
     def _refuse(self, findings: list[Finding]) -> NoReturn:
         first = findings[0]
         name, value = first.name, first.value
-        said = [
-            f"{as_text(value, name)} would be {self._how_it_is_passed(name, value)}.",
-            first.said,
-        ]
+        words = masked(self._own_words(name, value))
+        how = f"passed as {' '.join(words)}" if words else "left out"
+        said = [f"{as_text(value, name)} would be {how}.", first.doubt.said]
         if all(finding.mend is not None for finding in findings):
             entries = ", ".join(f"{_as_key(f.value)}: {_as_words(f.mend)}" for f in findings)
             said.append(f"Write words: {{{name}: {{{entries}}}}}")
         else:
-            said.append(_advice(first, self._option(name)))
+            said.append(_advice(first))
         self._study.document.refuse(("space", name), " ".join(said))
 
-    def _how_it_is_passed(self, name: str, value: Any) -> str:
+    def _own_words(self, name: str, value: Any) -> list[str]:
+        """The words that a value adds to the command."""
         trial = TrialIdentity(self._study.trials_folder, 0, "")
         without, words = (self._words(each, trial) for each in (Try(), Try(name, value)))
         for word in without:
             if word in words:
                 words.remove(word)
-        return f"passed as {' '.join(masked(words))}" if words else "left out"
+        return words
 
 
 def _is_delicate(value: Any) -> bool:
@@ -246,7 +271,7 @@ def _spellings(option: str, value: Any) -> list[list[str]]:
             spellings += [[each], [], [f"{each}=True"], [f"{each}=true"], [f"{each}=1"]]
         elif value is False:
             spellings += [[f"--{stem}{dot}no-{last}"], [f"--{stem}{dot}no_{last}"], []]
-            spellings += [[f"{each}={word}"] for word in ("False", "false", "0", "")]
+            spellings += [[f"{each}={word}"] for word in ("False", "false", "0", "")] + [[each]]
         elif value is None:
             spellings += [[f"{each}={word}"] for word in ("None", "null", "none")] + [[], [each]]
         elif isinstance(value, dict):
@@ -275,16 +300,24 @@ def _is_equal(got: Any, value: Any) -> bool:
     return bool(got == value or str(got) in (str(value), apart(value)))
 
 
-def _advice(finding: Finding, option: str) -> str:
+def _is_mangled(got: Any, value: Any) -> bool:
+    """Whether a list has become its own text in a list, or the letters of that, or nothing."""
+    if not isinstance(value, list | tuple) or not isinstance(got, list):
+        return got is None and value is not None
+    return len(got) != len(value) or as_word(value) in got
+
+
+def _advice(finding: Finding) -> str:
+    """For a value of which no spelling is known to arrive."""
     name, value = finding.name, finding.value
-    words = f"`words: {{{name}: {{{_as_key(value)}: {_as_words(_spellings(option, value)[0])}}}}}`"
-    if isinstance(value, dict):
-        words = "`words`"
-    if finding.is_certain:
-        meant = " For the script's default, write []." if value is None else ""
+    words = f"`words: {{{name}: {{{_as_key(value)}: [WORD, …]}}}}`"
+    if finding.doubt.is_certain:
+        meant = " To train the script's default, write no word: []." if value is None else ""
         return f"Give its exact words, as in {words}, or take it out of the space.{meant}"
-    other = f"`switches: [{name}]`" if isinstance(value, bool) else "`arguments: python`"
-    other = "`arguments: spaced`" if isinstance(value, list | tuple) else other
+    if isinstance(value, bool):
+        other = f"`switches: [{name}]`"
+    else:
+        other = "`arguments: spaced`" if isinstance(value, list | tuple) else "`arguments: python`"
     return f"If that is right, write `arguments: equals`. If not, write {other}, or {words}."
 
 

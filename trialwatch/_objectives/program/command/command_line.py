@@ -75,7 +75,7 @@ class CommandLine:
         on_resuming = checks.checked_placeholders(study, "resume", self._members)
         self._named = {member for name in named for member in self._members.get(name, ())}
         ours = named - self._members.keys()
-        self._has_config = "config" in ours | (on_resuming - self._members.keys())
+        self.has_config = "config" in ours | (on_resuming - self._members.keys())
         self._appends = not ours & {"args", "config"}
         self._has_args = self._appends or "args" in ours
         # Those that are passed one by one, and not only in a group or the config.
@@ -133,10 +133,13 @@ class CommandLine:
         return found if name in self._named else [f"--{name}"]
 
     def follows_an_option(self, name: str) -> bool:
-        """Whether its placeholder is a word behind an option, which may or may not be its own."""
+        """Whether its placeholder stands behind an option, which may or may not be its own."""
         words = self._study.settings.command
         pairs = pairwise(words)
-        return any(OPTION.fullmatch(before) and word == f"{{{name}}}" for before, word in pairs)
+        return any(
+            OPTION.fullmatch(before) and name in names_in(word) and not _is_an_argument(word)
+            for before, word in pairs
+        )
 
     def first_point(self) -> dict[str, Any]:
         """Each parameter at its first value."""
@@ -162,15 +165,15 @@ class CommandLine:
         return self._config.path if self._config else None
 
     def write_config(self, params: dict[str, Any], trial: TrialIdentity) -> None:
-        if self._has_config:
+        if self.has_config:
             self._given.write(trial.directory, self._with_the_trials_own(params, trial))
 
     def remove_secret_config(self, directory: Path) -> None:
-        if self._has_config:
+        if self.has_config:
             self._given.remove(directory, SECRET_CONFIG)
 
     def remove_configs(self, directory: Path) -> None:
-        if self._has_config:
+        if self.has_config:
             self._given.remove(directory, SECRET_CONFIG)
             self._given.remove(directory, GIVEN_CONFIG)
 
@@ -229,7 +232,7 @@ class CommandLine:
         if own is not None and (len(own) != 1 or _is_an_argument(own[0])):
             words += own
         elif any(values[name] is _LEFT_OUT for name in names):
-            return
+            self._leave_out(words, word)
         elif own is not None:
             words.append(filled(word, lambda n: exact[n][0] if n in exact else as_word(values[n])))
         elif override is not None:
@@ -238,6 +241,14 @@ class CommandLine:
             is_a_value = self._style == "python" and re.fullmatch(r"[^{]*=\{[^{}]*\}", word)
             spell = for_python if is_a_value else as_word
             words.append(filled(word, lambda name: spell(values[name])))
+        else:
+            self._leave_out(words, word)
+
+    def _leave_out(self, words: list[str], word: str) -> None:
+        """A word such as `run_{momentum}` takes its option with it."""
+        is_a_value = not _is_an_argument(word) and len(words) > 1
+        if is_a_value and OPTION.fullmatch(words[-1]) and words[-1] not in (self.flags or ()):
+            words.pop()
 
     def _add_placeholder(
         self, words: list[str], name: str, value: Any, own: list[str] | None
@@ -285,7 +296,7 @@ class CommandLine:
         written, refuse = self._study.settings.config, self._study.document.refuse
         if written is None:
             return None
-        if not self._has_config:
+        if not self.has_config:
             refuse(("config",), "the program would not get it. Put {config} in the command.")
         try:
             config = ConfigFile(sources.here(self._study.source_path(written)), self.folder)
@@ -335,8 +346,12 @@ def _is_an_argument(word: str) -> bool:
 
 def _is_named_alike(word: str, name: str) -> bool:
     """Such as `--weight-decay` or `OPTIM.WEIGHT_DECAY`, and `weight_decay`."""
-    last, own = (re.sub(r"[-_]", "", text.rpartition(".")[2]).lower() for text in (word, name))
-    return last == own
+    return last_word(word) == last_word(name)
+
+
+def last_word(name: str) -> str:
+    """The last part of a dotted name, in the spelling that an option and a key have in common."""
+    return re.sub(r"[-_]", "", name.rpartition(".")[2]).lower()
 
 
 def _hydra_value(word: str, values: dict[str, Any]) -> str:

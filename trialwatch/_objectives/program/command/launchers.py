@@ -10,9 +10,22 @@ from pathlib import Path
 
 _PYTHON = re.compile(r"python[\d.]*")
 _TAKES_A_VALUE = ("-W", "-X")  # of Python's own options
-_WRAPPERS = ("env", "stdbuf", "nice", "taskset", "time", "timeout", "srun")  # of any program
+_WRAPPERS = (
+    "env",
+    "stdbuf",
+    "nice",
+    "nohup",
+    "taskset",
+    "time",
+    "timeout",
+    "srun",
+)  # of any program
 _LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
-_LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+_LAUNCHER_MODULES = {
+    "torch.distributed.run": "torchrun",
+    "torch.distributed.launch": "torchrun",
+    "accelerate.commands.launch": "accelerate",
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +53,7 @@ def script_in(words: list[str], folder: Path, path: str) -> Script | None:
     for at in range(start + 1, len(words)):
         word, before = words[at], words[at - 1]
         if before == "-m" and word in _LAUNCHER_MODULES:
-            return _behind_a_launcher(words, at + 1, "torchrun", environment)
+            return _behind_a_launcher(words, at + 1, _LAUNCHER_MODULES[word], environment)
         if before == "-c":
             return None
         if not word.startswith("-") and before not in _TAKES_A_VALUE:

@@ -18,7 +18,11 @@ from typing import Any
 
 from trialwatch._config import sources
 from trialwatch._objectives.program.command import up_to_the_parse
-from trialwatch._objectives.program.command.command_line import CommandLine, TrialIdentity
+from trialwatch._objectives.program.command.command_line import (
+    CommandLine,
+    TrialIdentity,
+    last_word,
+)
 from trialwatch._objectives.program.command.launchers import Script
 from trialwatch._process_tree import ProcessTree
 from trialwatch._secrets.data import masked
@@ -29,6 +33,7 @@ KEEP_A_FAILURE = 600.0  # seconds: long enough for the launch's other workers
 _CALLS_A_PARSER = re.compile(
     rb"\bparse_(known_|intermixed_)?args|tyro\.cli\(|from tyro import|CLI\(|auto_cli\("
 )
+_RUN_BY_ITSELF = re.compile(rb"^if __name__ == .__main__.:.*", re.MULTILINE | re.DOTALL)
 _ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 
 
@@ -46,6 +51,7 @@ class Answer:
     problem: str = ""  # why the script could not be asked
     options: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's dest and is_flag
     results: list[Parsed] = field(default_factory=list)
+    was_hindered: bool = False  # the parser tried what is not allowed, so its errors prove nothing
 
     @property
     def flags(self) -> frozenset[str] | None:
@@ -58,7 +64,7 @@ def ask(line: CommandLine, lines_for: Callable[[TrialIdentity], list[list[str]]]
     """`lines_for` gives the whole commands to try, for a trial in a scratch folder."""
     script = line.script
     if script is None or "{" in line.script_word:
-        return Answer("it is not a Python script")
+        return Answer("no Python script was found in the command")
     with tempfile.TemporaryDirectory(prefix="trialwatch-") as name:
         scratch = Path(name)
         trial = TrialIdentity(scratch / "trial", 0, "0000-00000000")
@@ -66,25 +72,45 @@ def ask(line: CommandLine, lines_for: Callable[[TrialIdentity], list[list[str]]]
         target = script.file or line.script_word
         lines = list(map(line.arguments_of_the_script, commands))
         question = {"script": target, "is_module": script.is_module, "lines": lines}
-        asked = [script.interpreter, str(line.folder), question]
-        with _kept(json.dumps(asked).replace(name, "")) as kept:
+        asked = [script.interpreter, script.environment, line.folder, line.config_path, question]
+        with _kept(json.dumps(asked, default=str).replace(name, "")) as kept:
             if "answer" not in kept:
                 trial.directory.mkdir()
                 line.write_config(line.first_point(), trial)
                 found = _run(script, question | {"scratch": name}, line, trial)
                 files = [*found.pop("files", []), line.folder / target, line.config_path]
                 kept["files"] = _versions([str(file) for file in files if file], scratch)
-                kept["answer"] = masked(found)
+                kept["answer"] = masked(_only_what_is_tried(found, line))
             answer = kept["answer"]
     results = [Parsed(**result) for result in answer.get("results", ())]
-    return Answer(answer["problem"], answer.get("options", {}), results)
+    return Answer(
+        answer["problem"], answer.get("options", {}), results, answer.get("was_hindered", False)
+    )
+
+
+def _only_what_is_tried(answer: dict[str, Any], line: CommandLine) -> dict[str, Any]:
+    """Without the script's other values, which may be secrets that it has read from a file."""
+    parsed = [result["values"] for result in answer.get("results", ()) if not result["error"]]
+    options = [option for name in line.passed for option in line.options_before(name)]
+    dests = [about["dest"] for name, about in answer.get("options", {}).items() if name in options]
+    names = {last_word(name) for name in (*line.passed, *options, *dests)}
+    varying = {key for values in parsed for key in values if values[key] != parsed[0].get(key)}
+    for values in parsed:
+        for key in [key for key in values if key not in varying and last_word(key) not in names]:
+            del values[key]
+    return answer
 
 
 def _run(
     script: Script, question: dict[str, Any], line: CommandLine, trial: TrialIdentity
 ) -> dict[str, Any]:
-    files = _files_of(script, question["script"], line.folder)
-    if not any(_CALLS_A_PARSER.search(text) for text in files.values()):
+    paths = script.environment.get("PYTHONPATH", "").split(os.pathsep)
+    folders = [line.folder / path for path in ("", *paths)]
+    main = _files_of(script, question["script"], folders)
+    files = sources.with_local_imports(main, [*(file.parent for file in main[:1]), *folders])
+    # What a helper does when it is run by itself is not done here.
+    texts = [text if f in main else _RUN_BY_ITSELF.sub(b"", text) for f, text in files.items()]
+    if not any(map(_CALLS_A_PARSER.search, texts)):
         problem = "it does not parse with argparse, jsonargparse or tyro"
         return {"problem": problem, "files": list(map(str, files))}
     scratch = trial.directory.parent
@@ -116,22 +142,20 @@ def _run(
         tree.kill(started)
 
 
-def _files_of(script: Script, target: str, folder: Path) -> dict[Path, bytes]:
-    """The script and the local modules that it imports; for an installed one, its own module."""
-    files = _files_of_module(target, folder) if script.is_module else [folder / target]
-    if script.file and os.path.isfile(
-        script.file
-    ):  # one that pip has written only imports its module
+def _files_of(script: Script, target: str, folders: list[Path]) -> list[Path]:
+    """The script's own file; for one that pip has installed, its module's too."""
+    files = _files_of_module(target, folders) if script.is_module else [folders[0] / target]
+    if script.file:
         text = Path(script.file).read_text(errors="replace")
         for module in re.findall(r"^from ([\w.]+) import", text, re.MULTILINE):
-            files += _files_of_module(module, folder)
-    return sources.with_local_imports(files, [*(file.parent for file in files[:1]), folder])
+            files += _files_of_module(module, folders)
+    return files
 
 
-def _files_of_module(name: str, folder: Path) -> list[Path]:
+def _files_of_module(name: str, folders: list[Path]) -> list[Path]:
     """Found without importing its packages."""
     top, *inner = name.split(".")
-    spec = PathFinder.find_spec(top, [str(folder)]) or PathFinder.find_spec(top)
+    spec = PathFinder.find_spec(top, list(map(str, folders))) or PathFinder.find_spec(top)
     if spec is None or not spec.submodule_search_locations:
         return [Path(spec.origin)] if spec and spec.origin else []
     path = Path(next(iter(spec.submodule_search_locations)), *inner)

@@ -3,7 +3,7 @@
     python up_to_the_parse.py QUESTION.json
 
 This file runs in the script's own interpreter, so it imports nothing of trialwatch. The question
-holds several command lines. The script is started with the first, and when it calls its parser,
+holds several command lines. The script is started with one, and when it calls its parser,
 that parser is tried on each. The process then ends, so that nothing is trained.
 
 What the script does before that is kept harmless: it writes to nothing outside a scratch folder,
@@ -15,6 +15,7 @@ from __future__ import annotations
 import argparse
 import builtins
 import contextlib
+import copy
 import dataclasses
 import enum
 import functools
@@ -31,6 +32,7 @@ from typing import Any, NoReturn
 
 FEW_OPTIONS = 4  # a parser with no more only picks out a config file, and another one follows
 MOST_DEPTH = 8
+OTHER_PARSERS = {"click": "Command.main", "fire": "Fire", "absl.app": "run"}  # that call the script
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 # Python's audit events.
 _CHANGE_A_PATH = {"os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink", "os.truncate"}
@@ -46,18 +48,22 @@ class Probe:
     def __init__(self, question: dict[str, Any]) -> None:
         self.question, self.scratch = question, os.path.realpath(question["scratch"])
         self.lines: list[list[str]] = question["lines"]
+        # An empty one could not be told from the `[]` that gets a parser's defaults.
+        self.start: list[str] = next(filter(None, self.lines), [])
         self.results: list[dict[str, Any]] = []
         self.options: dict[str, dict[str, Any]] = {}
         self.files_read: set[str] = set()
         self.is_parsing = False
+        self.was_hindered = False  # while it parsed, so an error may be our doing
 
     def run(self) -> NoReturn:
         self.keep_it_harmless()
         self.intercept_argparse()
         patches = {"jsonargparse": self.intercept_jsonargparse, "tyro": self.intercept_tyro}
+        patches |= dict.fromkeys(OTHER_PARSERS, self.stop_at_another_parser)
         sys.meta_path.insert(0, AfterImport({**patches, "torch": self.stop_torch}))
         script = self.question["script"]
-        sys.argv = [script, *self.lines[0]]
+        sys.argv = [script, *self.start]
         try:
             if self.question["is_module"]:
                 sys.path[0] = os.getcwd()
@@ -73,6 +79,7 @@ class Probe:
         answer = {
             "options": self.options,
             "results": self.results,
+            "was_hindered": self.was_hindered,
             "files": sorted(self.files_read),
         }
         with open(os.path.join(self.scratch, "answer.json"), "w", encoding="utf-8") as file:
@@ -81,7 +88,7 @@ class Probe:
 
     def try_each_line(self, given: list[str], parse: Parse) -> None:
         """`given` is what the script passes to its parser, which may be less than it got."""
-        taken = [word for word in self.lines[0] if word not in given]
+        taken = [word for word in self.start if word not in given]
         earlier, self.results = self.results, []
         self.is_parsing = True
         for position, line in enumerate(self.lines):
@@ -106,9 +113,9 @@ class Probe:
         """A script or a library may also parse words of its own."""
         if self.is_parsing:
             return False
-        if self.results and args == self.results[0]["left"]:
+        if self.results and args == self.results[self.lines.index(self.start)]["left"]:
             return True
-        return args is None or not self.lines[0] or any(word in self.lines[0] for word in args)
+        return args is None or any(word in self.start for word in args)
 
     def intercept_argparse(self) -> None:
         for name in ("parse_args", "parse_known_args", "parse_intermixed_args"):
@@ -123,12 +130,13 @@ class Probe:
                 return self.without_intercepting(original, parser, args, *more, **named)
 
             def parse(words: list[str]) -> tuple[Any, list[str]]:
-                parsed = original(parser, words)
+                parsed = original(parser, words, *copy.deepcopy(more), **copy.deepcopy(named))
                 return parsed if leaves_words else (parsed, [])
 
             self.note_options(parser)
             self.try_each_line(sys.argv[1:] if args is None else list(args), parse)
-            if not (leaves_words and self.only_prepares(parser)):
+            parses_again = "parse_args" in inspect.stack(0)[1].frame.f_code.co_names
+            if not (leaves_words and (parses_again or self.only_prepares(parser))):
                 self.end()
             return self.without_intercepting(original, parser, args, *more, **named)
 
@@ -153,7 +161,7 @@ class Probe:
             for option in action.option_strings:
                 self.options[option] = {"dest": action.dest, "is_flag": action.nargs == 0}
             if action.nargs == argparse.PARSER:
-                for name in action.choices.keys() & self.lines[0]:
+                for name in action.choices.keys() & self.start:
                     self.note_options(action.choices[name])
 
     def intercept_jsonargparse(self, module: Any) -> None:
@@ -166,6 +174,8 @@ class Probe:
             if not self.is_of_the_command(args):
                 return original(target, *more, args=args, **named)
             # tyro calls what it is given, and that may be the training itself.
+            if isinstance(target, type) and not holds_only_data(target):
+                self.end(f"tyro would run {target.__name__}")
             harmless = returning_its_arguments(target) if inspect.isfunction(target) else target
 
             def parse(words: list[str]) -> tuple[Any, list[str]]:
@@ -176,6 +186,11 @@ class Probe:
             self.end()
 
         module.cli = cli
+
+    def stop_at_another_parser(self, module: Any) -> None:
+        *owners, name = OTHER_PARSERS[module.__name__].split(".")
+        problem = f"it parses with {module.__name__}"
+        setattr(functools.reduce(getattr, owners, module), name, lambda *_, **__: self.end(problem))
 
     def stop_torch(self, module: Any) -> None:
         """These work in C++, where the audit hook cannot see them."""
@@ -214,6 +229,7 @@ class Probe:
             map(self.may_write, paths)
         )
         if writes or event in _REACH_OUT:
+            self.was_hindered |= self.is_parsing
             raise PermissionError(
                 f"trialwatch only asks for the options, so {event} is not allowed"
             )
@@ -249,6 +265,11 @@ class AfterImport(importlib.abc.MetaPathFinder):
 
             spec.loader.exec_module = execute_and_patch
         return spec
+
+
+def holds_only_data(kind: type) -> bool:
+    marks = ("__dataclass_fields__", "_fields", "model_fields", "__attrs_attrs__")
+    return any(hasattr(kind, mark) for mark in marks)
 
 
 def returning_its_arguments(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from trialwatch._objectives.program.reading.counts import Count, count_in
+from trialwatch._objectives.program.reading.counts import Count, count_in, places_in
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading
 from trialwatch._objectives.program.reading.sources import label_of
 
@@ -52,7 +52,7 @@ class Bars:
         if not draw.text:
             self._left = self._latest
             return
-        count = count_in(draw.text).with_keys(draw.values)
+        count = count_in(draw.text).with_keys(places_in(draw.values))
         bar = self._latest = self._bar_of(draw, count)
         if self._left is not None and self._left is not bar:
             yield from self._left.end_pass()
@@ -173,7 +173,10 @@ class _Bar:
 
     def _turn(self, first: Reading) -> Iterator[Reading]:
         """End the pass before the one that `first` begins."""
-        if self.kind is Kind.OVER_EPOCHS and self._pass.results > 1 and self._result:
+        # A bar that displays evaluations keeps the latest, and one of a running mean starts empty.
+        was_running = self._pass.results > 2 and self._metric not in first.values
+        counted_batches = self.kind is Kind.OVER_EPOCHS and self._pass.results > 1
+        if (was_running or counted_batches) and self._result:
             last = replace(self._shown or self._result, count=Count(), source=self._result.source)
             raise Conflict(Problem.BATCHES, last, last)
         is_empty = first.count.batch != first.count.total

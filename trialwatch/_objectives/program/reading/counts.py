@@ -1,38 +1,47 @@
 """The program's own counters: where in its training a line or a record stands."""
 
+import enum
 import re
 from dataclasses import dataclass, replace
 
 from trialwatch._objectives.program.reading.numbers import Values
 
-LOOKED_AT = 400  # characters at the start of a line
+LINE_START = 400  # characters, in which a line's count and wording are looked for
 
 _NAMES = {
-    "epoch": "epoch",
-    "episode": "epoch",
-    "step": "step",
-    "global_step": "step",
-    "iter": "step",
-    "iteration": "step",
-    "num_updates": "step",
-    "batch": "batch",
-    "batch_idx": "batch",
-    "fold": "fold",
+    **dict.fromkeys(["epoch", "episode", "round"], "epoch"),
+    **dict.fromkeys(["step", "global_step", "iter", "iteration", "update", "num_updates"], "step"),
+    **dict.fromkeys(["batch", "batch_idx"], "batch"),
+    **dict.fromkeys(["fold", "cv", "seed", "run"], "fold"),
 }
+_WHOLE = r"\d{1,3}(?:,\d{3}){1,4}|\d{1,12}"
 _NAMED = re.compile(
-    rf"(?=[{''.join({name[0] for name in _NAMES})}])"  # quick, where the rest is slow
-    rf"(?<![\w/.-])({'|'.join(_NAMES)})['\"]?[ :=#\['\"]{{0,8}}"
-    r"(\d{1,12}(?:\.\d{1,20})?)(?![\w%])"
-    r"(?: ?/ *(\d{1,12}))?",
+    rf"(?=[{''.join(sorted({name[0] for name in _NAMES}))}])"  # quick, where the rest is slow
+    rf"(?<![\w/.-])({'|'.join(_NAMES)})['\"]?(?:[ :=#\['\"]{{0,8}}|(?<=fold)[_-])"
+    rf"((?>(?:{_WHOLE})(?:\.\d{{1,20}})?(?:e\+?\d\d?)?))(?![\w%])(?: ?/ *({_WHOLE}))?",
     re.IGNORECASE,
 )
 _FRACTION = r" *(\d{1,12})/ *(\d{1,12})"
 _UNNAMED = re.compile(
-    rf"[\[(]{_FRACTION} ?[\])(]"  # [3/10]
+    rf"\[{_FRACTION} ?[\](]"  # [3/10]
     rf"|(?:^|[|━╸╺]){_FRACTION} (?!\d\d:\d\d:\d\d )"  # beside a gauge; and no date
     r"|^\[(\d{1,12})\]\s"  # [3], as LightGBM and XGBoost count
     r"|(?:^| )(\d{1,12})it \["  # a tqdm bar with no total
 )
+_EPOCH_AND_BATCH = re.compile(r"\[ ?(\d{1,6}), (\d{1,12})\] ")  # as in PyTorch's tutorial
+_MEASURES_TIME = re.compile(r"(?:\bper|time(?: for| of)?(?: this| the)?) $", re.IGNORECASE)
+_OF_ANOTHER_TIME = re.compile(
+    r"best|sav(?:ed|ing)|loaded|loading|resum|restor|stopping|checkpoint", re.IGNORECASE
+)
+
+
+class Move(enum.Enum):
+    """Where a count stands against an earlier one."""
+
+    FORWARD = enum.auto()
+    SAME = enum.auto()
+    BACK = enum.auto()
+    UNKNOWN = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Count:
     step: float | None = None
     batch: float | None = None  # also a counter with no name, such as the 3 of [3/10]
     total: float | None = None  # of the batches, or else of the steps
-    fold: float | None = None
+    fold: float | None = None  # or the seed, or the run
     inner_starts_at: int | None = None  # where the line gives its batch, or else its step
 
     def __bool__(self) -> bool:
@@ -51,8 +60,7 @@ class Count:
 
     def __str__(self) -> str:
         """As a message names it."""
-        parts = [f"{name} {value:.10g}" for name, value in self.place().items()]
-        return ", ".join(parts)
+        return ", ".join(f"{name} {value:.10g}" for name, value in self.place().items())
 
     @property
     def inner(self) -> float | None:
@@ -64,12 +72,28 @@ class Count:
         named = {"epoch": self.epoch, "step": self.step}
         return {name: value for name, value in named.items() if value is not None}
 
+    def move_from(self, old: "Count") -> Move:
+        """By the first counter that both have, and in which they differ."""
+        move = Move.UNKNOWN
+        pairs = ((old.epoch, self.epoch), (old.step, self.step), (old.batch, self.batch))
+        for before, now in pairs:
+            if before is None or now is None:
+                continue
+            if now != before:
+                return Move.FORWARD if now > before else Move.BACK
+            move = Move.SAME
+        return move
+
+    def has_a_later_epoch(self, old: "Count") -> bool:
+        return self.epoch is not None and old.epoch is not None and self.epoch > old.epoch
+
     def with_keys(self, values: Values) -> "Count":
-        """With the counters that a form has read by name, which count for more than the text."""
+        """With the counters that a record or a pattern names, which count for more than words."""
         found = {_NAMES[key.lower()]: value for key, value in values.items() if is_counter(key)}
-        if all(getattr(self, name) == value for name, value in found.items()):
-            return self
-        return replace(self, **found | places_in(values))  # type: ignore[arg-type]
+        return replace(self, **found | places_in(values)) if found else self  # type: ignore[arg-type]
+
+
+NO_COUNT = Count()
 
 
 def is_counter(key: str) -> bool:
@@ -86,19 +110,22 @@ def count_in(text: str, metric_at: int | None = None) -> Count:
 
     A counter with no name must stand before the metric: behind it, 98/100 is more often a result.
     """
+    if match := _EPOCH_AND_BATCH.match(text):
+        return Count(float(match[1]), batch=float(match[2]), inner_starts_at=match.start(2))
     found: dict[str, float] = {}
     total = starts_at = None
-    taken = 0
-    for match in _NAMED.finditer(text, 0, LOOKED_AT):
+    taken = 0  # up to where fractions belong to a name
+    for match in _NAMED.finditer(text, 0, LINE_START):
         name = _NAMES[match[1].lower()]
-        if name in found:
+        is_a_fold = match[1].lower() == "fold"
+        if (name in found or not _counts_now(text, match.start(), metric_at)) and not is_a_fold:
             continue
-        found[name] = float(match[2])
+        found[name] = _as_number(match[2])
         if name == "batch" or (name == "step" and "batch" not in found):
             total, starts_at = match[3], match.start()
         if match[3]:
             taken = match.end()
-    end = LOOKED_AT if metric_at is None else min(metric_at, LOOKED_AT)
+    end = LINE_START if metric_at is None else min(metric_at, LINE_START)
     may_have_one = "/" in text or "[" in text
     for match in _UNNAMED.finditer(text, 0, end) if may_have_one else ():
         if match.end() > taken + 1:
@@ -107,7 +134,16 @@ def count_in(text: str, metric_at: int | None = None) -> Count:
             total, starts_at = next(iter(of), None), match.start()
     if not found:
         return NO_COUNT
-    return Count(**found, total=float(total) if total else None, inner_starts_at=starts_at)
+    return Count(**found, total=_as_number(total) if total else None, inner_starts_at=starts_at)
 
 
-NO_COUNT = Count()
+def _counts_now(text: str, start: int, metric_at: int | None) -> bool:
+    """False for the epoch of `time per epoch: 12`, `Saved epoch 3` or `acc=0.9, best epoch 2`."""
+    if _MEASURES_TIME.search(text, max(0, start - 20), start):
+        return False
+    labels_the_metric = metric_at is not None and start < metric_at
+    return labels_the_metric or not _OF_ANOTHER_TIME.search(text, metric_at or 0, start)
+
+
+def _as_number(text: str) -> float:
+    return float(text.replace(",", ""))

@@ -1,269 +1,282 @@
-"""Decides what each reading of the metric is: the next row, a closing evaluation, or a conflict.
+"""Decides what each value of the metric is: the next row, a closing evaluation, or a conflict.
 
-A curve comes from one source, and has one row for each count. A reading that is not the next row
-is held. If the program then ends, it was the closing evaluation. If the curve goes on, it was a
-second thing under the metric's name, unless it only repeated a value.
+A curve comes from one source, and has one row for each count. A value that is not plainly the
+next row is held. If the program then ends, it was the closing evaluation. If the curve goes on, it
+was a second thing under the metric's name, unless it only repeated a value.
 """
 
-import enum
 import math
-import re
-from dataclasses import dataclass
 from decimal import Decimal
 
-from trialwatch._objectives.program.reading.counts import Count, places_in
-from trialwatch._objectives.program.reading.numbers import NUMBER
-from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading, WantedKeys
+from trialwatch._objectives.program.reading import inner_loops
+from trialwatch._objectives.program.reading.context import Point
+from trialwatch._objectives.program.reading.counts import NO_COUNT, Count, Move
+from trialwatch._objectives.program.reading.readings import Conflict, Problem, WantedKeys
 from trialwatch._objectives.program.reading.sources import BATCH
 
 ROUNDING = 0.005  # the share by which a value may differ from its rounded repeat
-
-_MEAN_BEHIND = re.compile(rf" ?\( ?{NUMBER}\)")  # Acc@1: 75.0 (60.2)
-_UNQUOTED = Reading({})
-_BEFORE_TRAINING = re.compile(r"initial\w*|before|train\w*|baseline|start\w*|zero|shot|untrained")
-
-
-class Move(enum.Enum):
-    """Where a count stands against an earlier one."""
-
-    FORWARD = enum.auto()
-    SAME = enum.auto()
-    BACK = enum.auto()
-    UNKNOWN = enum.auto()
-
-
-@dataclass
-class Point:
-    """A reading of the metric, with what the lines before it have said of the training."""
-
-    reading: Reading
-    value: float
-    count: Count  # its own, filled in from those lines
-    has_trained: bool = False  # whether any of them showed training, since the reading before
-    has_loaded_the_best: bool = False  # likewise, whether one said that
-    may_be_closing: bool = False  # only by such signs, so it is a row if the curve goes on
-
-
-def mean_behind(reading: Reading) -> bool:
-    """Whether the metric's number is followed by another in brackets, as a batch's is by a mean."""
-    return bool(reading.span and _MEAN_BEHIND.match(reading.text, reading.span[1]))
+MOST_HELD = 20
+FEW_VALUES = 4  # a line with more is a list of settings, and no first evaluation
 
 
 class Curve:
     def __init__(self, wanted: WantedKeys, reads_a_counter: bool) -> None:
+        """Without `reads_a_counter`, a count never makes a conflict. It may still end the curve."""
         self._wanted, self._reads_a_counter = wanted, reads_a_counter
-        self.rows: list[Point] = []
+        self._last: Point  # the latest row, once there is one
+        self._first_counted: Point | None = None
         self._held: list[Point] = []
+        self._cycles = inner_loops.Cycles()
+        self._values: dict[tuple[float | None, ...], float] = {}  # of the rows, by their counts
         self._lowest, self._highest = math.inf, -math.inf
-        self._has_a_row_a_count = True  # so far, from the second row on
-        self._rows_in_epoch = 0
+        self._rows = self._rows_in_epoch = 0
+        self._steps_before_last: float | None = None
+        self._has_a_row_a_count = True  # so far
+        self._has_a_file_of_many_rows = False
+        self._is_count_stuck = False  # it has stayed the same for three values or more
+        self._doubled: Conflict | None = None  # the first count had two values, which may be chance
+
+    @property
+    def count(self) -> Count:
+        """Of the latest row."""
+        return self._last.count if self._rows else NO_COUNT
 
     def add(self, point: Point) -> list[Point]:
         """Return the points that are now known to be rows. Raise `Conflict` if there is one."""
-        self._refuse_a_batch_with_its_mean(point)
-        if not self.rows:
+        inner_loops.refuse_a_batch_with_its_mean(point.reading)
+        if not self._rows:
+            self._cycles.check(point)
             return self._accept([point])
-        last = self.rows[-1]
-        self._refuse_another_fold(last, point)
-        move = _move(last.count, point.count)
-        if point.reading.source.is_like(last.reading.source):
-            self._refuse_batches(last, point, move)
-            point.may_be_closing = not self._held and self._seems_untrained(last, point, move)
-            if not point.may_be_closing and self._is_next_of_its_kind(point, move):
-                return self._go_on(point)
-            if move is not Move.FORWARD and (gone_back := self._going_on_from_earlier(point)):
-                return self._accept([gone_back, point])
-        elif self._is_next_in_other_words(last, point, move):
+        self._refuse_another_fold(point)
+        if self._is_of_the_curve(point):
+            return self._add_of_its_kind(point)
+        if self._is_next_in_other_words(point):
             return self._go_on(point)
-        elif not self._repeats_a_row(point) and not self._may_close(last, point, move):
-            raise Conflict(Problem.TWO_SOURCES, last.reading, point.reading)
-        self._held.append(point)
-        return []
+        if not self._repeats_a_row(point) and not self._may_close(point):
+            raise Conflict(Problem.TWO_SOURCES, self._last.reading, point.reading)
+        return self._hold(point)
 
     def finish(self) -> tuple[list[Point], Point | None]:
         """When the program has ended: any more rows, and the closing evaluation."""
-        new = [point for point in self._held if not self._repeats_a_row(point)]
-        if len(self.rows) == 1 and new and all(self._is_of_the_curve(point) for point in new):
-            own = self.rows[0].reading.count
-            if own.epoch is not None and len(new) > 1:
-                raise Conflict(Problem.TWO_VALUES, self.rows[0].reading, new[0].reading)
-            if len(new) > 1 or not (
-                own.place() or new[0].may_be_closing
-            ):  # a number that never moves is no counter
-                return self._accept([p for p in self._held if self._is_of_the_curve(p)]), None
-        if self._wanted.wants_final and len(self._held) > 1:
-            first, *others = self._held
-            for other in others:
-                if not _is_rounded(first.value, other.value):
-                    raise Conflict(Problem.TWO_VALUES, first.reading, other.reading)
-        closing = new or self._held
+        doubles = self._doubles()
+        if doubles and self._doubled and self._rows == 3:
+            raise self._doubled
+        if doubles and self._rows == 1 and not self._last.reading.count.place():
+            return self._accept(doubles), None  # that epoch may have been a printed setting
+        if self._wanted.wants_final:
+            for other in self._held[1:]:
+                if not _is_rounded(self._held[0].value, other.value):
+                    raise Conflict(Problem.TWO_VALUES, self._held[0].reading, other.reading)
+        closing = [point for point in self._held if not self._repeats_a_row(point)] or self._held
         return [], closing[-1] if closing else None
 
     @property
     def _has_a_counter(self) -> bool:
         """Whether the count has shown that it counts the rows."""
-        return self._has_a_row_a_count and len(self.rows) > 1
+        return self._has_a_row_a_count and self._rows > 1
+
+    @property
+    def _counts_whole_epochs(self) -> bool:
+        """Transformers rounds a fraction of an epoch, so two evaluations may share one."""
+        return all(epoch is None or epoch.is_integer() for epoch, _, _ in self._values)
+
+    def _move(self, point: Point) -> Move:
+        return point.count.move_from(self._last.count)
 
     def _is_of_the_curve(self, point: Point) -> bool:
-        return point.reading.source.is_like(self.rows[-1].reading.source)
+        return point.reading.source.is_like(self._last.reading.source)
 
-    def _seems_untrained(self, last: Point, point: Point, move: Move) -> bool:
-        """Whether the weights are old ones, though the count does not say so."""
-        if move is Move.UNKNOWN:
+    def _add_of_its_kind(self, point: Point) -> list[Point]:
+        move, repeats = self._move(point), self._repeats_its_row(point)
+        self._refuse_another_file(point)
+        if not repeats:
+            self._cycles.check(point)
+        if not repeats and inner_loops.are_batches(self._last, point, self._rows_in_epoch):
+            raise Conflict(Problem.BATCHES, self._last.reading, point.reading)
+        if not self._held and self._has_old_weights(point):
+            return self._hold(point)
+        if self._is_count_stuck and self._doubled and move is Move.FORWARD:
+            raise self._doubled  # so it is a counter after all
+        is_between_counts = move is Move.SAME and (point.has_trained or self._is_count_stuck)
+        if move in (Move.FORWARD, Move.UNKNOWN) or is_between_counts:
+            return self._go_on(point)
+        if not self._has_a_counter and not self._is_bound_by_its_count(point):
+            return self._go_on(point)
+        if gone_back := self._going_on_from_earlier(point):
+            return self._accept([gone_back, point])
+        return self._hold(point)
+
+    def _is_bound_by_its_count(self, point: Point) -> bool:
+        return (self._reads_a_counter or point.reading.is_draw) and bool(point.count.place())
+
+    def _has_old_weights(self, point: Point) -> bool:
+        """Whether nothing was trained since the latest row, though the count does not say so."""
+        if self._move(point) is Move.UNKNOWN:
             return point.has_loaded_the_best
-        # Lightning gives the evaluation after `fit` the next epoch, and the next step.
-        old, new = last.count, point.count
+        # Lightning gives the evaluation after `fit` the next epoch, and the very next step.
+        old, new = self._last.count, point.count
         if old.epoch is None or old.step is None or old.step <= old.epoch + 1:
             return False
-        usually_one = len(self.rows) > 1 and self.rows[-2].count.step == old.step - 1
-        return (new.epoch, new.step) == (old.epoch + 1, old.step + 1) and not usually_one
+        is_next = (new.epoch, new.step) == (old.epoch + 1, old.step + 1)
+        return is_next and self._steps_before_last != old.step - 1
 
-    def _is_next_of_its_kind(self, point: Point, move: Move) -> bool:
-        if move in (Move.FORWARD, Move.UNKNOWN):
-            return True
-        if move is Move.BACK:
-            return not self._has_a_counter and not self._trusts(point)
-        if self._has_a_counter or places_in(point.reading.values):
-            return False
-        return point.has_trained or not self._reads_a_counter
-
-    def _is_next_in_other_words(self, last: Point, point: Point, move: Move) -> bool:
-        """A line may change its wording, as after a warm-up, or when it has good news."""
-        old, new = last.reading.source, point.reading.source
+    def _is_next_in_other_words(self, point: Point) -> bool:
+        """Whether a line of another wording goes on with the same curve."""
+        last, move = self._last.reading, self._move(point)
+        old, new, own = last.source, point.reading.source, point.reading.count
         if old.is_of_another_phase(new) or old.file_label != new.file_label:
             return False
-        own = point.reading.count
+        # `[warm-up] epoch 2 loss=…`, and then `[main] epoch 3 loss=…`
         if move is Move.FORWARD and own.place() and (BATCH in old.label) == (BATCH in new.label):
-            is_a_new_epoch = _move(Count(last.count.epoch), Count(own.epoch)) is Move.FORWARD
+            is_a_new_epoch = own.has_a_later_epoch(self._last.count)
             return is_a_new_epoch or new.is_evaluation or old.differs_by_a_remark(new)
         if self._repeats_a_row(point):
             return False
+        # `loss=…`, and then `New best! loss=…`
         if old.differs_by_a_remark(new):
-            return move in (Move.FORWARD, Move.UNKNOWN)
-        was_before_training = all(map(_BEFORE_TRAINING.fullmatch, old.label - new.label))
-        is_counted = bool(own.place()) and not last.reading.count
-        return len(self.rows) == 1 and was_before_training and (is_counted or old.label > new.label)
+            return move in (Move.FORWARD, Move.UNKNOWN) or point.has_trained
+        # `Before training: loss=…`, and then `epoch 1 loss=…`
+        is_a_first_look = self._rows == 1 and not last.count and len(last.values) <= FEW_VALUES
+        return is_a_first_look and (bool(own.place()) or old.is_from_before(new))
 
-    def _may_close(self, last: Point, point: Point, move: Move) -> bool:
+    def _may_close(self, point: Point) -> bool:
         """Whether another kind of line may be the evaluation after training."""
+        source = self._last.reading.source
         if self._wanted.wants_final:
             return True
-        source = last.reading.source
-        if move not in (Move.SAME, Move.BACK) or not source.is_evaluation:
+        if self._move(point) not in (Move.SAME, Move.BACK) or not source.is_evaluation:
             return False
         return self._has_a_counter or (source.key_names_phase and not point.reading.form)
 
+    def _hold(self, point: Point) -> list[Point]:
+        self._held.append(point)
+        if len(self._held) > MOST_HELD:  # the first new one shows a conflict, and the last closes
+            del self._held[MOST_HELD // 2]
+        doubles = self._doubles()
+        if len(doubles) < 2 or self._has_a_counter:
+            return []
+        # A third value for one count: either that is no counter, or these are no rows.
+        conflict = Conflict(Problem.TWO_VALUES, self._last.reading, doubles[0].reading)
+        if self._last.reading.count.epoch is not None and self._counts_whole_epochs:
+            raise conflict
+        if self._rows == 1:
+            self._is_count_stuck, self._doubled = True, conflict
+        return self._accept(doubles)
+
+    def _doubles(self) -> list[Point]:
+        """The held values that are new, and have the latest row's kind and count."""
+        return [
+            point
+            for point in self._held
+            if self._is_of_the_curve(point)
+            and self._move(point) is Move.SAME
+            and not self._repeats_a_row(point)
+        ]
+
     def _go_on(self, point: Point) -> list[Point]:
         """The curve goes on, so what is held was no closing evaluation."""
-        last, missed = self.rows[-1], []
+        doubles = self._doubles()
+        if doubles and self._is_bound_by_its_count(point):
+            self._refuse_unless_by_chance(doubles[0])
+        elif not doubles and self._rows > 2 and not self._is_count_stuck:
+            self._doubled = None
+        missed = []
         for held in self._held:
-            went_back = _move(last.count, held.count) is Move.BACK
-            if held.may_be_closing or (went_back and self._is_of_the_curve(held)):
+            if not self._is_of_the_curve(held) and not self._repeats_a_row(held):
+                raise Conflict(Problem.TWO_SOURCES, self._last.reading, held.reading)
+            if held in doubles or (
+                self._is_of_the_curve(held) and self._move(held) is not Move.SAME
+            ):
                 missed.append(held)
-            elif not self._repeats_a_row(held):
-                problem = Problem.TWO_VALUES if self._is_of_the_curve(held) else Problem.TWO_SOURCES
-                raise Conflict(problem, last.reading, held.reading)
         return self._accept([*missed, point])
+
+    def _refuse_unless_by_chance(self, double: Point) -> None:
+        """An evaluation before training may share the first count, and two episodes a step."""
+        conflict = Conflict(Problem.TWO_VALUES, self._last.reading, double.reading)
+        if self._doubled is not None:
+            raise self._doubled
+        if self._rows == 1:
+            self._doubled = conflict
+        elif double.count.epoch is not None and self._counts_whole_epochs:
+            raise conflict
 
     def _going_on_from_earlier(self, point: Point) -> Point | None:
         """The held point to which the count went back, if it now goes on from there."""
-        if not self._held or not self._is_of_the_curve(held := self._held[-1]):
+        held = self._held[-1] if self._held else None
+        if held is None or not self._is_of_the_curve(held) or self._move(held) is not Move.BACK:
             return None
-        went_back = _move(self.rows[-1].count, held.count) is Move.BACK
-        if not went_back or _move(held.count, point.count) is not Move.FORWARD:
+        if point.count.move_from(held.count) is not Move.FORWARD:
             return None
         if self._repeats_its_row(held) and self._repeats_its_row(point):
             return None  # a summary prints the curve once more
-        first = next(row for row in self.rows if _move(row.count, held.count) is not Move.UNKNOWN)
-        if self._trusts(held) and _move(first.count, held.count) is not Move.FORWARD:
+        first = self._first_counted
+        is_at_the_start = first and held.count.move_from(first.count) is not Move.FORWARD
+        if first and is_at_the_start and self._is_bound_by_its_count(held):
             raise Conflict(Problem.RESTART, first.reading, held.reading)
-        return held
-
-    def _trusts(self, point: Point) -> bool:
-        return self._reads_a_counter and bool(point.count.place())
+        return held  # it has gone back to a checkpoint
 
     def _accept(self, points: list[Point]) -> list[Point]:
         for point in points:
-            if self.rows:
-                self._note_the_rhythm(self.rows[-1], point)
+            if self._rows:
+                self._note_the_rhythm(point)
+            if self._first_counted is None and point.count.place():
+                self._first_counted = point
+            self._last = point
+            self._rows += 1
+            self._rows_in_epoch += 1
+            self._values[_key_of(point.count)] = point.value
             self._lowest = min(self._lowest, point.value)
             self._highest = max(self._highest, point.value)
-            if len(self.rows) > 2:  # only the first two and the last are ever quoted
-                self.rows[-1] = Point(_UNQUOTED, self.rows[-1].value, self.rows[-1].count)
-            self.rows.append(point)
         self._held = []
         return points
 
-    def _note_the_rhythm(self, last: Point, point: Point) -> None:
-        epochs = _move(Count(last.count.epoch), Count(point.count.epoch))
-        self._rows_in_epoch = 0 if epochs is Move.FORWARD else self._rows_in_epoch + 1
-        own = _move(last.reading.count, point.reading.count)
-        self._has_a_row_a_count &= Move.FORWARD in (epochs, own) or (
-            len(self.rows) == 1 and not last.count and bool(point.reading.count)
-        )
+    def _note_the_rhythm(self, point: Point) -> None:
+        last = self._last
+        is_a_new_epoch = point.count.has_a_later_epoch(last.count)
+        if is_a_new_epoch:
+            self._rows_in_epoch = 0
+        has_moved = point.reading.count.move_from(last.reading.count) is Move.FORWARD
+        follows_a_first_look = self._rows == 1 and not last.count and bool(point.reading.count)
+        self._has_a_row_a_count &= is_a_new_epoch or has_moved or follows_a_first_look
+        self._steps_before_last = last.count.step
 
     def _repeats_a_row(self, point: Point) -> bool:
         """Whether it only says the latest or the best value again, which can change no result."""
-        last = self.rows[-1]
-        old, new = last.reading.source, point.reading.source
+        old, new = self._last.reading.source, point.reading.source
         if old.phase and new.phase and old.phase != new.phase:
             return False
-        values = (last.value, self._lowest, self._highest)
-        return any(_is_rounded(point.value, value) for value in values) or (
-            point.count.place() != last.count.place() and self._repeats_its_row(point)
-        )
+        values = (self._last.value, self._lowest, self._highest)
+        return any(_is_rounded(point.value, v) for v in values) or self._repeats_its_row(point)
 
     def _repeats_its_row(self, point: Point) -> bool:
-        same = (row for row in self.rows if _move(row.count, point.count) is Move.SAME)
-        return any(_is_rounded(row.value, point.value) for row in same)
+        value = self._values.get(_key_of(point.count)) if point.count else None
+        return value is not None and _is_rounded(value, point.value)
 
-    def _refuse_another_fold(self, last: Point, point: Point) -> None:
-        if None not in (last.count.fold, point.count.fold) and last.count.fold != point.count.fold:
-            raise Conflict(Problem.FOLDS, last.reading, point.reading)
+    def _refuse_another_fold(self, point: Point) -> None:
+        old, new = self._last.count, point.count
+        has_changed = None not in (old.fold, new.fold) and old.fold != new.fold
+        # Where the count goes on, it is an episode that has a seed of its own.
+        if has_changed and Count(new.epoch, new.step).move_from(old) is not Move.FORWARD:
+            raise Conflict(Problem.FOLDS, self._last.reading, point.reading)
 
-    def _refuse_a_batch_with_its_mean(self, point: Point) -> None:
-        """Such as `Test: [0/78] Acc@1: 75.0 (75.0)`."""
-        reading, own = point.reading, point.reading.count
-        is_short_of_its_end = own.batch is not None and own.batch != own.total
-        if reading.source.counts_an_evaluation and is_short_of_its_end and mean_behind(reading):
-            raise Conflict(Problem.BATCHES, reading, reading)
-
-    def _refuse_batches(self, last: Point, point: Point, move: Move) -> None:
-        """A counter that runs within each epoch counts batches, unless it places an evaluation."""
-        old, new = last.reading.count, point.reading.count
-        if point.reading.is_draw or old.inner is None or new.inner is None:
-            return
-        is_one_epoch = last.count.epoch is not None and last.count.epoch == point.count.epoch
-        names_the_step = "step" in places_in(point.reading.values)
-        if point.reading.source.evaluates_at_its_count or names_the_step:
-            goes_by_one = self._rows_in_epoch > 1 and old.inner <= self._rows_in_epoch + 1
-            are_batches = goes_by_one and move is Move.FORWARD and new.inner < old.inner
-        elif new.inner > old.inner:
-            are_batches = is_one_epoch and new.batch is not None
-        elif new.inner == old.inner:
-            are_batches = new.total is not None and new.inner < new.total - 1
-        else:
-            has_run = self._rows_in_epoch > 0 and (new.total is not None or move is Move.FORWARD)
-            are_batches = has_run and not self._repeats_its_row(point)
-        if are_batches:
-            raise Conflict(Problem.BATCHES, last.reading, point.reading)
+    def _refuse_another_file(self, point: Point) -> None:
+        """Files that differ in a number are one source if each goes on where the last one ended."""
+        last = self._last.reading
+        if point.reading.form is None or point.reading.origin == last.origin:
+            self._has_a_file_of_many_rows = True
+        elif self._has_a_file_of_many_rows and self._move(point) in (Move.BACK, Move.UNKNOWN):
+            raise Conflict(Problem.TWO_SOURCES, last, point.reading)
 
 
-def _move(old: Count, new: Count) -> Move:
-    """By the first counter that both have, and in which they differ."""
-    move = Move.UNKNOWN
-    for before, now in ((old.epoch, new.epoch), (old.step, new.step), (old.batch, new.batch)):
-        if before is not None and now is not None:
-            if now != before:
-                return Move.FORWARD if now > before else Move.BACK
-            move = Move.SAME
-    return move
+def _key_of(count: Count) -> tuple[float | None, ...]:
+    return count.epoch, count.step, count.batch
 
 
 def _is_rounded(one: float, other: float) -> bool:
     """Whether two numbers are one, printed with more or fewer digits."""
     if not (math.isfinite(one) and math.isfinite(other)):
         return repr(one) == repr(other)
+    if not math.isclose(one, other, rel_tol=ROUNDING):
+        return False
     coarser = max(int(Decimal(repr(value)).as_tuple().exponent) for value in (one, other))
-    is_close = math.isclose(one, other, rel_tol=ROUNDING)
-    return is_close and abs(one - other) <= 0.51 * 10.0**coarser
+    return abs(one - other) <= 0.51 * 10.0**coarser

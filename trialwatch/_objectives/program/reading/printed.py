@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from trialwatch._objectives.program.reading.bars import Bars
-from trialwatch._objectives.program.reading.counts import NO_COUNT, count_in
+from trialwatch._objectives.program.reading.counts import NO_COUNT, Count, count_in
 from trialwatch._objectives.program.reading.forms.interface import Found, LineMatch
 from trialwatch._objectives.program.reading.forms.table import Forms
 from trialwatch._objectives.program.reading.lines import LONGEST_LINE, Line
@@ -15,15 +16,24 @@ from trialwatch._objectives.program.reading.readings import (
     UnreadableRecord,
 )
 from trialwatch._objectives.program.reading.sources import (
-    LOOKED_AT,
     source_in_line,
     source_of_record,
 )
 from trialwatch._objectives.program.reading.wording import wording_of
 from trialwatch._text import printable
 
+LONGEST_KEPT = 3000  # characters of a line, to quote it and to make a pattern of it
+NEAR = 4  # lines below a heading
+
 _BEFORE_QUOTED_CODE = re.compile(r'File ".*", line \d|\.py:\d+: \w*Warning')
 _NAME_AND_VALUE = re.compile(r"[|│] ?[^\W\d][^|│]{0,80}[|│][^|│]{0,80}[|│]")  # a row of a table
+
+
+class _Heading(NamedTuple):
+    """A line such as `Validation...`, which names the phase of the metric just below it."""
+
+    phase: str | None
+    line: int
 
 
 class PrintedLines:
@@ -33,6 +43,7 @@ class PrintedLines:
         self._forms, self._wanted, self._origin = forms, forms.wanted, origin
         self._bars = bars
         self._table: Reading | None = None  # the rows so far of a table of names and values
+        self._heading: _Heading | None = None
         self._quotes_code_next = False
         self._line_number = 0
         self._is_at_a_new_line = True
@@ -86,7 +97,7 @@ class PrintedLines:
                 of_the_metric.append(found)
             else:
                 values[found.key] = found.value
-        reading = Reading(values, self._origin, text[: 10 * LOOKED_AT], fields=match.fields)
+        reading = Reading(values, self._origin, text[:LONGEST_KEPT], fields=match.fields)
         self._note_phases(reading, match, text)
         if self._wanted.metric in values:
             reading.count = count_in(match.before_the_record).with_keys(values)
@@ -100,10 +111,13 @@ class PrintedLines:
         self._refuse_a_lost_metric(text, match)
         wording = wording_of(text)
         reading.source, reading.loads_the_best = wording.source, wording.loads_the_best
-        if wording.gives_the_count:
-            reading.count = count_in(text).with_keys(values)
-        elif self._forms.written:
-            reading.count = NO_COUNT.with_keys(values)
+        reading.count = self._with_keys(
+            count_in(text) if wording.gives_the_count else NO_COUNT, reading
+        )
+        if wording.is_a_heading:
+            self._heading = _Heading(wording.source.phase, self._line_number)
+        elif reading.count.place():
+            self._heading = None
         return [reading]
 
     def _match(self, text: str, as_printed: str) -> LineMatch:
@@ -126,10 +140,13 @@ class PrintedLines:
         return found._replace(key=self._wanted.metric) if is_the_metric else found
 
     def _for_each_metric(self, reading: Reading, found: list[Found], text: str) -> list[Reading]:
-        count = count_in(text, found[0].start).with_keys(reading.values)
+        count = self._with_keys(count_in(text, found[0].start), reading)
+        heading, self._heading = self._heading, None
         readings: list[Reading] = []
         for each in sorted(found, key=lambda each: each.start):
             source = source_in_line(text, each.start, each.end, count)
+            if source.phase is None and heading and self._line_number - heading.line <= NEAR:
+                source = replace(source, phase=heading.phase)
             if readings and "best" in source.label - readings[0].source.label:
                 continue  # val_loss: 0.5 (best val_loss: 0.4)
             if readings:
@@ -139,6 +156,17 @@ class PrintedLines:
             span = (each.start, each.end)
             readings.append(replace(reading, values=values, count=count, source=source, span=span))
         return readings
+
+    def _with_keys(self, count: Count, reading: Reading) -> Count:
+        """A pattern or a record names its counters. A pair such as `best epoch: 2` may be none."""
+        if self._forms.written or reading.fields:
+            return count.with_keys(reading.values)
+        for key in [key for key in reading.values if key.lower() in ("epoch", "step")]:
+            if (counted := getattr(count, key.lower())) is not None:
+                reading.values[key] = counted
+            elif key not in self._wanted.all:
+                del reading.values[key]
+        return count
 
     def _note_phases(self, reading: Reading, match: LineMatch, text: str) -> None:
         for found in match.numbers:

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from trialwatch._errors import SearchError
 from trialwatch._objectives.program.reading.forms.table import Forms
+from trialwatch._objectives.program.reading.inner_loops import told_apart
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading
+from trialwatch._objectives.program.reading.sources import Source
 from trialwatch._objectives.program.reading.suggestions import (
     Form,
     Samples,
@@ -12,6 +14,7 @@ from trialwatch._objectives.program.reading.suggestions import (
     counts_batches,
     for_the_last_batch,
     form_for,
+    with_its_step,
 )
 from trialwatch._text import printable
 
@@ -35,8 +38,10 @@ def refusal_of(conflict: Conflict, samples: Samples, forms: Forms) -> SearchErro
     elif conflict.problem is Problem.TWO_VALUES:
         at = f" for {first.count}" if first.count.place() else " in one epoch"
         lines = [f"The program gives '{key}' twice{at}, and one count is one row:"]
-        lines += _each_with_its_read(key, [first, second], samples, forms)
-        lines += _without_the_count("If training goes on between the two", second, forms)
+        picks = _each_with_its_read(key, told_apart(first, second), samples, forms)
+        lines += picks
+        if len(picks) <= 2:  # nothing but their values tells them apart
+            lines += _without_the_count("If both are evaluations of the same data", second, forms)
         lines.append("If they are of different data, have the program name them apart.")
     elif conflict.problem is Problem.BATCHES and second.is_draw:
         lines = _of_a_bar(key, second, forms)
@@ -44,14 +49,14 @@ def refusal_of(conflict: Conflict, samples: Samples, forms: Forms) -> SearchErro
         lines = [f"The program gives two things as '{key}'. Give it a pattern that picks one:"]
         lines += map(quote, (first, second))
     else:
-        samples.keep(first)
-        samples.keep(second)
+        samples.keep_both(first, second)
         if conflict.problem is Problem.BATCHES:
             opening = f"The program gives '{key}' for each batch, and the luckiest would win."
         else:
             opening = f"The program gives two things as '{key}'."
         lines = [f"{opening} Put the `read` of the right line in the study file:"]
-        lines += _each_with_its_read(key, samples.worth_showing, samples, forms)
+        batches = second.source if conflict.problem is Problem.BATCHES else None
+        lines += _each_with_its_read(key, samples.worth_showing, samples, forms, batches)
         lines += _if_none_fits(conflict, lines, forms)
     return SearchError("\n".join(lines))
 
@@ -74,19 +79,22 @@ def quote(reading: Reading) -> str:
 
 
 def _each_with_its_read(
-    key: str, kinds: list[Reading], samples: Samples, forms: Forms
+    key: str, kinds: list[Reading], samples: Samples, forms: Forms, batches: Source | None = None
 ) -> list[str]:
     lines: list[str] = []
     everything = kinds + [sample for sample in samples.all if sample.is_a_mention]
     for sample in kinds:
         others = [other for other in everything if other is not sample]
-        usable = for_the_last_batch(sample) if counts_batches(sample) else sample
+        is_a_batch = counts_batches(sample) or (
+            batches is not None and sample.source.is_like(batches)
+        )
+        usable = for_the_last_batch(sample) if is_a_batch else sample
         form = usable and form_for(key, usable, others, forms.wanted)
         if [line for line in lines if not line.startswith("    ")][-1:] != [quote(sample)]:
             lines.append(quote(sample))
         if form:
             lines.append(f"    read: {printable(_whole_read(form, samples, forms))}")
-        elif counts_batches(sample):
+        elif is_a_batch:
             lines.append("    (a batch, and not an epoch)")
     return lines
 
@@ -122,9 +130,11 @@ def _without_the_count(condition: str, sample: Reading, forms: Forms) -> list[st
 
 
 def _if_none_fits(conflict: Conflict, lines: list[str], forms: Forms) -> list[str]:
-    said = []
-    if not any(line.startswith("    read: ") for line in lines):
-        said.append("No `read` picks one value an epoch. Have the program print one.")
-    if conflict.problem is Problem.BATCHES:
-        said.append("If each such line is a whole evaluation, read its counter as {step}.")
+    if any(line.startswith("    read: ") for line in lines):
+        return []
+    said = ["No `read` picks one value an epoch. Have the program print one."]
+    form = with_its_step(forms.wanted.metric, conflict.second)
+    if conflict.problem is Problem.BATCHES and form and conflict.second.source.phase != "train":
+        read = printable(as_yaml(form))
+        said.append(f"If each such line is a whole evaluation, write read: {read}")
     return said

@@ -8,8 +8,9 @@ import time
 from dataclasses import dataclass, field, replace
 
 from trialwatch._metrics.meters import Meter
-from trialwatch._objectives.program.reading.counts import Count, is_counter, places_in
-from trialwatch._objectives.program.reading.curve import Curve, Point
+from trialwatch._objectives.program.reading.context import Context, Point
+from trialwatch._objectives.program.reading.counts import is_counter, places_in
+from trialwatch._objectives.program.reading.curve import Curve
 from trialwatch._objectives.program.reading.numbers import Values
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading, WantedKeys
 from trialwatch._objectives.program.reading.sources import phase_of_key
@@ -17,7 +18,7 @@ from trialwatch._text import printable
 
 MOST_KEYS = 200  # in the first row, and again in later ones, beside those that the study names
 LONGEST_KEY = 100
-SAME_MOMENT = 0.25  # seconds in which a line still directly follows the metric's
+DIRECTLY = 0.25  # seconds in which a line still directly follows the metric's
 
 
 @dataclass
@@ -27,19 +28,6 @@ class ProgramRow:
     seconds: float = 0.0
     read_at: float = 0.0
     beside_the_metric: frozenset[str] = frozenset()  # the keys of the metric's own line
-
-
-@dataclass
-class _Context:
-    """What the other lines of one stream or file have said of the training."""
-
-    epoch: float | None = None
-    epoch_is_new: bool = False  # since the last reading of the metric
-    step: float | None = None  # likewise
-    fold: float | None = None
-    has_trained: bool = False  # likewise
-    has_loaded_the_best: bool = False  # likewise
-    setting: float | None = None  # a first `epoch` that is too large to be the count
 
 
 @dataclass
@@ -56,9 +44,9 @@ class Rows:
     """The rows of one run of a program."""
 
     def __init__(self, wanted: WantedKeys, reads_a_counter: bool, is_resumed: bool = False) -> None:
-        self._wanted, self._is_resumed = wanted, is_resumed
+        self._wanted = wanted
         self._curve = Curve(wanted, reads_a_counter)
-        self._contexts: dict[str, _Context] = {}
+        self._context = Context(is_resumed)
         self.open = ProgramRow()  # what has been read since the last row
         self.keys: dict[str, None] = {}  # that rows have had
         self._waiting: _Waiting | None = None
@@ -73,8 +61,8 @@ class Rows:
         if self._wanted.metric not in reading.values:
             return self._add_other(reading)
         complete = self.close_waiting(after_a_pause=False)
-        point = self._point_of(reading)
-        points = self._curve.add(point)
+        value = reading.values[self._wanted.metric]
+        points = self._curve.add(self._context.point_of(reading, value, self._curve.count))
         if not points:
             self._meter(self.open, reading, but_the_metric=True)
         return complete + self._make_rows(points)
@@ -83,7 +71,7 @@ class Rows:
         """Return the first row, once nothing more can follow it directly."""
         waiting = self._waiting
         is_first = waiting is not None and waiting.row is self._first
-        if waiting and is_first and time.monotonic() - waiting.row.read_at > SAME_MOMENT:
+        if waiting and is_first and time.monotonic() - waiting.row.read_at > DIRECTLY:
             return self.close_waiting(after_a_pause=True)
         return []
 
@@ -123,23 +111,6 @@ class Rows:
             if key in self.open.meters and key not in first.meters and is_a_curve:
                 return key
         return None
-
-    def _point_of(self, reading: Reading) -> Point:
-        context, own = self._contexts.setdefault(reading.origin, _Context()), reading.count
-        before = self._curve.rows[-1].count if self._curve.rows else Count()
-        epoch = own.epoch
-        if epoch is None:
-            epoch = context.epoch if context.epoch_is_new else before.epoch
-        step = own.step
-        if step is None and context.step is not None and context.step > (before.step or -1):
-            step = context.step  # another line's step can only show that training went on
-        fold = context.fold if own.fold is None else own.fold
-        count = replace(own, epoch=epoch, step=step, fold=fold)
-        value = reading.values[self._wanted.metric]
-        point = Point(reading, value, count, context.has_trained, context.has_loaded_the_best)
-        context.epoch_is_new = context.has_trained = context.has_loaded_the_best = False
-        context.step = None
-        return point
 
     def _make_rows(self, points: list[Point]) -> list[ProgramRow]:
         complete = []
@@ -200,22 +171,7 @@ class Rows:
     def _note(self, reading: Reading) -> None:
         """Keep a reading for the next row."""
         self._meter(self.open, reading)
-        count = reading.count
-        if not count and reading.source.phase != "train" and not reading.loads_the_best:
-            return
-        context = self._contexts.setdefault(reading.origin, _Context())
-        context.has_loaded_the_best |= reading.loads_the_best
-        if count.epoch is not None and count.epoch != context.epoch:
-            has_moved = context.setting not in (None, count.epoch) or context.epoch is not None
-            if count.epoch <= 1 or has_moved or self._is_resumed:
-                context.epoch, context.epoch_is_new = count.epoch, True
-            else:
-                context.setting = count.epoch
-        if count.fold is not None:
-            context.fold = count.fold
-        if not reading.source.is_evaluation:
-            context.step = context.step if count.step is None else count.step
-            context.has_trained |= count.inner is not None or reading.source.phase == "train"
+        self._context.note(reading)
 
     def _meter(self, row: ProgramRow, reading: Reading, but_the_metric: bool = False) -> None:
         metric = self._wanted.metric

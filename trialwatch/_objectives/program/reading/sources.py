@@ -10,13 +10,15 @@ import calendar
 import re
 from dataclasses import dataclass
 
-from trialwatch._objectives.program.reading.counts import Count
+from trialwatch._objectives.program.reading.counts import Count, is_counter
 from trialwatch._objectives.program.reading.numbers import NUMBER, Fields, numbers_in
 
-LOOKED_AT = 300  # characters on each side of the number
+AROUND = 300  # characters on each side of the number
 
-_PHASE_WORD = r"train(?:ing)?|e?val(?:id|idat(?:e|ing|ion)|uat(?:e|ing|ion))?|dev|test(?:ing)?"
-_PHASES = {"tr": "train", "va": "val", "ev": "val", "de": "val", "te": "test"}
+_PHASE_WORD = (
+    r"train(?:ing)?|e?val(?:id|idat(?:e|ing|ion)|uat(?:e|ing|ion))?|dev|test(?:ing)?|holdout"
+)
+_PHASES = {"tr": "train", "va": "val", "ev": "val", "de": "val", "te": "test", "ho": "test"}
 _PHASE = re.compile(rf"(?<![a-z_/.])({_PHASE_WORD})(?:_?\d+)?(?![\w/]|\.py)", re.IGNORECASE)
 _PHASE_IN_A_KEY = re.compile(rf"(?<![a-z])({_PHASE_WORD})(?![a-z])", re.IGNORECASE)
 _PHASE_BEHIND = re.compile(  # 0.5 (test), 0.5 on the test set, split=test
@@ -33,14 +35,18 @@ _NAME = r"[^\W\d][\w./@-]{0,63}+"
 _OTHER_NUMBER = re.compile(rf"(?<![\w@]){_NAME}['\"]?[ =:\['\"]{{1,6}}(?={NUMBER})")
 _TOKEN = re.compile(r"[\w@]+")
 _DATES = (*calendar.day_abbr, *calendar.day_name, *calendar.month_abbr, *calendar.month_name)
-_LEVELS = {"debug", "info", "warn", "warning", "error", "notice", "critical"}
+_LEVELS = {"debug", "info", "warn", "warning", "error", "notice", "critical", "success"}
 _TIMES = {"am", "pm", "utc", "gmt", "cet", "cest", "est", "edt", "pst", "pdt", "eta"}
 _UNITS = {"ms", "us", "sec", "secs", "min", "mins", "it", "step", "steps"}
 _FLAGS = {"true", "false", "yes", "none"}
 _NOISE = {word.lower() for word in _DATES} | _LEVELS | _TIMES | _UNITS | _FLAGS
 _GOOD_NEWS = re.compile(r"new|improv\w+|sav(?:ed|ing)|better")
 _REMARK = re.compile(rf"{_GOOD_NEWS.pattern}|best|no|not|model|checkpoint|so|far|found|weights")
-_SHORT_TEXT = re.compile(r"[\w ./-]{1,40}")
+_BEFORE_TRAINING = re.compile(r"initial\w*|before|baseline|start\w*|zero|untrained|pretrained")
+_OTHER_WEIGHTS = re.compile(r"%? ?[(\[](ema|swa|averaged|teacher|student)\b", re.IGNORECASE)
+_NUMBERED_WORD = re.compile(r"(?<![\w.:-])([^\W\d]+)(?:['\"]?[ =:#]{1,2})?\d{1,6}(?![\w.:/%-])")
+_COUNTS_UP_AND_DOWN = re.compile(r"patience|wait|bad|counter|stall|time|eta")
+_SHORT_TEXT = re.compile(r"[\w./-]{1,40}(?: (?:set|split|data))?")
 BATCH = "[n/N]"  # in the label of a line that counts batches
 
 
@@ -54,6 +60,8 @@ class Source:
     counts_an_evaluation: bool = False  # as in `Test: [3/10]`, where the phase comes first
     file_label: frozenset[str] | None = None  # for a record of a file
     keys: frozenset[str] = frozenset()  # of a record
+    # Each name with a whole number, and their text: ("k", "k=10"). These may or may not name data.
+    numbered: tuple[tuple[str, str], ...] = ()
 
     @property
     def is_evaluation(self) -> bool:
@@ -65,18 +73,22 @@ class Source:
         return self.is_evaluation and not self.counts_an_evaluation
 
     def is_like(self, other: "Source") -> bool:
-        if (self.label, self.phase, self.file_label) != (
-            other.label,
-            other.phase,
-            other.file_label,
-        ):
+        if self.label != other.label or self.file_label != other.file_label:
+            return False
+        if self.is_of_another_phase(other):
             return False
         return self.key_names_phase or self.keys <= other.keys or other.keys <= self.keys
 
     def differs_by_a_remark(self, other: "Source") -> bool:
         """Whether only words such as `new best` or `no improvement` tell the two apart."""
         words = self.label ^ other.label
-        return all(map(_REMARK.fullmatch, words)) and any(map(_GOOD_NEWS.fullmatch, words))
+        is_good_news = words == {"best"} or any(map(_GOOD_NEWS.fullmatch, words))
+        return is_good_news and all(map(_REMARK.fullmatch, words))
+
+    def is_from_before(self, other: "Source") -> bool:
+        """Whether it is the other's kind of line, with a word such as `Initial`."""
+        more = self.label - other.label
+        return other.label <= self.label and any(map(_BEFORE_TRAINING.fullmatch, more))
 
     def is_of_another_phase(self, other: "Source") -> bool:
         """A number that names no phase is taken for the training's."""
@@ -85,18 +97,21 @@ class Source:
 
 def source_in_line(text: str, start: int, end: int, count: Count) -> Source:
     """The source of the number that stands at `text[start:end]`."""
-    before = text[max(0, start - LOOKED_AT) : start]
+    before = text[max(0, start - AROUND) : start]
     key = before.rstrip(" =:|│'\"([").rpartition(" ")[2]
-    behind = _PHASE_BEHIND.search(text, end, end + LOOKED_AT)
+    behind = _PHASE_BEHIND.search(text, end, end + AROUND)
     own_phase = phase_of_key(key) if not _PHASE.fullmatch(key) else None
     phase = own_phase or (_phase_named(behind[1]) if behind else last_phase_in(before))
     label = label_of(before)
     if behind:
         label |= {behind[1].lower()}
+    if weights := _OTHER_WEIGHTS.match(text, end):
+        label |= {weights[1].lower()}
     inner_at = count.inner_starts_at
     phase_first = inner_at is not None and last_phase_in(text[:inner_at]) in ("val", "test")
     counters = _counters(count) if own_phase is None else _counters(count) & {BATCH}
-    return Source(label | counters, phase, own_phase is not None, phase_first)
+    numbered = _numbered_in(before)
+    return Source(label | counters, phase, own_phase is not None, phase_first, numbered=numbered)
 
 
 def source_of_record(
@@ -108,6 +123,8 @@ def source_of_record(
     for name, value in fields.items():
         if _NUMBERED_SET.fullmatch(pair := f"{name}={value}"):
             texts.append(pair)
+        elif phase_of_key(name) and str(value).lower() in ("true", "false"):  # is_train
+            texts.append(f"{name}_{value}")
         elif name not in numbers and isinstance(value, str) and _SHORT_TEXT.fullmatch(value):
             texts.append(as_words(value))
     text = " | ".join(texts)
@@ -119,6 +136,9 @@ def source_of_record(
         key_names_phase=own_phase is not None,
         counts_an_evaluation=count.batch is not None and named_phase in ("val", "test"),
         keys=frozenset(numbers),
+        numbered=_numbered_in(
+            " ".join([text, *(f"{k}={v}" for k, v in fields.items() if k != key)])
+        ),
     )
 
 
@@ -131,6 +151,15 @@ def label_of(text: str) -> frozenset[str]:
         if is_stable and token not in _NOISE:
             words.add(token)
     return frozenset(words)
+
+
+def _numbered_in(text: str) -> tuple[tuple[str, str], ...]:
+    pairs = [(match[1], match[0]) for match in _NUMBERED_WORD.finditer(text[: 10 * AROUND].lower())]
+    return tuple(
+        (name, word)
+        for name, word in pairs
+        if not (is_counter(name) or _COUNTS_UP_AND_DOWN.search(name))
+    )
 
 
 def as_words(name: str) -> str:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from trialwatch._objectives.program.reading.counts import count_in, is_counter
-from trialwatch._objectives.program.reading.curve import mean_behind
 from trialwatch._objectives.program.reading.forms.pattern import Pattern
 from trialwatch._objectives.program.reading.forms.regex import Regex, group_name
+from trialwatch._objectives.program.reading.inner_loops import mean_behind
 from trialwatch._objectives.program.reading.numbers import BARE_NUMBER, NUMBER, number
 from trialwatch._objectives.program.reading.readings import (
     Conflict,
@@ -78,13 +78,25 @@ class Samples:
     def keep(self, reading: Reading) -> None:
         """Of the lines of batches, the last batch's stays."""
         for position, known in enumerate(self._samples):
-            if known.source.is_like(reading.source):
+            is_of_its_file = reading.form is None or known.origin == reading.origin
+            if known.source.is_like(reading.source) and is_of_its_file:
                 is_further = (known.count.batch or 0) < (reading.count.batch or 0)
                 if is_further and reading.count.total is not None:
                     self._samples[position] = reading
                 return
         if len(self._samples) < MOST_SAMPLES:
             self._samples.append(reading)
+
+    def keep_both(self, first: Reading, second: Reading) -> None:
+        """The two of a conflict. They stand in for a sample that did not tell them apart."""
+        if (
+            first.source.numbered != second.source.numbered
+            and first.source.label != second.source.label
+        ):
+            common = replace(first.source, label=first.source.label & second.source.label)
+            self._samples = [each for each in self._samples if not each.source.is_like(common)]
+        self.keep(first)
+        self.keep(second)
 
     def unread_evaluation(self) -> Conflict | None:
         """The conflict where `loss=2.3` is read, and `valid loss 2.5` is not for want of a sign."""
@@ -147,6 +159,18 @@ def for_the_last_batch(sample: Reading) -> Reading | None:
         return None
     mean = BARE_NUMBER.search(sample.text, sample.span[1])
     return replace(sample, span=mean.span()) if mean else None
+
+
+def with_its_step(key: str, sample: Reading) -> str | None:
+    """A pattern that reads the line's inner counter as `step`, so that each such line is a row."""
+    start, span = sample.count.inner_starts_at, sample.span
+    if start is None or span is None or start > span[0] or mean_behind(sample):
+        return None
+    counter = re.match(r"(\D*)\d", sample.text[start:])
+    name = re.search(r"\S+ ?$", sample.text[: span[0]])
+    if counter is None or name is None or not counter[1].strip():
+        return None
+    return f"{counter[1]}{{step}}{{}}{_as_pattern(name[0], sample)}{{{key}}}"
 
 
 def as_yaml(form: Any) -> str:
@@ -229,8 +253,8 @@ def _labels(word: str, sample: Reading) -> bool:
 
 def _names_a_set(word: str, sample: Reading) -> bool:
     """Whether a word is part of a label such as `class 0` or `task=2`."""
-    sets = [entry for entry in sample.source.label if re.search(r"[ =:#]\w+$", entry)]
-    return any(word.strip(" ,:").lower() in entry.split() for entry in sets)
+    sets = [entry for entry in sample.source.label if re.search(r"[ =:#]\w+$|\d$", entry)]
+    return any(word.strip(" ,:[]()").lower() in entry.split() for entry in sets)
 
 
 def _as_pattern(text: str, sample: Reading) -> str:
@@ -263,6 +287,8 @@ def _telling_field(sample: Reading, other: Reading) -> str | None:
     """A field by which `where` tells two records apart: a label, or one that the sample lacks."""
     differing = [key for key in sample.fields if sample.fields[key] != other.fields.get(key)]
     for key in differing:
+        if f"{key}_{sample.fields[key]}".lower() in sample.source.label:
+            return key
         words = label_of(as_words(str(sample.fields[key])))
         is_text = key not in sample.values and words & (sample.source.label - other.source.label)
         if is_text or f"{key}={sample.fields[key]}".lower() in sample.source.label:
