@@ -79,7 +79,10 @@ def needs(packages: str) -> Iterator[None]:
 
 def describe(error: BaseException) -> str:
     """The error in one short line: a failed trial's `reason`."""
-    message = " ".join(without_secrets(str(error)).split())
+    text = without_secrets(str(error))
+    if isinstance(error, SearchError):  # it stops the launch, which prints it whole
+        text = text.partition("\n")[0]
+    message = " ".join(text.split())
     if len(message) > 500:
         message = message[:499] + "…"
     line = f"{type(error).__name__}: {message}" if message else type(error).__name__

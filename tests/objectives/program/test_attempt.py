@@ -51,6 +51,17 @@ def test_rows_that_arrive_together_are_judged_by_the_last(project, settings):
     assert project.states() == {"COMPLETE": 1} and curves(project) == [[8, 9, 1]]
 
 
+def test_a_program_that_ends_while_the_pruner_thinks_is_not_pruned(project):
+    (project.folder / "slow.py").write_text(
+        "import time, optuna\n"
+        "class Slow(optuna.pruners.BasePruner):\n"
+        "    def prune(self, study, trial): return not time.sleep(1.5)"
+    )
+    code = "import time; print('val/loss=2'); time.sleep(0.6); print('val/loss=1')"
+    project.write_script(code, pruner="slow.py:Slow", trials=1).run()
+    assert project.states() == {"COMPLETE": 1} and curves(project) == [[2, 1]]
+
+
 def test_the_budget_counts_what_was_trained(project):
     code = r"print('val/loss=1\nval/loss=nan' + '\nval/loss=1' * 8)"
     project.write_script(code, trials=None, budget="20 epochs").run(status=1)

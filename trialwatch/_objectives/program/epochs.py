@@ -1,5 +1,6 @@
 """Closes an epoch of the trial's run for each row of its program."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import optuna
@@ -32,6 +33,17 @@ class Epochs:
     @property
     def is_at_its_length(self) -> bool:
         return self._is_whole(self.rows_read)
+
+    def spare_when_done(self, has_ended: Callable[[], bool]) -> None:
+        """The program goes on while the pruner thinks, and may have finished by the verdict."""
+        judge = self._state.judge
+
+        def judge_unless_done(trial: optuna.Trial, values: list[float]) -> Verdict:
+            verdict = judge(trial, values) if judge else GO_ON
+            is_done = verdict.prunes and (has_ended() or self._is_whole(self._journal.rows))
+            return GO_ON if is_done else verdict
+
+        self._state.judge = judge_unless_done
 
     def close(self, rows: list[ProgramRow], has_ended: bool = False) -> None:
         """Raise `TrialPruned` if the last of these rows prunes the trial."""

@@ -25,6 +25,12 @@ class Journal:
                 self.earlier.append(ProgramRow(meters, place, seconds))
         self._is_joined = not resumed  # whether a new row has shown how many earlier ones stand
         self.repeat_of_the_last: ProgramRow | None = None
+        self._new_rows = 0
+
+    @property
+    def rows(self) -> int:
+        """How many the trial has, with those that no epoch has been closed for yet."""
+        return len(self.earlier) + self._new_rows
 
     @property
     def lacks_a_count(self) -> bool:
@@ -45,6 +51,7 @@ class Journal:
         """Write down new rows, and return those that count."""
         if not self._is_joined:
             rows = self._join(rows)
+        self._new_rows += len(rows)
         if rows:
             with self._path.open("ab") as file:
                 file.writelines(map(_as_line, rows))

@@ -221,6 +221,17 @@ def test_where_it_cannot_be_asked_the_file_must_say_how(project, monkeypatch, co
         project.run("check", "study.yaml", override)
 
 
+def test_one_refusal_mends_every_parameter(project):
+    code = ARGPARSE.format("'--x', type=bool); parser.add_argument('--y', action='store_true'")
+    with_the_suggested_words(study(project, code, "{x: [false], y: [true]}")).run()
+
+
+@pytest.mark.parametrize("space", ["{x: [null], clip_grad: 1.0}", "{clip_grad: [null, 1.0]}"])
+def test_an_option_that_the_script_spells_with_a_hyphen(project, space):
+    code = ARGPARSE.format("'--x'); parser.add_argument('--clip-grad'")
+    assert "write --clip-grad {clip_grad} in the command" in refusal(study(project, code, space))
+
+
 def test_a_value_that_is_also_in_the_runs_name(project):
     code = ARGPARSE.format("'--x', type=bool); parser.add_argument('--name'")
     study(project, code, "{x: [true, false]}", command="python train.py --x {x} --name run_{x}")

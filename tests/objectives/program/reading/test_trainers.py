@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from tests.logs import read_log, suggested_curves
+from tests.logs import read_log, refusal, suggested_curves
 
 CURVE = [41.5, 62.25, 58.0]
 LOSSES = [0.9, 0.5, 0.5, 0.7]
@@ -31,6 +31,11 @@ def test_timm(read):
                 )
     log += ["*** Best metric: 90.0 (epoch 2)"]
     assert suggested_curves(log, "Acc@1", read) == [CURVE, OTHER]
+
+
+def test_timms_closing_list_of_its_best_epochs_is_no_curve():
+    ranked = [{"epoch": epoch, "validation": {"top1": CURVE[epoch]}} for epoch in (0, 2, 1)]
+    assert "out of order" in refusal(json.dumps(ranked, indent=4), "top1")
 
 
 def test_timms_summary(tmp_path):

@@ -4,10 +4,11 @@
 default. So the script's own parser is tried on each such value, and on words that might mend it.
 """
 
+import difflib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 from trialwatch._config.study_file import StudyFile
 from trialwatch._objectives.program.command.checks import key_of_words
@@ -17,9 +18,9 @@ from trialwatch._objectives.program.command.command_line import (
     TrialIdentity,
     last_word,
 )
+from trialwatch._objectives.program.command.mends import Doubt, Finding, refuse, spellings_of
 from trialwatch._objectives.program.command.probe import Answer, Parsed, ask
 from trialwatch._objectives.program.command.spelling import apart, as_word
-from trialwatch._secrets.data import masked
 from trialwatch._space.parameters import Range, values_of
 from trialwatch._stored_text import as_text
 
@@ -40,21 +41,6 @@ class Try:
         return json.dumps([self.name, key_of_words(self.value), self.words, self.is_alone])
 
 
-class Doubt(NamedTuple):
-    said: str
-    is_certain: bool  # else it is enough that the study file says how the value is passed
-
-
-@dataclass
-class Finding:
-    """A value that may not arrive."""
-
-    name: str
-    value: Any
-    doubt: Doubt
-    mend: list[str] | None = None  # words that do arrive
-
-
 def check_arrival(study: StudyFile, line: CommandLine) -> frozenset[str] | None:
     """Refuse a value that does not arrive. Return the script's flags, if it was asked for them."""
     if study.settings.arguments == "hydra":  # its grammar has a word for every value
@@ -63,8 +49,9 @@ def check_arrival(study: StudyFile, line: CommandLine) -> frozenset[str] | None:
     if not check.delicate and not check.needs_the_flags():
         return None
     check.ask()
-    for name in check.delicate:
-        check.refuse_what_does_not_arrive(name)
+    check.refuse_an_unknown_option()
+    if findings := [finding for name in check.delicate for finding in check.findings(name)]:
+        refuse(study, findings)
     return check.answer.flags
 
 
@@ -99,14 +86,27 @@ class _Check:
         # Where one of them is required, the others cannot be left out.
         self._is_alone = not self.answer.results or not self.answer.results[0].error
 
-    def refuse_what_does_not_arrive(self, name: str) -> None:
-        findings = [found for value in self.delicate[name] if (found := self._find(name, value))]
-        certain = [finding for finding in findings if finding.doubt.is_certain]
-        if certain:
-            self._refuse(certain)
-        unsure = [finding for finding in findings if not self._is_spelt_out(name, finding.value)]
-        if unsure:
-            self._refuse(unsure)
+    def refuse_an_unknown_option(self) -> None:
+        """`weight_decay` is passed as --weight_decay, where the script may have --weight-decay."""
+        for name in self._line.passed if self.answer.options else ():
+            values = self._values.get(name, [0.0])
+            plain = [value for value in values if not _is_delicate(value)]
+            option = self._option(name)
+            if not plain or option in self.answer.options:
+                continue
+            tries = [Try(), *(Try(name, value) for value in plain[:1])]
+            errors = [self._results[each.key].error for each in tries if each.key in self._results]
+            if any("nrecognized" in error and option in error for error in errors):
+                said = f"the script has no option {option}."
+                for near in difflib.get_close_matches(option, self.answer.options, n=1):
+                    said += f" Did you mean {near}? Then write {near} {{{name}}} in the command."
+                self._study.document.refuse(("space", name), said)
+
+    def findings(self, name: str) -> list[Finding]:
+        """The values that surely do not arrive; or else the unsure ones that need spelling out."""
+        found = [finding for value in self.delicate[name] if (finding := self._find(name, value))]
+        certain = [finding for finding in found if finding.doubt.is_certain]
+        return certain or [each for each in found if not self._is_spelt_out(name, each.value)]
 
     def _tries(self, is_alone: bool) -> Iterator[Try]:
         yield Try(is_alone=is_alone)
@@ -114,7 +114,7 @@ class _Check:
             for value in [*values, *(self._contrast(name, value) for value in values)]:
                 yield Try(name, value, is_alone=is_alone)
             for value in values:
-                for words in _spellings(self._option(name), value):
+                for words in spellings_of(self._option(name), value):
                     yield Try(name, value, words, is_alone)
 
     def _words(self, tried: Try, trial: TrialIdentity) -> list[str]:
@@ -139,24 +139,25 @@ class _Check:
         return next(others, 1 if value is None else None)
 
     def _find(self, name: str, value: Any) -> Finding | None:
-        if self._line.has_config and not self._own_words(name, value):
+        passed = self._own_words(name, value)
+        if self._line.has_config and not passed:
             return None  # the config has it
         if self.answer.problem:
             said = f"The script cannot be asked what it makes of that: {self.answer.problem}."
-            return None if value is True else Finding(name, value, Doubt(said, False))
+            return None if value is True else Finding(name, value, passed, Doubt(said, False))
         doubt = self._judge(name, value)
         if doubt is None:
             return None
-        spellings = _spellings(self._option(name), value)
+        spellings = spellings_of(self._option(name), value)
         mend = next((words for words in spellings if self._arrives(name, value, words)), None)
-        return Finding(name, value, doubt, mend)
+        return Finding(name, value, passed, doubt, mend)
 
     def _judge(self, name: str, value: Any) -> Doubt | None:
         """What is wrong with a value, if anything is."""
         result, other = self._result(name, value), self._result(name, self._contrast(name, value))
         plain = self._results[Try(is_alone=self._is_alone).key]
         if result.error:
-            spellings = _spellings(self._option(name), value)
+            spellings = spellings_of(self._option(name), value)
             parses = [plain, other, *(self._result(name, value, words) for words in spellings)]
             is_its_fault = not self.answer.was_hindered and any(not each.error for each in parses)
             return Doubt(f"The script refuses that: {result.error.rstrip('.')}.", is_its_fault)
@@ -235,19 +236,6 @@ class _Check:
         has_words = self._has_words(name, value)
         return has_words or name in settings.switches or settings.arguments is not None
 
-    def _refuse(self, findings: list[Finding]) -> NoReturn:
-        first = findings[0]
-        name, value = first.name, first.value
-        words = masked(self._own_words(name, value))
-        how = f"passed as {' '.join(words)}" if words else "left out"
-        said = [f"{as_text(value, name)} would be {how}.", first.doubt.said]
-        if all(finding.mend is not None for finding in findings):
-            entries = ", ".join(f"{_as_key(f.value)}: {_as_words(f.mend)}" for f in findings)
-            said.append(f"Write words: {{{name}: {{{entries}}}}}")
-        else:
-            said.append(_advice(first))
-        self._study.document.refuse(("space", name), " ".join(said))
-
     def _own_words(self, name: str, value: Any) -> list[str]:
         """The words that a value adds to the command."""
         trial = TrialIdentity(self._study.trials_folder, 0, "")
@@ -260,31 +248,6 @@ class _Check:
 
 def _is_delicate(value: Any) -> bool:
     return value is None or isinstance(value, bool | list | tuple | dict)
-
-
-def _spellings(option: str, value: Any) -> list[list[str]]:
-    """The ways in which scripts take such a value, the plainest first."""
-    spellings: list[list[str]] = []
-    for each in dict.fromkeys([option, option.replace("_", "-")]):
-        stem, dot, last = each.lstrip("-").rpartition(".")
-        if value is True:
-            spellings += [[each], [], [f"{each}=True"], [f"{each}=true"], [f"{each}=1"]]
-        elif value is False:
-            spellings += [[f"--{stem}{dot}no-{last}"], [f"--{stem}{dot}no_{last}"], []]
-            spellings += [[f"{each}={word}"] for word in ("False", "false", "0", "")] + [[each]]
-        elif value is None:
-            spellings += [[f"{each}={word}"] for word in ("None", "null", "none")] + [[], [each]]
-        elif isinstance(value, dict):
-            spellings += [[f"{each}={as_word(value)}"], [f"{each}={value!r}"]]
-        else:
-            items = list(map(apart, value))
-            spellings += [
-                [each, *items],
-                [f"{each}={','.join(items)}"],
-                [f"{each}={as_word(value)}"],
-            ]
-            spellings += [[f"{each}={item}" for item in items], [f"{each}={value!r}"]]
-    return spellings
 
 
 def _is_equal(got: Any, value: Any) -> bool:
@@ -307,29 +270,5 @@ def _is_mangled(got: Any, value: Any) -> bool:
     return len(got) != len(value) or as_word(value) in got
 
 
-def _advice(finding: Finding) -> str:
-    """For a value of which no spelling is known to arrive."""
-    name, value = finding.name, finding.value
-    words = f"`words: {{{name}: {{{_as_key(value)}: [WORD, …]}}}}`"
-    if finding.doubt.is_certain:
-        meant = " To train the script's default, write no word: []." if value is None else ""
-        return f"Give its exact words, as in {words}, or take it out of the space.{meant}"
-    if isinstance(value, bool):
-        other = f"`switches: [{name}]`"
-    else:
-        other = "`arguments: spaced`" if isinstance(value, list | tuple) else "`arguments: python`"
-    return f"If that is right, write `arguments: equals`. If not, write {other}, or {words}."
-
-
 def _shown(got: list[Any]) -> str:
     return ", ".join(map(repr, got))[:100] or "the same"
-
-
-def _as_key(value: Any) -> str:
-    key = key_of_words(value)
-    return json.dumps(key, ensure_ascii=False) if isinstance(value, list | tuple | dict) else key
-
-
-def _as_words(words: list[str] | None) -> str:
-    quoted = [w if OPTION.fullmatch(w) else json.dumps(w, ensure_ascii=False) for w in words or ()]
-    return quoted[0] if len(quoted) == 1 else f"[{', '.join(quoted)}]"

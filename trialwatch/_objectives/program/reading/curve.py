@@ -6,6 +6,7 @@ was a second thing under the metric's name, unless it only repeated a value.
 """
 
 import math
+import re
 from decimal import Decimal
 
 from trialwatch._objectives.program.reading import inner_loops
@@ -17,6 +18,8 @@ from trialwatch._objectives.program.reading.sources import BATCH
 ROUNDING = 0.005  # the share by which a value may differ from its rounded repeat
 MOST_HELD = 20
 FEW_VALUES = 4  # a line with more is a list of settings, and no first evaluation
+
+_MEMBER_OF_JSON = re.compile(r'"[^"]+": ')  # a line of an object that is printed over many
 
 
 class Curve:
@@ -89,6 +92,8 @@ class Curve:
     def _add_of_its_kind(self, point: Point) -> list[Point]:
         move, repeats = self._move(point), self._repeats_its_row(point)
         self._refuse_another_file(point)
+        if move is Move.BACK and not repeats and _MEMBER_OF_JSON.match(point.reading.text):
+            raise Conflict(Problem.OUT_OF_ORDER, self._last.reading, point.reading)
         if not repeats:
             self._cycles.check(point)
         if not repeats and inner_loops.are_batches(self._last, point, self._rows_in_epoch):

@@ -41,6 +41,7 @@ class Problem(enum.Enum):
     TWO_VALUES = "one count has two values"
     BATCHES = "the values are those of batches"
     RESTART = "the count starts again"
+    OUT_OF_ORDER = "a summary lists the epochs in another order"
     FOLDS = "the rows are of different folds"
 
 

@@ -35,6 +35,12 @@ def refusal_of(conflict: Conflict, samples: Samples, forms: Forms) -> SearchErro
         ]
         if conflict.problem is Problem.RESTART:
             lines += _without_the_count("If these are stages of one training", second, forms)
+    elif conflict.problem is Problem.OUT_OF_ORDER:
+        lines = [
+            f"The program gives '{key}' in a summary whose epochs are out of order:",
+            *map(quote, (first, second)),
+            "Make the metric what it prints or writes after each epoch. `trialwatch try` shows that.",
+        ]
     elif conflict.problem is Problem.TWO_VALUES:
         at = f" for {first.count}" if first.count.place() else " in one epoch"
         lines = [f"The program gives '{key}' twice{at}, and one count is one row:"]
