@@ -39,7 +39,7 @@ def refusal_of(conflict: Conflict, samples: Samples, forms: Forms) -> SearchErro
         lines = [
             f"The program gives '{key}' in a summary whose epochs are out of order:",
             *map(quote, (first, second)),
-            "Make the metric what it prints or writes after each epoch. `trialwatch try` shows that.",
+            "Make the metric what it gives after each epoch. `trialwatch try` shows what is read.",
         ]
     elif conflict.problem is Problem.TWO_VALUES:
         at = f" for {first.count}" if first.count.place() else " in one epoch"
