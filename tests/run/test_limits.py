@@ -128,7 +128,7 @@ def test_under_watch():
 def test_time_per_trial_completes_a_trial_once_it_has_a_value(project, as_script):
     settings = {"time_per_trial": "1ms", "trials": 2, "pruner": {"name": "threshold", "upper": 0}}
     if as_script:
-        project.write_script("while True: print('val/loss=1')", **settings)
+        project.write_script("import time; print('val/loss=1'); time.sleep(60)", **settings)
     else:
         code = """
         import time

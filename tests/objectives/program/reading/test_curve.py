@@ -62,6 +62,7 @@ def test_a_suggestion_gives_every_key_that_the_study_needs():
     "log",
     [
         ["a loss=1 b loss=2"],
+        each_epoch("Epoch {e} loss: {a}", before=["Target loss: 0.01"]),
         each_epoch("val_loss: {a}", after=["Final val_loss: 0.1"]),
         each_epoch("epoch {e} loss: {b}", after=["val loss: 0.7"]),
         each_epoch("epoch {e} train loss: {b}", after=["test loss: 0.7"]),
@@ -100,6 +101,11 @@ def test_a_constraint_is_no_mean_of_two_phases():
         each_epoch("patience (0/5) x={a}"),
         each_epoch("epoch 0 kl=1", "epoch 1 kl=1", "update {e} x={a}"),
         each_epoch("x={a}", before=["Namespace(epoch=1)"]),
+        each_epoch("Epoch 1, tokens {s}, x={a}"),
+        each_epoch("x={a}", before=["Starting from epoch 0"]),
+        ["Epoch 1: frozen", "x=0.9", "x=0.7", "Epoch 3: unfrozen", "x=0.8"],
+        ["step 30 x=0.9", "step 25 x=0.7", "step 12 x=0.8"],
+        each_epoch("Saving checkpoint, x={a}", "Epoch {e} x={a}"),
         each_epoch("step=390 loss=1", "x={a}"),
         each_epoch("epoch={e} x={a}", "epoch={e} x={a}"),  # two ranks print the same
         each_epoch("Epoch {e} [390/390] x={a}"),
@@ -114,6 +120,14 @@ def test_a_constraint_is_no_mean_of_two_phases():
 )
 def test_a_log_of_one_curve_raises_no_alarm(log):
     assert read_log(log, "x").curve == A
+
+
+def test_a_stuck_training_has_all_its_rows():
+    assert read_log(["Starting from epoch 0", *["acc=0.1"] * 5], "acc").curve == [0.1] * 5
+
+
+def test_a_repeat_with_fewer_digits_is_no_second_source():
+    assert read_log(["Epoch 1 loss=0.001876", "Final loss: 0.0019"], "loss").curve == [0.001876]
 
 
 def test_two_episodes_may_end_at_one_step():

@@ -9,7 +9,7 @@ from trialwatch._objectives.program.reading.numbers import Values
 LINE_START = 400  # characters, in which a line's count and wording are looked for
 
 _NAMES = {
-    **dict.fromkeys(["epoch", "episode", "round"], "epoch"),
+    **dict.fromkeys(["epoch", "ep", "episode", "i_episode", "game", "round"], "epoch"),
     **dict.fromkeys(["step", "global_step", "iter", "iteration", "update", "num_updates"], "step"),
     **dict.fromkeys(["batch", "batch_idx"], "batch"),
     **dict.fromkeys(["fold", "cv", "seed", "run"], "fold"),

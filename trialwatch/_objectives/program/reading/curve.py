@@ -15,7 +15,7 @@ from trialwatch._objectives.program.reading.counts import NO_COUNT, Count, Move
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, WantedKeys
 from trialwatch._objectives.program.reading.sources import BATCH
 
-ROUNDING = 0.005  # the share by which a value may differ from its rounded repeat
+ROUNDING = 0.005  # the share by which a value may differ from a repeat of one digit
 MOST_HELD = 20
 FEW_VALUES = 4  # a line with more is a list of settings, and no first evaluation
 
@@ -35,6 +35,11 @@ class Curve:
         self._rows = self._rows_in_epoch = 0
         self._steps_before_last: float | None = None
         self._has_a_row_a_count = True  # so far
+        self._has_moved = False  # the count has gone forward at least once
+        self._crowded: Conflict | None = None  # this epoch's heading has several values under it
+        self._crowded_before: tuple[float, int] | None = (
+            None  # the epoch after such a one; how many
+        )
         self._has_a_file_of_many_rows = False
         self._is_count_stuck = False  # it has stayed the same for three values or more
         self._doubled: Conflict | None = None  # the first count had two values, which may be chance
@@ -55,8 +60,12 @@ class Curve:
             return self._add_of_its_kind(point)
         if self._is_next_in_other_words(point):
             return self._go_on(point)
-        if not self._repeats_a_row(point) and not self._may_close(point):
+        is_a_remark = point.reading.source.differs_by_a_remark(self._last.reading.source)
+        if not (self._repeats_a_row(point) or is_a_remark or self._may_close(point)):
             raise Conflict(Problem.TWO_SOURCES, self._last.reading, point.reading)
+        if self._rows == 1 and is_a_remark and point.reading.count and not self._last.reading.count:
+            self._last = self._first_counted = point  # the remark came before the row's own line
+            return []
         return self._hold(point)
 
     def finish(self) -> tuple[list[Point], Point | None]:
@@ -64,8 +73,7 @@ class Curve:
         doubles = self._doubles()
         if doubles and self._doubled and self._rows == 3:
             raise self._doubled
-        if doubles and self._rows == 1 and not self._last.reading.count.place():
-            return self._accept(doubles), None  # that epoch may have been a printed setting
+        self._refuse_a_second_crowded_epoch()
         if self._wanted.wants_final:
             for other in self._held[1:]:
                 if not _is_rounded(self._held[0].value, other.value):
@@ -102,22 +110,47 @@ class Curve:
             return self._hold(point)
         if self._is_count_stuck and self._doubled and move is Move.FORWARD:
             raise self._doubled  # so it is a counter after all
-        is_between_counts = move is Move.SAME and (point.has_trained or self._is_count_stuck)
-        if move in (Move.FORWARD, Move.UNKNOWN) or is_between_counts:
+        if move in (Move.FORWARD, Move.UNKNOWN) or self._is_between_counts(point):
             return self._go_on(point)
-        if not self._has_a_counter and not self._is_bound_by_its_count(point):
+        if not self._has_a_counter and self._may_ignore_the_count(point):
             return self._go_on(point)
         if gone_back := self._going_on_from_earlier(point):
             return self._accept([gone_back, point])
         return self._hold(point)
+
+    def _is_between_counts(self, point: Point) -> bool:
+        """Whether training has gone on, though the count is the same."""
+        is_further = point.reading.source.is_further_than(self._last.reading.source)
+        has_gone_on = point.has_trained or is_further or self._is_count_stuck
+        return self._move(point) is Move.SAME and has_gone_on
+
+    def _may_ignore_the_count(self, point: Point) -> bool:
+        """Whether a count that has not moved on may be none at all."""
+        if not self._is_bound_by_its_count(point):
+            return True
+        if self._move(point) is Move.BACK:  # such as the length of an episode
+            return point.count.epoch is None and not self._has_moved
+        if point.reading.count.place():
+            return False
+        # The epoch of another line may be a setting or a notice. Only a regular pattern tells.
+        if not _is_rounded(point.value, self._last.value):
+            self._crowded = self._crowded or Conflict(
+                Problem.TWO_VALUES, self._last.reading, point.reading
+            )
+        return True
+
+    def _refuse_a_second_crowded_epoch(self) -> None:
+        """Under `Epoch 1` and `Epoch 2`, as many values each with no training between them."""
+        if self._crowded and self._crowded_before == (self.count.epoch, self._rows_in_epoch):
+            raise self._crowded
 
     def _is_bound_by_its_count(self, point: Point) -> bool:
         return (self._reads_a_counter or point.reading.is_draw) and bool(point.count.place())
 
     def _has_old_weights(self, point: Point) -> bool:
         """Whether nothing was trained since the latest row, though the count does not say so."""
-        if self._move(point) is Move.UNKNOWN:
-            return point.has_loaded_the_best
+        if self._move(point) in (Move.UNKNOWN, Move.SAME):
+            return point.has_loaded_the_best and not point.has_trained
         # Lightning gives the evaluation after `fit` the next epoch, and the very next step.
         old, new = self._last.count, point.count
         if old.epoch is None or old.step is None or old.step <= old.epoch + 1:
@@ -142,7 +175,8 @@ class Curve:
             return move in (Move.FORWARD, Move.UNKNOWN) or point.has_trained
         # `Before training: loss=…`, and then `epoch 1 loss=…`
         is_a_first_look = self._rows == 1 and not last.count and len(last.values) <= FEW_VALUES
-        return is_a_first_look and (bool(own.place()) or old.is_from_before(new))
+        is_apart = bool(own.place()) or old.label > new.label
+        return is_a_first_look and is_apart and old.is_from_before(new)
 
     def _may_close(self, point: Point) -> bool:
         """Whether another kind of line may be the evaluation after training."""
@@ -187,7 +221,8 @@ class Curve:
             self._doubled = None
         missed = []
         for held in self._held:
-            if not self._is_of_the_curve(held) and not self._repeats_a_row(held):
+            is_a_repeat = self._repeats_a_row(held) or _is_rounded(held.value, point.value)
+            if not self._is_of_the_curve(held) and not is_a_repeat:
                 raise Conflict(Problem.TWO_SOURCES, self._last.reading, held.reading)
             if held in doubles or (
                 self._is_of_the_curve(held) and self._move(held) is not Move.SAME
@@ -239,10 +274,17 @@ class Curve:
         last = self._last
         is_a_new_epoch = point.count.has_a_later_epoch(last.count)
         if is_a_new_epoch:
-            self._rows_in_epoch = 0
+            self._refuse_a_second_crowded_epoch()
+            self._crowded_before = (
+                (last.count.epoch + 1, self._rows_in_epoch)
+                if self._crowded and last.count.epoch is not None
+                else None
+            )
+            self._crowded, self._rows_in_epoch = None, 0
         has_moved = point.reading.count.move_from(last.reading.count) is Move.FORWARD
         follows_a_first_look = self._rows == 1 and not last.count and bool(point.reading.count)
         self._has_a_row_a_count &= is_a_new_epoch or has_moved or follows_a_first_look
+        self._has_moved |= is_a_new_epoch or has_moved
         self._steps_before_last = last.count.step
 
     def _repeats_a_row(self, point: Point) -> bool:
@@ -281,7 +323,10 @@ def _is_rounded(one: float, other: float) -> bool:
     """Whether two numbers are one, printed with more or fewer digits."""
     if not (math.isfinite(one) and math.isfinite(other)):
         return repr(one) == repr(other)
-    if not math.isclose(one, other, rel_tol=ROUNDING):
+    coarser = max(
+        (Decimal(repr(value)).as_tuple() for value in (one, other)), key=lambda d: d.exponent
+    )
+    # 0.5 may have been printed as 0.500, so one digit alone says too little.
+    if len(coarser.digits) < 2 and not math.isclose(one, other, rel_tol=ROUNDING):
         return False
-    coarser = max(int(Decimal(repr(value)).as_tuple().exponent) for value in (one, other))
-    return abs(one - other) <= 0.51 * 10.0**coarser
+    return abs(one - other) <= 0.51 * 10.0 ** int(coarser.exponent)

@@ -42,9 +42,10 @@ _FLAGS = {"true", "false", "yes", "none"}
 _NOISE = {word.lower() for word in _DATES} | _LEVELS | _TIMES | _UNITS | _FLAGS
 _GOOD_NEWS = re.compile(r"new|improv\w+|sav(?:ed|ing)|better")
 _REMARK = re.compile(rf"{_GOOD_NEWS.pattern}|best|no|not|model|checkpoint|so|far|found|weights")
-_BEFORE_TRAINING = re.compile(r"initial\w*|before|baseline|start\w*|zero|untrained|pretrained")
+_BEFORE_TRAINING = re.compile(r"init\w*|before|prior|start\w*|zero|sanity|(un|pre)(trained)?")
+_MEASURES_PROGRESS = re.compile(r"(\w*_)?(steps?|iters?|iterations|it|updates|samples|tokens|seen)")
 _OTHER_WEIGHTS = re.compile(r"%? ?[(\[](ema|swa|averaged|teacher|student)\b", re.IGNORECASE)
-_NUMBERED_WORD = re.compile(r"(?<![\w.:-])([^\W\d]+)(?:['\"]?[ =:#]{1,2})?\d{1,6}(?![\w.:/%-])")
+_NUMBERED_WORD = re.compile(r"(?<![\w.:-])([^\W\d]+)(?:['\"]?[ =:#]{1,2})?\d{1,12}(?![\w.:/%-])")
 _COUNTS_UP_AND_DOWN = re.compile(r"patience|wait|bad|counter|stall|time|eta")
 _SHORT_TEXT = re.compile(r"[\w./-]{1,40}(?: (?:set|split|data))?")
 BATCH = "[n/N]"  # in the label of a line that counts batches
@@ -81,14 +82,23 @@ class Source:
 
     def differs_by_a_remark(self, other: "Source") -> bool:
         """Whether only words such as `new best` or `no improvement` tell the two apart."""
-        words = self.label ^ other.label
+        words = (self.label ^ other.label) - {"epoch", "step"}
         is_good_news = words == {"best"} or any(map(_GOOD_NEWS.fullmatch, words))
         return is_good_news and all(map(_REMARK.fullmatch, words))
 
     def is_from_before(self, other: "Source") -> bool:
-        """Whether it is the other's kind of line, with a word such as `Initial`."""
-        more = self.label - other.label
-        return other.label <= self.label and any(map(_BEFORE_TRAINING.fullmatch, more))
+        """Whether it may be the other's evaluation before training, and no target or teacher."""
+        more = {word for word in self.label - other.label if not _PHASE.fullmatch(word)}
+        return more <= {"baseline"} or any(map(_BEFORE_TRAINING.fullmatch, more))
+
+    def is_further_than(self, other: "Source") -> bool:
+        """Whether a number such as `tokens=2000` has grown, and shows that training went on."""
+        theirs = dict(other.numbered)
+        return any(
+            name in theirs and _last_number(word) > _last_number(theirs[name])
+            for name, word in self.numbered
+            if _MEASURES_PROGRESS.fullmatch(name)
+        )
 
     def is_of_another_phase(self, other: "Source") -> bool:
         """A number that names no phase is taken for the training's."""
@@ -160,6 +170,10 @@ def _numbered_in(text: str) -> tuple[tuple[str, str], ...]:
         for name, word in pairs
         if not (is_counter(name) or _COUNTS_UP_AND_DOWN.search(name))
     )
+
+
+def _last_number(word: str) -> int:
+    return int(re.findall(r"\d+", word)[-1])
 
 
 def as_words(name: str) -> str:
