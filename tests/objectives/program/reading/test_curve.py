@@ -103,6 +103,7 @@ def test_a_constraint_is_no_mean_of_two_phases():
         each_epoch("x={a}", before=["Namespace(epoch=1)"]),
         each_epoch("Epoch 1, tokens {s}, x={a}"),
         each_epoch("x={a}", before=["Starting from epoch 0"]),
+        each_epoch("epoch {e} x={a}", before=["Initial best x=inf"]),
         ["Epoch 1: frozen", "x=0.9", "x=0.7", "Epoch 3: unfrozen", "x=0.8"],
         ["step 30 x=0.9", "step 25 x=0.7", "step 12 x=0.8"],
         each_epoch("Saving checkpoint, x={a}", "Epoch {e} x={a}"),

@@ -7,15 +7,14 @@ was a second thing under the metric's name, unless it only repeated a value.
 
 import math
 import re
-from decimal import Decimal
 
 from trialwatch._objectives.program.reading import inner_loops
 from trialwatch._objectives.program.reading.context import Point
 from trialwatch._objectives.program.reading.counts import NO_COUNT, Count, Move
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, WantedKeys
+from trialwatch._objectives.program.reading.rhythm import Rhythm, is_rounded
 from trialwatch._objectives.program.reading.sources import BATCH
 
-ROUNDING = 0.005  # the share by which a value may differ from a repeat of one digit
 MOST_HELD = 20
 FEW_VALUES = 4  # a line with more is a list of settings, and no first evaluation
 
@@ -30,16 +29,8 @@ class Curve:
         self._first_counted: Point | None = None
         self._held: list[Point] = []
         self._cycles = inner_loops.Cycles()
-        self._values: dict[tuple[float | None, ...], float] = {}  # of the rows, by their counts
-        self._lowest, self._highest = math.inf, -math.inf
-        self._rows = self._rows_in_epoch = 0
-        self._steps_before_last: float | None = None
-        self._has_a_row_a_count = True  # so far
-        self._has_moved = False  # the count has gone forward at least once
-        self._crowded: Conflict | None = None  # this epoch's heading has several values under it
-        self._crowded_before: tuple[float, int] | None = (
-            None  # the epoch after such a one; how many
-        )
+        self._headings = inner_loops.CrowdedHeadings()
+        self._rhythm = Rhythm()
         self._has_a_file_of_many_rows = False
         self._is_count_stuck = False  # it has stayed the same for three values or more
         self._doubled: Conflict | None = None  # the first count had two values, which may be chance
@@ -47,12 +38,14 @@ class Curve:
     @property
     def count(self) -> Count:
         """Of the latest row."""
-        return self._last.count if self._rows else NO_COUNT
+        return self._last.count if self._rhythm.rows else NO_COUNT
 
     def add(self, point: Point) -> list[Point]:
         """Return the points that are now known to be rows. Raise `Conflict` if there is one."""
         inner_loops.refuse_a_batch_with_its_mean(point.reading)
-        if not self._rows:
+        if not self._rhythm.rows:
+            if "best" in point.reading.source.label and abs(point.value) in (0, math.inf):
+                return []  # the best so far, before there is one
             self._cycles.check(point)
             return self._accept([point])
         self._refuse_another_fold(point)
@@ -63,7 +56,12 @@ class Curve:
         is_a_remark = point.reading.source.differs_by_a_remark(self._last.reading.source)
         if not (self._repeats_a_row(point) or is_a_remark or self._may_close(point)):
             raise Conflict(Problem.TWO_SOURCES, self._last.reading, point.reading)
-        if self._rows == 1 and is_a_remark and point.reading.count and not self._last.reading.count:
+        if (
+            self._rhythm.rows == 1
+            and is_a_remark
+            and point.reading.count
+            and not self._last.reading.count
+        ):
             self._last = self._first_counted = point  # the remark came before the row's own line
             return []
         return self._hold(point)
@@ -71,25 +69,15 @@ class Curve:
     def finish(self) -> tuple[list[Point], Point | None]:
         """When the program has ended: any more rows, and the closing evaluation."""
         doubles = self._doubles()
-        if doubles and self._doubled and self._rows == 3:
+        if doubles and self._doubled and self._rhythm.rows == 3:
             raise self._doubled
-        self._refuse_a_second_crowded_epoch()
+        self._headings.end_epoch(self.count.epoch, self._rhythm.rows_in_epoch)
         if self._wanted.wants_final:
             for other in self._held[1:]:
-                if not _is_rounded(self._held[0].value, other.value):
+                if not is_rounded(self._held[0].value, other.value):
                     raise Conflict(Problem.TWO_VALUES, self._held[0].reading, other.reading)
         closing = [point for point in self._held if not self._repeats_a_row(point)] or self._held
         return [], closing[-1] if closing else None
-
-    @property
-    def _has_a_counter(self) -> bool:
-        """Whether the count has shown that it counts the rows."""
-        return self._has_a_row_a_count and self._rows > 1
-
-    @property
-    def _counts_whole_epochs(self) -> bool:
-        """Transformers rounds a fraction of an epoch, so two evaluations may share one."""
-        return all(epoch is None or epoch.is_integer() for epoch, _, _ in self._values)
 
     def _move(self, point: Point) -> Move:
         return point.count.move_from(self._last.count)
@@ -98,13 +86,13 @@ class Curve:
         return point.reading.source.is_like(self._last.reading.source)
 
     def _add_of_its_kind(self, point: Point) -> list[Point]:
-        move, repeats = self._move(point), self._repeats_its_row(point)
+        move, repeats = self._move(point), self._rhythm.repeats_its_row(point)
         self._refuse_another_file(point)
         if move is Move.BACK and not repeats and _MEMBER_OF_JSON.match(point.reading.text):
             raise Conflict(Problem.OUT_OF_ORDER, self._last.reading, point.reading)
         if not repeats:
             self._cycles.check(point)
-        if not repeats and inner_loops.are_batches(self._last, point, self._rows_in_epoch):
+        if not repeats and inner_loops.are_batches(self._last, point, self._rhythm.rows_in_epoch):
             raise Conflict(Problem.BATCHES, self._last.reading, point.reading)
         if not self._held and self._has_old_weights(point):
             return self._hold(point)
@@ -112,7 +100,7 @@ class Curve:
             raise self._doubled  # so it is a counter after all
         if move in (Move.FORWARD, Move.UNKNOWN) or self._is_between_counts(point):
             return self._go_on(point)
-        if not self._has_a_counter and self._may_ignore_the_count(point):
+        if not self._rhythm.has_a_counter and self._may_ignore_the_count(point):
             return self._go_on(point)
         if gone_back := self._going_on_from_earlier(point):
             return self._accept([gone_back, point])
@@ -129,20 +117,12 @@ class Curve:
         if not self._is_bound_by_its_count(point):
             return True
         if self._move(point) is Move.BACK:  # such as the length of an episode
-            return point.count.epoch is None and not self._has_moved
+            return point.count.epoch is None and not self._rhythm.has_moved
         if point.reading.count.place():
             return False
         # The epoch of another line may be a setting or a notice. Only a regular pattern tells.
-        if not _is_rounded(point.value, self._last.value):
-            self._crowded = self._crowded or Conflict(
-                Problem.TWO_VALUES, self._last.reading, point.reading
-            )
+        self._headings.note_another_value(self._last, point)
         return True
-
-    def _refuse_a_second_crowded_epoch(self) -> None:
-        """Under `Epoch 1` and `Epoch 2`, as many values each with no training between them."""
-        if self._crowded and self._crowded_before == (self.count.epoch, self._rows_in_epoch):
-            raise self._crowded
 
     def _is_bound_by_its_count(self, point: Point) -> bool:
         return (self._reads_a_counter or point.reading.is_draw) and bool(point.count.place())
@@ -156,7 +136,7 @@ class Curve:
         if old.epoch is None or old.step is None or old.step <= old.epoch + 1:
             return False
         is_next = (new.epoch, new.step) == (old.epoch + 1, old.step + 1)
-        return is_next and self._steps_before_last != old.step - 1
+        return is_next and self._rhythm.step_before_last != old.step - 1
 
     def _is_next_in_other_words(self, point: Point) -> bool:
         """Whether a line of another wording goes on with the same curve."""
@@ -174,7 +154,9 @@ class Curve:
         if old.differs_by_a_remark(new):
             return move in (Move.FORWARD, Move.UNKNOWN) or point.has_trained
         # `Before training: loss=…`, and then `epoch 1 loss=…`
-        is_a_first_look = self._rows == 1 and not last.count and len(last.values) <= FEW_VALUES
+        is_a_first_look = (
+            self._rhythm.rows == 1 and not last.count and len(last.values) <= FEW_VALUES
+        )
         is_apart = bool(own.place()) or old.label > new.label
         return is_a_first_look and is_apart and old.is_from_before(new)
 
@@ -185,20 +167,20 @@ class Curve:
             return True
         if self._move(point) not in (Move.SAME, Move.BACK) or not source.is_evaluation:
             return False
-        return self._has_a_counter or (source.key_names_phase and not point.reading.form)
+        return self._rhythm.has_a_counter or (source.key_names_phase and not point.reading.form)
 
     def _hold(self, point: Point) -> list[Point]:
         self._held.append(point)
         if len(self._held) > MOST_HELD:  # the first new one shows a conflict, and the last closes
             del self._held[MOST_HELD // 2]
         doubles = self._doubles()
-        if len(doubles) < 2 or self._has_a_counter:
+        if len(doubles) < 2 or self._rhythm.has_a_counter:
             return []
         # A third value for one count: either that is no counter, or these are no rows.
         conflict = Conflict(Problem.TWO_VALUES, self._last.reading, doubles[0].reading)
-        if self._last.reading.count.epoch is not None and self._counts_whole_epochs:
+        if self._last.reading.count.epoch is not None and self._rhythm.has_whole_epochs:
             raise conflict
-        if self._rows == 1:
+        if self._rhythm.rows == 1:
             self._is_count_stuck, self._doubled = True, conflict
         return self._accept(doubles)
 
@@ -217,11 +199,11 @@ class Curve:
         doubles = self._doubles()
         if doubles and self._is_bound_by_its_count(point):
             self._refuse_unless_by_chance(doubles[0])
-        elif not doubles and self._rows > 2 and not self._is_count_stuck:
+        elif not doubles and self._rhythm.rows > 2 and not self._is_count_stuck:
             self._doubled = None
         missed = []
         for held in self._held:
-            is_a_repeat = self._repeats_a_row(held) or _is_rounded(held.value, point.value)
+            is_a_repeat = self._repeats_a_row(held) or is_rounded(held.value, point.value)
             if not self._is_of_the_curve(held) and not is_a_repeat:
                 raise Conflict(Problem.TWO_SOURCES, self._last.reading, held.reading)
             if held in doubles or (
@@ -235,9 +217,9 @@ class Curve:
         conflict = Conflict(Problem.TWO_VALUES, self._last.reading, double.reading)
         if self._doubled is not None:
             raise self._doubled
-        if self._rows == 1:
+        if self._rhythm.rows == 1:
             self._doubled = conflict
-        elif double.count.epoch is not None and self._counts_whole_epochs:
+        elif double.count.epoch is not None and self._rhythm.has_whole_epochs:
             raise conflict
 
     def _going_on_from_earlier(self, point: Point) -> Point | None:
@@ -247,7 +229,7 @@ class Curve:
             return None
         if point.count.move_from(held.count) is not Move.FORWARD:
             return None
-        if self._repeats_its_row(held) and self._repeats_its_row(point):
+        if self._rhythm.repeats_its_row(held) and self._rhythm.repeats_its_row(point):
             return None  # a summary prints the curve once more
         first = self._first_counted
         is_at_the_start = first and held.count.move_from(first.count) is not Move.FORWARD
@@ -257,47 +239,24 @@ class Curve:
 
     def _accept(self, points: list[Point]) -> list[Point]:
         for point in points:
-            if self._rows:
-                self._note_the_rhythm(point)
+            before = self._last if self._rhythm.rows else None
+            if before is not None and point.count.has_a_later_epoch(before.count):
+                self._headings.end_epoch(before.count.epoch, self._rhythm.rows_in_epoch)
+            self._rhythm.add(point, before)
             if self._first_counted is None and point.count.place():
                 self._first_counted = point
             self._last = point
-            self._rows += 1
-            self._rows_in_epoch += 1
-            self._values[_key_of(point.count)] = point.value
-            self._lowest = min(self._lowest, point.value)
-            self._highest = max(self._highest, point.value)
         self._held = []
         return points
-
-    def _note_the_rhythm(self, point: Point) -> None:
-        last = self._last
-        is_a_new_epoch = point.count.has_a_later_epoch(last.count)
-        if is_a_new_epoch:
-            self._refuse_a_second_crowded_epoch()
-            self._crowded_before = (
-                (last.count.epoch + 1, self._rows_in_epoch)
-                if self._crowded and last.count.epoch is not None
-                else None
-            )
-            self._crowded, self._rows_in_epoch = None, 0
-        has_moved = point.reading.count.move_from(last.reading.count) is Move.FORWARD
-        follows_a_first_look = self._rows == 1 and not last.count and bool(point.reading.count)
-        self._has_a_row_a_count &= is_a_new_epoch or has_moved or follows_a_first_look
-        self._has_moved |= is_a_new_epoch or has_moved
-        self._steps_before_last = last.count.step
 
     def _repeats_a_row(self, point: Point) -> bool:
         """Whether it only says the latest or the best value again, which can change no result."""
         old, new = self._last.reading.source, point.reading.source
         if old.phase and new.phase and old.phase != new.phase:
             return False
-        values = (self._last.value, self._lowest, self._highest)
-        return any(_is_rounded(point.value, v) for v in values) or self._repeats_its_row(point)
-
-    def _repeats_its_row(self, point: Point) -> bool:
-        value = self._values.get(_key_of(point.count)) if point.count else None
-        return value is not None and _is_rounded(value, point.value)
+        if is_rounded(point.value, self._last.value):
+            return True
+        return self._rhythm.repeats_the_best(point) or self._rhythm.repeats_its_row(point)
 
     def _refuse_another_fold(self, point: Point) -> None:
         old, new = self._last.count, point.count
@@ -313,20 +272,3 @@ class Curve:
             self._has_a_file_of_many_rows = True
         elif self._has_a_file_of_many_rows and self._move(point) in (Move.BACK, Move.UNKNOWN):
             raise Conflict(Problem.TWO_SOURCES, last, point.reading)
-
-
-def _key_of(count: Count) -> tuple[float | None, ...]:
-    return count.epoch, count.step, count.batch
-
-
-def _is_rounded(one: float, other: float) -> bool:
-    """Whether two numbers are one, printed with more or fewer digits."""
-    if not (math.isfinite(one) and math.isfinite(other)):
-        return repr(one) == repr(other)
-    coarser = max(
-        (Decimal(repr(value)).as_tuple() for value in (one, other)), key=lambda d: d.exponent
-    )
-    # 0.5 may have been printed as 0.500, so one digit alone says too little.
-    if len(coarser.digits) < 2 and not math.isclose(one, other, rel_tol=ROUNDING):
-        return False
-    return abs(one - other) <= 0.51 * 10.0 ** int(coarser.exponent)

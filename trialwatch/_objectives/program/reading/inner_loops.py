@@ -7,6 +7,7 @@ from trialwatch._objectives.program.reading.context import Point
 from trialwatch._objectives.program.reading.counts import places_in
 from trialwatch._objectives.program.reading.numbers import NUMBER
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading
+from trialwatch._objectives.program.reading.rhythm import is_rounded
 
 LONGEST_CYCLE = 1000
 
@@ -41,6 +42,27 @@ def are_batches(last: Point, point: Point, rows_in_epoch: int) -> bool:
     if new.inner == old.inner:  # only `Test: [0/50]` is printed, in each epoch
         return new.batch is not None and new.total is not None and new.batch < new.total - 1
     return rows_in_epoch > 1 and (new.total is not None or is_a_new_epoch)  # it starts again
+
+
+class CrowdedHeadings:
+    """Finds several values under each of `Epoch 1` and `Epoch 2`, with no training between them.
+
+    Under one heading alone they prove nothing, as that may be a setting or a notice.
+    """
+
+    def __init__(self) -> None:
+        self._conflict: Conflict | None = None  # in this epoch
+        self._expected: tuple[float, int] | None = None  # the epoch after such a one, and its rows
+
+    def note_another_value(self, last: Point, point: Point) -> None:
+        if self._conflict is None and not is_rounded(point.value, last.value):
+            self._conflict = Conflict(Problem.TWO_VALUES, last.reading, point.reading)
+
+    def end_epoch(self, epoch: float | None, rows: int) -> None:
+        if self._conflict and self._expected == (epoch, rows):
+            raise self._conflict
+        self._expected = (epoch + 1, rows) if self._conflict and epoch is not None else None
+        self._conflict = None
 
 
 @dataclass

@@ -45,7 +45,9 @@ _REMARK = re.compile(rf"{_GOOD_NEWS.pattern}|best|no|not|model|checkpoint|so|far
 _BEFORE_TRAINING = re.compile(r"init\w*|before|prior|start\w*|zero|sanity|(un|pre)(trained)?")
 _MEASURES_PROGRESS = re.compile(r"(\w*_)?(steps?|iters?|iterations|it|updates|samples|tokens|seen)")
 _OTHER_WEIGHTS = re.compile(r"%? ?[(\[](ema|swa|averaged|teacher|student)\b", re.IGNORECASE)
-_NUMBERED_WORD = re.compile(r"(?<![\w.:-])([^\W\d]+)(?:['\"]?[ =:#]{1,2})?\d{1,12}(?![\w.:/%-])")
+_NUMBERED_WORD = re.compile(
+    r"(?<![\w.:-])([^\W\d]+)(?:['\"]?[ =:#]{1,2})?\d{1,12}[km]?(?![\w.:/%-])"
+)
 _COUNTS_UP_AND_DOWN = re.compile(r"patience|wait|bad|counter|stall|time|eta")
 _SHORT_TEXT = re.compile(r"[\w./-]{1,40}(?: (?:set|split|data))?")
 BATCH = "[n/N]"  # in the label of a line that counts batches
