@@ -159,6 +159,22 @@ def test_an_interrupted_trial_goes_on_however_its_end_is_told(project, command):
     assert project.states() == {"COMPLETE": 1} and curves(project) == [[4, 3, 2, 1]]
 
 
+def test_rows_that_are_flushed_after_sigterm_do_not_hide_it(project):
+    code = r"""
+    import os, sys, time
+    once = not os.path.exists("once")
+    open("once", "w").close()
+    if once:
+        print("[rank: 0] Received SIGTERM: 15", file=sys.stderr)
+    with open(os.environ["TRIALWATCH_DIRECTORY"] + "/m.csv", "w") as file:
+        file.write("val/loss\n4\n3\n2\n" + ("" if once else "1\n"))
+        time.sleep(0.3)
+    time.sleep(0.5)
+    """
+    project.write_script(code, read={"csv": "m.csv"}, trials=1).launch()
+    assert curves(project) == [[4, 3, 2, 1]]
+
+
 def test_under_a_launcher_the_reason_is_the_scripts_own_error(project):
     launcher = "import subprocess, sys; subprocess.run([sys.executable, 'train.py'], check=True)"
     code = "raise RuntimeError('CUDA out of memory')"

@@ -51,7 +51,7 @@ class Diagnosis:
         self._in_traceback = False
         self._launcher_has_spoken = False
         self._child_killed_by: int | None = None
-        self._rows_since_sigterm: int | None = None
+        self._has_heard_sigterm = False
         self._nearest: dict[str, int] | None = {}  # lines and their scores, until the metric comes
         self._latest_row_at = time.monotonic()
         self._has_warned = False
@@ -59,8 +59,6 @@ class Diagnosis:
     def saw(self, lines: list[Line], rows: int) -> None:
         if rows:
             self._is_sure = False  # it has got over that error
-            if self._rows_since_sigterm is not None:
-                self._rows_since_sigterm += rows
         for line in lines:
             self._note_signals(line.text)
             if not line.is_bar and not self._launcher_has_spoken:
@@ -87,8 +85,7 @@ class Diagnosis:
         for number in FROM_OUTSIDE:
             if status in (-number, 128 + number):  # the second is a shell's
                 return number
-        # A program may finish the epoch that it is in.
-        if self._rows_since_sigterm is not None and self._rows_since_sigterm <= 1:
+        if self._has_heard_sigterm:
             return signal.SIGTERM
         return self._child_killed_by if status and self._child_killed_by in FROM_OUTSIDE else None
 
@@ -114,8 +111,8 @@ class Diagnosis:
         if not any(word in text for word in ("SIG", "ignal", "code")):  # far quicker than a pattern
             return
         if heard := _HEARD_SIGTERM.search(text, 0, 1000):
-            if label_of(text[: heard.start()]) <= _THE_PROGRAM_ITSELF:  # and no helper of its own
-                self._rows_since_sigterm = 0
+            speaker = label_of(text[: heard.start()].rpartition("[rank")[2])
+            self._has_heard_sigterm |= speaker <= _THE_PROGRAM_ITSELF  # and no helper of its own
         # A launcher ends the other ranks when one has failed, and that is no cause.
         elif not self._is_sure and (match := _CHILD_KILLED.search(text[-1000:])):
             name = match[1] or match[2]

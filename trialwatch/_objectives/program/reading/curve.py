@@ -56,20 +56,15 @@ class Curve:
         is_a_remark = point.reading.source.differs_by_a_remark(self._last.reading.source)
         if not (self._repeats_a_row(point) or is_a_remark or self._may_close(point)):
             raise Conflict(Problem.TWO_SOURCES, self._last.reading, point.reading)
-        if (
-            self._rhythm.rows == 1
-            and is_a_remark
-            and point.reading.count
-            and not self._last.reading.count
-        ):
-            self._last = self._first_counted = point  # the remark came before the row's own line
+        if is_a_remark and self._is_the_first_rows_own_line(point):
+            self._last = self._first_counted = point
             return []
         return self._hold(point)
 
-    def finish(self) -> tuple[list[Point], Point | None]:
-        """When the program has ended: any more rows, and the closing evaluation."""
+    def finish(self) -> Point | None:
+        """When the program has ended: its closing evaluation, if it has made one."""
         doubles = self._doubles()
-        if doubles and self._doubled and self._rhythm.rows == 3:
+        if doubles and self._doubled and self._rhythm.rows == 3:  # two counts, with two values each
             raise self._doubled
         self._headings.end_epoch(self.count.epoch, self._rhythm.rows_in_epoch)
         if self._wanted.wants_final:
@@ -77,7 +72,12 @@ class Curve:
                 if not is_rounded(self._held[0].value, other.value):
                     raise Conflict(Problem.TWO_VALUES, self._held[0].reading, other.reading)
         closing = [point for point in self._held if not self._repeats_a_row(point)] or self._held
-        return [], closing[-1] if closing else None
+        return closing[-1] if closing else None
+
+    def _is_the_first_rows_own_line(self, point: Point) -> bool:
+        """`Saving, loss=0.5` has come before `Epoch 1 loss=0.5`."""
+        has_the_count = bool(point.reading.count) and not self._last.reading.count
+        return self._rhythm.rows == 1 and has_the_count and self._repeats_a_row(point)
 
     def _move(self, point: Point) -> Move:
         return point.count.move_from(self._last.count)

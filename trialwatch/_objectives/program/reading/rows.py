@@ -90,13 +90,12 @@ class Rows:
     def finish(self) -> tuple[list[ProgramRow], dict[str, Meter]]:
         """When the program has ended: any more rows, and what was read after the last one."""
         complete = self.close_waiting(after_a_pause=True)
-        points, closing = self._curve.finish()
-        complete += self._make_rows(points) + self.close_waiting(after_a_pause=True)
+        closing = self._curve.finish()
         final = dict(self.open.meters)
         if self._first is not None and self._first is self._latest:
             only = self._first.meters  # evaluated once, so that is after the last row as well
-            again = self._followers | {self._wanted.metric} if self._wanted.wants_final else set()
-            final = {key: only[key] for key in only if key in self._followers | again} | final
+            keys = self._followers | ({self._wanted.metric} if self._wanted.wants_final else set())
+            final = {key: only[key] for key in only if key in keys} | final
         if closing is not None:
             final[self._wanted.metric] = _meter_of(closing.value)
         return complete, final
