@@ -12,7 +12,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial
 
-from trialwatch._storage import schema
+from trialwatch._storage import database_schema as schema
 from trialwatch._storage.database import Database, sqlalchemy_url
 from trialwatch._storage.storage import Storage
 

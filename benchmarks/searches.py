@@ -17,18 +17,18 @@ from optuna.trial import TrialState
 import trialwatch
 from benchmarks.problems import Problem
 from benchmarks.tables import QUIET
+from trialwatch._commands.progress import Lines
 from trialwatch._config import study_file
+from trialwatch._core import keys
 from trialwatch._launch.in_process import InProcess
 from trialwatch._launch.launch import launch_on
 from trialwatch._objectives.prepare import prepare
-from trialwatch._storage import keys
-from trialwatch._storage.claims import Next
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import Owner
+from trialwatch._storage.leases_claims import Next
 from trialwatch._storage.worker_storage import WorkerStorage
 from trialwatch._study.open import open_study
-from trialwatch._views.live.lines import Lines
-from trialwatch._views.results import Results
+from trialwatch._study.results import Results
 
 
 class Result(NamedTuple):

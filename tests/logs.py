@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from trialwatch._errors import SearchError
-from trialwatch._objectives.program.reading.forms.table import Forms
-from trialwatch._objectives.program.reading.lines import Splitter
+from trialwatch._core.errors import SearchError
+from trialwatch._objectives.program.reading.forms import Forms
+from trialwatch._objectives.program.reading.parsing import Splitter
 from trialwatch._objectives.program.reading.reader import Reader
 from trialwatch._objectives.program.reading.readings import WantedKeys
 

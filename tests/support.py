@@ -17,13 +17,13 @@ import optuna
 import pytest
 
 import trialwatch
-from trialwatch._cli.main import main
+from trialwatch._commands.main import main
+from trialwatch._commands.progress import Lines
 from trialwatch._config import study_file
-from trialwatch._errors import Interrupted
+from trialwatch._core.errors import Interrupted
 from trialwatch._launch import launch
 from trialwatch._launch.in_process import InProcess
 from trialwatch._storage.database import sqlalchemy_url
-from trialwatch._views.live.lines import Lines
 
 ROOT = Path(__file__).parent.parent
 NASTY = '=1+1,"[bold]\x1b[2J<img src=x onerror=window.hacked=1></script>'

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import trialwatch
-from trialwatch._errors import Notice
+from trialwatch._core.errors import Notice
 
 NAMES = ["best.pt", "checkpoint.pt", "history.csv", "params.json", "readings.jsonl", "a.partial"]
 GRID = {"sampler": "grid", "space": {"x": [1, 2, 3]}, "keep_best": 1, "checkpoint_every": 1}

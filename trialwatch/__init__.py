@@ -3,40 +3,40 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trialwatch._version import __version__ as __version__
+from trialwatch._core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from trialwatch import observers as observers
-    from trialwatch._errors import InputError as InputError
-    from trialwatch._errors import SearchError as SearchError
-    from trialwatch._evaluation.evaluation import Evaluation as Evaluation
-    from trialwatch._evaluation.evaluation import evaluate as evaluate
-    from trialwatch._evaluation.retrieval import retrieval_recall as retrieval_recall
-    from trialwatch._evaluation.steps import classification as classification
-    from trialwatch._evaluation.steps import regression as regression
-    from trialwatch._metrics.history_file import read_history as read_history
+    from trialwatch._commands.api import load as load
+    from trialwatch._commands.api import search as search
+    from trialwatch._core.errors import InputError as InputError
+    from trialwatch._core.errors import SearchError as SearchError
     from trialwatch._objectives.watch import watch as watch
+    from trialwatch._run.metrics.evaluation import Evaluation as Evaluation
+    from trialwatch._run.metrics.evaluation import evaluate as evaluate
+    from trialwatch._run.metrics.history_file import read_history as read_history
+    from trialwatch._run.metrics.steps import classification as classification
+    from trialwatch._run.metrics.steps import regression as regression
+    from trialwatch._run.metrics.steps_retrieval import retrieval_recall as retrieval_recall
     from trialwatch._run.observer import Metric as Metric
     from trialwatch._run.observer import Observer as Observer
     from trialwatch._run.run import Run as Run
-    from trialwatch._search import load as load
-    from trialwatch._search import search as search
 
 # Imported on first use, so that the command starts quickly.
 _HOMES = {
-    "Evaluation": "_evaluation.evaluation",
-    "InputError": "_errors",
+    "Evaluation": "_run.metrics.evaluation",
+    "InputError": "_core.errors",
     "Metric": "_run.observer",
     "Observer": "_run.observer",
     "Run": "_run.run",
-    "SearchError": "_errors",
-    "classification": "_evaluation.steps",
-    "evaluate": "_evaluation.evaluation",
-    "load": "_search",
-    "read_history": "_metrics.history_file",
-    "regression": "_evaluation.steps",
-    "retrieval_recall": "_evaluation.retrieval",
-    "search": "_search",
+    "SearchError": "_core.errors",
+    "classification": "_run.metrics.steps",
+    "evaluate": "_run.metrics.evaluation",
+    "load": "_commands.api",
+    "read_history": "_run.metrics.history_file",
+    "regression": "_run.metrics.steps",
+    "retrieval_recall": "_run.metrics.steps_retrieval",
+    "search": "_commands.api",
     "watch": "_objectives.watch",
 }
 __all__ = [*_HOMES, "observers"]

@@ -1,6 +1,6 @@
 import sys
 
-from trialwatch._cli.main import main
+from trialwatch._commands.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from trialwatch._code.syntax import Tree
+from trialwatch._study.code.syntax import Tree
 
 CODE = """
 import trialwatch

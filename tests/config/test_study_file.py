@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trialwatch import InputError
-from trialwatch._cli.main import main
-from trialwatch._config import study_file, yaml_reader
+from trialwatch._commands.main import main
+from trialwatch._config import document_yaml_reader as yaml_reader
+from trialwatch._config import study_file
 from trialwatch._objectives.prepare import prepare
 
 HEAD = "objective: train.py:train\ndirection: minimize\ntrials: 2\n"

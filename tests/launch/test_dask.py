@@ -12,7 +12,7 @@ from benchmarks.postgres import Postgres
 from tests.hosts import hosts
 from tests.support import ROOT, needed, wait_for
 from trialwatch._config import study_file
-from trialwatch._launch.dask.connection import checked_cluster
+from trialwatch._launch.dask.cluster import checked_cluster
 
 LOCAL = {"name": "distributed:LocalCluster"}
 NO_PAGES = {

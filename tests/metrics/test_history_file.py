@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import trialwatch
 from trialwatch import Run, read_history
-from trialwatch._metrics.history_file import HistoryFile
+from trialwatch._run.metrics.history_file import HistoryFile
 from trialwatch.observers import History
 
 

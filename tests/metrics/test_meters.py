@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trialwatch import Observer, Run
-from trialwatch._metrics.meters import DEVICE_BUFFER, Meter
+from trialwatch._run.metrics.meters import DEVICE_BUFFER, Meter
 
 
 def row_of(*batches, phase="train"):

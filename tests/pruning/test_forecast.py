@@ -11,8 +11,8 @@ import optuna
 import pytest
 
 from trialwatch.pruning import ForecastPruner, ForecastSampler
-from trialwatch.pruning._forecast import process
-from trialwatch.pruning._forecast.worth import log_improvement
+from trialwatch.pruning import _gaussian_process as process
+from trialwatch.pruning._acquisition import log_improvement
 
 RANGE = {"low": 0.0, "high": 1.0}
 BOWL = """

@@ -11,7 +11,7 @@ import torch
 
 import trialwatch
 from tests.support import interrupted_once, one_trial
-from trialwatch._errors import InputError, Notice
+from trialwatch._core.errors import InputError, Notice
 
 # The model's bias is its epoch, so the weights tell which one they are from.
 LOSSES, ACCURACIES = [3.0, 1.0, 2.0, 4.0, 5.0], [0.11, 0.22, 0.33, 0.77, 0.44]

@@ -12,7 +12,7 @@ import torch
 
 import trialwatch
 from tests.support import interrupted_once, one_trial
-from trialwatch._errors import Notice
+from trialwatch._core.errors import Notice
 
 
 def test_an_epoch_cut_short_sets_no_best():
@@ -158,7 +158,7 @@ def test_the_users_attributes_change_none_of_ours(project):
 
 
 def test_new_keys_cost_no_more_than_the_file_grows(tmp_path, monkeypatch):
-    from trialwatch._metrics import history_file
+    from trialwatch._run.metrics import history_file
 
     rewrites, replacing = [], history_file.replacing
     monkeypatch.setattr(history_file, "replacing", lambda p: rewrites.append(p) or replacing(p))

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import trialwatch
 from tests.support import one_trial
-from trialwatch._errors import SearchError
+from trialwatch._core.errors import SearchError
 from trialwatch.pruning import ForecastPruner, ForecastSampler
 
 X = torch.ones(4, 1)

@@ -5,8 +5,8 @@ import sqlite3
 import subprocess
 
 from tests.support import needed, wait_for
+from trialwatch._launch.resources_process_group import free_port
 from trialwatch._storage import database
-from trialwatch._worker.process_group import free_port
 
 
 def test_it_asks_nothing_of_sqlite_that_an_old_one_lacks(project, monkeypatch):

@@ -6,7 +6,7 @@ import optuna
 import pytest
 
 from tests.support import ROOT
-from trialwatch._storage import keys, optuna_private
+from trialwatch._core import keys, optuna_private
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 

@@ -10,7 +10,7 @@ from optuna.testing.pytest_storages import StorageTestCase
 
 from tests.support import plain_storage
 from trialwatch import InputError, SearchError
-from trialwatch._storage import schema
+from trialwatch._storage import database_schema as schema
 from trialwatch._storage.database import Database, sqlalchemy_url
 from trialwatch._storage.storage import Storage
 

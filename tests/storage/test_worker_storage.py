@@ -6,18 +6,19 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from tests.support import plain_storage, wait_for
-from trialwatch._errors import LeaseLost
-from trialwatch._ranking import Ranking
-from trialwatch._scheduling.scheduler import Plan, Strategy
-from trialwatch._scheduling.search import Search
-from trialwatch._space.space import Space
-from trialwatch._storage import held_trial, schema
-from trialwatch._storage.claims import Next
+from trialwatch._config.space import Space
+from trialwatch._core.errors import LeaseLost
+from trialwatch._core.optuna_private import trial_id
+from trialwatch._core.ranking import Ranking
+from trialwatch._storage import database_schema as schema
+from trialwatch._storage import worker_storage_held_trial as held_trial
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import Owner
-from trialwatch._storage.optuna_private import trial_id
+from trialwatch._storage.leases_claims import Next
 from trialwatch._storage.storage import Storage
 from trialwatch._storage.worker_storage import WorkerStorage
+from trialwatch._study.scheduling.scheduler import Plan, Strategy
+from trialwatch._study.scheduling.search import Search
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support import Project
-from trialwatch._cli.main import main
+from trialwatch._commands.main import main
 
 CODE = "def train(run, **params):\n  run.log('val', loss=params['x'], acc=1)"
 SPACE = {"x": {"low": 0.1, "high": 1.0}, "c": ["b", 1], "fixed": 1}

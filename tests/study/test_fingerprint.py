@@ -7,7 +7,7 @@ import os
 import pytest
 
 from trialwatch._config import study_file
-from trialwatch._study.fingerprint import fingerprint
+from trialwatch._study.code.fingerprint import fingerprint
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 import pytest
 
+from trialwatch._commands.report.importances import importances
 from trialwatch._config import study_file
-from trialwatch._views.report.importances import importances
-from trialwatch._views.results import Results
+from trialwatch._study.results import Results
 
 RANGE = {"low": 0.0, "high": 1.0}
 

@@ -1,11 +1,11 @@
 import pytest
 from optuna.trial import TrialState
 
+from trialwatch._commands.best_range_hints import edge_hints
 from trialwatch._config.document import Document
 from trialwatch._config.space_reader import read_space
-from trialwatch._storage import keys
+from trialwatch._core import keys
 from trialwatch._storage.records import StoredTrial
-from trialwatch._views.range_hints import edge_hints
 
 
 @pytest.mark.parametrize(

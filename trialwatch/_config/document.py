@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from trialwatch._errors import InputError
-from trialwatch._text import printable
+from trialwatch._core.errors import InputError
+from trialwatch._core.text import printable
 
 Keys = tuple[Any, ...]
 

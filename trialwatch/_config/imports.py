@@ -10,12 +10,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trialwatch._config import sources
+from trialwatch._config import packing as sources
 from trialwatch._config.document import Keys
 from trialwatch._config.study_file import StudyFile
-from trialwatch._errors import Abort, InputError
-from trialwatch._stored_text import as_text
-from trialwatch._text import did_you_mean
+from trialwatch._core.errors import Abort, InputError
+from trialwatch._core.serialization import as_text
+from trialwatch._core.text import did_you_mean
 
 _SIMPLE = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,)}
 _importing: list[Path] = []

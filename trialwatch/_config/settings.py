@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
@@ -15,10 +16,9 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from trialwatch._config.command_words import read_form, read_value_words, read_words
-from trialwatch._directions import direction
-from trialwatch._scheduling.budget import Budget
-from trialwatch._text import did_you_mean
+from trialwatch._config.settings_command_words import read_form, read_value_words, read_words
+from trialwatch._core.ranking_directions import direction
+from trialwatch._core.text import count, did_you_mean, duration
 
 SAMPLERS = ("auto", "tpe", "random", "grid", "qmc", "cmaes", "gp", "nsga2")
 PRUNERS = ("auto", "none", "median", "percentile", "asha", "hyperband", "threshold")
@@ -65,6 +65,21 @@ def _seconds(written: Any) -> Any:
     if len(text) > 24 or not re.fullmatch(f"(?:{_DURATION})+", text):
         raise ValueError(f"{written!r} is not a duration. Write seconds, or 90s, 10m, 2h.")
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION, text))
+
+
+@dataclass(frozen=True)
+class Budget:
+    amount: float
+    in_seconds: bool
+
+    def __str__(self) -> str:
+        """As a study file may have it."""
+        return f"{self.amount:.10g}s" if self.in_seconds else f"{self.amount} epochs"
+
+    def progress(self, spent: float) -> str:
+        if self.in_seconds:
+            return f"{duration(spent)} of {duration(self.amount)}"
+        return f"{spent:,.0f} of {count(int(self.amount), 'epoch')}"
 
 
 def read_budget(written: Any) -> Budget:

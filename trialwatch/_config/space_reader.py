@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from trialwatch._config.document import Document, Keys
-from trialwatch._config.space_groups import flat_point, flattened
-from trialwatch._space.parameters import Choices, Constant, Parameter, Range, is_equal, ordinary
-from trialwatch._space.space import MOST_GRID_POINTS, Space
-from trialwatch._stored_text import as_text
-from trialwatch._text import did_you_mean
+from trialwatch._config.parameters import Choices, Constant, Parameter, Range, is_equal, ordinary
+from trialwatch._config.space import MOST_GRID_POINTS, Space
+from trialwatch._config.space_reader_space_groups import flat_point, flattened
+from trialwatch._core.serialization import as_text
+from trialwatch._core.text import did_you_mean
 
 RANGE_KEYS = ("low", "high", "log", "step", "type")
 KEYS = (*RANGE_KEYS, "choices", "value", "when")

@@ -12,17 +12,16 @@ from urllib.parse import quote, unquote
 
 from pydantic import ValidationError
 
-from trialwatch._config import yaml_reader
+from trialwatch._config import document_yaml_reader as yaml_reader
 from trialwatch._config.document import Document
-from trialwatch._config.settings import Part, Settings
+from trialwatch._config.parameters import ordinary
+from trialwatch._config.settings import Budget, Part, Settings
+from trialwatch._config.space import Space
 from trialwatch._config.space_reader import read_space
-from trialwatch._errors import InputError
-from trialwatch._scheduling.budget import Budget
-from trialwatch._secrets.data import remember_secrets
-from trialwatch._space.parameters import ordinary
-from trialwatch._space.space import Space
-from trialwatch._stored_text import as_text
-from trialwatch._text import did_you_mean, printable
+from trialwatch._core.errors import InputError
+from trialwatch._core.masking import remember_secrets
+from trialwatch._core.serialization import as_text
+from trialwatch._core.text import did_you_mean, printable
 
 _NO_DIRECTION = "It is never guessed: write `direction: minimize` or `direction: maximize`."
 _OF_A_COMMAND = ("arguments", "switches", "words", "config", "read", "length", "resume")

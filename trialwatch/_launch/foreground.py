@@ -12,7 +12,13 @@ from typing import Any
 
 import optuna
 
+from trialwatch._config.parameters import Constant, suggested
 from trialwatch._config.study_file import StudyFile
+from trialwatch._core import keys, optuna_private
+from trialwatch._core.masking_logs import MaskedStream
+from trialwatch._core.seeds import derive_seed, seed_everything
+from trialwatch._launch import resources_process_group as process_group
+from trialwatch._launch.isolation_torch_state import fresh_torch
 from trialwatch._launch.resources import environments
 from trialwatch._objectives.prepare import prepare
 from trialwatch._objectives.program.objective import ProgramObjective
@@ -20,15 +26,9 @@ from trialwatch._objectives.program.reading.reader import Shown
 from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
 from trialwatch._run.run import Assignment
-from trialwatch._scheduling.rerun import repeated
-from trialwatch._secrets.logs import MaskedStream
-from trialwatch._seeds import derive_seed, seed_everything
-from trialwatch._space.parameters import Constant, suggested
-from trialwatch._storage import keys, optuna_private
 from trialwatch._storage.mirror import freeze
 from trialwatch._storage.records import StoredTrial
-from trialwatch._worker import process_group
-from trialwatch._worker.torch_state import fresh_torch
+from trialwatch._study.reruns_rerun import repeated
 
 Began = Callable[[dict[str, Any], int], None]  # is told the parameters and the seed
 

@@ -3,20 +3,20 @@
 from contextlib import suppress
 from typing import Any
 
-from trialwatch._config.definition import Definition
 from trialwatch._config.study_file import StudyFile
-from trialwatch._errors import DatabaseError, Interrupted, SearchError
-from trialwatch._launch import lost_workers
-from trialwatch._launch.workers import Oversight
+from trialwatch._config.study_file_definition import Definition
+from trialwatch._core.errors import DatabaseError, Interrupted, SearchError
+from trialwatch._launch import supervisor_lost_workers as lost_workers
+from trialwatch._launch.backend import Oversight
+from trialwatch._launch.isolation import Process
+from trialwatch._launch.messages import Began, Ended, Ending, Note, Order
+from trialwatch._launch.trial_runner import TrialRunner
+from trialwatch._launch.worker import Worker
 from trialwatch._objectives.prepare import prepare
-from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import Owner, lease_seconds
 from trialwatch._storage.worker_storage import WorkerStorage
-from trialwatch._worker.messages import Began, Ended, Ending, Note, Order
-from trialwatch._worker.process import Process
-from trialwatch._worker.trial_runner import TrialRunner
-from trialwatch._worker.worker import Worker
+from trialwatch._study.scheduling.scheduler import Plan
 
 
 class InProcess:

@@ -13,21 +13,21 @@ from typing import Protocol
 import cloudpickle
 
 from trialwatch._config.study_file import StudyFile
-from trialwatch._errors import InputError, SearchError, describe, outage
+from trialwatch._core.errors import InputError, SearchError, describe, outage
 from trialwatch._launch import torchrun
+from trialwatch._launch.backend import Listener, Oversight, Workers
 from trialwatch._launch.dask.driver import Driver
+from trialwatch._launch.messages import Ending
 from trialwatch._launch.resources import environments
 from trialwatch._launch.supervisor import NewProcesses, Supervisor
 from trialwatch._launch.worker_processes import WorkerProcesses
-from trialwatch._launch.workers import Listener, Oversight, Workers
-from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import lease_seconds
-from trialwatch._study import retention
+from trialwatch._study import finish_retention as retention
 from trialwatch._study.changes import Today
-from trialwatch._study.fingerprint import fingerprint
+from trialwatch._study.code.fingerprint import fingerprint
 from trialwatch._study.open import open_study, refuse_edits
-from trialwatch._worker.messages import Ending
+from trialwatch._study.scheduling.scheduler import Plan
 
 Opener = Callable[[Today, Database], tuple[Plan, list[str]]]
 NewWorkers = Callable[[StudyFile, Oversight], Workers]

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 from trialwatch._config.study_file import StudyFile
-from trialwatch._text import count
+from trialwatch._core.text import count
 
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 

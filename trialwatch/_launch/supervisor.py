@@ -10,18 +10,23 @@ from typing import Any
 
 from optuna.trial import TrialState
 
-from trialwatch._config.definition import Definition
 from trialwatch._config.settings import Settings
-from trialwatch._errors import DatabaseError, InputError, SearchError
-from trialwatch._launch.lost_workers import STOPPED, STOPPED_THE_LAUNCH, cause_of_death, settle
+from trialwatch._config.study_file_definition import Definition
+from trialwatch._core.errors import DatabaseError, InputError, SearchError
+from trialwatch._launch import messages
+from trialwatch._launch.backend import Oversight
+from trialwatch._launch.messages import Ending, Order
+from trialwatch._launch.supervisor_lost_workers import (
+    STOPPED,
+    STOPPED_THE_LAUNCH,
+    cause_of_death,
+    settle,
+)
 from trialwatch._launch.worker_processes import WorkerProcesses
-from trialwatch._launch.workers import Oversight
 from trialwatch._run.outcome import Outcome
-from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage import leases
 from trialwatch._storage.database import Database
-from trialwatch._worker import messages
-from trialwatch._worker.messages import Ending, Order
+from trialwatch._study.scheduling.scheduler import Plan
 
 TICK = 0.1
 GRACE = 3.0  # seconds that a worker has to end by itself

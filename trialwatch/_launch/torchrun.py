@@ -15,12 +15,12 @@ from dataclasses import replace
 from typing import Any
 
 from trialwatch._config.study_file import StudyFile
-from trialwatch._errors import SearchError
+from trialwatch._core.errors import SearchError
+from trialwatch._launch.messages import Hello, RankLeft
 from trialwatch._launch.resources import environments
+from trialwatch._launch.resources_process_group import RENDEZVOUS
 from trialwatch._launch.worker_processes import WorkerProcesses
-from trialwatch._scheduling.scheduler import Plan
-from trialwatch._worker.messages import Hello, RankLeft
-from trialwatch._worker.process_group import RENDEZVOUS
+from trialwatch._study.scheduling.scheduler import Plan
 
 POLL = 0.02
 # Seconds without a sign of life from a rank's process.

@@ -11,14 +11,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from trialwatch._process_tree import ProcessTree
-from trialwatch._worker import process_group
-from trialwatch._worker.messages import Order
+from trialwatch._core.process_tree import ProcessTree
+from trialwatch._launch import resources_process_group as process_group
+from trialwatch._launch.messages import Order
 
 _WORKER = (
     "import gc, sys; gc.set_threshold(100_000); "  # collecting takes a quarter of torch's import
     "sys.path[:] = sys.argv[2:]; del sys.argv[2:]; "
-    "from trialwatch._worker.main import main; main(int(sys.argv.pop()))"
+    "from trialwatch._launch.worker_main import main; main(int(sys.argv.pop()))"
 )
 
 

@@ -10,16 +10,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from trialwatch._ranks import Ranks
+from trialwatch._config.parameters import own_copy
+from trialwatch._config.space import Space
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.dispatch import ObserverLike
+from trialwatch._run.distributed import Ranks
 from trialwatch._run.ending import conduct
-from trialwatch._run.goal import Goal
 from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
 from trialwatch._run.run import Assignment, Run, loop_of
-from trialwatch._space.parameters import own_copy
-from trialwatch._space.space import Space
+from trialwatch._run.state_goal import Goal
 
 
 @dataclass

@@ -9,21 +9,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trialwatch._config import imports, sources
-from trialwatch._config.components import build_observers, build_pruner, build_samplers
-from trialwatch._config.definition import Definition
+from trialwatch._config import imports
+from trialwatch._config import packing as sources
+from trialwatch._config.parameters import Range
 from trialwatch._config.settings import Settings
+from trialwatch._config.space import MOST_GRID_POINTS, Space
 from trialwatch._config.space_reader import read_enqueued
 from trialwatch._config.study_file import StudyFile, check_objectives
-from trialwatch._objectives.function import FunctionObjective
+from trialwatch._config.study_file_definition import Definition
+from trialwatch._core.serialization import as_stored, as_text
+from trialwatch._objectives.components import build_observers, build_pruner, build_samplers
 from trialwatch._objectives.objective import Objective
+from trialwatch._objectives.objective_function import FunctionObjective
 from trialwatch._objectives.signature import checked, defaults_of, unmeant_whole_numbers
 from trialwatch._objectives.watch import Watched
-from trialwatch._run.goal import Goal, checked_best
-from trialwatch._scheduling.scheduler import Strategy
-from trialwatch._space.parameters import Range
-from trialwatch._space.space import MOST_GRID_POINTS, Space
-from trialwatch._stored_text import as_stored, as_text
+from trialwatch._run.state_goal import Goal, checked_best
+from trialwatch._study.scheduling.scheduler import Strategy
 
 
 @dataclass

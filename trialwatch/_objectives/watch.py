@@ -15,17 +15,17 @@ import optuna
 
 from trialwatch._config.document import Document
 from trialwatch._config.space_reader import read_space
-from trialwatch._errors import InputError
-from trialwatch._objectives.function import FunctionObjective
+from trialwatch._core import keys, optuna_private
+from trialwatch._core.errors import InputError
+from trialwatch._core.ranking import Ranking
+from trialwatch._core.seeds import derive_seed
+from trialwatch._objectives.objective_function import FunctionObjective
 from trialwatch._objectives.signature import checked
-from trialwatch._ranking import Ranking
 from trialwatch._run.dispatch import ObserverLike
-from trialwatch._run.goal import Goal, checked_best
 from trialwatch._run.record import Record
 from trialwatch._run.run import Assignment
-from trialwatch._scheduling.verdicts import ask_pruner
-from trialwatch._seeds import derive_seed
-from trialwatch._storage import keys, optuna_private
+from trialwatch._run.state_goal import Goal, checked_best
+from trialwatch._study.scheduling.pruners import ask_pruner
 
 
 class Watched:

@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from trialwatch._errors import Notice
-from trialwatch._files import BEST
-from trialwatch._metrics.rows import Row
-from trialwatch._ownership import path_to_read
+from trialwatch._core.errors import Notice
+from trialwatch._core.files import BEST
+from trialwatch._core.ownership import path_to_read
+from trialwatch._run.metrics.rows import Row
 from trialwatch._run.state import RunState
-from trialwatch._run.stateful import torch_file
-from trialwatch._run.stateful.other_bests import stands_for
-from trialwatch._run.stateful.scored import EVALUATED, MISSED
+from trialwatch._run.stateful import snapshot_torch_file as torch_file
+from trialwatch._run.stateful.best_weights import EVALUATED, MISSED
+from trialwatch._run.stateful.best_weights_other_bests import stands_for
 from trialwatch._run.stateful.snapshot import copied
 
 States = dict[str, Any]

@@ -9,7 +9,8 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
-from trialwatch._errors import (
+from trialwatch._core import optuna_private
+from trialwatch._core.errors import (
     Abort,
     StartOver,
     TrialTimeout,
@@ -17,18 +18,18 @@ from trialwatch._errors import (
     outage,
     their_traceback,
 )
-from trialwatch._files import append_to_log, blame_disk
-from trialwatch._metrics.meters import Meters
-from trialwatch._metrics.open_epoch import OpenEpoch
-from trialwatch._metrics.rows import Row
-from trialwatch._run import limits, refusals
+from trialwatch._core.files import append_to_log, blame_disk
+from trialwatch._run import value_limits as limits
+from trialwatch._run import value_refusals as refusals
 from trialwatch._run.best_file import save_best, source_of_metric, source_of_returned
 from trialwatch._run.checkpoint.checkpoints import finish_writing
 from trialwatch._run.loop import Loop
+from trialwatch._run.metrics.meters import Meters
+from trialwatch._run.metrics.meters_open_epoch import OpenEpoch
+from trialwatch._run.metrics.rows import Row
 from trialwatch._run.outcome import Outcome, last_report
 from trialwatch._run.state import RunState
-from trialwatch._run.trial_value import trial_values
-from trialwatch._storage import optuna_private
+from trialwatch._run.value import trial_values
 
 
 def conduct(loop: Loop, function: Callable[[], Any]) -> Outcome:

@@ -6,20 +6,21 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
-from trialwatch._metrics.meters import Meters
-from trialwatch._metrics.rows import BatchValues, Row
-from trialwatch._run import limits, refusals
+from trialwatch._run import value_limits as limits
+from trialwatch._run import value_refusals as refusals
 from trialwatch._run.best_file import save_best
-from trialwatch._run.carried.changes import Scope
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
-from trialwatch._run.checkpoint.starting_over import set_aside_an_earlier_run
+from trialwatch._run.checkpoint.checkpoints_starting_over import set_aside_an_earlier_run
+from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.dispatch import Dispatch
-from trialwatch._run.epoch_row import closing_row
 from trialwatch._run.evaluations import keep_other_bests, watch_averages, watch_unnamed_models
-from trialwatch._run.introspection.frames import user_frames
+from trialwatch._run.introspection import user_frames
+from trialwatch._run.metrics.meters import Meters
+from trialwatch._run.metrics.rows import BatchValues, Row
+from trialwatch._run.outcome_verdict import BY_HAND, GO_ON, Verdict, stop
 from trialwatch._run.reporting import ByEpoch, Report
 from trialwatch._run.state import RunState, Span
-from trialwatch._run.verdict import BY_HAND, GO_ON, Verdict, stop
+from trialwatch._run.state_epoch_row import closing_row
 
 
 class Stage(enum.Enum):

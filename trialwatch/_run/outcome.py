@@ -7,9 +7,9 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._secrets.text import without_secrets
-from trialwatch._storage import keys
-from trialwatch._text import short
+from trialwatch._core import keys
+from trialwatch._core.secrets import without_secrets
+from trialwatch._core.text import short
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 import optuna
 
-from trialwatch._errors import Notice
-from trialwatch._storage import keys, optuna_private
+from trialwatch._core import keys, optuna_private
+from trialwatch._core.errors import Notice
 
 
 class Record:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from trialwatch._metrics.meters import Meter, Meters
-from trialwatch._metrics.rows import Row, constant_in
+from trialwatch._run.metrics.meters import Meter, Meters
+from trialwatch._run.metrics.rows import Row, constant_in
 from trialwatch._run.state import RunState
 
 

@@ -15,21 +15,13 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
 
-from trialwatch._evaluation.evaluation import EvalStep, Evaluation, measure
-from trialwatch._groups import Groups, nested
-from trialwatch._metrics.meters import Meters
-from trialwatch._metrics.rows import BatchValues, Row
-from trialwatch._metrics.values import weight_of
-from trialwatch._ranks import Ranks
+from trialwatch._core.keys import new_uid
+from trialwatch._core.masking import remember_secrets
+from trialwatch._core.names_groups import Groups, nested
 from trialwatch._run import ending
-from trialwatch._run.built_in.best import Best
-from trialwatch._run.built_in.history import History
-from trialwatch._run.built_in.parameters import Parameters
-from trialwatch._run.built_in.progress import Progress
-from trialwatch._run.built_in.pruning import Pruning
-from trialwatch._run.built_in.throughput import Throughput
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.dispatch import Dispatch, ObserverLike
+from trialwatch._run.distributed import Ranks
 from trialwatch._run.evaluations import (
     Evaluated,
     check_data,
@@ -37,15 +29,23 @@ from trialwatch._run.evaluations import (
     moment_of,
     note_metering,
 )
-from trialwatch._run.goal import Goal, checked_best
+from trialwatch._run.logging_observers import History
+from trialwatch._run.logging_observers_parameters import Parameters
+from trialwatch._run.logging_observers_progress import Progress
+from trialwatch._run.logging_observers_throughput import Throughput
 from trialwatch._run.loop import Loop
+from trialwatch._run.metrics.evaluation import EvalStep, Evaluation, measure
+from trialwatch._run.metrics.meters import Meters
+from trialwatch._run.metrics.rows import BatchValues, Row
+from trialwatch._run.metrics.rows_values import weight_of
+from trialwatch._run.outcome_verdict import stop
 from trialwatch._run.record import Record
-from trialwatch._run.refusals import note_the_users_epoch
 from trialwatch._run.reporting import ByEpoch, ByStep
+from trialwatch._run.scoring_observers import Best
+from trialwatch._run.scoring_observers_pruning import Pruning
 from trialwatch._run.state import Judge, RunState, rows_in
-from trialwatch._run.verdict import stop
-from trialwatch._secrets.data import remember_secrets
-from trialwatch._storage.keys import new_uid
+from trialwatch._run.state_goal import Goal, checked_best
+from trialwatch._run.value_refusals import note_the_users_epoch
 
 DEFAULT_OBSERVERS = (Parameters, Throughput, Best, Pruning, History, Progress)
 

@@ -9,18 +9,18 @@ from typing import Any
 
 import optuna
 
-from trialwatch._groups import Groups
-from trialwatch._metrics.meters import Meter
-from trialwatch._metrics.open_epoch import OpenEpoch
-from trialwatch._metrics.rows import Row
-from trialwatch._ranks import Ranks
-from trialwatch._run.goal import Goal
-from trialwatch._run.introspection.folds import Folds
+from trialwatch._core.names_groups import Groups
+from trialwatch._core.ownership_set_aside import SET_ASIDE, SetAside
+from trialwatch._run.distributed import Ranks
+from trialwatch._run.introspection_folds import Folds
+from trialwatch._run.metrics.meters import Meter
+from trialwatch._run.metrics.meters_open_epoch import OpenEpoch
+from trialwatch._run.metrics.rows import Row
+from trialwatch._run.outcome_verdict import GO_ON, Verdict
 from trialwatch._run.record import Record
+from trialwatch._run.state_goal import Goal
+from trialwatch._run.stateful.best_weights_other_bests import OtherBests
 from trialwatch._run.stateful.objects import Stateful
-from trialwatch._run.stateful.other_bests import OtherBests
-from trialwatch._run.verdict import GO_ON, Verdict
-from trialwatch._set_aside import SET_ASIDE, SetAside
 
 Judge = Callable[[optuna.Trial, list[float]], Verdict]  # of a trial's latest report
 

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trialwatch._errors import DatabaseError, InputError
-from trialwatch._secrets.text import without_secrets
+from trialwatch._core.errors import DatabaseError, InputError
+from trialwatch._core.secrets import without_secrets
 
 if TYPE_CHECKING:
     import sqlalchemy

@@ -14,8 +14,9 @@ from typing import Any
 import psutil
 from optuna.trial import TrialState
 
-from trialwatch._errors import InputError
-from trialwatch._storage import keys, writes
+from trialwatch._core import keys
+from trialwatch._core.errors import InputError
+from trialwatch._storage import writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.reads import id_list, running_trials
 from trialwatch._storage.records import StoredTrial

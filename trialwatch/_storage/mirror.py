@@ -7,7 +7,7 @@ from functools import lru_cache
 from optuna.distributions import BaseDistribution, json_to_distribution
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._storage import optuna_private
+from trialwatch._core import optuna_private
 from trialwatch._storage.database import Sql
 from trialwatch._storage.reads import TrialFeed, mark_excluded
 from trialwatch._storage.records import StoredTrial

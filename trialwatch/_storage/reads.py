@@ -9,8 +9,8 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._errors import DatabaseError
-from trialwatch._storage import keys
+from trialwatch._core import keys
+from trialwatch._core.errors import DatabaseError
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy, StoredTrial
 

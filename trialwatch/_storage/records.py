@@ -8,10 +8,10 @@ from typing import Any
 
 from optuna.trial import TrialState
 
-from trialwatch._errors import InputError
-from trialwatch._groups import nested
-from trialwatch._secrets.data import masked
-from trialwatch._storage import keys
+from trialwatch._core import keys
+from trialwatch._core.errors import InputError
+from trialwatch._core.masking import masked
+from trialwatch._core.names_groups import nested
 
 
 @dataclass(slots=True)

@@ -16,9 +16,10 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._ranking import Ranking, is_excluded
-from trialwatch._secrets.data import masked
-from trialwatch._storage import optuna_private, reads, writes
+from trialwatch._core import optuna_private
+from trialwatch._core.masking import masked
+from trialwatch._core.ranking import Ranking, is_excluded
+from trialwatch._storage import reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.mirror import Mirror, freeze
 from trialwatch._storage.records import StoredStudy

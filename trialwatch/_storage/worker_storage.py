@@ -10,13 +10,14 @@ from typing import Any
 from optuna.distributions import BaseDistribution, check_distribution_compatibility
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._errors import DatabaseError, LeaseLost
-from trialwatch._ranking import is_excluded
-from trialwatch._storage import claims, leases, reads, writes
+from trialwatch._core.errors import DatabaseError, LeaseLost
+from trialwatch._core.ranking import is_excluded
+from trialwatch._storage import leases, reads, writes
+from trialwatch._storage import leases_claims as claims
 from trialwatch._storage.database import Database, Sql
-from trialwatch._storage.held_trial import SHARED_COMMIT, HeldTrial
 from trialwatch._storage.mirror import Mirror
 from trialwatch._storage.storage import Storage
+from trialwatch._storage.worker_storage_held_trial import SHARED_COMMIT, HeldTrial
 
 
 class WorkerStorage(Storage):

@@ -10,8 +10,9 @@ from typing import Any
 
 from optuna.trial import TrialState
 
-from trialwatch._secrets.text import without_secrets
-from trialwatch._storage import keys, reads
+from trialwatch._core import keys
+from trialwatch._core.secrets import without_secrets
+from trialwatch._storage import reads
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy
 

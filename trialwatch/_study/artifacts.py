@@ -11,15 +11,15 @@ from pathlib import Path
 
 from optuna.trial import TrialState
 
-from trialwatch._files import HISTORY, LOG
-from trialwatch._logs import gist_of_log
-from trialwatch._metrics.history_file import read_history
-from trialwatch._ownership import path_to_read
+from trialwatch._core import keys
+from trialwatch._core.files import HISTORY, LOG
+from trialwatch._core.files_logs import gist_of_log
+from trialwatch._core.ownership import path_to_read
+from trialwatch._core.text import printable
+from trialwatch._run.metrics.history_file import read_history
 from trialwatch._run.outcome import Outcome
-from trialwatch._scheduling.scheduler import Plan
-from trialwatch._storage import keys
-from trialwatch._study.chart import chart
-from trialwatch._text import printable
+from trialwatch._study.artifacts_chart import chart
+from trialwatch._study.scheduling.scheduler import Plan
 
 LONGEST_NOTE = 1800  # the dashboard loads every note with every request
 

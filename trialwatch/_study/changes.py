@@ -15,18 +15,19 @@ from typing import Any, NoReturn
 
 from optuna.trial import TrialState
 
-from trialwatch._code.incidental import without_incidentals
-from trialwatch._code.syntax import digest_of
-from trialwatch._config import sources
-from trialwatch._config.definition import Definition
+from trialwatch._config import packing as sources
 from trialwatch._config.study_file import StudyFile
-from trialwatch._errors import InputError
-from trialwatch._secrets.names import MASK
-from trialwatch._storage import keys, leases, reads, writes
+from trialwatch._config.study_file_definition import Definition
+from trialwatch._core import keys
+from trialwatch._core.errors import InputError
+from trialwatch._core.secrets_names import MASK
+from trialwatch._core.serialization import as_text, respelt
+from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy
-from trialwatch._stored_text import as_text, respelt
-from trialwatch._study.fingerprint import OBJECTIVE, Fingerprint
+from trialwatch._study.code.fingerprint import OBJECTIVE, Fingerprint
+from trialwatch._study.code.syntax import digest_of
+from trialwatch._study.code.syntax_incidental import without_incidentals
 
 MOST_NAMED = 8  # changes, in a message
 FRESH_RERUNS = "trains every repeat with today's code, apart from those of the search's code."

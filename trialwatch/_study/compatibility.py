@@ -6,17 +6,18 @@ from typing import Any
 
 from optuna.trial import TrialState
 
-from trialwatch._config.definition import Definition
 from trialwatch._config.document import Keys
+from trialwatch._config.parameters import Choices
 from trialwatch._config.study_file import StudyFile
-from trialwatch._errors import InputError
-from trialwatch._secrets.data import masked
-from trialwatch._space.parameters import Choices
-from trialwatch._storage import keys, leases, reads, writes
+from trialwatch._config.study_file_definition import Definition
+from trialwatch._core import keys
+from trialwatch._core.errors import InputError
+from trialwatch._core.masking import masked
+from trialwatch._core.serialization import as_text, respelt
+from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy, parse_distribution
 from trialwatch._storage.writes import Changes, to_json
-from trialwatch._stored_text import as_text, respelt
 
 _KINDS = {"FloatDistribution": "float", "IntDistribution": "int"}
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 
 from optuna.trial import FrozenTrial, TrialState
 
+from trialwatch._core import keys
 from trialwatch._run.outcome import Outcome, last_report
-from trialwatch._scheduling.scheduler import Plan
-from trialwatch._storage import keys
-from trialwatch._storage.held_trial import HeldTrial
-from trialwatch._study import artifacts, retention
+from trialwatch._storage.worker_storage_held_trial import HeldTrial
+from trialwatch._study import artifacts
+from trialwatch._study import finish_retention as retention
+from trialwatch._study.scheduling.scheduler import Plan
 
 
 def finish(

@@ -11,11 +11,13 @@ from typing import Any
 from trialwatch._config import study_file
 from trialwatch._config.document import Document
 from trialwatch._config.study_file import Place, StudyFile, read_location
-from trialwatch._errors import DatabaseError, InputError
-from trialwatch._storage import keys, reads, schema
+from trialwatch._core import keys
+from trialwatch._core.errors import DatabaseError, InputError
+from trialwatch._core.text import did_you_mean
+from trialwatch._storage import database_schema as schema
+from trialwatch._storage import reads
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.records import StoredStudy
-from trialwatch._text import did_you_mean
 
 _WHERE = ("name", "storage", "output")
 

@@ -17,23 +17,26 @@ from typing import Any, NoReturn
 
 from optuna.trial import TrialState
 
-from trialwatch._code.source_file import Edits
 from trialwatch._config.study_file import StudyFile
-from trialwatch._errors import InputError
-from trialwatch._ranking import Ranking
-from trialwatch._scheduling.scheduler import Plan, Scheduler
-from trialwatch._scheduling.search import Search
-from trialwatch._secrets.data import masked
-from trialwatch._storage import keys, leases, reads, schema, writes
+from trialwatch._core import keys
+from trialwatch._core.errors import InputError
+from trialwatch._core.masking import masked
+from trialwatch._core.ranking import Ranking
+from trialwatch._core.text import count
+from trialwatch._core.version import __version__
+from trialwatch._storage import database_schema as schema
+from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.records import StoredStudy
 from trialwatch._storage.writes import Changes, to_json
-from trialwatch._study import changes, fresh_start
+from trialwatch._study import changes
+from trialwatch._study import changes_fresh_start as fresh_start
 from trialwatch._study.changes import Today
+from trialwatch._study.code.source_file import Edits
 from trialwatch._study.compatibility import Compatibility, Incompatible
-from trialwatch._study.warm_start import earlier_studies, study_set_aside
-from trialwatch._text import count
-from trialwatch._version import __version__
+from trialwatch._study.locate_warm_start import earlier_studies, study_set_aside
+from trialwatch._study.scheduling.scheduler import Plan, Scheduler
+from trialwatch._study.scheduling.search import Search
 
 
 def check_stored(today: Today, database: Database) -> list[str]:

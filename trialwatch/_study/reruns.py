@@ -7,19 +7,20 @@ from typing import Any
 
 from optuna.trial import TrialState
 
-from trialwatch._errors import InputError
-from trialwatch._scheduling.rerun import Rerun
-from trialwatch._scheduling.scheduler import Plan
-from trialwatch._storage import keys, reads, writes
+from trialwatch._core import keys
+from trialwatch._core.errors import InputError
+from trialwatch._core.serialization import as_text, respelt
+from trialwatch._storage import reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.reads import TrialFeed
 from trialwatch._storage.records import StoredStudy, StoredTrial
 from trialwatch._storage.writes import Changes, to_json
-from trialwatch._stored_text import as_text, respelt
 from trialwatch._study import changes
 from trialwatch._study.changes import Today
 from trialwatch._study.compatibility import Compatibility
 from trialwatch._study.open import check_places, make_folders, new_plan
+from trialwatch._study.reruns_rerun import Rerun
+from trialwatch._study.scheduling.scheduler import Plan
 
 
 def open_reruns(

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from optuna.trial import TrialState
 
-from trialwatch._errors import InputError
+from trialwatch._core import keys
+from trialwatch._core.errors import InputError
 from trialwatch._run.outcome import last_report
-from trialwatch._run.verdict import BY_HAND
-from trialwatch._storage import keys, leases, reads, writes
+from trialwatch._run.outcome_verdict import BY_HAND
+from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.mirror import freeze
 from trialwatch._storage.records import StoredTrial

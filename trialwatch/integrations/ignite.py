@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sized
 from contextlib import suppress
 from typing import Any
 
-from trialwatch._errors import needs
-from trialwatch._evaluation.steps import count_samples
-from trialwatch._run.carried.changes import Scope
+from trialwatch._core.errors import needs
+from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.evaluations import is_same_data
+from trialwatch._run.metrics.steps import count_samples
 from trialwatch._run.run import Run
 from trialwatch.integrations._framework_loop import FrameworkLoop, as_evaluation, scalars
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from trialwatch._errors import SearchError, StartOver, needs
-from trialwatch._run.carried.changes import Scope
+from trialwatch._core.errors import SearchError, StartOver, needs
 from trialwatch._run.checkpoint.checkpoints import Partner
+from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.evaluations import Evaluated, refuse_a_second_data_set
-from trialwatch._run.introspection.frames import frames_of_the_trial, read_locals
+from trialwatch._run.introspection import frames_of_the_trial, read_locals
 from trialwatch._run.run import Run
 from trialwatch.integrations._framework_loop import FrameworkLoop, as_evaluation, scalars
 

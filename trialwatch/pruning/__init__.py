@@ -3,8 +3,8 @@
 study = optuna.create_study(sampler=ForecastSampler(), pruner=ForecastPruner())
 """
 
-from trialwatch.pruning._forecast.pair import ForecastPruner, ForecastSampler
-from trialwatch.pruning._pruner import OutlookPruner
-from trialwatch.pruning._sampler import OutlookSampler
+from trialwatch.pruning._forecast import ForecastPruner, ForecastSampler
+from trialwatch.pruning._outlook import OutlookPruner
+from trialwatch.pruning._outlook_sampler import OutlookSampler
 
 __all__ = ["ForecastPruner", "ForecastSampler", "OutlookPruner", "OutlookSampler"]

@@ -10,9 +10,9 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseGASampler, BaseSampler, GPSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._ranking import is_feasible, losses
-from trialwatch._storage import keys, optuna_private
-from trialwatch.pruning._curve import Curve, maximized
+from trialwatch._core import keys, optuna_private
+from trialwatch._core.ranking import is_feasible, losses
+from trialwatch.pruning._curves import Curve, maximized
 
 _CANNOT_COMPLETE = ("diverged", "timeout")
 _KNOW_CONSTRAINTS = (TPESampler, GPSampler, BaseGASampler)

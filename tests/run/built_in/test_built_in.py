@@ -10,7 +10,7 @@ import torch
 
 import trialwatch
 from trialwatch import Run, observers
-from trialwatch._run.stateful import torch_file
+from trialwatch._run.stateful import snapshot_torch_file as torch_file
 
 every_observer = pytest.mark.parametrize("kind", [getattr(observers, n) for n in observers.__all__])
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import interrupted_once
-from trialwatch._run.stateful import torch_file
+from trialwatch._run.stateful import snapshot_torch_file as torch_file
 from trialwatch._run.stateful.snapshot import Snapshot
 
 SIZE = 4 << 20

@@ -8,21 +8,21 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-from trialwatch._config import sources
-from trialwatch._config.definition import Definition
+from trialwatch._config import packing as sources
 from trialwatch._config.document import Document
 from trialwatch._config.settings import Settings
+from trialwatch._config.space import Space
 from trialwatch._config.study_file import StudyFile
-from trialwatch._errors import SearchError, describe
-from trialwatch._launch.dask.connection import connect
-from trialwatch._launch.dask.renewal import Renewal
+from trialwatch._config.study_file_definition import Definition
+from trialwatch._core.errors import SearchError, describe
+from trialwatch._launch.backend import Oversight
+from trialwatch._launch.dask.cluster import connect
+from trialwatch._launch.dask.cluster_renewal import Renewal
+from trialwatch._launch.messages import Ending
 from trialwatch._launch.supervisor import GRACE, TICK
-from trialwatch._launch.workers import Oversight
-from trialwatch._scheduling.scheduler import Plan
-from trialwatch._space.space import Space
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import lease_seconds
-from trialwatch._worker.messages import Ending
+from trialwatch._study.scheduling.scheduler import Plan
 
 PATIENT = 10.0  # seconds without a Dask worker before that is said
 _FOR_A_SUPERVISOR = ("ranks", "gpus_per_trial", "trial_timeout", "max_failures")

@@ -12,18 +12,18 @@ from pathlib import Path
 
 from distributed import get_worker
 
-from trialwatch._config.definition import Definition
-from trialwatch._config.sources import Sources
+from trialwatch._config.packing import Sources
 from trialwatch._config.study_file import StudyFile
-from trialwatch._errors import InputError, SearchError, describe, outage
-from trialwatch._launch.dask.connection import NEEDS_POSTGRES
+from trialwatch._config.study_file_definition import Definition
+from trialwatch._core.errors import InputError, SearchError, describe, outage
+from trialwatch._launch.backend import Oversight
+from trialwatch._launch.dask.cluster import NEEDS_POSTGRES
+from trialwatch._launch.messages import Ending
 from trialwatch._launch.resources import environment_of_slot
 from trialwatch._launch.supervisor import Supervisor
-from trialwatch._launch.workers import Oversight
-from trialwatch._scheduling.scheduler import Plan
 from trialwatch._storage.database import Database
 from trialwatch._study.open import make_folders
-from trialwatch._worker.messages import Ending
+from trialwatch._study.scheduling.scheduler import Plan
 
 
 @dataclass(repr=False)  # Dask logs a task's arguments, and these may hold a password

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import optuna
 
-from trialwatch._errors import Killed, ProgramFailed, SearchError, StartOver
-from trialwatch._files import READINGS, SPOOLS
+from trialwatch._core.errors import Killed, ProgramFailed, SearchError, StartOver
+from trialwatch._core.files import READINGS, SPOOLS
+from trialwatch._objectives.program.attempt_saving import BETWEEN_LOOKS, Saving
 from trialwatch._objectives.program.diagnosis import Diagnosis
 from trialwatch._objectives.program.epochs import Epochs
-from trialwatch._objectives.program.journal import Journal
+from trialwatch._objectives.program.epochs_journal import Journal
 from trialwatch._objectives.program.process import Process
-from trialwatch._objectives.program.reading.forms.table import Forms
-from trialwatch._objectives.program.reading.lines import Line
+from trialwatch._objectives.program.process_spool import lines_left
+from trialwatch._objectives.program.reading.forms import Forms
+from trialwatch._objectives.program.reading.parsing import Line
 from trialwatch._objectives.program.reading.reader import Reader, Shown
 from trialwatch._objectives.program.reading.readings import UnreadableRecord
 from trialwatch._objectives.program.reading.rows import ProgramRow
-from trialwatch._objectives.program.saving import BETWEEN_LOOKS, Saving
-from trialwatch._objectives.program.spool import lines_left
 from trialwatch._run.run import Run, loop_of
 
 # A save may begin some time after the line that announces its epoch, and have pauses between its

@@ -5,9 +5,9 @@ import signal
 import time
 import warnings
 
-from trialwatch._errors import Notice
-from trialwatch._objectives.program.reading.forms.table import Forms
-from trialwatch._objectives.program.reading.lines import Line
+from trialwatch._core.errors import Notice
+from trialwatch._objectives.program.reading.forms import Forms
+from trialwatch._objectives.program.reading.parsing import Line
 from trialwatch._objectives.program.reading.reader import Reader
 from trialwatch._objectives.program.reading.sources import label_of
 

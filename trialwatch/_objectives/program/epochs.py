@@ -6,15 +6,15 @@ from contextlib import suppress
 import optuna
 from optuna.trial import TrialState
 
-from trialwatch._errors import StartOver
-from trialwatch._metrics.rows import Row
-from trialwatch._objectives.program.journal import Journal
+from trialwatch._core import keys
+from trialwatch._core.errors import StartOver
+from trialwatch._objectives.program.epochs_journal import Journal
 from trialwatch._objectives.program.reading.counts import Count
 from trialwatch._objectives.program.reading.rows import ProgramRow
-from trialwatch._run import limits
+from trialwatch._run import value_limits as limits
+from trialwatch._run.metrics.rows import Row
+from trialwatch._run.outcome_verdict import GO_ON, Verdict
 from trialwatch._run.run import Run, loop_of
-from trialwatch._run.verdict import GO_ON, Verdict
-from trialwatch._storage import keys
 
 
 class Epochs:

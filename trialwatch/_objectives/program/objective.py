@@ -10,29 +10,29 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
 
+from trialwatch._config.parameters import Range, values_of
 from trialwatch._config.study_file import StudyFile
-from trialwatch._files import LOG, READINGS, SPOOLS, append_to_log
+from trialwatch._core.files import LOG, READINGS, SPOOLS, append_to_log
+from trialwatch._core.masking import masked
+from trialwatch._core.masking_logs import mask_file
+from trialwatch._core.text import did_you_mean
 from trialwatch._objectives.objective import Objective
+from trialwatch._objectives.program.argument_checks import check_arrival
 from trialwatch._objectives.program.attempt import Attempt
-from trialwatch._objectives.program.command.arrival import check_arrival
-from trialwatch._objectives.program.command.command_line import CommandLine, TrialIdentity
+from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity
 from trialwatch._objectives.program.diagnosis import Diagnosis
 from trialwatch._objectives.program.process import Process
-from trialwatch._objectives.program.reading.forms.table import forms_of
+from trialwatch._objectives.program.reading.forms import forms_of
 from trialwatch._objectives.program.reading.reader import Shown
 from trialwatch._objectives.program.reading.rows import ProgramRow
-from trialwatch._ranks import Ranks
-from trialwatch._run.built_in.progress import Progress
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
-from trialwatch._run.checkpoint.starting_over import make_way
+from trialwatch._run.checkpoint.checkpoints_starting_over import make_way
 from trialwatch._run.dispatch import ObserverLike
-from trialwatch._run.goal import Goal
+from trialwatch._run.distributed import Ranks
+from trialwatch._run.logging_observers_progress import Progress
 from trialwatch._run.record import Record
 from trialwatch._run.run import Run, loop_of
-from trialwatch._secrets.data import masked
-from trialwatch._secrets.logs import mask_file
-from trialwatch._space.parameters import Range, values_of
-from trialwatch._text import did_you_mean
+from trialwatch._run.state_goal import Goal
 
 # In a pipe, Python buffers its output, and rich draws no bar and wraps lines at 80 columns.
 AS_IN_A_WIDE_TERMINAL = {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "1", "COLUMNS": "1000"}

@@ -13,9 +13,9 @@ from typing import Generic, TypeVar
 
 import psutil
 
-from trialwatch._objectives.program.reading.lines import PIECE, Line, Splitter
-from trialwatch._objectives.program.spool import Relay
-from trialwatch._process_tree import ProcessTree
+from trialwatch._core.process_tree import ProcessTree
+from trialwatch._objectives.program.process_spool import Relay
+from trialwatch._objectives.program.reading.parsing import PIECE, Line, Splitter
 
 GRACE = 2.0  # seconds from SIGTERM to SIGKILL; less than a worker has itself
 STRAGGLERS = 0.5  # seconds for output that is still on its way when the program has ended

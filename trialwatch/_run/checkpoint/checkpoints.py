@@ -7,20 +7,20 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
-from trialwatch._errors import Notice, SearchError, StartOver, describe
-from trialwatch._files import CHECKPOINT
-from trialwatch._ownership import is_ours, path_to_read, remove_if_ours
-from trialwatch._ranks import Ranks
-from trialwatch._run.carried.contents import Unresumable
-from trialwatch._run.checkpoint.generators import generator_states, restore_generators
-from trialwatch._run.checkpoint.starting_over import make_way
-from trialwatch._run.checkpoint.unnamed import UnnamedState
+from trialwatch._core.errors import Notice, SearchError, StartOver, describe
+from trialwatch._core.files import CHECKPOINT
+from trialwatch._core.keys import FORMAT_VERSION
+from trialwatch._core.ownership import is_ours, path_to_read, remove_if_ours
+from trialwatch._core.serialization import as_text
+from trialwatch._run.checkpoint.checkpoints_generators import generator_states, restore_generators
+from trialwatch._run.checkpoint.checkpoints_starting_over import make_way
+from trialwatch._run.checkpoint.contents import Unresumable
+from trialwatch._run.checkpoint.unnamed_state_unnamed import UnnamedState
+from trialwatch._run.distributed import Ranks
 from trialwatch._run.record import Record
 from trialwatch._run.state import RunState, rows_in
-from trialwatch._run.stateful import torch_file
+from trialwatch._run.stateful import snapshot_torch_file as torch_file
 from trialwatch._run.stateful.snapshot import Snapshot, copied
-from trialwatch._storage.keys import FORMAT_VERSION
-from trialwatch._stored_text import as_text
 
 MOST_TIME_SAVING = 0.05
 LEAST_PAUSE = 1.0  # seconds: less work than this is not worth 5% to keep

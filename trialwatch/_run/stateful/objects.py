@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from trialwatch._evaluation.wrappers import unwrapped
-from trialwatch._metrics.values import Scalar, is_tensor
-from trialwatch._ranks import Ranks
+from trialwatch._run.distributed import Ranks
+from trialwatch._run.distributed_wrappers import unwrapped
+from trialwatch._run.metrics.rows_values import Scalar, is_tensor
 from trialwatch._run.stateful import sharded
-from trialwatch._run.stateful.averages import averages_among
-from trialwatch._run.stateful.background import Background
-from trialwatch._run.stateful.scored import ScoredWeights
+from trialwatch._run.stateful.best_weights import ScoredWeights
+from trialwatch._run.stateful.best_weights_averages import averages_among
 from trialwatch._run.stateful.snapshot import Snapshot, copied
+from trialwatch._run.stateful.snapshot_background import Background
 
 States = dict[str, Any]
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from trialwatch._errors import SearchError
-from trialwatch._ranks import Ranks
+from trialwatch._core.errors import SearchError
+from trialwatch._run.distributed import Ranks
 
 COMPARED = 16  # values of each parameter
 _ZERO = "ZeroRedundancyOptimizer"

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from trialwatch._metrics.values import is_tensor
+from trialwatch._run.metrics.rows_values import is_tensor
 
 
 class Snapshot:

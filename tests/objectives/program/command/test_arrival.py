@@ -214,7 +214,7 @@ def test_asking_trains_nothing_writes_nothing_and_sees_no_gpu(project):
     ],
 )
 def test_where_it_cannot_be_asked_the_file_must_say_how(project, monkeypatch, code, cause):
-    monkeypatch.setattr("trialwatch._objectives.program.command.probe.TIME_LIMIT", 1)
+    monkeypatch.setattr("trialwatch._objectives.program.argparse_probe.TIME_LIMIT", 1)
     said = refusal(study(project, code, "{x: [true, false]}"))
     assert "false would be passed as --x=False" in said and cause in said
     for override in ("arguments=equals", "switches=x", "words={x: {false: --x=0}}"):
@@ -251,7 +251,7 @@ def test_the_kept_answer_has_no_other_values_and_is_not_used_for_another_environ
 
 
 def test_it_is_asked_once_for_each_version_of_the_code(project, monkeypatch):
-    from trialwatch._objectives.program.command import probe
+    from trialwatch._objectives.program import argparse_probe as probe
 
     runs, run = [], probe._run
     monkeypatch.setattr(probe, "_run", lambda *arguments: runs.append(1) or run(*arguments))

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from trialwatch._config import study_file
-from trialwatch._objectives.program.command.command_line import CommandLine, TrialIdentity
-from trialwatch._objectives.program.command.spelling import as_arguments
+from trialwatch._objectives.program.arguments import as_arguments
+from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity
 
 TEXTS = st.text("ab -'\"\\$(){}[],=:#1e.é", max_size=8) | st.sampled_from(
     ["null", "1", "${a}", "no"]

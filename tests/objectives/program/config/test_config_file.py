@@ -3,9 +3,10 @@ import json
 import pytest
 import yaml
 
-from trialwatch._config import sources, study_file
-from trialwatch._errors import InputError
-from trialwatch._objectives.program.config.config_file import ConfigFile
+from trialwatch._config import packing as sources
+from trialwatch._config import study_file
+from trialwatch._core.errors import InputError
+from trialwatch._objectives.program.config_file import ConfigFile
 
 
 @pytest.mark.parametrize("name", ["base.yaml", "base.json"])

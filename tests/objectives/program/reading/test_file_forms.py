@@ -3,9 +3,9 @@ import json
 import pytest
 
 from tests.logs import read_log, refusal, suggested_curves
-from trialwatch._objectives.program.reading.forms.table import FileForm
+from trialwatch._objectives.program.reading.forms import FileForm
+from trialwatch._objectives.program.reading.reader_written import WrittenFiles
 from trialwatch._objectives.program.reading.readings import WantedKeys
-from trialwatch._objectives.program.reading.written import WrittenFiles
 
 
 class Files:
@@ -94,7 +94,7 @@ def test_the_keys_of_a_csv_below_a_title_are_listed(tmp_path):
     ids=range(8),
 )
 def test_no_record_is_dropped_in_silence(tmp_path, monkeypatch, form, text, said):
-    module = "trialwatch._objectives.program.reading.forms.growing_file"
+    module = "trialwatch._objectives.program.reading.file_readers"
     monkeypatch.setattr(f"{module}.LONGEST_RECORD", 1000)
     (tmp_path / "log").write_text(text)
     assert f"{tmp_path}/log, {said}" in refusal("", "loss", {form: "log"}, folder=tmp_path)

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, field, replace
 
 from trialwatch._objectives.program.reading.context import Point
+from trialwatch._objectives.program.reading.context_rhythm import is_rounded
 from trialwatch._objectives.program.reading.counts import places_in
-from trialwatch._objectives.program.reading.numbers import NUMBER
+from trialwatch._objectives.program.reading.parsing_numbers import NUMBER
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading
-from trialwatch._objectives.program.reading.rhythm import is_rounded
 
 LONGEST_CYCLE = 1000
 

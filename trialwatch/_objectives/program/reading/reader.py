@@ -4,19 +4,19 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from trialwatch._errors import SearchError
-from trialwatch._metrics.meters import Meter
+from trialwatch._core.errors import SearchError
+from trialwatch._core.text import did_you_mean, printable
 from trialwatch._objectives.program.reading import refusals
 from trialwatch._objectives.program.reading.bars import Bars, Heading
-from trialwatch._objectives.program.reading.forms.table import Forms
-from trialwatch._objectives.program.reading.lines import Line
-from trialwatch._objectives.program.reading.numbers import Values
+from trialwatch._objectives.program.reading.forms import Forms
+from trialwatch._objectives.program.reading.parsing import Line
+from trialwatch._objectives.program.reading.parsing_numbers import Values
 from trialwatch._objectives.program.reading.printed import PrintedLines
+from trialwatch._objectives.program.reading.reader_written import WrittenFiles
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading
 from trialwatch._objectives.program.reading.rows import ProgramRow, Rows
 from trialwatch._objectives.program.reading.suggestions import Samples, counts_batches
-from trialwatch._objectives.program.reading.written import WrittenFiles
-from trialwatch._text import did_you_mean, printable
+from trialwatch._run.metrics.meters import Meter
 
 SHARE_OF_LOOKING = 0.05  # of the time goes into looking at files, at most
 SHORTEST_WAIT, LONGEST_WAIT = 0.05, 2.0  # seconds between two looks

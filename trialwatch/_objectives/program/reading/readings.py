@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from trialwatch._errors import SearchError
+from trialwatch._core.errors import SearchError
 from trialwatch._objectives.program.reading.counts import NO_COUNT, Count
-from trialwatch._objectives.program.reading.numbers import NUMBER, Fields, Values
+from trialwatch._objectives.program.reading.parsing_numbers import NUMBER, Fields, Values
 from trialwatch._objectives.program.reading.sources import Source, phase_of_key
 
 FINAL = "final/"

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from trialwatch._errors import SearchError
-from trialwatch._objectives.program.reading.forms.table import Forms
+from trialwatch._core.errors import SearchError
+from trialwatch._core.text import printable
+from trialwatch._objectives.program.reading.forms import Forms
 from trialwatch._objectives.program.reading.inner_loops import told_apart
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading
 from trialwatch._objectives.program.reading.sources import Source
@@ -16,7 +17,6 @@ from trialwatch._objectives.program.reading.suggestions import (
     form_for,
     with_its_step,
 )
-from trialwatch._text import printable
 
 LONGEST_QUOTE = 200
 

@@ -7,14 +7,14 @@ follows the metric joins that row where this is sure: see `_belongs_to`.
 import time
 from dataclasses import dataclass, field, replace
 
-from trialwatch._metrics.meters import Meter
+from trialwatch._core.text import printable
 from trialwatch._objectives.program.reading.context import Context, Point
 from trialwatch._objectives.program.reading.counts import is_counter, places_in
 from trialwatch._objectives.program.reading.curve import Curve
-from trialwatch._objectives.program.reading.numbers import Values
+from trialwatch._objectives.program.reading.parsing_numbers import Values
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading, WantedKeys
 from trialwatch._objectives.program.reading.sources import phase_of_key
-from trialwatch._text import printable
+from trialwatch._run.metrics.meters import Meter
 
 MOST_KEYS = 200  # in the first row, and again in later ones, beside those that the study names
 LONGEST_KEY = 100

@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass
 
 from trialwatch._objectives.program.reading.counts import Count, is_counter
-from trialwatch._objectives.program.reading.numbers import NUMBER, Fields, numbers_in
+from trialwatch._objectives.program.reading.parsing_numbers import NUMBER, Fields, numbers_in
 
 AROUND = 300  # characters on each side of the number
 

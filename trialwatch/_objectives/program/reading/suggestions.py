@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from trialwatch._objectives.program.reading.counts import count_in, is_counter
-from trialwatch._objectives.program.reading.forms.pattern import Pattern
-from trialwatch._objectives.program.reading.forms.regex import Regex, group_name
 from trialwatch._objectives.program.reading.inner_loops import mean_behind
-from trialwatch._objectives.program.reading.numbers import BARE_NUMBER, NUMBER, number
+from trialwatch._objectives.program.reading.line_readers_pattern import Pattern
+from trialwatch._objectives.program.reading.line_readers_regex import Regex, group_name
+from trialwatch._objectives.program.reading.parsing_numbers import BARE_NUMBER, NUMBER, number
 from trialwatch._objectives.program.reading.readings import (
     Conflict,
     Problem,
@@ -26,7 +26,7 @@ from trialwatch._objectives.program.reading.sources import (
     phase_of_key,
     source_in_line,
 )
-from trialwatch._objectives.program.reading.wording import wording_of
+from trialwatch._objectives.program.reading.sources_wording import wording_of
 
 MOST_SAMPLES = 8
 MOST_WORDINGS = 20_000

@@ -1,0 +1,94 @@
+"""Where a study stands: counts, running trials, failures and the epochs that pruning saved."""
+
+from typing import Any
+
+from optuna.trial import TrialState
+
+from trialwatch._commands.formatting import (
+    STATES,
+    counts_text,
+    epochs_text,
+    no_winner_text,
+    params_text,
+    progress,
+    table,
+    values_text,
+)
+from trialwatch._commands.status_stale_leader import stale_leader
+from trialwatch._core import keys
+from trialwatch._core.text import count, printable, short
+from trialwatch._storage import leases
+from trialwatch._storage.records import StoredTrial
+from trialwatch._study.open import first_of_today
+from trialwatch._study.results import Results, cause_of, planned_epochs, with_prefix
+
+MOST_CAUSES = 10
+
+
+def status(results: Results) -> dict[str, Any]:
+    running = results.in_state(TrialState.RUNNING)
+    abandoned = results.database.read(lambda sql: leases.abandoned_among(sql, running))
+    spent, saved = results.epochs_spent_and_saved()
+    return {
+        "name": results.stored.name,
+        "total": results.total,
+        "counts": {word: results.counts[state] for state, word in STATES.items()},
+        **({"infeasible": len(results.infeasible)} if results.infeasible else {}),
+        **({"excluded": sorted(results.excluded)} if results.excluded else {}),
+        "running": [_running(trial, abandoned.get(trial.id, False)) for trial in running],
+        "failures": [
+            {"number": trial.number, "uid": trial.uid, "reason": cause_of(trial)}
+            for trial in results.in_state(TrialState.FAIL)
+        ],
+        "epochs_spent": spent,
+        "epochs_saved": saved,
+    }
+
+
+def _running(trial: StoredTrial, abandoned: bool) -> dict[str, Any]:
+    return {
+        "number": trial.number,
+        "uid": trial.uid,
+        "epochs": trial.epochs,
+        "epochs_planned": planned_epochs(trial),
+        "best": with_prefix(trial, "best/"),
+        "params": trial.nested_params,
+        "host": leases.host_of(trial.system_attrs.get(keys.LEASE, {})) or None,
+        "abandoned": abandoned,
+    }
+
+
+def status_text(results: Results) -> str:
+    found = status(results)
+    done = f"{results.done:,}" + (f" of {results.total:,}" if results.total else "")
+    lines = [
+        printable(f"{found['name']}: {done} trials done ({counts_text(results)})"),
+        epochs_text(found["epochs_spent"], found["epochs_saved"]),
+    ]
+    if results.budget:
+        lines.append(f"Budget: {results.budget.progress(results.spent())}")
+    if len(results.metrics) == 1 and (ranked := results.ranked()):
+        best = values_text(results, ranked[0].values)
+        lines.append(printable(f"Best: {ranked[0].uid}  {best}  {params_text(results, ranked[0])}"))
+    elif results.infeasible and not results.ranked():
+        lines.append(no_winner_text(results))
+    if len(results.stored.launches) > 1:
+        since = results.database.read(lambda sql: first_of_today(sql, results.stored))
+        lines += filter(None, [stale_leader(results, since)])
+    if found["running"]:
+        metric = results.metrics[0].removesuffix("/mean")
+        rows = [["Running", "epochs", f"best {metric}", "host", "parameters"]]
+        for entry in found["running"]:
+            trial = results.by_number[entry["number"]]
+            host = "gone: the next launch goes on" if entry["abandoned"] else entry["host"] or ""
+            best = short(entry["best"].get(metric, ""))
+            rows.append([trial.uid, progress(trial), best, host, params_text(results, trial)])
+        lines += ["", table(rows)]
+    if causes := results.failures_by_cause():
+        rows = [["Failed", "latest", "cause"]]
+        for cause, trials in list(causes.items())[:MOST_CAUSES]:
+            rows.append([count(len(trials), "trial"), trials[-1].uid, cause])
+        lines += ["", table(rows)]
+        if len(causes) > MOST_CAUSES:
+            lines.append(f"… and {len(causes) - MOST_CAUSES:,} more causes: see --json.")
+    return "\n".join(lines)

@@ -1,1 +1,0 @@
-"""Runs a model over a loader. It knows nothing of runs or studies."""

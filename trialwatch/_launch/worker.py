@@ -1,0 +1,164 @@
+"""A worker: it claims, runs and finishes trials by itself, as a peer on the database."""
+
+import os
+import shutil
+import stat
+import sys
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from optuna.trial import FrozenTrial, TrialState
+
+from trialwatch._config import packing as sources
+from trialwatch._core import keys, optuna_private
+from trialwatch._core.errors import (
+    DatabaseError,
+    Interrupted,
+    Killed,
+    LeaseLost,
+    SearchError,
+    describe,
+    outage,
+)
+from trialwatch._core.files import LOG, replacing
+from trialwatch._core.ownership import is_our_partial
+from trialwatch._launch.messages import Began, Ended, Ending, Note, Order
+from trialwatch._launch.trial_runner import Job, TrialRunner
+from trialwatch._launch.trial_runner_leased_record import LeasedRecord
+from trialwatch._run.outcome import Outcome
+from trialwatch._storage import database_schema as schema
+from trialwatch._storage import leases
+from trialwatch._storage.leases_claims import Next, Running
+from trialwatch._storage.worker_storage import WorkerStorage
+from trialwatch._storage.worker_storage_held_trial import HeldTrial
+from trialwatch._study.code.source_file import Edits
+from trialwatch._study.finish import finish, values_of
+from trialwatch._study.scheduling.scheduler import Strategy
+
+IDLE_POLL = 0.25
+
+
+class Worker:
+    def __init__(self, runner: TrialRunner, strategy: Strategy, storage: WorkerStorage) -> None:
+        self._runner, self._plan, self._storage = runner, runner.plan, storage
+        self._scheduler = self._plan.scheduler(self._plan, strategy, storage)
+        self._scheduler.off_the_clock = runner.off_the_clock
+        self._edits = Edits(replace(f, path=sources.here(f.path)) for f in self._plan.code)
+        self._is_for_one_host = schema.is_for_one_host(storage.database)
+
+    def work(self) -> Ending:
+        """Run trials until none is left, and return why."""
+        try:
+            while not self._scheduler.is_stopped():
+                self._runner.take_orders()
+                if self._runner.winding_down:
+                    break
+                claimed = self._storage.claim(partial(self._next, bool(self._edits.files())))
+                if claimed is Next.WAIT:
+                    self._runner.ranks.share(Order.GO_ON)
+                    time.sleep(IDLE_POLL)
+                elif isinstance(claimed, Next):
+                    return Ending[claimed.name]
+                else:
+                    self._run(claimed)
+            return Ending.STOPPED
+        finally:
+            self._storage.close()
+
+    def _next(self, is_edited: bool, running: Running) -> FrozenTrial | Next:
+        """What the scheduler says, unless no trial may begin. It is asked inside the claim."""
+        if self._is_for_one_host and (said := leases.clash_of_hosts(running.held)):
+            raise SearchError(said)  # two hosts have started at the same moment
+        chosen = self._scheduler.next(running)
+        begins_a_trial = chosen is Next.NEW or not isinstance(chosen, Next)
+        if begins_a_trial and is_edited:
+            return Next.EDITED
+        return chosen
+
+    def _run(self, held: HeldTrial) -> None:
+        runner, channel = self._runner, self._runner.channel
+        channel.send(Began(held.uid))
+        try:
+            outcome = self._train_and_finish(held)
+        except LeaseLost:
+            channel.send(
+                Note(f"Trial {held.uid} was ended or taken over elsewhere, so it is let go.")
+            )
+            runner.leave_ranks(outcome := Outcome(TrialState.WAITING))
+        except (Interrupted, Killed) as stopped:
+            self._storage.database.hurry = True
+            with suppress(LeaseLost, DatabaseError):
+                held.commit(now=True)
+            if isinstance(stopped, Killed):  # so the supervisor counts it, as any other death
+                runner.process.die_of(stopped.signal)
+            raise
+        fit = runner.process.tidy_up(outcome.reason if outcome.state == TrialState.FAIL else None)
+        fit |= self._scheduler.is_stopped()  # a new worker would not know of it
+        channel.send(Ended(outcome, leaving=not fit))
+        if outcome.state == TrialState.FAIL:
+            runner.take_orders(None)
+        if runner.halt is not None:
+            raise runner.halt
+        if not fit:
+            raise SystemExit(0)  # the supervisor starts a fresh worker
+
+    def _train_and_finish(self, held: HeldTrial) -> Outcome:
+        directory = self._plan.folder / held.uid
+        _check_still_there(self._plan.folder)
+        for folder in (directory, self._plan.artifacts):
+            folder.mkdir(exist_ok=True)
+        if held.lease["attempt"] > 1:
+            _take_over(directory)
+        modules_before = len(sys.modules)
+        with self._runner.logging_to(directory):
+            outcome = self._train(held)
+        for file in self._edits.files():
+            if self._runner.may_have_read(file.path, outcome, modules_before):
+                held.set_hidden(keys.DOUBTED, file.name)
+        # The function may remove its own folder; but if it fails without it, that is why.
+        _check_still_there(directory if outcome.state == TrialState.FAIL else self._plan.folder)
+        finish(
+            held, outcome, self._plan, lambda: self._storage.mirror.select([TrialState.COMPLETE])
+        )
+        return outcome.bare()
+
+    def _train(self, held: HeldTrial) -> Outcome:
+        try:
+            trial, params, seed, changed = self._scheduler.start(held)
+        except Exception as error:
+            return _failed_in_the_sampler(error)
+        job, record = Job(held.uid, seed, params), LeasedRecord(trial, held, self._storage, params)
+        record.changed = changed if record.resumed else None
+        outcome = self._runner.train(job, record, self._scheduler.judge)
+        record.note_the_time()
+        try:
+            optuna_private.after_trial(trial, outcome.state, values_of(held.trial, outcome))
+        except Exception as error:  # as in a constraints_func, without which it cannot be ranked
+            return outcome if outcome.state == TrialState.FAIL else _failed_in_the_sampler(error)
+        return outcome
+
+
+def _failed_in_the_sampler(error: Exception) -> Outcome:
+    if outage(error):
+        raise error
+    traceback.print_exception(error)
+    return Outcome(TrialState.FAIL, f"{describe(error)} (in the sampler)")
+
+
+def _check_still_there(folder: Path) -> None:
+    if not folder.is_dir():
+        raise SearchError(f"{folder} was deleted or moved while it was in use.")
+
+
+def _take_over(directory: Path) -> None:
+    """A worker that was given up for dead may have the log open: let it print to an orphan."""
+    for name in filter(is_our_partial, os.listdir(directory)):
+        (directory / name).unlink(missing_ok=True)
+    log = directory / LOG
+    with suppress(FileNotFoundError), log.open("rb") as old, replacing(log) as new:
+        os.fchmod(new.fileno(), stat.S_IMODE(os.fstat(old.fileno()).st_mode))
+        shutil.copyfileobj(old, new)

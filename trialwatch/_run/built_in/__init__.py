@@ -1,1 +1,0 @@
-"""The observers that every run has. `trialwatch.observers` offers them."""

@@ -1,1 +1,0 @@
-"""A search space: its parameters, conditions and points."""

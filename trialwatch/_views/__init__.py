@@ -1,1 +1,0 @@
-"""What people see of a study. Views read the database, never the workers."""

@@ -1,1 +1,0 @@
-"""A launch's progress while it runs."""

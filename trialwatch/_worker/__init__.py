@@ -1,1 +1,0 @@
-"""One worker: it claims, runs and finishes trials, as a peer on the database."""

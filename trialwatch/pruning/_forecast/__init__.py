@@ -1,1 +1,0 @@
-"""One model of a study's curves, which proposes points and decides who goes on."""
