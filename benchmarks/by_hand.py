@@ -12,8 +12,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial
 
-from trialwatch._storage import database_schema as schema
-from trialwatch._storage.database import Database, sqlalchemy_url
+from trialwatch._storage.database import Database, ensure_schema, sqlalchemy_url
 from trialwatch._storage.storage import Storage
 
 NAMES = "abcdef"
@@ -91,7 +90,7 @@ def past_trials(count: int) -> list[FrozenTrial]:
 
 def stored(trials: Sequence[FrozenTrial], file: Path) -> Path:
     database = Database(file)
-    schema.ensure(database)
+    ensure_schema(database)
     optuna.create_study(study_name="study", storage=Storage(database)).add_trials(trials)
     database.close()
     return file

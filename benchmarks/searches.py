@@ -24,8 +24,7 @@ from trialwatch._launch.in_process import InProcess
 from trialwatch._launch.launch import launch_on
 from trialwatch._objectives.prepare import prepare
 from trialwatch._storage.database import Database
-from trialwatch._storage.leases import Owner
-from trialwatch._storage.leases_claims import Next
+from trialwatch._storage.leases import Next, Owner
 from trialwatch._storage.worker_storage import WorkerStorage
 from trialwatch._study.open import open_study
 from trialwatch._study.results import Results

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trialwatch._run.metrics.history_file import read_history as read_history
     from trialwatch._run.metrics.steps import classification as classification
     from trialwatch._run.metrics.steps import regression as regression
-    from trialwatch._run.metrics.steps_retrieval import retrieval_recall as retrieval_recall
+    from trialwatch._run.metrics.steps import retrieval_recall as retrieval_recall
     from trialwatch._run.observer import Metric as Metric
     from trialwatch._run.observer import Observer as Observer
     from trialwatch._run.run import Run as Run
@@ -35,7 +35,7 @@ _HOMES = {
     "load": "_commands.api",
     "read_history": "_run.metrics.history_file",
     "regression": "_run.metrics.steps",
-    "retrieval_recall": "_run.metrics.steps_retrieval",
+    "retrieval_recall": "_run.metrics.steps",
     "search": "_commands.api",
     "watch": "_objectives.watch",
 }

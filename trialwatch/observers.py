@@ -11,13 +11,9 @@ from typing import TYPE_CHECKING, Any
 from trialwatch._core.errors import Notice, needs
 from trialwatch._core.masking import masked
 from trialwatch._core.serialization import as_text
-from trialwatch._run.logging_observers import History
-from trialwatch._run.logging_observers_parameters import Parameters
-from trialwatch._run.logging_observers_progress import Progress
-from trialwatch._run.logging_observers_throughput import Throughput
-from trialwatch._run.observer_base import BuiltIn
-from trialwatch._run.scoring_observers import Best
-from trialwatch._run.scoring_observers_pruning import Pruning
+from trialwatch._run.logging_observers import History, Parameters, Progress, Throughput
+from trialwatch._run.observer import BuiltIn
+from trialwatch._run.scoring_observers import Best, Pruning
 
 if TYPE_CHECKING:
     from trialwatch._run.run import Run

@@ -1,7 +1,7 @@
 import pytest
 from optuna.trial import TrialState
 
-from trialwatch._commands.best_range_hints import edge_hints
+from trialwatch._commands.best import edge_hints
 from trialwatch._config.document import Document
 from trialwatch._config.space_reader import read_space
 from trialwatch._core import keys

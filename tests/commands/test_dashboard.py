@@ -10,7 +10,7 @@ import optuna_dashboard
 import pytest
 
 from tests.support import NASTY, plain_storage
-from trialwatch._study.artifacts_chart import chart
+from trialwatch._study.artifacts import chart
 
 
 def serve(project):

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from trialwatch import InputError
 from trialwatch._commands.main import main
-from trialwatch._config import document_yaml_reader as yaml_reader
 from trialwatch._config import study_file
+from trialwatch._config.document import parse_yaml
 from trialwatch._objectives.prepare import prepare
 
 HEAD = "objective: train.py:train\ndirection: minimize\ntrials: 2\n"
@@ -178,7 +178,7 @@ data = st.recursive(
 
 @given(data)
 def test_json_reads_as_json_does(value):
-    assert json.dumps(yaml_reader.parse(json.dumps(value), "f").data) == json.dumps(value)
+    assert json.dumps(parse_yaml(json.dumps(value), "f").data) == json.dumps(value)
 
 
 @given(st.text(" \n\t-:[]{},#&*!|>'\"%?\\a1.\0é", max_size=30))

@@ -2,8 +2,7 @@ import time
 
 import pytest
 
-from trialwatch._core.masking import masked, remember_secrets
-from trialwatch._core.masking_logs import PIECE, mask_file, masking
+from trialwatch._core.masking import PIECE, mask_file, masked, masking, remember_secrets
 from trialwatch._core.secrets import without_secrets
 
 
@@ -107,7 +106,7 @@ def test_a_password_that_is_one_of_our_words_does_not_garble_our_keys():
 
 
 def test_a_log_is_masked_in_place_while_it_grows(tmp_path, monkeypatch):
-    monkeypatch.setattr("trialwatch._core.masking_logs.PAUSE", 0.01)
+    monkeypatch.setattr("trialwatch._core.masking.PAUSE", 0.01)
     log = tmp_path / "output.log"
     with masking(log), log.open("ab", buffering=0) as file:
         file.write(b"\xff pass 1\nnow 7cc5d1e9\npassword=\xc3\xa4b\n")

@@ -10,8 +10,7 @@ import numpy as np
 import optuna
 import pytest
 
-from trialwatch.pruning import ForecastPruner, ForecastSampler
-from trialwatch.pruning import _gaussian_process as process
+from trialwatch.pruning import ForecastPruner, ForecastSampler, _gaussian_process
 from trialwatch.pruning._acquisition import log_improvement
 
 RANGE = {"low": 0.0, "high": 1.0}
@@ -148,9 +147,11 @@ def test_the_slopes_are_those_of_the_likelihood():
 
     random = np.random.default_rng(0)
     points = np.c_[random.random((6, 2)), random.integers(2, size=6)]
-    rows = process.Rows(np.arange(12) % 6, random.choice([0.2, 0.5, 1], 12), random.normal(size=12))
-    settings = process.prior(3)[0] + random.normal(0, 0.3, 10)
-    model = process.Process(
+    rows = _gaussian_process.Rows(
+        np.arange(12) % 6, random.choice([0.2, 0.5, 1], 12), random.normal(size=12)
+    )
+    settings = _gaussian_process.prior(3)[0] + random.normal(0, 0.3, 10)
+    model = _gaussian_process.Process(
         points, np.array([False, False, True]), rows, settings, lambda x: x[:, :1]
     )
     by_differences = approx_fprime(settings, lambda s: model.misfit(s)[0], 1e-7)

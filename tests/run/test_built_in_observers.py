@@ -10,7 +10,7 @@ import torch
 
 import trialwatch
 from trialwatch import Run, observers
-from trialwatch._run.stateful import snapshot_torch_file as torch_file
+from trialwatch._run.stateful.snapshot import as_savable, load_file, save_file
 
 every_observer = pytest.mark.parametrize("kind", [getattr(observers, n) for n in observers.__all__])
 
@@ -60,8 +60,8 @@ def test_its_state_survives_a_safe_load(kind, tmp_path):
     used, fresh = kind(), kind()
     train(Run(observers=[used], best={"val/loss": "min"}))
     Run(observers=[fresh])
-    torch_file.write(torch_file.encoded(used.state_dict()), tmp_path / "state.pt", lambda: None)
-    fresh.load_state_dict(torch_file.load(tmp_path / "state.pt"))
+    save_file(as_savable(used.state_dict()), tmp_path / "state.pt", lambda: None)
+    fresh.load_state_dict(load_file(tmp_path / "state.pt"))
     assert fresh.state_dict() == used.state_dict()
 
 

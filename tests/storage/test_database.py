@@ -5,7 +5,7 @@ import sqlite3
 import subprocess
 
 from tests.support import needed, wait_for
-from trialwatch._launch.resources_process_group import free_port
+from trialwatch._launch.resources import free_port
 from trialwatch._storage import database
 
 

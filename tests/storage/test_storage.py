@@ -10,15 +10,14 @@ from optuna.testing.pytest_storages import StorageTestCase
 
 from tests.support import plain_storage
 from trialwatch import InputError, SearchError
-from trialwatch._storage import database_schema as schema
-from trialwatch._storage.database import Database, sqlalchemy_url
+from trialwatch._storage.database import SCHEMA_REVISION, Database, ensure_schema, sqlalchemy_url
 from trialwatch._storage.storage import Storage
 
 
 @pytest.fixture
 def storage(location):
     database = Database(location)
-    schema.ensure(database)
+    ensure_schema(database)
     yield Storage(database)
     database.close()
 
@@ -37,7 +36,7 @@ def test_plain_optuna_and_we_read_each_other(storage, location):
         return trial.suggest_float("x", 0, 1) + len(trial.suggest_categorical("c", ["a", "bb"]))
 
     theirs = plain_storage(location)
-    assert theirs.get_head_version() == schema.REVISION
+    assert theirs.get_head_version() == SCHEMA_REVISION
     for writer in (storage, theirs, storage):
         optuna.create_study(study_name="s", storage=writer, load_if_exists=True).optimize(
             objective, 2
@@ -52,7 +51,7 @@ def test_plain_optuna_and_we_read_each_other(storage, location):
 
 def create(location, barrier):
     barrier.wait()
-    schema.ensure(Database(location))
+    ensure_schema(Database(location))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -77,7 +76,7 @@ def test_an_unknown_schema_is_refused_untouched(tmp_path, change):
         connection.execute(change)
     before = file.read_bytes()
     with pytest.raises(InputError, match="does not know"):
-        schema.ensure(Database(file))
+        ensure_schema(Database(file))
     assert file.read_bytes() == before
 
 
@@ -88,7 +87,7 @@ def test_a_network_file_system_is_noticed(tmp_path, monkeypatch, kind, mode):
     mount = namedtuple("mount", "mountpoint fstype")
     mounts = [mount("/", "xfs"), mount(str(tmp_path.resolve()), kind)]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    warning = schema.ensure(Database(tmp_path / "a.db"))
+    warning = ensure_schema(Database(tmp_path / "a.db"))
     assert sqlite3.connect(tmp_path / "a.db").execute("PRAGMA journal_mode").fetchone() == (mode,)
     assert ("PostgreSQL" in (warning or "")) == (mode == "delete")
 
@@ -96,7 +95,7 @@ def test_a_network_file_system_is_noticed(tmp_path, monkeypatch, kind, mode):
 def test_an_error_does_not_show_the_password(postgres_server):
     url = postgres_server.url("missing").replace("postgres@", "postgres:hunter2@")
     with pytest.raises(SearchError, match="missing") as caught:
-        schema.ensure(Database(url))
+        ensure_schema(Database(url))
     assert "hunter2" not in str(caught.value)
 
 
@@ -110,5 +109,5 @@ def test_the_tables_are_those_that_optuna_creates(location, tmp_path, request):
     if isinstance(location, str):
         theirs = request.getfixturevalue("postgres_server").new_database()
     plain_storage(theirs)
-    schema.ensure(Database(location))
+    ensure_schema(Database(location))
     assert described(location) == described(theirs)

@@ -10,11 +10,9 @@ from trialwatch._config.space import Space
 from trialwatch._core.errors import LeaseLost
 from trialwatch._core.optuna_private import trial_id
 from trialwatch._core.ranking import Ranking
-from trialwatch._storage import database_schema as schema
-from trialwatch._storage import worker_storage_held_trial as held_trial
-from trialwatch._storage.database import Database
-from trialwatch._storage.leases import Owner
-from trialwatch._storage.leases_claims import Next
+from trialwatch._storage import worker_storage
+from trialwatch._storage.database import Database, ensure_schema
+from trialwatch._storage.leases import Next, Owner
 from trialwatch._storage.storage import Storage
 from trialwatch._storage.worker_storage import WorkerStorage
 from trialwatch._study.scheduling.scheduler import Plan, Strategy
@@ -23,7 +21,7 @@ from trialwatch._study.scheduling.search import Search
 
 @pytest.fixture
 def worker(location):
-    schema.ensure(Database(location))
+    ensure_schema(Database(location))
     study_id = Storage(Database(location)).create_new_study([StudyDirection.MINIMIZE], "s")
     made = []
 
@@ -101,7 +99,7 @@ def test_an_epoch_takes_at_most_one_transaction(project, location, monkeypatch):
             run.batch("val", 2, loss=1 / (epoch + 1), acc=epoch)
             run.trial.set_user_attr("mine", epoch)
     """
-    monkeypatch.setattr(held_trial, "SHARED_COMMIT", -1)  # as if every epoch were long
-    monkeypatch.setattr(held_trial, "LATEST_WRITE", 99)
+    monkeypatch.setattr(worker_storage, "SHARED_COMMIT", -1)  # as if every epoch were long
+    monkeypatch.setattr(worker_storage, "LATEST_WRITE", 99)
     project.write(code, storage=location, pruner="median", trials=1).run()
     assert project.lines("commits")[1:] == ["1"] * 5

@@ -275,9 +275,7 @@ def test_sqlite_on_a_network_serves_one_host_at_a_time(project, monkeypatch):
     (project.folder / "hold").touch()
     study(project).start()
     wait_for((project.folder / "held-0").exists)
-    monkeypatch.setattr(
-        "trialwatch._storage.database_schema.network_file_system", lambda path: "nfs"
-    )
+    monkeypatch.setattr("trialwatch._storage.database.network_file_system", lambda path: "nfs")
     project.run("check", "study.yaml")
     monkeypatch.setattr("socket.gethostname", lambda: "another-host")
     assert "PostgreSQL" in project.run(status=2).stderr

@@ -7,7 +7,7 @@ from typing import Any
 
 import optuna
 
-from trialwatch._commands.terminal_choose import progress_view
+from trialwatch._commands.terminal import progress_view
 from trialwatch._config import imports
 from trialwatch._core.errors import SearchError
 from trialwatch._launch.launch import launch

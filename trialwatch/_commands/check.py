@@ -7,10 +7,9 @@ from argparse import Namespace
 from contextlib import closing, redirect_stderr, redirect_stdout
 from typing import Any
 
-from trialwatch._config.study_file import StudyFile
-from trialwatch._config.study_file_definition import Definition
+from trialwatch._config.study_file import Definition, StudyFile
 from trialwatch._core.errors import DatabaseError
-from trialwatch._core.masking_logs import MaskedStream
+from trialwatch._core.masking import MaskedStream
 from trialwatch._core.text import printable
 from trialwatch._launch.dask.cluster import checked_cluster
 from trialwatch._launch.resources import gpu_shares
@@ -30,7 +29,7 @@ def check(study: StudyFile, arguments: Namespace) -> int:
     else:
         gpu_shares(study, study.settings.workers)
     if study.settings.warm_start:
-        from trialwatch._study.locate_warm_start import earlier_studies
+        from trialwatch._study.locate import earlier_studies
 
         earlier_studies(study)
     stored = isinstance(study.location, str) or study.location.exists()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from trialwatch._core.errors import InputError, SearchError, describe
-from trialwatch._core.ownership_set_aside import SET_ASIDE
+from trialwatch._core.ownership import SET_ASIDE
 from trialwatch._core.secrets import without_secrets
 from trialwatch._core.text import did_you_mean, printable, printable_lines
 from trialwatch._core.version import __version__
@@ -27,7 +27,7 @@ class Command(NamedTuple):
 FILE = "study.yaml"
 GROUPS = {
     "Start": {
-        "try": Command("run_trying", FILE, "run one trial in the foreground, and store nothing"),
+        "try": Command("run", FILE, "run one trial in the foreground, and store nothing"),
         "check": Command("check", FILE, "check the file, and print it as understood"),
         "run": Command("run", FILE, "run the study, or go on with it (the default)"),
     },

@@ -9,7 +9,7 @@ from contextlib import suppress
 from optuna.trial import TrialState
 
 from trialwatch._commands.formatting import counts_text, finished_line
-from trialwatch._commands.status_stale_leader import stale_leader
+from trialwatch._commands.status import stale_leader
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import DatabaseError
 from trialwatch._core.files import LOG

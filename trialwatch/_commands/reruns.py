@@ -8,7 +8,7 @@ from typing import Any
 
 from trialwatch._commands.formatting import pairs_text, table
 from trialwatch._core import keys
-from trialwatch._core.names_groups import nested
+from trialwatch._core.names import nested
 from trialwatch._core.ranking import losses
 from trialwatch._core.text import printable, short
 from trialwatch._storage.records import StoredTrial

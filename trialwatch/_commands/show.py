@@ -13,10 +13,9 @@ import numpy as np
 from optuna.trial import TrialState
 from rich.cells import cell_len, set_cell_size
 
-from trialwatch._commands.best_disk import no_weights_text
+from trialwatch._commands.best import no_weights_text
 from trialwatch._commands.formatting import state_text, value_text, values_text
-from trialwatch._core.files import LOG
-from trialwatch._core.files_logs import last_lines
+from trialwatch._core.files import LOG, last_lines
 from trialwatch._core.text import count, duration, printable, short, size, thinned, without_colours
 from trialwatch._run.metrics.history_file import read_history
 from trialwatch._storage.records import StoredTrial

@@ -6,11 +6,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from trialwatch._commands import best_disk as disk
+from trialwatch._commands.best import amount_text, kept_by_clean, no_weights_text, spare_weights
 from trialwatch._config.study_file import Place
 from trialwatch._core.errors import InputError
-from trialwatch._core.ownership_set_aside import SET_ASIDE
-from trialwatch._core.ownership_weights import weights_in
+from trialwatch._core.ownership import SET_ASIDE, weights_in
 from trialwatch._core.text import count, printable, size
 from trialwatch._storage import reads
 from trialwatch._study import steering
@@ -31,7 +30,7 @@ def exclude(study: Place, arguments: Namespace) -> int:
     results.refresh()
     if len(results.metrics) == 1 and (ranked := results.ranked()):
         print(f"The best is now {printable(ranked[0].uid)}.")
-        if missing := disk.no_weights_text(results, ranked[0]):
+        if missing := no_weights_text(results, ranked[0]):
             print(printable(missing))
     return 0
 
@@ -46,8 +45,8 @@ def clean(study: Place | Path, arguments: Namespace) -> int:
         results = Results(study)
         if results.folder.is_symlink():
             raise InputError(f"{results.folder} is a link, and clean follows none.")
-        numbers = disk.kept_by_clean(results)
-        spare = chain(disk.spare_weights(results, numbers, arguments.yes))
+        numbers = kept_by_clean(results)
+        spare = chain(spare_weights(results, numbers, arguments.yes))
         kept = count(len(numbers), "best trial")
         for name, former in results.database.read(reads.former_names).items():
             if former == study.name:
@@ -56,7 +55,7 @@ def clean(study: Place | Path, arguments: Namespace) -> int:
     for weights in spare:
         print(printable(f"{size(weights.size):>8}  {_shown(weights.path)}"))
         files.append(weights)
-    what = disk.amount_text(files)
+    what = amount_text(files)
     print(f"Freed {what}." if arguments.yes else f"--yes would free {what}.", f"Kept: {kept}.")
     return 0
 

@@ -1,24 +1,133 @@
 """A launch's progress in place: on a terminal, or in a notebook's cell."""
 
 import io
+import math
 import os
 import sys
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import rich.live
 from optuna.trial import TrialState
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
 from rich.text import Text
 
+from trialwatch._commands.formatting import counts_text, params_text, progress
 from trialwatch._commands.progress import Lines
-from trialwatch._commands.terminal_layout import FAILURES, LEADERS, Standing, live_layout
 from trialwatch._config.study_file import StudyFile
+from trialwatch._core import keys
+from trialwatch._core.text import duration, printable, short, thinned
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results, cause_of
 from trialwatch._study.scheduling.scheduler import Plan
+
+# One picture of a running search, at most as wide and as tall as it is allowed.
+
+BAR, SPARK = 24, 24
+LEADERS, FAILURES = 3, 3
+
+
+@dataclass
+class Standing:
+    """What the picture shows, kept up to date as trials finish."""
+
+    total: int | None
+    elapsed: float = 0.0
+    left: float | None = None
+    running: list[StoredTrial] = field(default_factory=list)
+    leaders: list[StoredTrial] = field(default_factory=list)
+    failures: list[StoredTrial] = field(default_factory=list)
+
+
+def live_layout(results: Results, standing: Standing, height: int, plain: bool) -> RenderableType:
+    """`plain` is for a terminal that can show only ASCII."""
+    parts: list[RenderableType] = [_headline(results, standing, plain)]
+    parts.append(_line(f"{printable(results.stored.name)}: {counts_text(results)}", "dim"))
+    leaders, failures = standing.leaders[:LEADERS], standing.failures[-FAILURES:]
+    room = max(1, height - 6 - sum(len(rows) + 2 for rows in (leaders, failures) if rows))
+    if standing.running:
+        parts += ["", _running(results, standing.running[:room], plain)]
+    if len(standing.running) > room:
+        parts.append(_line(f"and {len(standing.running) - room} more", "dim"))
+    if leaders:
+        rows = [
+            [str(t.number), "  ".join(map(short, t.values)), params_text(results, t)]
+            for t in leaders
+        ]
+        title = "Best" if len(results.metrics) == 1 else "Front"
+        parts += ["", _table([title, "  ".join(results.metrics), "parameters"], rows, "green")]
+    if failures:
+        rows = [[str(t.number), cause_of(t)] for t in failures]
+        parts += ["", _table(["Failed", "cause"], rows, "red")]
+    return Group(*parts)
+
+
+def sparkline(values: Sequence[float], plain: bool = False) -> str:
+    marks = "_.-~^" if plain else "▁▂▃▄▅▆▇█"
+    shown = thinned(values, SPARK)
+    finite = [value / 2 for value in shown if math.isfinite(value)]
+    low, span = min(finite, default=0), max(finite, default=0) - min(finite, default=0)
+    return "".join(
+        marks[round((value / 2 - low) / (span or 1) * (len(marks) - 1))]
+        if math.isfinite(value)
+        else "!"
+        for value in shown
+    )
+
+
+def _headline(results: Results, standing: Standing, plain: bool) -> Text:
+    line = _line("")
+    budget, spent = results.budget, results.spent() if results.budget else 0
+    if standing.total or budget:
+        shares = results.done / (standing.total or math.inf), spent / budget.amount if budget else 0
+        filled = round(BAR * min(1, max(shares)))
+        line.append(("#" if plain else "━") * filled, "cyan")
+        line.append(("." if plain else "─") * (BAR - filled) + "  ", "dim")
+    line.append(
+        f"{results.done:,}{f'/{standing.total:,}' if standing.total else ''} trials", "bold"
+    )
+    line.append(f", {budget.progress(spent)}" if budget else "")
+    line.append(f"  {duration(max(1, round(standing.elapsed)))} elapsed")
+    if standing.left is not None:
+        line.append(f", about {duration(max(1, round(standing.left)))} left")
+    return line
+
+
+def _running(results: Results, trials: list[StoredTrial], plain: bool) -> Table:
+    rows = []
+    for trial in trials:
+        curve = [values[0] for values in trial.curve.values()]
+        rate = trial.system_attrs.get(keys.PACE, [None, None])[1]
+        rows.append(
+            [
+                str(trial.number),
+                progress(trial).ljust(7),
+                (short(curve[-1]) if curve else "").ljust(9),
+                sparkline(curve, plain).ljust(SPARK),
+                f"{rate:,.{0 if rate >= 100 else 2}f}" if rate else "",
+            ]
+        )
+    return _table(["Running", "epoch", results.metrics[0][-18:], "", "samples/s"], rows, "cyan")
+
+
+def _table(header: list[str], rows: list[list[str]], colour: str) -> Table:
+    table = Table(box=None, pad_edge=False, expand=True, header_style="bold")
+    for index, title in enumerate(header):
+        last = index == len(header) - 1
+        width = {"ratio": 1} if last else {"min_width": 7, "max_width": 30}
+        table.add_column(_line(printable(title)), no_wrap=True, **width)  # type: ignore[arg-type]
+    for first, *rest in rows:
+        table.add_row(_line(first, colour), *(_line(printable(cell)) for cell in rest))
+    return table
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(text, style, no_wrap=True, overflow="ellipsis")  # a Text is never read as markup
 
 
 class InPlace(Lines):
@@ -128,3 +237,16 @@ def _as_text(picture: RenderableType) -> str:
     page = io.StringIO()
     Console(file=page, width=100, color_system=None, force_jupyter=False).print(picture)
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+
+# Chooses how a launch shows its progress.
+
+
+def progress_view(study: StudyFile, verbose: bool = False) -> Lines:
+    on_terminal = sys.stderr.isatty() and os.environ.get("TERM", "dumb") not in ("dumb", "unknown")
+    if on_terminal or "ipykernel" in sys.modules:
+        if in_notebook():
+            return Notebook(study, verbose)
+        if on_terminal:
+            return Terminal(study, verbose)
+    return Lines(study, verbose)

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trialwatch._config import packing as sources
+from trialwatch._config import packing
 from trialwatch._config.document import Keys
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import Abort, InputError
@@ -98,13 +98,13 @@ def _misfit(annotation: Any, value: Any) -> str | None:
 
 def _module(where: str, study: StudyFile, keys: Keys) -> ModuleType:
     is_file = where.endswith(".py")
-    path = sources.here(study.source_path(where))
+    path = packing.here(study.source_path(where))
     if is_file and not path.is_file():
         hint = did_you_mean(path.name, sorted(file.name for file in path.parent.glob("*.py")))
         study.document.refuse(keys, f"there is no file {path}. {hint}")
     if not is_file and not re.fullmatch(r"\w+(\.\w+)*", where):
         study.document.refuse(keys, f"'{where}' is neither a .py file nor a module's name.")
-    for folder in [*map(sources.here, (Path.cwd(), study.folder)), *[path.parent] * is_file]:
+    for folder in [*map(packing.here, (Path.cwd(), study.folder)), *[path.parent] * is_file]:
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
     # No __pycache__: a study that is only checked, or is refused, writes nothing.

@@ -24,7 +24,7 @@ from optuna.distributions import (
 from trialwatch._core import optuna_private
 from trialwatch._core.masking import masked, remember_secrets
 from trialwatch._core.optuna_private import Adjust
-from trialwatch._core.secrets_names import MASK
+from trialwatch._core.secrets import MASK
 from trialwatch._core.serialization import as_text
 
 

@@ -5,15 +5,14 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 from pydantic import ValidationError
 
-from trialwatch._config import document_yaml_reader as yaml_reader
-from trialwatch._config.document import Document
+from trialwatch._config.document import COMMAND_KEYS, Document, parse_yaml, read_yaml_file
 from trialwatch._config.parameters import ordinary
 from trialwatch._config.settings import Budget, Part, Settings
 from trialwatch._config.space import Space
@@ -89,7 +88,7 @@ def load(
             raise InputError(
                 f"{path} is not a study file. This needs the file, such as study.yaml."
             )
-        document, folder, stem = yaml_reader.read_file(path), path.absolute().parent, path.stem
+        document, folder, stem = read_yaml_file(path), path.absolute().parent, path.stem
     if not isinstance(document.data, dict):
         document.refuse((), "a study file is a mapping, with keys such as objective and direction.")
     _override(document, overrides)
@@ -167,12 +166,12 @@ def _override(document: Document, overrides: Sequence[str] | Mapping[str, Any]) 
         if not equals or not all(key.split(".")):
             raise InputError(f"{place}: write key=value, such as trials=100 or space.lr.high=0.01.")
         is_text = key in ("name", "output", "storage", "objective")  # so braces and # are safe
-        if key in yaml_reader.WORDS and text.startswith("["):
-            value = yaml_reader.parse(f"{key}: {text}", place, numbered=False).data[key]
-        elif is_text or (key in yaml_reader.WORDS and text != "null"):
+        if key in COMMAND_KEYS and text.startswith("["):
+            value = parse_yaml(f"{key}: {text}", place, numbered=False).data[key]
+        elif is_text or (key in COMMAND_KEYS and text != "null"):
             value = text
         else:
-            value = yaml_reader.parse(text, place, numbered=False).data
+            value = parse_yaml(text, place, numbered=False).data
         document.override(key, value, place)
 
 
@@ -244,3 +243,20 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Budget):
         return str(value)
     return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+# What a study is, once its objective has been imported.
+
+
+@dataclass(frozen=True)
+class Definition:
+    """Plain data, for a supervisor that has imported none of the user's code."""
+
+    metrics: list[str]
+    space: dict[str, dict[str, Any]]  # each parameter's long form
+    labels: dict[str, list[Any]]  # each choice as Optuna stores it
+    queue: list[dict[str, Any]]  # the points to try first
+    source: str | None  # a hash of the objective's file, to compare with an earlier release's
+    remarks: list[str]  # on what may not mean what was meant
+    example: str = ""  # a command line
+    defaults: dict[str, Any] = field(default_factory=dict)  # the function's, or the config's

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trialwatch._core import ranking as _ranking
+from trialwatch._core import ranking
 
 FORMAT_VERSION = 1
 
@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 FORMAT = "trialwatch:format"
 SEED = "trialwatch:seed"
 LAUNCH = "trialwatch:launch:"  # + the launch's number
-EXCLUDED = _ranking.EXCLUDED  # their numbers
+EXCLUDED = ranking.EXCLUDED  # their numbers
 CODE = "trialwatch:code"  # what trains it. On a trial: the version of that under which it began.
 SET_ASIDE = "trialwatch:set_aside"  # the name that it had before `changed: fresh`
 WARM_FROM = "trialwatch:warm_from"  # the study that was set aside for this one

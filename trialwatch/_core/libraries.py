@@ -5,9 +5,7 @@ import sys
 import sysconfig
 from functools import lru_cache
 
-import trialwatch
-
-PACKAGE_FOLDER = trialwatch.__path__[0]
+PACKAGE_FOLDER = sys.modules["trialwatch"].__path__[0]
 _FOLDERS = tuple(
     os.path.realpath(folder) + os.sep
     for folder in (PACKAGE_FOLDER, sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))

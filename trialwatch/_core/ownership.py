@@ -8,11 +8,15 @@ its content and not by its name. Where the user has taken a name, ours gets the 
 import json
 import os
 import re
+import shutil
+import stat
 import struct
 import zipfile
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from trialwatch._core.files import CHECKPOINT, PARTIAL, READINGS
 
@@ -84,3 +88,69 @@ def _is_an_unmarked_checkpoint(file: BinaryIO) -> bool:
     with zipfile.ZipFile(file) as archive:
         pickles = [archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl")]
     return any(all(key in pickled for key in _KEYS_OF_A_CHECKPOINT) for pickled in pickles)
+
+
+# Moves files that must make way into a numbered folder, where only `clean` deletes them.
+
+SET_ASIDE = "set-aside"
+
+
+class SetAside:
+    """The files of one occasion go into one folder: `<root>/1`, and the next time `<root>/2`."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.folder: Path | None = None  # made when the first file is moved
+
+    def move(self, path: Path) -> None:
+        if os.path.lexists(path):
+            self.folder = self.folder or self._new_folder()
+            shutil.move(path, self.folder / path.name)
+
+    def _new_folder(self) -> Path:
+        self._root.mkdir(parents=True, exist_ok=True)
+        for number in count(1):
+            try:
+                (self._root / str(number)).mkdir()
+                break
+            except FileExistsError:
+                continue
+        return self._root / str(number)
+
+
+def root_for_trial(directory: Path) -> Path:
+    """Outside the trial's folder, so that a script which looks for a checkpoint finds none."""
+    return directory.parent.parent / SET_ASIDE / directory.name
+
+
+# Finds the weights and checkpoints in a trial's folder, and deletes them. It follows no link.
+
+_WEIGHTS = re.compile(
+    r"\.(pth?(\.tar)?|ckpt|safetensors|distcp|onnx|keras|weights\.h5)$"
+    r"|(model|optim|adapter|sched|ckpt|checkpoint|weights).*\.(bin|h5|msgpack|pkl)$"
+    r"|\.pt\.\w+\.partial$",
+    re.IGNORECASE,
+)
+
+
+class Weights(NamedTuple):
+    path: Path
+    size: int
+    is_shared: bool  # it has another name, so deleting it frees nothing
+
+
+def holds_weights(path: Path) -> bool:
+    """Whether it is a file of weights, or a folder with one in it."""
+    return bool(_WEIGHTS.search(path.name)) or any(True for _ in weights_in(path))
+
+
+def weights_in(folder: Path, delete: bool = False) -> Iterator[Weights]:
+    if folder.is_symlink() or folder.parent.is_symlink() or not folder.is_dir():
+        return
+    for inside, _, names, descriptor in os.fwalk(folder):
+        for name in sorted(filter(_WEIGHTS.search, names)):
+            about = os.stat(name, dir_fd=descriptor, follow_symlinks=False)
+            if stat.S_ISREG(about.st_mode):
+                if delete:
+                    os.unlink(name, dir_fd=descriptor)
+                yield Weights(Path(inside, name), about.st_size, about.st_nlink > 1)

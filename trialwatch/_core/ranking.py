@@ -1,10 +1,14 @@
 """The one rule for which trials rank, and in what order, for one objective or several."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from optuna.trial import TrialState
+
+from trialwatch._core.names import in_snake_case
+from trialwatch._core.text import did_you_mean
 
 Losses = tuple[float, ...]  # a trial's values, signed so that lower is better
 EXCLUDED = "trialwatch:excluded"  # the study lists these trials, and reading marks them
@@ -92,3 +96,41 @@ class Ranking:
         chosen = {trial.number for trial in front}
         behind = [t.number for t in self.best_first(trials) if t.number not in chosen]
         return chosen.union(behind[: max(0, most - len(chosen))])
+
+
+# Which way is better: the words for it, and what a metric's name says.
+
+_DIRECTIONS = {
+    spelling: f"{stem}imize"
+    for stem in ("min", "max")
+    for spelling in (stem, f"{stem}imize", f"{stem}imise")
+}
+_LOWER_IS_BETTER = re.compile(
+    "loss(es)?|err(or)?s?|r?msl?e|mae|medae|s?mape|l1|l2|nll|ce|bce|kld?|ppl|perplexity|bp[bcd]|"
+    "wer|cer|eer|ece|brier|fid|lpips|epe|dist(ance)?|divergence|regret|cost|latency|logloss"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"acc(uracy)?\d*|top\d*|correct|hits?|match(es)?|em|f1|fbeta|precision|recall|sensitivity|"
+    r"specificity|auc|auroc|auprc|ap\d*|map\d*|mrr|ndcg|m?iou|dice|jaccard|bleu\d*|rouge\w*|"
+    r"meteor|cider|psnr|ssim|r2|mcc|kappa|pearsonr?|spearmanr?|corr(elation)?|sim(ilarity)?|"
+    r"agreement|scores?|success|rewards?|returns?|quality"
+)
+
+
+def direction(word: object) -> str:
+    """`minimize` or `maximize`."""
+    spelling = str(getattr(word, "name", word)).strip().lower()  # Optuna's enum has a name
+    if spelling not in _DIRECTIONS:
+        hint = did_you_mean(word, ["minimize", "maximize"])
+        raise ValueError(f"{word!r} is not a direction. {hint}")
+    return _DIRECTIONS[spelling]
+
+
+def usual_direction(key: str) -> bool | None:
+    """Whether higher is better for a metric of this name, or None if its name does not tell."""
+    words = re.findall(r"[a-z]+\d*", in_snake_case(key.removesuffix("/mean").rpartition("/")[2]))
+    if {"neg", "negative", "minus", "inv", "inverse"} & set(words):
+        return None
+    if any(map(_LOWER_IS_BETTER.fullmatch, words)):  # first, for top1_error and brier_score
+        return False
+    return True if any(map(_HIGHER_IS_BETTER.fullmatch, words)) else None

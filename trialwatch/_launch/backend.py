@@ -6,10 +6,9 @@ from typing import Protocol
 
 from optuna.trial import TrialState
 
-from trialwatch._config.study_file_definition import Definition
+from trialwatch._config.study_file import Definition
 from trialwatch._core.errors import SearchError, is_out_of_memory
-from trialwatch._core.files import LOG
-from trialwatch._core.files_logs import gist_of_log
+from trialwatch._core.files import LOG, gist_of_log
 from trialwatch._core.text import count
 from trialwatch._launch.messages import Ending
 from trialwatch._run.outcome import Outcome

@@ -15,11 +15,10 @@ import optuna
 from trialwatch._config.parameters import Constant, suggested
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core import keys, optuna_private
-from trialwatch._core.masking_logs import MaskedStream
+from trialwatch._core.masking import MaskedStream
 from trialwatch._core.seeds import derive_seed, seed_everything
-from trialwatch._launch import resources_process_group as process_group
-from trialwatch._launch.isolation_torch_state import fresh_torch
-from trialwatch._launch.resources import environments
+from trialwatch._launch.isolation import fresh_torch
+from trialwatch._launch.resources import environments, join_process_group, rank_environment
 from trialwatch._objectives.prepare import prepare
 from trialwatch._objectives.program.objective import ProgramObjective
 from trialwatch._objectives.program.reading.reader import Shown
@@ -28,7 +27,7 @@ from trialwatch._run.record import Record
 from trialwatch._run.run import Assignment
 from trialwatch._storage.mirror import freeze
 from trialwatch._storage.records import StoredTrial
-from trialwatch._study.reruns_rerun import repeated
+from trialwatch._study.reruns import repeated
 
 Began = Callable[[dict[str, Any], int], None]  # is told the parameters and the seed
 
@@ -94,7 +93,7 @@ def _as_a_worker(study: StudyFile, scratch: str) -> Iterator[None]:
         stack.enter_context(redirect_stderr(MaskedStream(sys.stderr)))
         os.environ.update({} if settings.cluster else environments(study, settings.workers)[0])
         if settings.ranks > 1 and not settings.command:
-            os.environ.update(process_group.environment(0, 1, Path(scratch), 0))
-            process_group.join()
+            os.environ.update(rank_environment(0, 1, Path(scratch), 0))
+            join_process_group()
             stack.callback(sys.modules["torch.distributed"].destroy_process_group)
         yield

@@ -3,13 +3,12 @@
 from contextlib import suppress
 from typing import Any
 
-from trialwatch._config.study_file import StudyFile
-from trialwatch._config.study_file_definition import Definition
+from trialwatch._config.study_file import Definition, StudyFile
 from trialwatch._core.errors import DatabaseError, Interrupted, SearchError
-from trialwatch._launch import supervisor_lost_workers as lost_workers
 from trialwatch._launch.backend import Oversight
 from trialwatch._launch.isolation import Process
 from trialwatch._launch.messages import Began, Ended, Ending, Note, Order
+from trialwatch._launch.supervisor import STOPPED, STOPPED_THE_LAUNCH, settle_lost_trial
 from trialwatch._launch.trial_runner import TrialRunner
 from trialwatch._launch.worker import Worker
 from trialwatch._objectives.prepare import prepare
@@ -34,17 +33,17 @@ class InProcess:
         owner, process = Owner.of_new_launch(lease_seconds()), Process(self._oversight.note_once)
         runner = TrialRunner(prepared.objective, self._study.settings, plan, process, self)
         storage = WorkerStorage(Database(database.location), plan.study_id, owner)
-        cause = lost_workers.STOPPED
+        cause = STOPPED
         try:
             with suppress(Interrupted):
                 return Worker(runner, prepared.strategy, storage).work()
             return Ending.SIGINT
         except SearchError:
-            cause = lost_workers.STOPPED_THE_LAUNCH
+            cause = STOPPED_THE_LAUNCH
             raise
         finally:
             with suppress(DatabaseError):
-                lost_workers.settle(database, plan, owner.worker, cause)
+                settle_lost_trial(database, plan, owner.worker, cause)
 
     def stop(self) -> None:
         pass

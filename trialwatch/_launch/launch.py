@@ -23,9 +23,9 @@ from trialwatch._launch.supervisor import NewProcesses, Supervisor
 from trialwatch._launch.worker_processes import WorkerProcesses
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import lease_seconds
-from trialwatch._study import finish_retention as retention
 from trialwatch._study.changes import Today
 from trialwatch._study.code.fingerprint import fingerprint
+from trialwatch._study.finish import clean_finished_trials
 from trialwatch._study.open import open_study, refuse_edits
 from trialwatch._study.scheduling.scheduler import Plan
 
@@ -88,7 +88,7 @@ def launch_on(
     with closing(database):
         if plan is not None:
             with suppress(SearchError, OSError):
-                retention.sweep(database, plan)
+                clean_finished_trials(database, plan)
             if ending is Ending.EDITED and result.signal is None:
                 refuse_edits(study, database, plan)
     return result

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from optuna.trial import TrialState
 
-from trialwatch._config.study_file_definition import Definition
+from trialwatch._config.study_file import Definition
 from trialwatch._run.outcome import Outcome
 from trialwatch._storage.leases import Owner
 

@@ -17,8 +17,7 @@ from typing import Any
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import SearchError
 from trialwatch._launch.messages import Hello, RankLeft
-from trialwatch._launch.resources import environments
-from trialwatch._launch.resources_process_group import RENDEZVOUS
+from trialwatch._launch.resources import RENDEZVOUS, environments
 from trialwatch._launch.worker_processes import WorkerProcesses
 from trialwatch._study.scheduling.scheduler import Plan
 

@@ -1,22 +1,29 @@
 """A worker: it claims, runs and finishes trials by itself, as a peer on the database."""
 
+import gc
 import os
+import pickle
 import shutil
+import signal
 import stat
 import sys
 import time
 import traceback
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 
+import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._config import packing as sources
+from trialwatch._config import packing
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import (
     DatabaseError,
+    InputError,
     Interrupted,
     Killed,
     LeaseLost,
@@ -26,18 +33,19 @@ from trialwatch._core.errors import (
 )
 from trialwatch._core.files import LOG, replacing
 from trialwatch._core.ownership import is_our_partial
-from trialwatch._launch.messages import Began, Ended, Ending, Note, Order
-from trialwatch._launch.trial_runner import Job, TrialRunner
-from trialwatch._launch.trial_runner_leased_record import LeasedRecord
+from trialwatch._launch.isolation import OwnProcess, send_by_value
+from trialwatch._launch.messages import Began, Ended, Ending, Fatal, Hello, Note, Order, Ready
+from trialwatch._launch.resources import join_process_group
+from trialwatch._launch.trial_runner import Job, LeasedRecord, TrialRunner
+from trialwatch._objectives.prepare import prepare
 from trialwatch._run.outcome import Outcome
-from trialwatch._storage import database_schema as schema
 from trialwatch._storage import leases
-from trialwatch._storage.leases_claims import Next, Running
-from trialwatch._storage.worker_storage import WorkerStorage
-from trialwatch._storage.worker_storage_held_trial import HeldTrial
+from trialwatch._storage.database import Database, is_for_one_host
+from trialwatch._storage.leases import Next, Running
+from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.code.source_file import Edits
 from trialwatch._study.finish import finish, values_of
-from trialwatch._study.scheduling.scheduler import Strategy
+from trialwatch._study.scheduling.scheduler import Plan, Strategy
 
 IDLE_POLL = 0.25
 
@@ -47,8 +55,8 @@ class Worker:
         self._runner, self._plan, self._storage = runner, runner.plan, storage
         self._scheduler = self._plan.scheduler(self._plan, strategy, storage)
         self._scheduler.off_the_clock = runner.off_the_clock
-        self._edits = Edits(replace(f, path=sources.here(f.path)) for f in self._plan.code)
-        self._is_for_one_host = schema.is_for_one_host(storage.database)
+        self._edits = Edits(replace(f, path=packing.here(f.path)) for f in self._plan.code)
+        self._is_for_one_host = is_for_one_host(storage.database)
 
     def work(self) -> Ending:
         """Run trials until none is left, and return why."""
@@ -162,3 +170,53 @@ def _take_over(directory: Path) -> None:
     with suppress(FileNotFoundError), log.open("rb") as old, replacing(log) as new:
         os.fchmod(new.fileno(), stat.S_IMODE(os.fstat(old.fileno()).st_mode))
         shutil.copyfileobj(old, new)
+
+
+# Where a worker's process starts.
+
+USUAL_THRESHOLD = 700  # Python's, for collecting garbage
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    channel = Connection(descriptor)
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+    process = OwnProcess(lambda text: channel.send(Note(text)))
+    try:
+        channel.send(_serve(channel, process))
+    except InputError as error:
+        channel.send(Fatal(str(error), bad_input=True))
+    except (Interrupted, KeyboardInterrupt):
+        if process.signal == signal.SIGTERM:
+            sys.exit(128 + signal.SIGTERM)
+        channel.send(Ending.SIGINT)
+    except (SearchError, OSError) as error:
+        channel.send(Fatal(outage(error) or str(error)))
+    process.signal = process.signal or signal.SIGTERM  # on its way out already
+
+
+def _serve(channel: Connection, process: OwnProcess) -> Ending:
+    hello: Hello = channel.recv()
+    packing.adopt()
+    send_by_value()
+    try:
+        study = pickle.loads(hello.pickled_study)
+    except Exception as error:
+        raise InputError(f"A worker could not load the objective: {error!r}") from None
+    join_process_group()
+    prepared = prepare(study)
+    gc.freeze()  # what the imports made lives on, and would slow every later collection
+    gc.set_threshold(USUAL_THRESHOLD)
+    channel.send(Ready(prepared.definition))
+    if not isinstance(plan := channel.recv(), Plan):
+        return Ending.DONE
+    runner = TrialRunner(prepared.objective, study.settings, plan, process, channel)
+    if runner.ranks.rank or hello.owner is None:
+        runner.follow()
+        return Ending.DONE
+    storage = WorkerStorage(Database(study.location), plan.study_id, hello.owner)
+    worker = Worker(runner, prepared.strategy, storage)
+    ending = worker.work()
+    runner.ranks.share(Order.STOP)
+    return ending

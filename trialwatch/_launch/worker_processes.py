@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from trialwatch._core.process_tree import ProcessTree
-from trialwatch._launch import resources_process_group as process_group
 from trialwatch._launch.messages import Order
+from trialwatch._launch.resources import free_port, rank_environment
 
 _WORKER = (
     "import gc, sys; gc.set_threshold(100_000); "  # collecting takes a quarter of torch's import
     "sys.path[:] = sys.argv[2:]; del sys.argv[2:]; "
-    "from trialwatch._launch.worker_main import main; main(int(sys.argv.pop()))"
+    "from trialwatch._launch.worker import main; main(int(sys.argv.pop()))"
 )
 
 
@@ -31,11 +31,11 @@ class WorkerProcesses:
         self._half_line = b""
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Connection] = []
-        port = process_group.free_port() if ranks > 1 else 0
+        port = free_port() if ranks > 1 else 0
         for rank in range(ranks):
             own = environment | self._tree.mark
             if self._scratch:
-                own |= process_group.environment(rank, ranks, Path(self._scratch.name), port)
+                own |= rank_environment(rank, ranks, Path(self._scratch.name), port)
             self._start(own, output)
         os.close(output)
 

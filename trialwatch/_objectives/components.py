@@ -11,8 +11,7 @@ from optuna import pruners, samplers
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 
-from trialwatch._config import imports
-from trialwatch._config import packing as sources
+from trialwatch._config import imports, packing
 from trialwatch._config.document import Keys
 from trialwatch._config.parameters import own_copy
 from trialwatch._config.settings import Part, read_part
@@ -90,7 +89,7 @@ def _object(written: str | dict[str, Any], annotation: Any, study: StudyFile, ke
     wanted = imports.kinds_in(annotation)
     if not wanted or wanted & {"Any", "object"}:  # only the value can tell
         file = written.rpartition(":")[0] if isinstance(written, str) else ""
-        is_file = file.endswith(".py") and sources.here(study.source_path(file)).is_file()
+        is_file = file.endswith(".py") and packing.here(study.source_path(file)).is_file()
         return imports.resolve(written, study, keys) if is_file else written
     is_part = any(kind.endswith(("Pruner", "Sampler")) for kind in wanted)
     words = PRUNERS if any(kind.endswith("Pruner") for kind in wanted) else _SAMPLERS

@@ -6,12 +6,17 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+import optuna
+
 from trialwatch._config.parameters import own_copy
 from trialwatch._config.space import Space
+from trialwatch._core import optuna_private
+from trialwatch._core.names import nested
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.distributed import Ranks
@@ -19,7 +24,8 @@ from trialwatch._run.ending import conduct
 from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
 from trialwatch._run.run import Assignment, Run, loop_of
-from trialwatch._run.state_goal import Goal
+from trialwatch._run.state import Goal
+from trialwatch._study.scheduling.pruners import explanation, should_prune
 
 
 @dataclass
@@ -80,3 +86,44 @@ def _leave(error: BaseException | None) -> NoReturn:
         traceback.print_exception(error)
     sys.stdout.flush()
     os._exit(code if isinstance(code, int) else code is not None)
+
+
+# A training function, which takes the run.
+
+
+@dataclass(kw_only=True)
+class FunctionObjective(Objective):
+    function: Callable[..., Any]
+    takes_params: bool = False
+
+    def train(self, run: Run, params: dict[str, Any]) -> Any:
+        return self.function(run, **self.arguments(params))
+
+    def arguments(self, params: dict[str, Any]) -> dict[str, Any]:
+        return nested(params, self.space.groups) if self.takes_params else {}
+
+
+# A plain Optuna objective, which reports and prunes by itself.
+
+
+class OptunaObjective(FunctionObjective):
+    def train(self, run: Run, params: dict[str, Any]) -> Any:
+        assert run.trial is not None
+        optuna_private.override(run.trial, "report", partial(_report, run.trial, run, set()))
+        optuna_private.override(run.trial, "should_prune", partial(should_prune, run.trial))
+        try:
+            return self.function(run.trial, **self.arguments(params))
+        except optuna.TrialPruned as pruned:
+            if not str(pruned) and (why := explanation(run.trial)):
+                pruned.args = (why,)
+            raise
+
+
+def _report(trial: optuna.Trial, run: Run, steps: set[int], value: float, step: int) -> None:
+    """Each report also becomes a row."""
+    optuna.Trial.report(trial, value, step)
+    if int(step) not in steps:  # Optuna ignores a step's second report
+        steps.add(int(step))
+        run.step = int(step)
+        run.log(value=float(value))
+        run.end_epoch()

@@ -9,21 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trialwatch._config import imports
-from trialwatch._config import packing as sources
+from trialwatch._config import imports, packing
 from trialwatch._config.parameters import Range
 from trialwatch._config.settings import Settings
 from trialwatch._config.space import MOST_GRID_POINTS, Space
 from trialwatch._config.space_reader import read_enqueued
-from trialwatch._config.study_file import StudyFile, check_objectives
-from trialwatch._config.study_file_definition import Definition
+from trialwatch._config.study_file import Definition, StudyFile, check_objectives
 from trialwatch._core.serialization import as_stored, as_text
 from trialwatch._objectives.components import build_observers, build_pruner, build_samplers
-from trialwatch._objectives.objective import Objective
-from trialwatch._objectives.objective_function import FunctionObjective
+from trialwatch._objectives.objective import FunctionObjective, Objective
 from trialwatch._objectives.signature import checked, defaults_of, unmeant_whole_numbers
 from trialwatch._objectives.watch import Watched
-from trialwatch._run.state_goal import Goal, checked_best
+from trialwatch._run.state import Goal, checked_best
 from trialwatch._study.scheduling.scheduler import Strategy
 
 
@@ -75,7 +72,7 @@ def _program(study: StudyFile) -> tuple[Objective, Callable[..., Definition]]:
         refuse(("report_every",), "a command reports whenever it gives the metric. Remove this.")
     goal, best = _goal(settings, settings.metric), checked_best(settings.best)
     objective = ProgramObjective(study, goal, build_observers(study), best)
-    files = [sources.here(path).read_bytes() for path in sources.of_command(study)]
+    files = [packing.here(path).read_bytes() for path in packing.of_command(study)]
     source = _hash(b"".join(files) + as_text([settings.arguments, settings.read]).encode())
     about: dict[str, Any] = {
         "example": objective.line.example(),

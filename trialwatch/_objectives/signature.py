@@ -10,11 +10,10 @@ from trialwatch._config.document import Document, Keys
 from trialwatch._config.imports import kinds_in
 from trialwatch._config.parameters import Range
 from trialwatch._config.space import Space
-from trialwatch._core.ranking_directions import usual_direction
+from trialwatch._core.ranking import usual_direction
 from trialwatch._core.text import did_you_mean
-from trialwatch._objectives.objective_function import FunctionObjective
-from trialwatch._objectives.objective_optuna_style import OptunaObjective
-from trialwatch._run.introspection_bytecode import facts_of
+from trialwatch._objectives.objective import FunctionObjective, OptunaObjective
+from trialwatch._run.introspection import facts_of
 
 SHORT_LOG_RANGE = 100
 

@@ -19,12 +19,12 @@ from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import InputError
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
-from trialwatch._objectives.objective_function import FunctionObjective
+from trialwatch._objectives.objective import FunctionObjective
 from trialwatch._objectives.signature import checked
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.record import Record
 from trialwatch._run.run import Assignment
-from trialwatch._run.state_goal import Goal, checked_best
+from trialwatch._run.state import Goal, checked_best
 from trialwatch._study.scheduling.pruners import ask_pruner
 
 

@@ -11,10 +11,8 @@ from trialwatch._core.files import BEST
 from trialwatch._core.ownership import path_to_read
 from trialwatch._run.metrics.rows import Row
 from trialwatch._run.state import RunState
-from trialwatch._run.stateful import snapshot_torch_file as torch_file
-from trialwatch._run.stateful.best_weights import EVALUATED, MISSED
-from trialwatch._run.stateful.best_weights_other_bests import stands_for
-from trialwatch._run.stateful.snapshot import copied
+from trialwatch._run.stateful.best_weights import EVALUATED, MISSED, stands_for
+from trialwatch._run.stateful.snapshot import copied, savable_part, save_file
 
 States = dict[str, Any]
 _NO_SCORE_STARTS = ("epoch", "step", "lr", "time/", "samples_per_second", "train")
@@ -143,7 +141,7 @@ def _write(state: RunState, states: States) -> None:
     assert state.directory is not None
     left_out: list[str] = []
     path = state.directory / BEST
-    torch_file.write(torch_file.savable_part(states, left_out), path, state.record.guard)
+    save_file(savable_part(states, left_out), path, state.record.guard)
     if left_out:
         said = f"{BEST} has None in place of {left_out[0]}, which could not be loaded safely."
         warnings.warn(said, Notice, stacklevel=2)

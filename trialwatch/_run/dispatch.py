@@ -8,12 +8,10 @@ import optuna
 
 from trialwatch._core.errors import OBSERVER_NOTE
 from trialwatch._run.metrics.rows import Row
-from trialwatch._run.observer import Observer, checked_frequency
-from trialwatch._run.observer_base import BuiltIn, ReportReader
-from trialwatch._run.outcome_verdict import prune
+from trialwatch._run.observer import BuiltIn, Observer, ReportReader, checked_frequency
+from trialwatch._run.outcome import prune
 from trialwatch._run.reporting import ByEpoch, Report
-from trialwatch._run.state import RunState
-from trialwatch._run.state_epoch_row import join_values, join_what_a_hook_metered
+from trialwatch._run.state import RunState, join_values, join_what_a_hook_metered
 
 ObserverLike = Observer | Callable[[], Observer]
 

@@ -19,17 +19,14 @@ from trialwatch._core.errors import (
     their_traceback,
 )
 from trialwatch._core.files import append_to_log, blame_disk
-from trialwatch._run import value_limits as limits
-from trialwatch._run import value_refusals as refusals
 from trialwatch._run.best_file import save_best, source_of_metric, source_of_returned
 from trialwatch._run.checkpoint.checkpoints import finish_writing
 from trialwatch._run.loop import Loop
-from trialwatch._run.metrics.meters import Meters
-from trialwatch._run.metrics.meters_open_epoch import OpenEpoch
+from trialwatch._run.metrics.meters import Meters, OpenEpoch
 from trialwatch._run.metrics.rows import Row
 from trialwatch._run.outcome import Outcome, last_report
 from trialwatch._run.state import RunState
-from trialwatch._run.value import trial_values
+from trialwatch._run.value import check_constraints_at_the_end, refuse_an_unseen_loop, trial_values
 
 
 def conduct(loop: Loop, function: Callable[[], Any]) -> Outcome:
@@ -51,12 +48,12 @@ def _to_the_end(loop: Loop, function: Callable[[], Any]) -> Outcome:
         if loop.checkpoints:
             loop.checkpoints.unnamed.check()
         if returned is None:
-            refusals.refuse_an_unseen_loop(state)
+            refuse_an_unseen_loop(state)
         _close_what_is_open(loop)
         loop.end_training()
         final = _store_final(state, state.ranks.gather)
         values = trial_values(state, returned, final)
-        limits.at_the_end(state, final, complete=True)
+        check_constraints_at_the_end(state, final, complete=True)
         if values and returned is not None:
             save_best(state, source_of_returned(state, values[0], final))
         else:
@@ -89,7 +86,7 @@ def end_early(loop: Loop, error: BaseException) -> Outcome:
         state.span = None  # its open epoch is not whole
     elif state.span_starts:
         _store_final(state, lambda own: [own])
-    limits.at_the_end(state, Row(), complete=False)
+    check_constraints_at_the_end(state, Row(), complete=False)
     outcome = _ended_by(state, error)
     if not state.record.resumable:  # a launch keeps only the best complete trials' weights
         save_best(state)

@@ -8,18 +8,14 @@ import numpy as np
 
 from trialwatch._core.errors import SearchError
 from trialwatch._core.libraries import is_users_class
-from trialwatch._run.checkpoint.encoding_kinds import is_of_torch
-from trialwatch._run.checkpoint.encoding_lost import LostOnResuming
-from trialwatch._run.distributed_wrappers import unwrapped
+from trialwatch._run.checkpoint.encoding import LostOnResuming, is_of_torch
+from trialwatch._run.distributed import unwrapped
 from trialwatch._run.introspection import read_locals, user_frames
 from trialwatch._run.metrics.meters import Meters
-from trialwatch._run.metrics.rows import Row
-from trialwatch._run.metrics.rows_values import is_tensor
+from trialwatch._run.metrics.rows import Row, is_tensor
 from trialwatch._run.state import RunState
-from trialwatch._run.stateful.best_weights import EVALUATED
-from trialwatch._run.stateful.best_weights_averages import averages_among
-from trialwatch._run.stateful.snapshot import copied
-from trialwatch._run.stateful.snapshot_checksums import checksums_of_last_parameters
+from trialwatch._run.stateful.best_weights import EVALUATED, averages_among
+from trialwatch._run.stateful.snapshot import checksums_of_last_parameters, copied
 
 
 @dataclass

@@ -6,21 +6,18 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
-from trialwatch._run import value_limits as limits
-from trialwatch._run import value_refusals as refusals
 from trialwatch._run.best_file import save_best
-from trialwatch._run.checkpoint.checkpoints import Checkpoints
-from trialwatch._run.checkpoint.checkpoints_starting_over import set_aside_an_earlier_run
+from trialwatch._run.checkpoint.checkpoints import Checkpoints, set_aside_an_earlier_run
 from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.dispatch import Dispatch
 from trialwatch._run.evaluations import keep_other_bests, watch_averages, watch_unnamed_models
 from trialwatch._run.introspection import user_frames
 from trialwatch._run.metrics.meters import Meters
 from trialwatch._run.metrics.rows import BatchValues, Row
-from trialwatch._run.outcome_verdict import BY_HAND, GO_ON, Verdict, stop
+from trialwatch._run.outcome import BY_HAND, GO_ON, Verdict, stop
 from trialwatch._run.reporting import ByEpoch, Report
-from trialwatch._run.state import RunState, Span
-from trialwatch._run.state_epoch_row import closing_row
+from trialwatch._run.state import RunState, Span, closing_row
+from trialwatch._run.value import TrainedBefore, check_constraints_on_constants, check_row
 
 
 class Stage(enum.Enum):
@@ -41,7 +38,7 @@ class Loop:
         self.observers, self.checkpoints = observers, checkpoints
         self.managed = False  # whether someone will say when the function has ended
         self.ready = False  # whether `prepare` has nothing to do; it saves a call for each batch
-        self._trained_before = refusals.TrainedBefore()
+        self._trained_before = TrainedBefore()
         self._stage = Stage.ANNOUNCED if state.record.announced else Stage.NEW
 
     def epochs(self, length: int) -> Iterator[int]:
@@ -72,7 +69,9 @@ class Loop:
         before, span = state.open, Span(state.epoch, length)
         if not state.epoch and not state.span_starts:
             self.announce()
-            verdict = state.ranks.share(limits.of_constants(state, Row(before.meters.means())))
+            verdict = state.ranks.share(
+                check_constraints_on_constants(state, Row(before.meters.means()))
+            )
             state.verdict |= verdict
             verdict.obey()
         state.lightest = {}
@@ -189,7 +188,7 @@ class Loop:
         state.closing = state.take_open()
         state.closing.last = last
         row = closing_row(state)
-        refusals.check_row(state, row)
+        check_row(state, row)
         state.seconds += state.closing.seconds or 0.0
         self._hear_orders()
         if state.is_out_of_time(row):

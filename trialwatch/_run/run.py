@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from trialwatch._core.keys import new_uid
 from trialwatch._core.masking import remember_secrets
-from trialwatch._core.names_groups import Groups, nested
+from trialwatch._core.names import Groups, nested
 from trialwatch._run import ending
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.dispatch import Dispatch, ObserverLike
@@ -29,23 +29,17 @@ from trialwatch._run.evaluations import (
     moment_of,
     note_metering,
 )
-from trialwatch._run.logging_observers import History
-from trialwatch._run.logging_observers_parameters import Parameters
-from trialwatch._run.logging_observers_progress import Progress
-from trialwatch._run.logging_observers_throughput import Throughput
+from trialwatch._run.logging_observers import History, Parameters, Progress, Throughput
 from trialwatch._run.loop import Loop
 from trialwatch._run.metrics.evaluation import EvalStep, Evaluation, measure
 from trialwatch._run.metrics.meters import Meters
-from trialwatch._run.metrics.rows import BatchValues, Row
-from trialwatch._run.metrics.rows_values import weight_of
-from trialwatch._run.outcome_verdict import stop
+from trialwatch._run.metrics.rows import BatchValues, Row, weight_of
+from trialwatch._run.outcome import stop
 from trialwatch._run.record import Record
 from trialwatch._run.reporting import ByEpoch, ByStep
-from trialwatch._run.scoring_observers import Best
-from trialwatch._run.scoring_observers_pruning import Pruning
-from trialwatch._run.state import Judge, RunState, rows_in
-from trialwatch._run.state_goal import Goal, checked_best
-from trialwatch._run.value_refusals import note_the_users_epoch
+from trialwatch._run.scoring_observers import Best, Pruning
+from trialwatch._run.state import Goal, Judge, RunState, checked_best, rows_in
+from trialwatch._run.value import note_the_users_epoch
 
 DEFAULT_OBSERVERS = (Parameters, Throughput, Best, Pruning, History, Progress)
 

@@ -2,25 +2,53 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import optuna
 
-from trialwatch._core.names_groups import Groups
-from trialwatch._core.ownership_set_aside import SET_ASIDE, SetAside
+from trialwatch._core.errors import Notice
+from trialwatch._core.names import Groups
+from trialwatch._core.ownership import SET_ASIDE, SetAside
+from trialwatch._core.ranking import direction
 from trialwatch._run.distributed import Ranks
-from trialwatch._run.introspection_folds import Folds
-from trialwatch._run.metrics.meters import Meter
-from trialwatch._run.metrics.meters_open_epoch import OpenEpoch
+from trialwatch._run.introspection import Folds, FunctionFacts
+from trialwatch._run.metrics.meters import Meter, Meters, OpenEpoch
 from trialwatch._run.metrics.rows import Row
-from trialwatch._run.outcome_verdict import GO_ON, Verdict
+from trialwatch._run.outcome import GO_ON, Verdict
 from trialwatch._run.record import Record
-from trialwatch._run.state_goal import Goal
-from trialwatch._run.stateful.best_weights_other_bests import OtherBests
+from trialwatch._run.stateful.best_weights import OtherBests
 from trialwatch._run.stateful.objects import Stateful
+
+# What a study wants of a run.
+
+
+@dataclass(frozen=True)
+class Goal:
+    metrics: tuple[str, ...] = ()
+    maximize: tuple[bool, ...] = ()
+    report_every: int | None = None
+    patience: int | None = None
+    plain: bool = False  # a plain Optuna objective, which reports and prunes by itself
+    limits: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # min, max by key
+    skips_nan: bool = False
+    seconds: float | None = None  # of training, after which the loop ends
+    function: FunctionFacts = field(default_factory=FunctionFacts)
+
+    def summary(self) -> list[object]:
+        """What a curve means. A checkpoint is of no use under another."""
+        return [[key.removesuffix("/mean") for key in self.metrics], bool(self.report_every)]
+
+
+def checked_best(best: Mapping[str, str] | None) -> dict[str, str]:
+    """Each key with `minimize` or `maximize`."""
+    if not isinstance(best or {}, Mapping):
+        raise TypeError("`best` maps keys to directions, such as {'val/acc': 'maximize'}.")
+    return {key: direction(word) for key, word in (best or {}).items()}
+
 
 Judge = Callable[[optuna.Trial, list[float]], Verdict]  # of a trial's latest report
 
@@ -157,3 +185,76 @@ class RunState:
 
 def rows_in(saved: dict[str, Any]) -> list[Row]:
     return [Row(row) for row in json.loads(saved["history"])]
+
+
+# Turns what an epoch metered, on every rank and in its hooks, into its row.
+
+_OURS = ("epoch", "step")
+
+
+def closing_row(state: RunState) -> Row:
+    closing = state.closing
+    meters = closing.combined()
+    means = meters.means()  # waits for the device, so its time counts towards the epoch
+    closing.stop_clock()
+    if state.ranks.size > 1:
+        everyone = state.ranks.gather((meters, float(closing.samples), state.asked), "epoch")
+        meters = Meters()
+        for theirs, _, asked in everyone:
+            meters.merge(theirs)
+            state.ask(asked)
+        closing.samples = sum(samples for _, samples, _ in everyone)
+        means = meters.means()
+    closing.cut_short = _cut_short(state, meters)
+    for key in closing.cut_short:
+        del means[key], meters.by_key[key]
+    row = Row(epoch=state.epoch, step=state.step)
+    _join(state, row, means, meters)
+    for key, extreme in meters.extremes().items():
+        row.setdefault(key, extreme)
+    return row
+
+
+def _cut_short(state: RunState, meters: Meters) -> list[str]:
+    """The keys that could set a best, of which a loop that was left has only a part.
+
+    An error that the function catches leaves the loop as `break` does. Only the weight can tell.
+    """
+    parts = []
+    for key in dict.fromkeys(wanted.removesuffix("/mean") for wanted in state.maximize):
+        if (meter := meters.by_key.get(key)) is None or not meter.weight:
+            continue
+        weight, count = state.lightest.get(key, (0, 0))
+        if state.closing.left and meter.weight < weight and meter.count < count:
+            parts.append(key)
+            said = f"A loop was left part of the way through an epoch, so its '{key}' is left out."
+            warnings.warn(said, Notice, stacklevel=2)
+        elif not count or meter.count < count:
+            state.lightest[key] = (meter.weight, meter.count)
+    return parts
+
+
+def join_what_a_hook_metered(state: RunState, row: Row) -> None:
+    """It belongs to the epoch that is closing, and not to the next."""
+    if state.open.meters.by_key or state.open.evaluations:
+        meters = state.take_open().combined()
+        _join(state, row, meters.means(), meters)
+
+
+def join_values(state: RunState, row: Row, values: Mapping[str, Any]) -> None:
+    """What an observer's `value` gave, which may hold text."""
+    for name, value in values.items():
+        if name not in _OURS and isinstance(value, str):
+            row[name] = value
+        elif name not in _OURS:
+            meters = Meters()
+            meters.add(None, {name: value}, 1)
+            _join(state, row, meters.means(), meters)
+
+
+def _join(state: RunState, row: Row, means: dict[str, float], meters: Meters) -> None:
+    for key, mean in means.items():
+        if key not in _OURS:
+            row[key] = mean
+            state.closing.logged.append(key)
+    state.learn_directions(meters.higher_is_better)

@@ -1,25 +1,29 @@
 """Who is running a trial, and how it is taken from a worker that is gone."""
 
+import enum
 import json
 import os
 import socket
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._core import keys
+from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import InputError
-from trialwatch._storage import writes
+from trialwatch._storage import reads, writes
 from trialwatch._storage.database import Sql
+from trialwatch._storage.mirror import Mirror, freeze
 from trialwatch._storage.reads import id_list, running_trials
 from trialwatch._storage.records import StoredTrial
+from trialwatch._storage.writes import Changes, to_json
 
 Lease = Mapping[str, Any]
 _POSTGRES_NOW = "timezone('UTC', now())"
@@ -176,3 +180,82 @@ def _machine() -> str:
         marks += os.readlink("/proc/self/ns/pid").encode()
         marks += Path("/etc/machine-id").read_bytes()
     return f"{socket.gethostname()}/{zlib.crc32(marks):08x}"
+
+
+# The transaction that gives a worker its next trial.
+
+
+class Next(enum.Enum):
+    """What a scheduler answers, unless it names a waiting trial."""
+
+    NEW = "create a trial"
+    WAIT = "others are running trials, and may yet leave some"
+    DONE = "the total is reached"
+    USED_UP = "every point of the space has been tried"
+    EDITED = "the code is no longer what the launch began with"
+
+
+class Running(NamedTuple):
+    """The trials that are being run under a lease."""
+
+    trials: int
+    elsewhere: bool  # whether another launch has any
+    held: tuple[Lease, ...] = ()
+
+
+Decide = Callable[[Running], FrozenTrial | Next]
+
+
+def claim(
+    sql: Sql, study_id: int, mirror: Mirror, owner: Owner, decide: Decide
+) -> FrozenTrial | Next:
+    """The study must be locked. `decide` sees a mirror that is up to date."""
+    mirror.refresh(sql)
+    held = _requeue_abandoned(sql, mirror, owner).values()
+    elsewhere = any(lease["launch"] != owner.launch for lease in held)
+    chosen = decide(Running(len(held), elsewhere, tuple(held)))
+    if isinstance(chosen, FrozenTrial):
+        trial_id = optuna_private.trial_id(chosen)
+        moved = writes.move(sql, trial_id, TrialState.WAITING, TrialState.RUNNING)
+        return _lease(sql, reads.read_trial(sql, trial_id), owner) if moved else Next.WAIT
+    if chosen is not Next.NEW:
+        return chosen
+    number, now = len(mirror.trials), writes.now()
+    trial_id = writes.insert_trial(sql, study_id, TrialState.RUNNING, now, number=number)
+    started = datetime.fromisoformat(str(now))
+    return _lease(sql, StoredTrial(trial_id, number, TrialState.RUNNING, started, None), owner)
+
+
+def _requeue_abandoned(sql: Sql, mirror: Mirror, owner: Owner) -> dict[int, Lease]:
+    """Return the leases that hold. Plain Optuna's running trials have none, and are let be."""
+
+    def held() -> dict[int, Lease]:
+        return {
+            trial_id: trial.system_attrs[keys.LEASE]
+            for trial_id, trial in mirror.unfinished.items()
+            if trial.state == TrialState.RUNNING and keys.LEASE in trial.system_attrs
+        }
+
+    running = held()
+    gone = abandoned(sql, {i: s for i, s in running.items() if s["launch"] != owner.launch})
+    # One of our own is a claim whose commit went through although its answer was lost.
+    gone += [trial_id for trial_id, lease in running.items() if lease["worker"] == owner.worker]
+    if not gone:
+        return running
+    for trial_id in gone:
+        move_if_held(sql, trial_id, running[trial_id], TrialState.WAITING)
+    mirror.refresh(sql)
+    for trial_id in gone:
+        mirror.expect_change(trial_id)  # this transaction may yet be rolled back
+    return held()
+
+
+def _lease(sql: Sql, trial: StoredTrial, owner: Owner) -> FrozenTrial:
+    lease = trial.system_attrs[keys.LEASE] = owner.lease(trial.system_attrs.get(keys.LEASE, {}))
+    # Plain Optuna may have copied another trial's.
+    if not keys.is_uid(trial.user_attrs.get("uid"), trial.number):
+        trial.user_attrs["uid"] = keys.new_uid(trial.number)
+    uid = to_json(trial.user_attrs["uid"])
+    writes.apply(sql, trial.id, Changes(attrs={"uid": uid}, hidden={keys.LEASE: to_json(lease)}))
+    beat(sql, [trial.id])
+    return freeze(trial)

@@ -11,7 +11,7 @@ from optuna.trial import TrialState
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked
-from trialwatch._core.names_groups import nested
+from trialwatch._core.names import nested
 
 
 @dataclass(slots=True)

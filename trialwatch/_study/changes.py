@@ -11,23 +11,22 @@ import shlex
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NoReturn
 
 from optuna.trial import TrialState
 
-from trialwatch._config import packing as sources
-from trialwatch._config.study_file import StudyFile
-from trialwatch._config.study_file_definition import Definition
+from trialwatch._config import packing
+from trialwatch._config.study_file import Definition, StudyFile
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
-from trialwatch._core.secrets_names import MASK
+from trialwatch._core.secrets import MASK
 from trialwatch._core.serialization import as_text, respelt
 from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy
 from trialwatch._study.code.fingerprint import OBJECTIVE, Fingerprint
-from trialwatch._study.code.syntax import digest_of
-from trialwatch._study.code.syntax_incidental import without_incidentals
+from trialwatch._study.code.syntax import digest_of, without_incidentals
 
 MOST_NAMED = 8  # changes, in a message
 FRESH_RERUNS = "trains every repeat with today's code, apart from those of the search's code."
@@ -161,7 +160,7 @@ class Differences:
 
     def _old_checksums(self) -> set[int]:
         """With and without the files that nothing imports, which may be logs that came later."""
-        packed = sources.pack(self._today.study).files
+        packed = packing.pack(self._today.study).files
         used = {file.path for file in self._today.code.files}
         choices = (packed.values(), [text for path, text in packed.items() if path in used])
         return {zlib.crc32(b"".join(sorted(texts))) for texts in choices}
@@ -282,3 +281,43 @@ def _may_have_applied(form: Mapping[str, Any], space: Mapping[str, Any]) -> bool
 
 def _shown(form: Mapping[str, Any], name: str) -> str:
     return as_text(form["value"], name)[:200] if form else "not set"
+
+
+# `changed: fresh`: a study makes way for a new one of its name, and becomes `<name>.1`.
+#
+# That is one renaming, in the transaction that opens the new study, so a kill finds it done or not
+# begun. No file moves: each trial's folder has a name of its own, and stays where it is.
+
+
+def free_study_name(sql: Sql, study: StudyFile) -> str:
+    """The first of `<name>.1`, `<name>.2`, … that names no study and no folder of one."""
+
+    def is_free(name: str) -> bool:
+        stored = reads.study_id(sql, name) or reads.study_id(sql, name + keys.RERUNS_SUFFIX)
+        return not stored and not (study.folder / "runs" / name).exists()
+
+    return next(filter(is_free, (f"{study.name}.{number}" for number in count(1))))
+
+
+def refuse_while_running(sql: Sql, stored: StoredStudy) -> None:
+    reruns = reads.study_id(sql, stored.name + keys.RERUNS_SUFFIX)
+    for study_id in filter(None, [stored.id, reruns]):
+        if running := leases.live(sql, study_id):
+            raise InputError(
+                f"changed=fresh cannot set '{stored.name}' aside while another launch trains it, "
+                f"on {leases.host_of(running[0])}. Stop that launch, or wait for its end. One "
+                f"that has vanished counts as running for {running[0]['seconds']:g} seconds."
+            )
+
+
+def set_study_aside(sql: Sql, stored: StoredStudy, new_name: str) -> None:
+    """Rename a study, which must be locked, and its reruns with it."""
+    reruns = reads.study_id(sql, stored.name + keys.RERUNS_SUFFIX)
+    if reruns is not None:
+        writes.lock_study(sql, reruns)
+    refuse_while_running(sql, stored)
+    writes.rename_study(sql, stored.id, new_name)
+    marks: dict[str, Any] = {keys.SET_ASIDE: stored.name}
+    writes.set_study_attrs(sql, stored.id, "user", marks)
+    if reruns is not None:
+        writes.rename_study(sql, reruns, new_name + keys.RERUNS_SUFFIX)

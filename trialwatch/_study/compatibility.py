@@ -8,8 +8,7 @@ from optuna.trial import TrialState
 
 from trialwatch._config.document import Keys
 from trialwatch._config.parameters import Choices
-from trialwatch._config.study_file import StudyFile
-from trialwatch._config.study_file_definition import Definition
+from trialwatch._config.study_file import Definition, StudyFile
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked

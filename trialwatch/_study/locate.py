@@ -8,16 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from optuna.trial import TrialState
+
 from trialwatch._config import study_file
 from trialwatch._config.document import Document
-from trialwatch._config.study_file import Place, StudyFile, read_location
+from trialwatch._config.study_file import Place, StudyFile, is_stored, read_location
 from trialwatch._core import keys
 from trialwatch._core.errors import DatabaseError, InputError
-from trialwatch._core.text import did_you_mean
-from trialwatch._storage import database_schema as schema
+from trialwatch._core.ranking import Ranking, is_excluded
+from trialwatch._core.text import did_you_mean, thinned
 from trialwatch._storage import reads
-from trialwatch._storage.database import Database, Sql
+from trialwatch._storage.database import Database, Sql, has_schema
+from trialwatch._storage.mirror import freeze
 from trialwatch._storage.records import StoredStudy
+from trialwatch.pruning._context import Earlier
 
 _WHERE = ("name", "storage", "output")
 
@@ -36,7 +40,7 @@ def load(
     if not output.is_dir() or (not study.settings.storage and Path(study.location).exists()):
         return study
     with suppress(DatabaseError), closing(Database(location)) as database:
-        if schema.exists(database) and database.read(lambda sql: _is_apart(sql, study.name)):
+        if has_schema(database) and database.read(lambda sql: _is_apart(sql, study.name)):
             return replace(study, output=output, location=location)
     return study
 
@@ -77,7 +81,7 @@ def locate(
     storage = given.get("storage") or os.fspath(path / "study.db" if path.is_dir() else written)
     location = read_location(storage, Path.cwd(), Document({}, "")) or path
     with closing(Database(location)) as database:
-        if not schema.exists(database):
+        if not has_schema(database):
             elsewhere = " If its database is elsewhere, add storage=…." * (path / "trials").is_dir()
             raise InputError(f"There is no study in {written}.{elsewhere}")
         stored = database.read(lambda sql: _chosen(sql, given.get("name", name), database.name))
@@ -107,3 +111,72 @@ def _output_of(stored: StoredStudy, location: Path | str) -> Path:
             return next((path for path in near if (path / "trials").is_dir()), Path(output))
         return Path(output)
     return location.parent if isinstance(location, Path) else Path.cwd()
+
+
+# Reads the earlier studies that `warm_start` names. Nothing in them is changed.
+
+MOST_BEST, MOST_OTHERS = 40, 60
+
+
+def earlier_studies(study: StudyFile) -> tuple[Earlier, ...]:
+    found = []
+    for position, written in enumerate(study.settings.warm_start):
+        try:
+            found.append(_read(study.source_path(written), study))
+        except (InputError, DatabaseError) as error:
+            said = str(error).replace("Choose with name=…", "Name the study file of one")
+            study.document.refuse(("warm_start", position), said)
+    return tuple(found)
+
+
+def study_set_aside(sql: Sql, stored: StoredStudy, study: StudyFile) -> tuple[Earlier, ...]:
+    """The study that made way for this one, if it is still there and has something to teach."""
+    name = stored.user_attrs.get(keys.WARM_FROM)
+    if name and (earlier := reads.find_study(sql, name)):
+        with suppress(InputError):
+            return (_learnt_from(sql, earlier, study, name),)
+    return ()
+
+
+def _read(path: Path, study: StudyFile) -> Earlier:
+    missing = f"there is no study at {path}. Name the folder or the file of one that has run."
+    if not path.exists() and not is_set_aside(path):
+        raise InputError(missing)
+    if (
+        path.is_file()
+        and path.suffix.lower() not in (".yaml", ".yml", ".json")
+        and not is_stored(path)
+    ):
+        raise InputError(f"{path} is not a database, a folder or a study file.")
+    location, name = (place := locate(path)).location, place.name
+
+    def read(sql: Sql) -> Earlier:
+        if (stored := reads.find_study(sql, name)) is None:
+            raise InputError(missing)
+        if stored.name == study.name and str(location) in _spellings(study.location):
+            raise InputError("that is this study. Give the new one another `name`.")
+        return _learnt_from(sql, stored, study, str(path))
+
+    with closing(Database(location)) as database:
+        if not has_schema(database):
+            raise InputError(missing)
+        return database.read(read)
+
+
+def _learnt_from(sql: Sql, stored: StoredStudy, study: StudyFile, where: str) -> Earlier:
+    stored.check_format()
+    ranking = Ranking.of(stored.directions)
+    trials = reads.TrialFeed(stored.id, reports=()).read(sql)
+    trials = [trial for trial in trials if not is_excluded(trial)]
+    if not (best := ranking.best_first(trials)[:MOST_BEST]):
+        raise InputError(f"{where} has no complete and feasible trial to learn from.")
+    tried = [t for t in trials if t.state in (TrialState.COMPLETE, TrialState.PRUNED)]
+    chosen = list({t.number: t for t in (*best, *thinned(tried, MOST_OTHERS))}.values())
+    if study.space.searched and not study.space.searched.keys() & best[0].drawn.keys():
+        raise InputError(f"{where} has none of this study's parameters.")
+    reads.read_reports(sql, chosen)
+    return Earlier(ranking, list(map(freeze, chosen)))
+
+
+def _spellings(location: Path | str) -> set[str]:
+    return {str(location), str(location.resolve() if isinstance(location, Path) else location)}

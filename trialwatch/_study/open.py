@@ -24,17 +24,15 @@ from trialwatch._core.masking import masked
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.text import count
 from trialwatch._core.version import __version__
-from trialwatch._storage import database_schema as schema
 from trialwatch._storage import leases, reads, writes
-from trialwatch._storage.database import Database, Sql
+from trialwatch._storage.database import Database, Sql, ensure_schema, has_schema, is_for_one_host
 from trialwatch._storage.records import StoredStudy
 from trialwatch._storage.writes import Changes, to_json
 from trialwatch._study import changes
-from trialwatch._study import changes_fresh_start as fresh_start
-from trialwatch._study.changes import Today
+from trialwatch._study.changes import Today, free_study_name, refuse_while_running, set_study_aside
 from trialwatch._study.code.source_file import Edits
 from trialwatch._study.compatibility import Compatibility, Incompatible
-from trialwatch._study.locate_warm_start import earlier_studies, study_set_aside
+from trialwatch._study.locate import earlier_studies, study_set_aside
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler
 from trialwatch._study.scheduling.search import Search
 
@@ -48,8 +46,8 @@ def check_stored(today: Today, database: Database) -> list[str]:
         if stored is None:
             return _of_stray_folders(study)
         if _must_make_way(sql, stored, today):
-            fresh_start.refuse_while_running(sql, stored)
-            aside = fresh_start.free_name(sql, study)
+            refuse_while_running(sql, stored)
+            aside = free_study_name(sql, study)
             return [
                 f"changed=fresh: the earlier trials become the study '{aside}'. "
                 f"To see them, add name={aside} to any command."
@@ -62,7 +60,7 @@ def check_stored(today: Today, database: Database) -> list[str]:
         return []
 
     check_places(study, database)
-    return database.read(check) if schema.exists(database) else _of_stray_folders(study)
+    return database.read(check) if has_schema(database) else _of_stray_folders(study)
 
 
 def check_places(study: StudyFile, database: Database) -> None:
@@ -74,7 +72,7 @@ def check_places(study: StudyFile, database: Database) -> None:
         nearest = path and next(folder for folder in (path, *path.parents) if folder.exists())
         if nearest and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             study.document.refuse((key,), f"{nearest} is not a folder that can be written to.")
-    is_at_risk = schema.is_for_one_host(database) and schema.exists(database)
+    is_at_risk = is_for_one_host(database) and has_schema(database)
     if is_at_risk and (said := leases.clash_of_hosts(database.read(leases.live_in_any_study))):
         study.document.refuse(("storage",), said)
 
@@ -93,9 +91,7 @@ def _must_make_way(sql: Sql, stored: StoredStudy, today: Today) -> bool:
             return True
         raise
     if found and answer == "ask" and changes.has_results_to_keep_apart(sql, stored.id):
-        changes.refuse(
-            found, changes.what_fresh_does(study.name, fresh_start.free_name(sql, study))
-        )
+        changes.refuse(found, changes.what_fresh_does(study.name, free_study_name(sql, study)))
     return False
 
 
@@ -108,7 +104,7 @@ def refuse_edits(study: StudyFile, database: Database, plan: Plan) -> NoReturn:
     if not database.read(lambda sql: changes.has_results_to_keep_apart(sql, plan.study_id)):
         raise InputError(f"The launch has stopped, as {edited[0]}. Run the same command to go on.")
     edited += database.read(lambda sql: changes.doubted_trials(sql, plan.study_id))
-    aside = database.read(lambda sql: fresh_start.free_name(sql, study))
+    aside = database.read(lambda sql: free_study_name(sql, study))
     changes.refuse(edited, changes.what_fresh_does(study.name, aside))
 
 
@@ -126,7 +122,7 @@ def open_study(today: Today, database: Database) -> tuple[Plan, list[str]]:
     study, definition = today.study, today.definition
     earlier = earlier_studies(study)
     warnings = definition.remarks + check_stored(today, database)
-    if warning := schema.ensure(database):
+    if warning := ensure_schema(database):
         warnings.append(warning)
     record, drawn_seed = _launch_record(today), secrets.randbits(31)
 
@@ -172,8 +168,8 @@ def _joined_or_replaced(sql: Sql, today: Today) -> StoredStudy:
     old = writes.open_study(sql, study.name, directions)
     if not _must_make_way(sql, old, today):
         return old
-    aside = fresh_start.free_name(sql, study)
-    fresh_start.set_aside(sql, old, aside)
+    aside = free_study_name(sql, study)
+    set_study_aside(sql, old, aside)
     new = writes.open_study(sql, study.name, directions)
     if old.directions == directions:  # else its best trials may be today's worst
         writes.set_study_attrs(sql, new.id, "user", {keys.WARM_FROM: aside})

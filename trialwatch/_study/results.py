@@ -18,13 +18,11 @@ from trialwatch._config.study_file import Place, StudyFile
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.files import HISTORY
-from trialwatch._core.ownership import path_to_read
-from trialwatch._core.ownership_weights import holds_weights
+from trialwatch._core.ownership import holds_weights, path_to_read
 from trialwatch._core.ranking import Ranking, is_excluded, is_feasible
 from trialwatch._run.metrics.history_file import read_cells
-from trialwatch._storage import database_schema as schema
 from trialwatch._storage import reads
-from trialwatch._storage.database import Database
+from trialwatch._storage.database import Database, has_schema
 from trialwatch._storage.records import StoredTrial
 
 
@@ -45,7 +43,7 @@ class Results:
         self.database = Database(study.location)
         name = name or study.name
         found = None
-        if schema.exists(self.database):
+        if has_schema(self.database):
             found = self.database.read(lambda sql: reads.find_study(sql, name))
         if found is None:
             self.database.close()

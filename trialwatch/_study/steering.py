@@ -7,8 +7,7 @@ from optuna.trial import TrialState
 
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
-from trialwatch._run.outcome import last_report
-from trialwatch._run.outcome_verdict import BY_HAND
+from trialwatch._run.outcome import BY_HAND, last_report
 from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.mirror import freeze

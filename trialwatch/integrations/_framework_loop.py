@@ -9,7 +9,7 @@ from trialwatch._run.checkpoint.checkpoints import Partner
 from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.evaluations import Evaluated, check_data, hold_the_weights, moment_of
 from trialwatch._run.metrics.meters import Meters
-from trialwatch._run.outcome_verdict import GO_ON
+from trialwatch._run.outcome import GO_ON
 from trialwatch._run.run import Run, loop_of
 from trialwatch._run.state import Span
 

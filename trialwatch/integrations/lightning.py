@@ -9,7 +9,7 @@ from typing import Any
 
 from trialwatch._core.errors import SearchError, needs
 from trialwatch._run.checkpoint.unnamed_state import Scope
-from trialwatch._run.distributed_relaunch import ADVICE, refuse_relaunching
+from trialwatch._run.distributed import ADVICE, refuse_relaunching
 from trialwatch._run.metrics.steps import count_samples
 from trialwatch._run.run import Run
 from trialwatch.integrations._framework_loop import FrameworkLoop, as_evaluation

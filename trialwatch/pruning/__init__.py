@@ -4,7 +4,6 @@ study = optuna.create_study(sampler=ForecastSampler(), pruner=ForecastPruner())
 """
 
 from trialwatch.pruning._forecast import ForecastPruner, ForecastSampler
-from trialwatch.pruning._outlook import OutlookPruner
-from trialwatch.pruning._outlook_sampler import OutlookSampler
+from trialwatch.pruning._outlook import OutlookPruner, OutlookSampler
 
 __all__ = ["ForecastPruner", "ForecastSampler", "OutlookPruner", "OutlookSampler"]

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from trialwatch._core.unit_cube_coordinates import Coordinates
+from trialwatch._core.unit_cube import Coordinates
 from trialwatch.pruning._context import Earlier
-from trialwatch.pruning._curves_evidence import Evidence, Trace
+from trialwatch.pruning._curves import Evidence, Trace
 from trialwatch.pruning._gaussian_process import Array, Hints, regression
 from trialwatch.pruning._model import Model
 

@@ -17,12 +17,11 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
-from trialwatch._core.unit_cube_coordinates import Axis
+from trialwatch._core.unit_cube import Axis
 from trialwatch.pruning._context import Circumstances
-from trialwatch.pruning._curves_evidence import LOOKS, step_of
+from trialwatch.pruning._curves import LOOKS, step_of
 from trialwatch.pruning._forecaster import FIRST_POINTS, Forecaster
-from trialwatch.pruning._outlook import OutlookPruner
-from trialwatch.pruning._outlook_sampler import OutlookSampler
+from trialwatch.pruning._outlook import OutlookPruner, OutlookSampler
 
 Space = dict[str, BaseDistribution]
 

@@ -13,11 +13,10 @@ from optuna.trial import FrozenTrial
 
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.text import short
-from trialwatch._core.unit_cube import size_of
-from trialwatch._core.unit_cube_coordinates import Coordinates
-from trialwatch.pruning import _acquisition as worth
+from trialwatch._core.unit_cube import Coordinates, size_of
+from trialwatch.pruning import _acquisition
 from trialwatch.pruning._context import Circumstances
-from trialwatch.pruning._curves_evidence import Evidence, Trace
+from trialwatch.pruning._curves import Evidence, Trace
 from trialwatch.pruning._gaussian_process import Array
 from trialwatch.pruning._model import Model
 
@@ -108,7 +107,7 @@ class Forecaster:
         random = np.random.default_rng([trial.number, len(own.curve.steps)])
         _, new_points, target = self._best_new_point(model, best, own.note, random, rounds=0)
         mean, spread = model.process.predict(point := model.process.points[[at]], at)
-        its = worth.log_improvement(mean, spread, target) + self._adjustment(own.note)(point)
+        its = _acquisition.log_improvement(mean, spread, target) + self._adjustment(own.note)(point)
         if its[0] >= new_points + own.note["bar"] + math.log(1 - done):  # the rest of it costs less
             return None
         sign, most = (
@@ -129,7 +128,9 @@ class Forecaster:
 
     def _likeliest_to_rank(self, random: np.random.Generator) -> dict[str, Any]:
         coordinates = self.coordinates
-        chance = coordinates.axes and worth.chance_of_ranking(self.evidence.modelled(), coordinates)
+        chance = coordinates.axes and _acquisition.chance_of_ranking(
+            self.evidence.modelled(), coordinates
+        )
         if not chance:
             return {}
         points = random.random((100, len(coordinates.axes)))
@@ -163,21 +164,23 @@ class Forecaster:
         if not coordinates.axes or not any(trace.best < math.inf for trace in traces):
             return None
         earlier = self.circumstances.earlier
-        hints = self._once("hints", coordinates, lambda: worth.hints_from(earlier, coordinates))
+        hints = self._once(
+            "hints", coordinates, lambda: _acquisition.hints_from(earlier, coordinates)
+        )
         return Model(traces, self.evidence, coordinates, note["settings"], hints)
 
     def _score_to_beat(self, model: Model, running: Sequence[Trace]) -> float:
         return model.score_of(rival.best) if (rival := self._rival(running)) else 0.0
 
-    def _adjustment(self, note: Note) -> worth.Adjustment:
+    def _adjustment(self, note: Note) -> _acquisition.Adjustment:
         coordinates, spent_on = self.coordinates, self.circumstances.spent_on
         traces, usual = self.evidence.modelled(), self.evidence.usual_length
 
-        def fit() -> tuple[worth.Adjustment | None, worth.Adjustment | None]:
+        def fit() -> tuple[_acquisition.Adjustment | None, _acquisition.Adjustment | None]:
             timed = [t for t in traces if spent_on and t.done(usual) and spent_on(t.trial) > 0]
             costs = [spent_on(t.trial) / t.done(usual) for t in timed if spent_on]
-            chance = worth.chance_of_ranking(traces, coordinates)
-            return chance, worth.cheapness(timed, costs, coordinates)
+            chance = _acquisition.chance_of_ranking(traces, coordinates)
+            return chance, _acquisition.cheapness(timed, costs, coordinates)
 
         chance, cheapness = self._once("adjustment", (coordinates, self.evidence.count), fit)
         return lambda points: (
@@ -195,9 +198,9 @@ class Forecaster:
         def best_of(*groups: Array) -> tuple[Array, float]:
             points = np.clip(np.concatenate(groups), 0, 1)
             trained = coordinates.as_trained(points, conditions)
-            found = worth.log_improvement(*model.process.predict(trained), target) + adjustment(
-                trained
-            )
+            found = _acquisition.log_improvement(
+                *model.process.predict(trained), target
+            ) + adjustment(trained)
             found += INSIDE * np.log(1 - 3.24 * np.square(trained[:, ranges] - 0.5)).sum(axis=1)
             found[np.isclose(trained[:, None], tried, 0, 1e-9).all(axis=2).any(axis=1)] -= 1e6
             return points[np.argsort(-found)[:4]], float(found.max())

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from trialwatch._core.unit_cube_coordinates import Coordinates
-from trialwatch.pruning._curves_evidence import Evidence, Trace
+from trialwatch._core.unit_cube import Coordinates
+from trialwatch.pruning._curves import Evidence, Trace
 from trialwatch.pruning._gaussian_process import SHAPE, Array, Hints, Process, Rows, prior
 
 MOST_ROWS = 160

@@ -1,19 +1,85 @@
 """Stops a trial when even a hopeful outlook would not beat the best so far."""
 
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from optuna import Study
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.pruners import BasePruner
-from optuna.trial import FrozenTrial
+from optuna.samplers import RandomSampler, TPESampler
+from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.ranking import Losses, Ranking, covers, losses
 from trialwatch._core.text import short
+from trialwatch._core.unit_cube import to_places
 from trialwatch.pruning._curves import Curve
-from trialwatch.pruning._outlook_rivals import Rivals
+from trialwatch.pruning._hindsight import Hindsight, InformedSampler
+
+# The trials that a running trial has to beat. Each finished trial is looked at once.
+
+MOST_FOLDS = 20  # the mean of more reports is more likely the area under a learning curve
+
+
+class Rivals:
+    def __init__(self, ranking: Ranking) -> None:
+        self.ranking, self.maximize = ranking, ranking.maximize
+        self.front: list[Curve] = []  # of complete trials: with one objective, the best alone
+        self.scored_by_best = True  # whether a trial's value is its best report
+        self.reports_are_folds = False  # whether it is their mean, as in a cross-validation
+        self._values: dict[int, Losses] = {}  # of the trials that reached the front
+        self.longest = 0  # the last step of the longest complete trial
+        self.running: dict[int, Curve] = {}
+        self.constrained = False
+        self._open: set[int] = set()
+        self._seen = 0
+
+    def update(self, trials: Sequence[FrozenTrial], asking: FrozenTrial) -> Curve:
+        """Take in the study's trials. Return the curve of the one that is asking."""
+        self._open.update(range(self._seen, len(trials)))
+        self._seen = len(trials)
+        for position in sorted(self._open):
+            trial = trials[position]
+            self.constrained |= keys.CONSTRAINED in trial.system_attrs or bool(trial.constraints)
+            if trial.number == asking.number:
+                continue
+            if trial.state == TrialState.RUNNING:
+                self._followed(trial)
+                continue
+            self.running.pop(trial.number, None)
+            if trial.state.is_finished():
+                self._open.remove(position)
+            if self.ranking.ranks(trial):
+                self._complete(Curve(trial, self.maximize), self.ranking.losses(trial))
+        return self._followed(asking)
+
+    def _followed(self, trial: FrozenTrial) -> Curve:
+        if trial.number in self.running:
+            self.running[trial.number].follow(trial)
+        else:
+            self.running[trial.number] = Curve(trial, self.maximize)
+        return self.running[trial.number]
+
+    def _complete(self, curve: Curve, value: Losses) -> None:
+        if not curve.steps:
+            return
+        self.longest = max(self.longest, curve.steps[-1])
+        self.scored_by_best &= math.isclose(value[0], curve.point[0], rel_tol=1e-6)
+        if not self.scored_by_best and len(curve.values) <= MOST_FOLDS:
+            mean = fmean(point[0] for point in curve.values)
+            self.reports_are_folds |= math.isclose(value[0], mean, rel_tol=1e-6)
+        # A function may return worse than its best report, such as its last, or a mean over folds.
+        curve.point = tuple(map(max, value, curve.point))
+        if not any(covers(self._values[rival.number], value) for rival in self.front):
+            self._values[curve.number] = value
+            self.front = [r for r in self.front if not covers(value, self._values[r.number])]
+            self.front.append(curve)
+
 
 EARLIEST = 0.03  # of a trial's steps, and two reports, before it is judged
 OF_ITS_SLOPE = 0.22
@@ -103,3 +169,90 @@ def _outlook(curve: Curve, guide: Curve, end: int) -> Losses:
         - OF_THE_LEADERS_SPIKES * guide.spikes(objective) * (end - step) / (end + 1)
         for objective, best in enumerate(curve.bests[-1])
     )
+
+
+# The sampler that goes with `OutlookPruner`: TPE, kept from closing in on one spot.
+
+NEAR = 0.7  # of the distance that a random point has from its nearest trial
+PROBES = 8
+PROPOSALS = 2
+LARGE_STUDY = 1000  # trials, from which one proposal costs more than a short trial
+REFINE_EVERY = 4  # these trials are plain TPE, so that the best spot is still refined
+REFINE_FOR = 8  # and so are this many, after refining has given a new best
+
+Space = dict[str, BaseDistribution]
+
+
+class OutlookSampler(InformedSampler):
+    """TPE that sees pruned trials by their best value, and avoids the spots already tried.
+
+    `options` are those of `optuna.samplers.TPESampler`.
+    """
+
+    def __init__(self, *, seed: int | None = None, **options: Any) -> None:
+        super().__init__(TPESampler(seed=seed, **options), Hindsight(pruned_by_best=True))
+        self._random = RandomSampler(None if seed is None else (seed + 1) % 2**32)
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: Space
+    ) -> dict[str, Any]:
+        proposal = super().sample_relative(study, trial, search_space)
+        # Exploring is cheap only where bad trials are stopped early.
+        if not proposal or trial.number % REFINE_EVERY == 0 or not self.hindsight.saw_pruning:
+            return proposal
+        space = {name: search_space[name] for name in proposal}
+        tried = [
+            other
+            for other in self._seen(study, trial).get_trials(deepcopy=False)
+            if all(other.distributions.get(name) == kind for name, kind in space.items())
+        ]
+        if not tried:
+            return proposal
+        probes = [
+            {n: self._random.sample_independent(study, trial, n, kind) for n, kind in space.items()}
+            for _ in range(PROBES)
+        ]
+        places = _Places([other.params for other in tried], space)
+        around = [places.distances(probe) for probe in probes]
+        near = NEAR * np.mean([distances.min() for distances in around])
+        if (best := _recent_best(study, tried, trial)) and (
+            places.distances(tried[best].params)[:best].min() < near
+        ):
+            return proposal
+        for attempt in range(PROPOSALS if len(tried) < LARGE_STUDY else 1):
+            if attempt:
+                proposal = super().sample_relative(study, trial, search_space)
+            if places.distances(proposal).min() >= near:
+                return proposal
+        for probe, distances in zip(probes, around, strict=True):
+            if not any(self.hindsight.is_failure(tried[i]) for i in distances.argsort()[:2]):
+                return probe
+        return proposal
+
+    def reseed_rng(self) -> None:
+        super().reseed_rng()
+        self._random.reseed_rng()
+
+
+def _recent_best(study: Study, tried: list[FrozenTrial], trial: FrozenTrial) -> int | None:
+    """Its place in `tried`, if the best trial is one of the last few."""
+    ranking = Ranking.of(study.directions)
+    ranked = [i for i, other in enumerate(tried) if ranking.ranks(other)]
+    best = min(ranked, key=lambda i: ranking.losses(tried[i])[0], default=None)
+    return best if best and trial.number - tried[best].number <= REFINE_FOR else None
+
+
+class _Places:
+    """Parameter sets as points of the unit cube. Two choices are 0 or 1 apart."""
+
+    def __init__(self, tried: Sequence[Mapping[str, Any]], space: Space) -> None:
+        self._space = space
+        self._is_choice = [isinstance(kind, CategoricalDistribution) for kind in space.values()]
+        self._points = self._in_cube(tried)
+
+    def distances(self, params: Mapping[str, Any]) -> np.ndarray:
+        gaps = self._points - self._in_cube([params])
+        return np.asarray(np.sqrt(np.where(self._is_choice, gaps != 0, gaps**2).sum(axis=1)))
+
+    def _in_cube(self, sets: Sequence[Mapping[str, Any]]) -> np.ndarray:
+        return np.column_stack([to_places([s[n] for s in sets], k) for n, k in self._space.items()])

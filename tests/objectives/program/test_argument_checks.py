@@ -251,10 +251,12 @@ def test_the_kept_answer_has_no_other_values_and_is_not_used_for_another_environ
 
 
 def test_it_is_asked_once_for_each_version_of_the_code(project, monkeypatch):
-    from trialwatch._objectives.program import argparse_probe as probe
+    from trialwatch._objectives.program import argparse_probe
 
-    runs, run = [], probe._run
-    monkeypatch.setattr(probe, "_run", lambda *arguments: runs.append(1) or run(*arguments))
+    runs, run = [], argparse_probe._run
+    monkeypatch.setattr(
+        argparse_probe, "_run", lambda *arguments: runs.append(1) or run(*arguments)
+    )
     (project.folder / "options.py").write_text("ACTION = 'store_true'")
     code = "import options" + ARGPARSE.format("'--x', action=options.ACTION")
     study(project, code, "{x: [true, false]}", "switches: x").run("check", "study.yaml")

@@ -3,8 +3,7 @@ import json
 import pytest
 import yaml
 
-from trialwatch._config import packing as sources
-from trialwatch._config import study_file
+from trialwatch._config import packing, study_file
 from trialwatch._core.errors import InputError
 from trialwatch._objectives.program.config_file import ConfigFile
 
@@ -114,6 +113,6 @@ def test_a_configs_base_counts_as_code_and_travels_with_it(project):
     (project.folder / "configs/small.json").write_text('{"_BASE_": "common.json", "x": 0.5}')
     settings = {"command": "python train.py {config}", "config": "configs/small.json", "trials": 1}
     project.write_script("print('val/loss=1')", **settings).run()
-    assert base in sources.configs_named_by(study_file.load(project.folder / "study.yaml"))
+    assert base in packing.configs_named_by(study_file.load(project.folder / "study.yaml"))
     base.write_text('{"scale": 4}')
     assert "common.json has changed" in project.run(status=2).stderr

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.support import interrupted_once
-from trialwatch._run.stateful import snapshot_torch_file as torch_file
-from trialwatch._run.stateful.snapshot import Snapshot
+from trialwatch._run.checkpoint import checkpoints
+from trialwatch._run.stateful.snapshot import Snapshot, load_file, save_file
 
 SIZE = 4 << 20
 BIG = """
@@ -22,7 +22,7 @@ def train(run, x):
 
 
 def test_training_goes_on_beside_a_write_which_has_its_own_epochs_state(tmp_path, monkeypatch):
-    trained, write, sizes, states = threading.Semaphore(0), torch_file.write, [], []
+    trained, write, sizes, states = threading.Semaphore(0), save_file, [], []
 
     def late_write(content, path, guard):
         if path.name == "checkpoint.pt":
@@ -48,14 +48,14 @@ def test_training_goes_on_beside_a_write_which_has_its_own_epochs_state(tmp_path
         run.load_best()
         states.append((last, state["tied"][0].item()))
 
-    monkeypatch.setattr(torch_file, "write", late_write)
+    monkeypatch.setattr(checkpoints, "save_file", late_write)
     _, resumed = interrupted_once(train, tmp_path, metric="val/loss")
     assert resumed.began_at == 3 and states == [(5, 2), (5, 2)]
     assert sizes[:3] == [1.0, 1.0, 1.5]
 
 
 def test_a_restored_checkpoint_is_let_go(tmp_path, monkeypatch):
-    load, loaded, alive = torch_file.load, [], []
+    load, loaded, alive = load_file, [], []
 
     def watched_load(path):
         found = load(path)
@@ -71,7 +71,7 @@ def test_a_restored_checkpoint_is_let_go(tmp_path, monkeypatch):
                 interrupt()
             run.log("val", loss=epoch)
 
-    monkeypatch.setattr(torch_file, "load", watched_load)
+    monkeypatch.setattr(checkpoints, "load_file", watched_load)
     interrupted_once(train, tmp_path, metric="val/loss")
     assert alive[-2] == [False, True]
 

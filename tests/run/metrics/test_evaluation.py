@@ -124,7 +124,7 @@ def test_run_evaluate_keeps_its_interval_and_replaces_an_earlier_call():
 
 
 def test_retrieval_recall_agrees_with_a_full_sort(monkeypatch):
-    monkeypatch.setattr("trialwatch._run.metrics.steps_retrieval.SCORES_AT_ONCE", 7 * 50)
+    monkeypatch.setattr("trialwatch._run.metrics.steps.SCORES_AT_ONCE", 7 * 50)
     random = np.random.default_rng(0)
     images = random.normal(size=(50, 4))
     texts = 9 * (images + random.normal(size=(50, 4)) / 2)

@@ -8,8 +8,7 @@ from importlib import resources
 from pathlib import Path
 from string import Template
 
-from trialwatch._commands.best_disk import no_weights_text
-from trialwatch._commands.best_range_hints import edge_hints
+from trialwatch._commands.best import edge_hints, no_weights_text
 from trialwatch._commands.formatting import (
     command,
     counts_text,
@@ -21,8 +20,7 @@ from trialwatch._commands.formatting import (
 )
 from trialwatch._commands.report.plots import drawn_trials, plot_data
 from trialwatch._core import keys
-from trialwatch._core.files import BEST
-from trialwatch._core.files_logs import gist_of_log
+from trialwatch._core.files import BEST, gist_of_log
 from trialwatch._core.masking import masked
 from trialwatch._core.ownership import path_to_read
 from trialwatch._core.secrets import without_secrets

@@ -8,16 +8,14 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-from trialwatch._config import packing as sources
+from trialwatch._config import packing
 from trialwatch._config.document import Document
 from trialwatch._config.settings import Settings
 from trialwatch._config.space import Space
-from trialwatch._config.study_file import StudyFile
-from trialwatch._config.study_file_definition import Definition
+from trialwatch._config.study_file import Definition, StudyFile
 from trialwatch._core.errors import SearchError, describe
 from trialwatch._launch.backend import Oversight
-from trialwatch._launch.dask.cluster import connect
-from trialwatch._launch.dask.cluster_renewal import Renewal
+from trialwatch._launch.dask.cluster import Renewal, connect
 from trialwatch._launch.messages import Ending
 from trialwatch._launch.supervisor import GRACE, TICK
 from trialwatch._storage.database import Database
@@ -49,8 +47,8 @@ class Driver:
         settings, document = Settings.model_construct(**kept), Document({}, "the study")
         bare = replace(study, settings=settings, document=document, space=Space())
         topic = f"trialwatch-{os.urandom(6).hex()}"
-        packed = sources.pack(study)
-        packed.files |= sources.configs_named_by(study)
+        packed = packing.pack(study)
+        packed.files |= packing.configs_named_by(study)
         self._job = Job(bare, self._pickled, packed, topic, lease)
         self._client.subscribe_topic(topic, lambda event: self._events.put(event[1]))
         self._submit(None)

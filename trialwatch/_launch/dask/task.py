@@ -13,8 +13,7 @@ from pathlib import Path
 from distributed import get_worker
 
 from trialwatch._config.packing import Sources
-from trialwatch._config.study_file import StudyFile
-from trialwatch._config.study_file_definition import Definition
+from trialwatch._config.study_file import Definition, StudyFile
 from trialwatch._core.errors import InputError, SearchError, describe, outage
 from trialwatch._launch.backend import Oversight
 from trialwatch._launch.dask.cluster import NEEDS_POSTGRES

@@ -16,11 +16,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from trialwatch._config import packing as sources
+from trialwatch._config import packing
 from trialwatch._core.masking import masked
 from trialwatch._core.process_tree import ProcessTree
-from trialwatch._objectives.program import argparse_probe_script as up_to_the_parse
-from trialwatch._objectives.program.arguments_launchers import Script
+from trialwatch._objectives.program import argparse_probe_script
+from trialwatch._objectives.program.arguments import Script
 from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity, last_word
 
 TIME_LIMIT = 120.0  # seconds, for a script's imports from a slow disk
@@ -103,7 +103,7 @@ def _run(
     paths = script.environment.get("PYTHONPATH", "").split(os.pathsep)
     folders = [line.folder / path for path in ("", *paths)]
     main = _files_of(script, question["script"], folders)
-    files = sources.with_local_imports(main, [*(file.parent for file in main[:1]), *folders])
+    files = packing.with_local_imports(main, [*(file.parent for file in main[:1]), *folders])
     # What a helper does when it is run by itself is not done here.
     texts = [text if f in main else _RUN_BY_ITSELF.sub(b"", text) for f, text in files.items()]
     if not any(map(_CALLS_A_PARSER.search, texts)):
@@ -112,9 +112,14 @@ def _run(
     scratch = trial.directory.parent
     (scratch / "question.json").write_text(json.dumps(question))
     environment = line.environment(trial) | script.environment | {"TMPDIR": str(scratch)}
-    environment |= dict.fromkeys(up_to_the_parse.GPU_VARIABLES, "")
+    environment |= dict.fromkeys(argparse_probe_script.GPU_VARIABLES, "")
     environment |= _ONE_RANK if script.launcher else {}
-    words = [script.interpreter, "-B", up_to_the_parse.__file__, str(scratch / "question.json")]
+    words = [
+        script.interpreter,
+        "-B",
+        argparse_probe_script.__file__,
+        str(scratch / "question.json"),
+    ]
     tree, started = ProcessTree(), []
     try:
         process = subprocess.Popen(
@@ -163,7 +168,7 @@ def _versions(files: list[str], scratch: Path) -> dict[str, list[int] | None]:
     installed = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
     passing = (*installed, str(scratch), "/proc/", "/sys/", "/dev/")
     own = [_source_of(file) for file in files if not file.startswith(passing)]
-    return {path: _version(path) for path in [*own, *installed, up_to_the_parse.__file__]}
+    return {path: _version(path) for path in [*own, *installed, argparse_probe_script.__file__]}
 
 
 def _source_of(file: str) -> str:

@@ -13,8 +13,7 @@ from typing import Any, BinaryIO
 from trialwatch._config.parameters import Range, values_of
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.files import LOG, READINGS, SPOOLS, append_to_log
-from trialwatch._core.masking import masked
-from trialwatch._core.masking_logs import mask_file
+from trialwatch._core.masking import mask_file, masked
 from trialwatch._core.text import did_you_mean
 from trialwatch._objectives.objective import Objective
 from trialwatch._objectives.program.argument_checks import check_arrival
@@ -25,14 +24,13 @@ from trialwatch._objectives.program.process import Process
 from trialwatch._objectives.program.reading.forms import forms_of
 from trialwatch._objectives.program.reading.reader import Shown
 from trialwatch._objectives.program.reading.rows import ProgramRow
-from trialwatch._run.checkpoint.checkpoints import Checkpoints
-from trialwatch._run.checkpoint.checkpoints_starting_over import make_way
+from trialwatch._run.checkpoint.checkpoints import Checkpoints, make_way
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.distributed import Ranks
-from trialwatch._run.logging_observers_progress import Progress
+from trialwatch._run.logging_observers import Progress
 from trialwatch._run.record import Record
 from trialwatch._run.run import Run, loop_of
-from trialwatch._run.state_goal import Goal
+from trialwatch._run.state import Goal
 
 # In a pipe, Python buffers its output, and rich draws no bar and wraps lines at 80 columns.
 AS_IN_A_WIDE_TERMINAL = {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "1", "COLUMNS": "1000"}

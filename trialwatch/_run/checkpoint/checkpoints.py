@@ -1,26 +1,119 @@
 """Saves a run when an epoch closes, and brings it back. The checkpoint is the truth."""
 
 import json
+import random
 import warnings
 from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from trialwatch._core.errors import Notice, SearchError, StartOver, describe
-from trialwatch._core.files import CHECKPOINT
+from trialwatch._core.files import BEST, CHECKPOINT, HISTORY, LOG, PARAMS, READINGS, SPOOLS
 from trialwatch._core.keys import FORMAT_VERSION
-from trialwatch._core.ownership import is_ours, path_to_read, remove_if_ours
+from trialwatch._core.ownership import (
+    SetAside,
+    holds_weights,
+    is_ours,
+    path_to_read,
+    prefixed,
+    remove_if_ours,
+    root_for_trial,
+)
 from trialwatch._core.serialization import as_text
-from trialwatch._run.checkpoint.checkpoints_generators import generator_states, restore_generators
-from trialwatch._run.checkpoint.checkpoints_starting_over import make_way
 from trialwatch._run.checkpoint.contents import Unresumable
-from trialwatch._run.checkpoint.unnamed_state_unnamed import UnnamedState
+from trialwatch._run.checkpoint.unnamed_state import UnnamedState
 from trialwatch._run.distributed import Ranks
 from trialwatch._run.record import Record
 from trialwatch._run.state import RunState, rows_in
-from trialwatch._run.stateful import snapshot_torch_file as torch_file
-from trialwatch._run.stateful.snapshot import Snapshot, copied
+from trialwatch._run.stateful.snapshot import (
+    Snapshot,
+    Unsavable,
+    as_savable,
+    copied,
+    load_file,
+    save_file,
+)
+
+# Saves and restores the global random generators.
+
+
+def generator_states() -> dict[str, Any]:
+    import torch
+
+    version, words, gauss = random.getstate()
+    states = {
+        "python": (version, np.array(words), gauss),  # an array saves faster than 625 numbers
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+    }
+    if torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state_all()
+    if torch.backends.mps.is_available():
+        states["mps"] = torch.mps.get_rng_state()
+    return states
+
+
+def restore_generators(states: dict[str, Any]) -> None:
+    import torch
+
+    version, words, gauss = states["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if "cuda" in states:
+        torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
+    if "mps" in states and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(states["mps"])
+
+
+# Clears a folder for an attempt or a run that starts over. Nothing of the user's is deleted.
+
+
+def make_way(directory: Path, why: str | None, everything: bool) -> None:
+    """Set aside what the earlier attempt wrote: `everything`, or else its weights and checkpoints.
+
+    The user is told if there is a reason to give, or if anything was moved.
+    """
+    aside = SetAside(root_for_trial(directory))
+    # These two go first: if we are killed half-way, the next attempt must start over too.
+    if is_ours(checkpoint := path_to_read(directory / CHECKPOINT)):
+        aside.move(checkpoint)
+    remove_readings(directory)
+    if is_ours(history := path_to_read(directory / HISTORY)):
+        history.unlink()
+    params = directory / PARAMS
+    staying = [directory / LOG, *filter(is_ours, (params, prefixed(params)))]
+    for path in sorted(directory.iterdir()):
+        if path not in staying and (everything or holds_weights(path)):
+            aside.move(path)
+    said = f"Trial {directory.name} starts over" + (f": {why}." if why else ".")
+    if aside.folder:
+        said += f" What it had written is in {aside.folder}."
+    if why or aside.folder:
+        warnings.warn(said, Notice, stacklevel=2)
+
+
+def set_aside_an_earlier_run(state: RunState) -> None:
+    """A `Run` with no study may be given a folder that another has used."""
+    if state.directory is None or state.record.trial is not None or state.ranks.rank:
+        return
+    params, best = (path_to_read(state.directory / name) for name in (PARAMS, BEST))
+    has_had_a_run = is_ours(params)
+    if is_ours(best) or has_had_a_run:  # earlier releases did not mark their best.pt
+        state.aside.move(best)
+    if has_had_a_run:
+        state.aside.move(params)
+
+
+def remove_readings(directory: Path) -> None:
+    """Our notes of a program's output. The spools are ours only beside our journal."""
+    if is_ours(directory / READINGS):
+        for name in (*SPOOLS, READINGS):
+            (directory / name).unlink(missing_ok=True)
+
 
 MOST_TIME_SAVING = 0.05
 LEAST_PAUSE = 1.0  # seconds: less work than this is not worth 5% to keep
@@ -106,7 +199,7 @@ class Checkpoints:
         try:
             if obstacle is None:
                 self._write(content | {"stateful": states}, state)
-        except torch_file.Unsavable as error:
+        except Unsavable as error:
             obstacle = (
                 f"{error}, which cannot be loaded safely. Keep tensors, arrays, numbers, text, "
                 "lists and dicts in a state_dict"
@@ -137,11 +230,11 @@ class Checkpoints:
 
     def _write(self, content: dict[str, Any], state: RunState) -> None:
         """What is unchanged since the best epoch is the same tensor, which torch stores once."""
-        content, best = torch_file.encoded(content), torch_file.encoded(state.stateful.best)
+        content, best = as_savable(content), as_savable(state.stateful.best)
         snapshot = Snapshot()
         content = snapshot.of(content, best and {"stateful": best[1]}) | {"best": best}
-        content["others"] = torch_file.encoded(state.other_bests.state_dict())  # they never change
-        write = partial(torch_file.write, content, self._path, state.record.guard)
+        content["others"] = as_savable(state.other_bests.state_dict())  # they never change
+        write = partial(save_file, content, self._path, state.record.guard)
         if snapshot.size < LEAST_FOR_A_THREAD and state.stateful.is_checkpointed:
             return write()
         state.stateful.writer.start(write)
@@ -164,7 +257,7 @@ class Checkpoints:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    found: dict[str, Any] = torch_file.load(path)
+    found: dict[str, Any] = load_file(path)
     if found["format"] > FORMAT_VERSION:
         raise SearchError(f"{path} is from a newer trialwatch. Upgrade to go on.")
     return found

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from trialwatch._run.checkpoint.encoding_kinds import is_of_torch
-from trialwatch._run.stateful import snapshot_torch_file as torch_file
-from trialwatch._run.stateful.snapshot import copied
-from trialwatch._run.stateful.snapshot_checksums import (
+from trialwatch._run.checkpoint.encoding import is_of_torch
+from trialwatch._run.stateful.snapshot import (
+    as_savable,
     checksum_of_array,
     checksum_of_tensor,
+    copied,
     is_plain_tensor,
 )
 
@@ -57,7 +57,7 @@ class ArrayContents(Contents):
 
     def saved(self) -> Any:
         is_same = checksum_of_array(self._array) == self._checksum
-        return None if is_same else torch_file.encoded(self._array)
+        return None if is_same else as_savable(self._array)
 
     def restore(self, saved: Any) -> None:
         self._array[...] = saved
@@ -96,7 +96,7 @@ class StateDictContents(Contents):
         self._owner = owner
 
     def saved(self) -> Any:
-        return torch_file.encoded(self._owner.state_dict())
+        return as_savable(self._owner.state_dict())
 
     def restore(self, saved: Any) -> None:
         self._owner.load_state_dict(copied(saved))

@@ -4,19 +4,35 @@ A value is a scalar, or a list that starts with its kind. Types come back exactl
 sharing: two variables that held one list hold one list again.
 """
 
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime, timedelta
+from operator import attrgetter
 from pathlib import PosixPath
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from trialwatch._core.secrets import without_secrets
-from trialwatch._run.checkpoint.encoding_kinds import SCALARS, is_of_torch
 from trialwatch._run.metrics.evaluation import Evaluation
 from trialwatch._run.metrics.rows import Row
-from trialwatch._run.stateful.snapshot_checksums import is_plain_tensor
+from trialwatch._run.stateful.snapshot import is_plain_tensor
+
+# Tells a value's kind by its type alone. `isinstance` would touch a `LostOnResuming`.
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+
+def is_of_torch(thing: Any, name: str) -> bool:
+    """`name` is a class within torch, such as "nn.Module"."""
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(type(thing), attrgetter(name)(torch))
+
+
+def is_unchanged(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in SCALARS and old == new)
+
 
 LOST = ["lost"]
 _MAPPINGS: dict[str, Callable[[], Any]] = {
@@ -171,3 +187,35 @@ def is_small(value: Any, room: int = 1000) -> bool:
             room -= len(item)
             waiting += (item.values() if isinstance(item, dict) else item) if room >= 0 else ()
     return room >= 0
+
+
+# Stands in for a value that a checkpoint could not hold.
+#
+# Most such values, like the last batch, are replaced before they are used again. Nothing is lost
+# then, so the trial starts over only when one is used.
+
+
+class LostOnResuming:
+    """Any use of it calls `used`, which is expected to raise."""
+
+    def __init__(self, used: Callable[[], None]) -> None:
+        object.__setattr__(self, "used", used)
+
+    def __getattribute__(self, name: str) -> Any:
+        object.__getattribute__(self, "used")()
+        return object.__getattribute__(self, name)
+
+
+def _use(lost: LostOnResuming, *_: Any, **__: Any) -> NoReturn:
+    object.__getattribute__(lost, "used")()
+    raise TypeError("This value was lost when a trial resumed.")
+
+
+# Python looks these up on the class, so `__getattribute__` does not see them.
+_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow and or xor lshift rshift"
+_PROTOCOLS = (
+    "bool len iter next reversed contains getitem setitem delitem setattr call enter exit str "
+    "format hash eq ne lt le gt ge int float index round neg pos abs invert fspath"
+)
+for _name in [*_PROTOCOLS.split(), *(side + op for op in _OPERATORS.split() for side in ("", "r"))]:
+    setattr(LostOnResuming, f"__{_name}__", _use)

@@ -11,9 +11,8 @@ from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from trialwatch._core.libraries import is_library, is_users_class
-from trialwatch._run.checkpoint.encoding_kinds import is_of_torch
-from trialwatch._run.introspection import read_locals, write_local
-from trialwatch._run.introspection_bytecode import names_in
+from trialwatch._run.checkpoint.encoding import is_of_torch
+from trialwatch._run.introspection import names_in, read_locals, write_local
 
 # Their objects keep a training's state in plain attributes. Those of other libraries, such as
 # loggers, progress bars and trackers, are not looked into.

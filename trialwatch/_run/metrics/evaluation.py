@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from trialwatch._run.distributed import Ranks
-from trialwatch._run.distributed_shards import is_sharded, share_running_statistics, without_padding
+from trialwatch._run.distributed import Ranks, is_sharded, share_running_statistics, without_padding
 from trialwatch._run.metrics.meters import Meters
-from trialwatch._run.metrics.rows_values import is_tensor, weight_of
+from trialwatch._run.metrics.rows import is_tensor, weight_of
 from trialwatch._run.metrics.steps import own_step
 
 EvalStep = Callable[[Any, Any], Mapping[str, Any]]

@@ -6,14 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trialwatch._run.distributed import Ranks
-from trialwatch._run.distributed_wrappers import unwrapped
-from trialwatch._run.metrics.rows_values import Scalar, is_tensor
+from trialwatch._run.distributed import Ranks, unwrapped
+from trialwatch._run.metrics.rows import Scalar, is_tensor
 from trialwatch._run.stateful import sharded
-from trialwatch._run.stateful.best_weights import ScoredWeights
-from trialwatch._run.stateful.best_weights_averages import averages_among
-from trialwatch._run.stateful.snapshot import Snapshot, copied
-from trialwatch._run.stateful.snapshot_background import Background
+from trialwatch._run.stateful.best_weights import ScoredWeights, averages_among
+from trialwatch._run.stateful.snapshot import Background, Snapshot, copied
 
 States = dict[str, Any]
 

@@ -6,18 +6,60 @@ files.gathered()  # train.py, and the data.py that it imports
 """
 
 import ast
+import importlib.util
 import os
 import re
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from trialwatch._core.libraries import is_library
-from trialwatch._study.code import local_files_modules as modules
 from trialwatch._study.code.source_file import YAML_SUFFIXES, Content, SourceFile, content_of
 from trialwatch._study.code.syntax import digest_of, last_name
+
+# Finds the files of a local module by its name, as an import would, but without importing it.
+
+
+def root_of(top: str, folders: Sequence[Path], unsure: Sequence[Path] = ()) -> Path | None:
+    """The folder from which a top-level module is imported, or None if it is not a local one.
+
+    `folders` come before the installed packages, and the `unsure` ones after them. As in Python, a
+    folder with no `__init__.py` loses to an installed package: it may be the logs in `wandb/`.
+    """
+    if not top.isidentifier() or top == "trialwatch":
+        return None
+    for folder in folders:
+        if _file_of(folder / top):
+            return folder
+    spec = None
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(top)
+    if spec is not None and spec.origin is not None:
+        file = Path(spec.origin)
+        if not spec.has_location or is_library(file):
+            return None
+        return file.parents[1] if file.stem == "__init__" else file.parent
+    places = [Path(place).parent for place in (spec and spec.submodule_search_locations) or ()]
+    for folder in [*folders, *unsure, *places]:
+        if not is_library(folder / top) and (_file_of(folder / top) or os.path.isdir(folder / top)):
+            return folder
+    return None
+
+
+def files_of(module: str, root: Path) -> list[Path]:
+    """The files that importing `a.b.c` runs. Its last parts may be names within a module."""
+    parts = module.split(".")
+    places = (root.joinpath(*parts[: depth + 1]) for depth in range(len(parts)))
+    return [file for place in places if (file := _file_of(place))]
+
+
+def _file_of(place: Path) -> Path | None:
+    candidates = (place / "__init__.py", place.parent / f"{place.name}.py")
+    return next((file for file in candidates if os.path.isfile(file)), None)
+
 
 MOST_FOLDERS = 16  # in which a script with `cd` may be by now
 _SCRIPTS = (".sh", ".bash", ".r", ".jl", ".pl", ".rb", ".js")
@@ -72,13 +114,11 @@ class LocalFiles:
     def add_module(self, name: str, is_script: bool = False) -> Path | None:
         """A module and the packages that it is in, if it is local. Return its own file."""
         top = name.partition(".")[0]
-        root = self._roots.get(top) or modules.root_of(
-            top, self._import_folders, self._unsure_folders
-        )
+        root = self._roots.get(top) or root_of(top, self._import_folders, self._unsure_folders)
         if root is None:
             return None
         self._roots[top] = root
-        files = modules.files_of(f"{name}.__main__" if is_script else name, root)
+        files = files_of(f"{name}.__main__" if is_script else name, root)
         self._waiting += (_Waiting(file, root, is_script and file == files[-1]) for file in files)
         return files[-1] if files else None
 
@@ -173,7 +213,7 @@ class LocalFiles:
                     self.add_module(name)
 
     def _add_relative(self, name: str, package: Path, root: Path) -> None:
-        files = modules.files_of(name, Path(os.path.normpath(package)))
+        files = files_of(name, Path(os.path.normpath(package)))
         self._waiting += (_Waiting(file, root, is_script=False) for file in files)
 
     def _follow_import_by_name(self, call: ast.Call, file: _Waiting, texts: list[str]) -> None:

@@ -15,8 +15,13 @@ from ruamel.yaml.events import AliasEvent, ScalarEvent
 from ruamel.yaml.nodes import ScalarNode
 
 from trialwatch._core.secrets import without_secrets
-from trialwatch._study.code.syntax import Tree, digest_of, parsed
-from trialwatch._study.code.syntax_incidental import is_incidental, without_incidentals
+from trialwatch._study.code.syntax import (
+    Tree,
+    digest_of,
+    is_incidental,
+    parsed,
+    without_incidentals,
+)
 
 YAML_SUFFIXES = (".yaml", ".yml")
 _JSON_TEXT = re.compile(r'(?:"([^"\s]+)": \[?)?"([^"\s]+)"')  # with its key, if it has one

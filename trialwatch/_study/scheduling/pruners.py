@@ -9,7 +9,7 @@ from optuna.trial import FrozenTrial
 from trialwatch._core import optuna_private
 from trialwatch._core.ranking import is_feasible
 from trialwatch._core.text import short
-from trialwatch._run.outcome_verdict import GO_ON, Verdict, prune
+from trialwatch._run.outcome import GO_ON, Verdict, prune
 from trialwatch.pruning import OutlookPruner
 
 _KNOWN: WeakKeyDictionary[optuna.Study, tuple[object, int, set[int]]] = WeakKeyDictionary()

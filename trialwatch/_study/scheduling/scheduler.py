@@ -16,14 +16,12 @@ from trialwatch._config.space import Space
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
-from trialwatch._run.outcome_verdict import Verdict
-from trialwatch._storage.leases_claims import Next, Running
-from trialwatch._storage.worker_storage import WorkerStorage
-from trialwatch._storage.worker_storage_held_trial import HeldTrial
+from trialwatch._run.outcome import Verdict
+from trialwatch._storage.leases import Next, Running
+from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.code.source_file import SourceFile
 from trialwatch._study.scheduling.pruners import ask_pruner
-from trialwatch._study.scheduling.samplers import Samplers
-from trialwatch._study.scheduling.samplers_reframing import Reframing
+from trialwatch._study.scheduling.samplers import Reframing, Samplers
 from trialwatch.pruning._context import Circumstances, Earlier
 
 

@@ -12,15 +12,12 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._config.parameters import suggested
 from trialwatch._core import keys, optuna_private
-from trialwatch._storage.leases_claims import Next, Running
-from trialwatch._storage.worker_storage import WorkerStorage
-from trialwatch._storage.worker_storage_held_trial import HeldTrial
+from trialwatch._storage.leases import Next, Running
+from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.scheduling.budget import Ledger
 from trialwatch._study.scheduling.queue import WarmPoints
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler, Start, Strategy
-from trialwatch._study.scheduling.untried import Points
-from trialwatch._study.scheduling.untried_backing_off import backed_off, out_of_memory_streak
-from trialwatch._study.scheduling.untried_paths import Paths
+from trialwatch._study.scheduling.untried import Paths, Points, backed_off, out_of_memory_streak
 from trialwatch.pruning._context import Circumstances
 
 SAMPLER_TRIES = 3  # then a repeat is replaced by a point drawn at random

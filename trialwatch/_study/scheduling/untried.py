@@ -1,19 +1,26 @@
 """Keeps a search from training the same discrete point twice."""
 
+import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._config.parameters import Range
 from trialwatch._config.space import Point
 from trialwatch._core import keys
+from trialwatch._core.errors import is_out_of_memory
 from trialwatch._core.seeds import derive_seed
+from trialwatch._core.unit_cube import from_place, index_of, size_of, to_places, value_at
 from trialwatch._storage.mirror import Mirror
-from trialwatch._storage.worker_storage_held_trial import HeldTrial
+from trialwatch._storage.worker_storage import HeldTrial
 from trialwatch._study.scheduling.scheduler import Plan, Strategy
 
 RANDOM_TRIES = 100
@@ -117,3 +124,124 @@ class Points:
         if not self._is_grid and not stored.keys() <= self._searched.keys():
             return None  # the function draws more by itself, so this point is not used up
         return self._space.point(self._space.as_written(stored))
+
+
+# Keeps a function that draws its own discrete parameters from training a point twice.
+#
+# Nobody knows its space beforehand, so it is learnt as a tree: each draw is a fork.
+
+Path = tuple[tuple[str, int], ...]  # each parameter that was drawn, with its value's index
+
+
+@dataclass
+class _Fork:
+    name: str
+    size: float
+    taken: set[int] = field(default_factory=set)
+
+
+class Paths:
+    def __init__(self, mirror: Mirror, declared: set[str], plan: Plan) -> None:
+        self._mirror, self._declared, self._plan = mirror, declared, plan
+        self._forks: dict[Path, _Fork] = {}
+        self._ends: set[Path] = set()
+        self._counted, self._draws_its_own = 0, False
+
+    def any_left(self) -> bool:
+        self._learn()
+        return not self._draws_its_own or self._has_room((), self._open_paths(None))
+
+    def may_repeat(self, trial: FrozenTrial, name: str, kind: BaseDistribution) -> bool:
+        self._learn()
+        beyond = self._draws_its_own or name not in self._declared
+        return beyond and bool(size_of(kind)) and len(_path(trial)) == len(trial.params)
+
+    def untried(self, trial: FrozenTrial, name: str, kind: BaseDistribution, proposal: Any) -> Any:
+        """The proposal if a new point lies that way, and else a value behind which one does."""
+        self._learn()
+        here, others, size = _path(trial), self._open_paths(trial), size_of(kind) or 1
+        if self._has_room((*here, (name, index_of(proposal, kind))), others):
+            return proposal
+        first = random.Random(f"{self._plan.seed} {trial.number} {name}").randrange(size)
+        for index in ((first + offset) % size for offset in range(size)):
+            if self._has_room((*here, (name, index)), others):
+                return value_at(index, kind)
+        return proposal
+
+    def _has_room(self, path: Path, others: list[Path]) -> bool:
+        """Each running trial that has come this way will take one point."""
+        wanted = 1 + sum(other[: len(path)] == path for other in others)
+        return self._left(path, wanted) >= wanted
+
+    def _left(self, path: Path, enough: float) -> float:
+        """The points that are sure to be left behind it, counted until there are enough."""
+        if (fork := self._forks.get(path)) is None:
+            return path not in self._ends
+        left = fork.size - len(fork.taken)
+        for index in fork.taken:
+            if left >= enough:
+                break
+            left += self._left((*path, (fork.name, index)), enough - left)
+        return left
+
+    def _open_paths(self, besides: FrozenTrial | None) -> list[Path]:
+        running = self._mirror.select([TrialState.RUNNING])
+        return [_path(trial) for trial in running if trial is not besides]
+
+    def _learn(self) -> None:
+        for trial in self._mirror.finished[self._counted :]:
+            if trial.number < self._plan.since or trial.number in self._plan.failed_before:
+                continue  # other code may have drawn it, or it deserves another try
+            varied = {name for name, kind in trial.distributions.items() if not kind.single()}
+            self._draws_its_own |= not varied <= self._declared
+            path = _path(trial)
+            for depth, (name, kind) in enumerate(
+                list(trial.distributions.items())[: len(path) + 1]
+            ):
+                size = size_of(kind) or math.inf
+                fork = self._forks.setdefault(path[:depth], _Fork(name, size))
+                if (fork.name, fork.size) != (name, size) or depth == len(path):
+                    fork.size = math.inf
+                else:
+                    fork.taken.add(path[depth][1])
+            self._ends.add(path)
+        self._counted = len(self._mirror.finished)
+
+
+def _path(trial: FrozenTrial) -> Path:
+    """Up to its first continuous parameter."""
+    path = []
+    for name, kind in trial.distributions.items():
+        if not size_of(kind):
+            break
+        path.append((name, index_of(trial.params[name], kind)))
+    return tuple(path)
+
+
+# Steers a search away from points that keep running out of memory.
+
+AFTER = 3  # in a row
+
+
+def out_of_memory_streak(finished: Sequence[FrozenTrial]) -> list[FrozenTrial]:
+    """The latest trials, if enough of them ran out of memory."""
+
+    def ran_out(trial: FrozenTrial) -> bool:
+        return trial.state == TrialState.FAIL and is_out_of_memory(trial.user_attrs.get("reason"))
+
+    streak = list(takewhile(ran_out, reversed(finished)))
+    return streak if len(streak) >= AFTER else []
+
+
+def backed_off(streak: list[FrozenTrial], name: str, kind: BaseDistribution, proposal: Any) -> Any:
+    """By turns: smaller than any that failed, the smallest, and the farthest from them."""
+    tried = [trial.params[name] for trial in streak if trial.distributions.get(name) == kind]
+    if not tried:
+        return proposal
+    turn = (len(streak) - AFTER) % 3
+    if isinstance(kind, CategoricalDistribution):
+        sizes: list[Any] = [choice for choice in kind.choices if type(choice) in (int, float)]
+        return min(sizes) if sizes and turn < 2 else min(kind.choices, key=tried.count)
+    places, options = to_places(tried, kind), np.linspace(0, 1, 21)
+    farthest = options[np.abs(options[:, None] - places).min(axis=1).argmax()]
+    return from_place((places.min() / 2, 0, farthest)[turn], kind)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.logs import read_log, refusal, suggested_curves
 from trialwatch._objectives.program.reading.forms import FileForm
-from trialwatch._objectives.program.reading.reader_written import WrittenFiles
+from trialwatch._objectives.program.reading.reader import WrittenFiles
 from trialwatch._objectives.program.reading.readings import WantedKeys
 
 

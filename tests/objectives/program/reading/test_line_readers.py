@@ -3,10 +3,8 @@ import math
 import pytest
 
 from tests.logs import read_log, refusal
-from trialwatch._objectives.program.reading.line_readers import Pairs
-from trialwatch._objectives.program.reading.line_readers_pattern import Pattern
-from trialwatch._objectives.program.reading.line_readers_regex import Regex
-from trialwatch._objectives.program.reading.parsing_numbers import numbers_in
+from trialwatch._objectives.program.reading.line_readers import Pairs, Pattern, Regex
+from trialwatch._objectives.program.reading.parsing import numbers_in
 from trialwatch._objectives.program.reading.readings import WantedKeys
 
 WANTED = WantedKeys(("x",), bests=("top 1", "Acc@1"))

@@ -4,7 +4,7 @@ import enum
 import re
 from dataclasses import dataclass, replace
 
-from trialwatch._objectives.program.reading.parsing_numbers import Values
+from trialwatch._objectives.program.reading.parsing import Values
 
 LINE_START = 400  # characters, in which a line's count and wording are looked for
 

@@ -9,8 +9,7 @@ import math
 import re
 
 from trialwatch._objectives.program.reading import inner_loops
-from trialwatch._objectives.program.reading.context import Point
-from trialwatch._objectives.program.reading.context_rhythm import Rhythm, is_rounded
+from trialwatch._objectives.program.reading.context import Point, Rhythm, is_rounded
 from trialwatch._objectives.program.reading.counts import NO_COUNT, Count, Move
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, WantedKeys
 from trialwatch._objectives.program.reading.sources import BATCH

@@ -8,14 +8,14 @@ from typing import Any
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.files import HISTORY, LOG, PARAMS, READINGS, SPOOLS
 from trialwatch._core.text import did_you_mean
-from trialwatch._objectives.program.reading.file_readers_csv_table import CsvTable
-from trialwatch._objectives.program.reading.file_readers_event_file import EventFile
-from trialwatch._objectives.program.reading.file_readers_json_lines import JsonLines
-from trialwatch._objectives.program.reading.line_readers import Pairs
-from trialwatch._objectives.program.reading.line_readers_pattern import Pattern
-from trialwatch._objectives.program.reading.line_readers_regex import Regex
-from trialwatch._objectives.program.reading.readings import WantedKeys, as_given
-from trialwatch._objectives.program.reading.readings_interface import FileReader, LineReader
+from trialwatch._objectives.program.reading.file_readers import CsvTable, EventFile, JsonLines
+from trialwatch._objectives.program.reading.line_readers import Pairs, Pattern, Regex
+from trialwatch._objectives.program.reading.readings import (
+    FileReader,
+    LineReader,
+    WantedKeys,
+    as_given,
+)
 
 LINE_FORMS: dict[str, Callable[[str, WantedKeys], LineReader]] = {"regex": Regex}
 FILE_FORMS: dict[str, type[FileReader]] = {

@@ -3,10 +3,9 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from trialwatch._objectives.program.reading.context import Point
-from trialwatch._objectives.program.reading.context_rhythm import is_rounded
+from trialwatch._objectives.program.reading.context import Point, is_rounded
 from trialwatch._objectives.program.reading.counts import places_in
-from trialwatch._objectives.program.reading.parsing_numbers import NUMBER
+from trialwatch._objectives.program.reading.parsing import NUMBER
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading
 
 LONGEST_CYCLE = 1000

@@ -9,18 +9,23 @@ from trialwatch._core.text import printable
 from trialwatch._objectives.program.reading.bars import Bars
 from trialwatch._objectives.program.reading.counts import NO_COUNT, Count, count_in
 from trialwatch._objectives.program.reading.forms import Forms
-from trialwatch._objectives.program.reading.parsing import LONGEST_LINE, Line
-from trialwatch._objectives.program.reading.parsing_numbers import ODD_NUMBER, numbers_in
+from trialwatch._objectives.program.reading.parsing import (
+    LONGEST_LINE,
+    ODD_NUMBER,
+    Line,
+    numbers_in,
+)
 from trialwatch._objectives.program.reading.readings import (
+    Found,
+    LineMatch,
     Reading,
     UnreadableRecord,
 )
-from trialwatch._objectives.program.reading.readings_interface import Found, LineMatch
 from trialwatch._objectives.program.reading.sources import (
     source_in_line,
     source_of_record,
+    wording_of,
 )
-from trialwatch._objectives.program.reading.sources_wording import wording_of
 
 LONGEST_KEPT = 3000  # characters of a line, to quote it and to make a pattern of it
 NEAR = 4  # lines below a heading

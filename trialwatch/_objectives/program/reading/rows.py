@@ -11,7 +11,7 @@ from trialwatch._core.text import printable
 from trialwatch._objectives.program.reading.context import Context, Point
 from trialwatch._objectives.program.reading.counts import is_counter, places_in
 from trialwatch._objectives.program.reading.curve import Curve
-from trialwatch._objectives.program.reading.parsing_numbers import Values
+from trialwatch._objectives.program.reading.parsing import Values
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading, WantedKeys
 from trialwatch._objectives.program.reading.sources import phase_of_key
 from trialwatch._run.metrics.meters import Meter

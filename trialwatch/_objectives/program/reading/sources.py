@@ -9,9 +9,11 @@ of a label.
 import calendar
 import re
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
-from trialwatch._objectives.program.reading.counts import Count, is_counter
-from trialwatch._objectives.program.reading.parsing_numbers import NUMBER, Fields, numbers_in
+from trialwatch._objectives.program.reading.counts import LINE_START, Count, count_in, is_counter
+from trialwatch._objectives.program.reading.parsing import NUMBER, Fields, numbers_in
 
 AROUND = 300  # characters on each side of the number
 
@@ -201,3 +203,41 @@ def _counters(count: Count) -> set[str]:
     """Which counters a line has is a part of its kind."""
     present = {"epoch": count.epoch, BATCH: count.batch, "step": count.step}
     return {name for name, value in present.items() if value is not None}
+
+
+# What a line without the metric says of the training, by its words alone.
+#
+# A log has millions of lines in a few wordings, so each wording is looked at once.
+
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_LOADS_THE_BEST = re.compile(
+    r"\b(?:validating|testing|evaluating|loading|loaded|restoring|restored)\b.*\bbest"
+)
+_HEADING = re.compile(r"\W*(?:(?:running|start\w*|final) )?[a-z]+(?: (?:set|results?|phase))?\W*")
+_KEY = re.compile(r"[\w/.-]+(?=['\"]? ?[=:] ?['\"]?[-.0])")
+
+
+class Wording(NamedTuple):
+    text: bytes  # the same for lines that differ only in their digits
+    gives_the_count: bool
+    loads_the_best: bool
+    source: Source  # with only its phase
+    is_a_heading: bool  # of that phase, such as `Validation...`
+
+
+def wording_of(line: str) -> Wording:
+    return _looked_at(line[:LINE_START].encode(errors="replace").translate(_DIGITS_AS_ZERO))
+
+
+@lru_cache(maxsize=1024)
+def _looked_at(wording: bytes) -> Wording:
+    text = wording.decode().lower()
+    phase = last_phase_in(text)
+    phases = filter(None, [phase, *map(phase_of_key, _KEY.findall(text))])
+    return Wording(
+        wording,
+        gives_the_count=bool(count_in(text)),
+        loads_the_best=_LOADS_THE_BEST.search(text) is not None,
+        source=Source(phase=next(phases, None)),
+        is_a_heading=bool(phase) and _HEADING.fullmatch(text) is not None,
+    )

@@ -8,9 +8,8 @@ from typing import Any
 
 from trialwatch._objectives.program.reading.counts import count_in, is_counter
 from trialwatch._objectives.program.reading.inner_loops import mean_behind
-from trialwatch._objectives.program.reading.line_readers_pattern import Pattern
-from trialwatch._objectives.program.reading.line_readers_regex import Regex, group_name
-from trialwatch._objectives.program.reading.parsing_numbers import BARE_NUMBER, NUMBER, number
+from trialwatch._objectives.program.reading.line_readers import Pattern, Regex, group_name
+from trialwatch._objectives.program.reading.parsing import BARE_NUMBER, NUMBER, number
 from trialwatch._objectives.program.reading.readings import (
     Conflict,
     Problem,
@@ -25,8 +24,8 @@ from trialwatch._objectives.program.reading.sources import (
     last_phase_in,
     phase_of_key,
     source_in_line,
+    wording_of,
 )
-from trialwatch._objectives.program.reading.sources_wording import wording_of
 
 MOST_SAMPLES = 8
 MOST_WORDINGS = 20_000
