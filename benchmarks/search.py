@@ -62,12 +62,12 @@ def _search(row: str, subject: Any, seed: int, scratch: Path) -> dict[str, searc
     )
     if method in ("warm", "misled"):
         source = (problems.like if method == "warm" else problems.misleading)(subject)
-        searches.ours(
+        searches.own_attrs(
             source, seed + 500, scratch / "earlier", budget=f"{10 * source.epochs} epochs"
         )
         settings["warm_start"] = [scratch / "earlier"]
     workers = 4 if method == "workers" else 1
-    return {row: searches.ours(problem, seed, scratch / "study", workers, **settings)}
+    return {row: searches.own_attrs(problem, seed, scratch / "study", workers, **settings)}
 
 
 def regrets(

@@ -17,7 +17,7 @@ from optuna.trial import TrialState
 import trialwatch
 from benchmarks.problems import Problem
 from benchmarks.tables import QUIET
-from trialwatch._commands.progress import Lines
+from trialwatch._commands.progress import LineProgress
 from trialwatch._config import study_file
 from trialwatch._core import keys
 from trialwatch._launch.in_process import InProcess
@@ -46,7 +46,7 @@ def ours(problem: Problem, seed: int, folder: Path, workers: int = 1, **settings
             _in_turn(problem, study, workers)
     else:
         with redirect_stderr(io.StringIO()):
-            error = launch_on(InProcess, study, Lines(study)).error
+            error = launch_on(InProcess, study, LineProgress(study)).error
         assert error is None, error
     with closing((results := Results(study)).database):
         best = next((trial.values[0] for trial in results.ranked()), math.inf)
@@ -67,13 +67,13 @@ def _in_turn(problem: Problem, study: study_file.StudyFile, workers: int) -> Non
                 yield True
                 continue
             trial, params, seed = scheduler.start(held)
-            held.set_hidden(keys.LAST_STEP, problem.epochs - 1)
+            held.set_system_attr(keys.LAST_STEP, problem.epochs - 1)
             for epoch, loss in zip(
                 range(problem.epochs), problem.curve(params, seed), strict=False
             ):
                 held.commit(now=True)
                 yield True
-                held.set_attr("epochs", epoch + 1)
+                held.set_user_attr("epochs", epoch + 1)
                 trial.report(loss, epoch)
                 if math.isnan(loss) or (
                     epoch + 1 < problem.epochs and scheduler.judge(trial, [loss]).prunes

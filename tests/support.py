@@ -18,7 +18,7 @@ import pytest
 
 import trialwatch
 from trialwatch._commands.main import main
-from trialwatch._commands.progress import Lines
+from trialwatch._commands.progress import LineProgress
 from trialwatch._config import study_file
 from trialwatch._core.errors import Interrupted
 from trialwatch._launch import launch
@@ -62,11 +62,11 @@ def one_trial(function, direction="minimize", pruner=None, catch=(), **options):
     return study.trials[0]
 
 
-def in_process(study, oversight):
+def in_process(study, monitor):
     settings = study.settings
     apart = settings.cluster or settings.trial_timeout or settings.timeout
     assert settings.workers == settings.ranks == 1 and not apart, "this needs Project.launch"
-    return InProcess(study, oversight)
+    return InProcess(study, monitor)
 
 
 class Project:
@@ -124,7 +124,7 @@ class Project:
             contextlib.redirect_stdout(out),
             contextlib.redirect_stderr(err),
             mock.patch.object(sys, "path", list(sys.path)),
-            mock.patch.object(launch, "workers_for", in_process),
+            mock.patch.object(launch, "backend_for", in_process),
         ):
             try:
                 code = main(list(map(str, words or ["study.yaml"])))
@@ -196,7 +196,7 @@ def interrupted_once(train, folder, returns=0, **settings):
         observers = [Start, *settings.get("observers", ())]
         own = {"objective": objective, "output": folder / name, "observers": observers}
         study = study_file.load(usual | settings | own)
-        result = launch.launch_on(InProcess, study, Lines(study))
+        result = launch.launch_on(InProcess, study, LineProgress(study))
         assert result.error is None, result.error
         return result.signal, runs[-1]
 

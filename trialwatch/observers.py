@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trialwatch._core.errors import Notice, needs
+from trialwatch._core.errors import Notice, optional_import
 from trialwatch._core.masking import masked
 from trialwatch._core.serialization import as_text
 from trialwatch._run.logging_observers import History, Parameters, Progress, Throughput
@@ -32,7 +32,7 @@ class TensorBoard(BuiltIn):
     def __init__(self, log_dir: str | os.PathLike[str] = "tensorboard", **settings: Any) -> None:
         super().__init__(**settings)
         self.log_dir = log_dir
-        with needs("tensorboard"):
+        with optional_import("tensorboard"):
             import tensorboard  # noqa: F401
 
     def begin_run(self, task: Run) -> None:

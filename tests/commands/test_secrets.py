@@ -50,8 +50,8 @@ def leaks(project, secret, *shown):
 def test_a_functions_secrets_reach_it_and_nothing_else(project, monkeypatch):
     code = """
     import os
-    def train(run, x, token, db, mirror_key, max_tokens):
-        assert (token, db["password"], mirror_key[:6]) == ("H1DDEN" + "1", "H1DDEN" + "2", "H1DDEN")
+    def train(run, x, token, db, cache_key, max_tokens):
+        assert (token, db["password"], cache_key[:6]) == ("H1DDEN" + "1", "H1DDEN" + "2", "H1DDEN")
         url = run.trial.suggest_categorical("url", ["https://me:H1DDEN" + "3@a", "https://b"])
         assert "*" not in url
         run.trial.set_user_attr("api_key", "H1DDEN" + "4")
@@ -64,7 +64,7 @@ def test_a_functions_secrets_reach_it_and_nothing_else(project, monkeypatch):
     """
     monkeypatch.setenv("HF_TOKEN", "H1DDEN5")
     space = {"x": [1, 2, 3, 4], "token": "H1DDEN1", "db": {"password": "H1DDEN2"}, "max_tokens": 7}
-    space["mirror_key"] = ["H1DDEN" + "a1" * 8, "H1DDEN" + "b2" * 8]
+    space["cache_key"] = ["H1DDEN" + "a1" * 8, "H1DDEN" + "b2" * 8]
     observers = ["trialwatch.observers:TensorBoard"]
     done = project.write(code, space=space, observers=observers).run()
     assert project.states() == {"FAIL": 1, "COMPLETE": 3}

@@ -63,7 +63,10 @@ def test_a_pinned_qmc_sampler_takes_its_own_point():
 def test_a_sampler_reads_through_the_view():
     study = optuna.create_study()
     study.optimize(lambda trial: trial.suggest_float("x", 0, 1), n_trials=1)
-    sampler, hidden = optuna.samplers.TPESampler, optuna_private.seen_as(study, lambda trials: [])
+    sampler, hidden = (
+        optuna.samplers.TPESampler,
+        optuna_private.study_view(study, lambda trials: []),
+    )
     assert sampler().infer_relative_search_space(study, None).keys() == {"x"}
     assert sampler().infer_relative_search_space(hidden, None) == {}
 
@@ -74,5 +77,5 @@ def test_samplers_that_share_a_search_space_read_each_trial_once():
     first, second = optuna.samplers.TPESampler(), optuna.samplers.TPESampler()
     first.infer_relative_search_space(study, None)
     optuna_private.share_search_space(second, first)
-    hidden = optuna_private.seen_as(study, lambda trials: [])
+    hidden = optuna_private.study_view(study, lambda trials: [])
     assert second.infer_relative_search_space(hidden, None).keys() == {"x"}

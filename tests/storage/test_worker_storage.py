@@ -16,7 +16,7 @@ from trialwatch._storage.leases import Next, Owner
 from trialwatch._storage.storage import Storage
 from trialwatch._storage.worker_storage import WorkerStorage
 from trialwatch._study.scheduling.scheduler import Plan, Strategy
-from trialwatch._study.scheduling.search import Search
+from trialwatch._study.scheduling.search import SearchScheduler
 
 
 @pytest.fixture
@@ -36,8 +36,8 @@ def worker(location):
 
 
 def claim(storage, total=1):
-    plan = Plan(Search, 1, "s", 0, total, None, ("value",), Ranking((False,)), 0)
-    held = storage.claim(Search(plan, Strategy(Space(), None, None, False), storage).next)
+    plan = Plan(SearchScheduler, 1, "s", 0, total, None, ("value",), Ranking((False,)), 0)
+    held = storage.claim(SearchScheduler(plan, Strategy(Space(), None, None, False), storage).next)
     return getattr(held, "trial", held)
 
 

@@ -10,7 +10,7 @@ from trialwatch._config.space import Space
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core import keys
 from trialwatch._core.ownership import Weights, weights_in
-from trialwatch._core.text import count, printable, short, size
+from trialwatch._core.text import counted, format_size, format_value, printable
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.finish import folders_to_clean, keepers
 from trialwatch._study.results import Results, with_prefix
@@ -38,7 +38,7 @@ def spare_weights(results: Results, kept: set[int], delete: bool = False) -> Ite
 def amount_text(files: Iterable[Weights]) -> str:
     listed = list(files)
     freed = sum(file.size for file in listed if not file.is_shared)
-    return f"{size(freed)} in {count(len(listed), 'file')}"
+    return f"{format_size(freed)} in {counted(len(listed), 'file')}"
 
 
 def no_weights_text(results: Results, trial: StoredTrial) -> str | None:
@@ -73,9 +73,8 @@ def edge_hints(space: Space, winner: StoredTrial) -> list[str]:
         end = "low" if place <= NEAR else "high" if place >= 1 - NEAR else None
         if end and (wider := _wider(kind, end)) != getattr(kind, end):
             override = shlex.quote(f"space.{name}.{end}={wider}")
-            hint = (
-                f"{name}={short(value)} is at the {end} edge of its range. To widen it: {override}"
-            )
+            hint = f"{name}={format_value(value)} is at the {end} edge of its range."
+            hint += f" To widen it: {override}"
             hints.append(printable(hint))
     return hints
 
@@ -113,8 +112,10 @@ def best_text(results: Results, trials: list[StoredTrial]) -> str:
     others = others[:MOST_BEST_COLUMNS]
     rows = [["trial", *results.metrics, *(f"best {key}" for key in others), "parameters"]]
     for trial in trials:
-        bests = [short(trial.ours.get(f"best/{key}", "")) for key in others]
-        rows.append([trial.uid, *map(short, trial.values), *bests, params_text(results, trial)])
+        bests = [format_value(trial.own_attrs.get(f"best/{key}", "")) for key in others]
+        rows.append(
+            [trial.uid, *map(format_value, trial.values), *bests, params_text(results, trial)]
+        )
     title = "Best trials" if len(results.metrics) == 1 else "The Pareto front"
     lines = table(rows)
     if missing := no_weights_text(results, trials[0]):

@@ -47,13 +47,13 @@ def check(study: StudyFile, arguments: Namespace) -> int:
 
 def _compared(study: StudyFile, definition: Definition) -> list[str]:
     from trialwatch._storage.database import Database
-    from trialwatch._study.changes import Today
+    from trialwatch._study.changes import CurrentSetup
     from trialwatch._study.code.fingerprint import fingerprint
     from trialwatch._study.open import check_stored
 
     try:
         with closing(Database(study.location)) as database:
-            return check_stored(Today(study, definition, fingerprint(study)), database)
+            return check_stored(CurrentSetup(study, definition, fingerprint(study)), database)
     except DatabaseError as error:  # a file is often checked where the server is out of reach
         return [f"The file is not compared with the stored study. {error}"]
 

@@ -10,7 +10,7 @@ from trialwatch._commands.best import best_trials
 from trialwatch._commands.formatting import STATES, counts_text, value_text
 from trialwatch._core import keys
 from trialwatch._core.masking import masked
-from trialwatch._core.text import duration, printable, short
+from trialwatch._core.text import format_duration, format_value, printable
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
 
@@ -50,11 +50,11 @@ def _result(results: Results) -> tuple[dict[str, str], dict[str, str]]:
     found = {
         "study": results.stored.name,
         "goal": _goal(results),
-        "best value": ", ".join(map(short, best.values)) if best else "-",
+        "best value": ", ".join(map(format_value, best.values)) if best else "-",
         "best trial": best.uid if best else "-",
         "trials": counts_text(results),
         "epochs": f"{results.epochs_spent_and_saved()[0]:,}",
-        "time": duration(sum(map(_seconds, results.trials))),
+        "time": format_duration(sum(map(_seconds, results.trials))),
     }
     return found, {n: value_text(v) for n, v in results.searched(best).items()} if best else {}
 

@@ -26,7 +26,7 @@ def trials_csv(results: Results) -> str:
             row["seconds"] = (trial.ended - trial.started).total_seconds()
         for key, value in trial.user_attrs.items():
             taken = key in _COMPUTED or key.startswith(("params/", "value/"))
-            row.setdefault(keys.THEIRS + key if taken else key, _flat(masked(value, key)))
+            row.setdefault(keys.USERS_PREFIX + key if taken else key, _flat(masked(value, key)))
         rows.append(row)
     columns = {key: None for row in rows for key in row}
     params = [key for key in columns if key.startswith("params/")]

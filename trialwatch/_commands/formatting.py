@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import is_excluded, is_feasible, nearest_to_feasible
-from trialwatch._core.text import count, printable, short
+from trialwatch._core.text import counted, format_value, printable
 from trialwatch._run.outcome import breaches
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results, cause_of, planned_epochs
@@ -30,7 +30,7 @@ STATES = {
 
 def value_text(value: Any) -> str:
     if isinstance(value, (float, str)):
-        return short(value)
+        return format_value(value)
     return printable(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
 
 
@@ -46,7 +46,7 @@ def pairs_text(values: Mapping[str, Any]) -> str:
 
 def values_text(results: Results, values: Sequence[float]) -> str:
     pairs = zip(results.metrics, values, strict=False)
-    return "  ".join(f"{printable(metric)} {short(value)}" for metric, value in pairs)
+    return "  ".join(f"{printable(metric)} {format_value(value)}" for metric, value in pairs)
 
 
 def counts_text(results: Results) -> str:
@@ -65,7 +65,7 @@ def no_winner_text(results: Results) -> str:
     if not (infeasible := results.infeasible):
         return f"No trial is complete{', but for excluded ones' * bool(results.excluded)}."
     nearest = nearest_to_feasible(infeasible)
-    why = nearest.ours.get("detail") or "; ".join(breaches(nearest.constraints, {}))
+    why = nearest.own_attrs.get("detail") or "; ".join(breaches(nearest.constraints, {}))
     return printable(
         f"No complete trial is feasible. The nearest is {nearest.uid} "
         f"({params_text(results, nearest)}): {why}."
@@ -74,7 +74,7 @@ def no_winner_text(results: Results) -> str:
 
 def epochs_text(spent: int, saved: int) -> str:
     pruning = f"; pruning saved {saved:,} ({saved / (spent + saved):.0%})" if saved else ""
-    return f"{count(spent, 'epoch')} trained{pruning}"
+    return f"{counted(spent, 'epoch')} trained{pruning}"
 
 
 def progress(trial: StoredTrial) -> str:
@@ -82,13 +82,13 @@ def progress(trial: StoredTrial) -> str:
 
 
 def finished_line(results: Results, trial: StoredTrial) -> str:
-    reason, epochs = trial.ours.get("reason"), trial.epochs
+    reason, epochs = trial.own_attrs.get("reason"), trial.epochs
     if trial.state == TrialState.FAIL:
         reason = cause_of(trial)
     elif not is_feasible(trial):
-        reason = f"infeasible: {trial.ours.get('detail', '')}".removesuffix(": ")
+        reason = f"infeasible: {trial.own_attrs.get('detail', '')}".removesuffix(": ")
     parts = [trial.uid, f"{STATES[trial.state]:8}", values_text(results, trial.values)]
-    parts += [count(epochs, "epoch"), params_text(results, trial)]
+    parts += [counted(epochs, "epoch"), params_text(results, trial)]
     parts += [f"({reason})"] if reason not in (None, "pruned") else []
     return printable("  ".join(part for part in parts if part))
 

@@ -11,7 +11,7 @@ from keyword import iskeyword
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from trialwatch._core.errors import InputError, SearchError, describe
+from trialwatch._core.errors import InputError, SearchError, describe_error
 from trialwatch._core.ownership import SET_ASIDE
 from trialwatch._core.secrets import without_secrets
 from trialwatch._core.text import did_you_mean, printable, printable_lines
@@ -89,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (OSError, UnicodeError) as error:
-        print(f"error: {printable(describe(error))}", file=sys.stderr)
+        print(f"error: {printable(describe_error(error))}", file=sys.stderr)
         return 1
 
 

@@ -13,7 +13,7 @@ from trialwatch._commands.status import stale_leader
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import DatabaseError
 from trialwatch._core.files import LOG
-from trialwatch._core.text import count, printable, printable_lines
+from trialwatch._core.text import counted, printable, printable_lines
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
 from trialwatch._study.scheduling.scheduler import Plan
@@ -22,7 +22,7 @@ REFRESH = 0.25
 PIECE = 1 << 16  # bytes
 
 
-class Lines:
+class LineProgress:
     """One line for each finished trial. With `verbose`, also what the trials print."""
 
     with_reports: tuple[TrialState, ...] = ()  # the states of the trials whose curves it shows
@@ -50,12 +50,12 @@ class Lines:
         """The workers are about to import the objective."""
 
     def begin(self, plan: Plan) -> None:
-        results, workers = self.open(plan), count(self.study.settings.workers, "worker")
+        results, workers = self.open(plan), counted(self.study.settings.workers, "worker")
         budget = f"{results.budget.progress(results.spent())}; " if results.budget else ""
         self.note(f"{plan.study_name}: {counts_text(results)} so far; {budget}{workers}")
 
     def open(self, plan: Plan) -> Results:
-        self.plan, self.total, self._since = plan, plan.total, plan.since
+        self.plan, self.total, self._since = plan, plan.total, plan.first_trial_since_change
         results = self.results = Results(
             self.study, name=plan.study_name, folder=plan.folder, reports=self.with_reports
         )

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from trialwatch._commands.formatting import finite
-from trialwatch._config.study_file import Place, is_stored
+from trialwatch._config.study_file import StudyLocation, is_stored
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
-from trialwatch._core.files import replacing
+from trialwatch._core.files import atomic_write
 from trialwatch._core.masking import masked
 from trialwatch._core.text import escaped, printable
 from trialwatch._study.results import Results
 
 
-def status(study: Place, arguments: Namespace) -> int:
+def status(study: StudyLocation, arguments: Namespace) -> int:
     from trialwatch._commands import status
 
     results = Results(study)
@@ -24,7 +24,7 @@ def status(study: Place, arguments: Namespace) -> int:
     return 0
 
 
-def best(study: Place, arguments: Namespace) -> int:
+def best(study: StudyLocation, arguments: Namespace) -> int:
     from trialwatch._commands.best import best_text, best_trials
 
     results = Results(study)
@@ -36,7 +36,7 @@ def best(study: Place, arguments: Namespace) -> int:
     return 0 if trials else 1
 
 
-def show(study: Place, arguments: Namespace) -> int:
+def show(study: StudyLocation, arguments: Namespace) -> int:
     from trialwatch._commands.show import trial_json, trial_text
 
     results = Results(study)
@@ -45,7 +45,7 @@ def show(study: Place, arguments: Namespace) -> int:
     return 0
 
 
-def compare(studies: list[Place], arguments: Namespace) -> int:
+def compare(studies: list[StudyLocation], arguments: Namespace) -> int:
     from trialwatch._commands.compare import comparison, comparison_text, mismatch
 
     every = [Results(study) for study in studies]
@@ -55,7 +55,7 @@ def compare(studies: list[Place], arguments: Namespace) -> int:
     return 0
 
 
-def export(study: Place, arguments: Namespace) -> int:
+def export(study: StudyLocation, arguments: Namespace) -> int:
     from trialwatch._commands.export import epochs_csv, trials_csv
 
     results = Results(study)
@@ -64,7 +64,7 @@ def export(study: Place, arguments: Namespace) -> int:
     return 0
 
 
-def dashboard(study: Place, arguments: Namespace) -> int:
+def dashboard(study: StudyLocation, arguments: Namespace) -> int:
     results = Results(study)
     from trialwatch._commands.dashboard import serve
 
@@ -72,7 +72,7 @@ def dashboard(study: Place, arguments: Namespace) -> int:
     return 0
 
 
-def report(study: Place, arguments: Namespace) -> int:
+def report(study: StudyLocation, arguments: Namespace) -> int:
     from trialwatch._commands.report.html import is_a_report, report
 
     results = Results(study)
@@ -89,7 +89,7 @@ def report(study: Place, arguments: Namespace) -> int:
     )
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(file) as opened:
+        with atomic_write(file) as opened:
             opened.write(page.encode())
     except OSError as error:
         raise InputError(f"{file} cannot be written ({error.strerror}). Use -o FILE.") from None
@@ -97,7 +97,7 @@ def report(study: Place, arguments: Namespace) -> int:
     return 0
 
 
-def replay(study: Place, arguments: Namespace) -> int:
+def replay(study: StudyLocation, arguments: Namespace) -> int:
     results = Results(study)
     from trialwatch._commands.replay import replay, replay_text, replayed_trials
 

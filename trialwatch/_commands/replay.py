@@ -9,7 +9,7 @@ from optuna.trial import TrialState
 from trialwatch._commands.formatting import table
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import InputError
-from trialwatch._core.text import count
+from trialwatch._core.text import counted
 from trialwatch._objectives.components import PRUNERS, default_options
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
@@ -104,7 +104,7 @@ def replay_text(results: Results, found: list[dict[str, Any]]) -> str:
         fate = "LOST" if entry["lost_winner"] else "kept"
         rows.append([entry["pruner"], saved, share, fate, str(entry["cut_short"])])
     some = f" of {results.done:,} (see -n)" if trials < results.done else ""
-    lines = [f"{count(trials, 'trial')}{some}; unpruned, {count(unpruned, 'epoch')}.", ""]
+    lines = [f"{counted(trials, 'trial')}{some}; unpruned, {counted(unpruned, 'epoch')}.", ""]
     lines += [table(rows), ""]
     if any(entry["cut_short"] for entry in found[1:]):
         lines.append(

@@ -9,8 +9,8 @@ from typing import Any
 from trialwatch._commands.formatting import pairs_text, table
 from trialwatch._core import keys
 from trialwatch._core.names import nested
-from trialwatch._core.ranking import losses
-from trialwatch._core.text import printable, short
+from trialwatch._core.ranking import as_losses
+from trialwatch._core.text import format_value, printable
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
 
@@ -74,10 +74,10 @@ def gather(
         params = nested(original.params | constants, groups)
         by_seed, late = (
             list(map(values.get, range(seeds))),
-            any(t.ours.get("reason") == "time" for t in own),
+            any(t.own_attrs.get("reason") == "time" for t in own),
         )
         found.append(Repeats(original, by_seed, constants, params, late))
-    return sorted(found, key=lambda r: (r.values.count(None), losses(r.means, reruns.maximize)))
+    return sorted(found, key=lambda r: (r.values.count(None), as_losses(r.means, reruns.maximize)))
 
 
 def reruns_text(results: Results, ranked: list[Repeats]) -> str:
@@ -86,8 +86,11 @@ def reruns_text(results: Results, ranked: list[Repeats]) -> str:
     for repeats in ranked:
         trial, pairs = repeats.original, zip(repeats.means, repeats.spreads, strict=True)
         rows.append(
-            [trial.uid, ", ".join(map(short, trial.values))]
-            + [f"{short(mean)} ± {short(spread)}".replace("nan", "?") for mean, spread in pairs]
+            [trial.uid, ", ".join(map(format_value, trial.values))]
+            + [
+                f"{format_value(mean)} ± {format_value(spread)}".replace("nan", "?")
+                for mean, spread in pairs
+            ]
             + [
                 f"{len(repeats.of(0))}/{len(repeats.values)}",
                 pairs_text(results.searched(trial) | repeats.constants),
@@ -126,6 +129,6 @@ def _verdict(results: Results, first: Repeats, second: Repeats) -> str:
     lead, noise = fmean(leads), critical * stdev(leads) / math.sqrt(len(leads))
     return (
         f"{first.original.uid} leads {second.original.uid} in {results.metrics[0]} by "
-        f"{short(lead)} ± {short(noise)} (95%, paired by seed): "
+        f"{format_value(lead)} ± {format_value(noise)} (95%, paired by seed): "
         + ("more than the noise." if lead > noise else "within the noise.")
     )

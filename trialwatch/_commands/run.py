@@ -19,7 +19,7 @@ from trialwatch._commands.reading import as_json, same_study
 from trialwatch._commands.show import rows_text
 from trialwatch._commands.terminal import progress_view
 from trialwatch._config.study_file import StudyFile
-from trialwatch._core.errors import InputError, SearchError, their_traceback
+from trialwatch._core.errors import InputError, SearchError, users_traceback
 from trialwatch._core.serialization import as_stored
 from trialwatch._core.text import printable, printable_lines
 from trialwatch._launch.foreground import try_one
@@ -56,7 +56,7 @@ def rerun(study: StudyFile, arguments: Namespace) -> int:
     opener = partial(open_reruns, originals, arguments.seeds, search.stored.id)
     if isinstance(reruns := _launch(study.apart_from_the_search(), arguments, opener), int):
         return reruns
-    ranked = gather(reruns[0], reruns[1].repeats, originals, arguments.seeds)
+    ranked = gather(reruns[0], reruns[1].reruns, originals, arguments.seeds)
     listed = [repeats.as_json() for repeats in ranked]
     print(as_json(listed) if arguments.json else reruns_text(search, ranked))
     return 0 if any(ranked[0].values) else 1
@@ -96,7 +96,7 @@ def try_(study: StudyFile, arguments: Namespace) -> int:
         print(rows_text(outcome.rows, study.settings.metric))
     if isinstance(error, SearchError):
         raise error
-    if error and outcome.state == TrialState.FAIL and (trace := their_traceback(error)):
+    if error and outcome.state == TrialState.FAIL and (trace := users_traceback(error)):
         print(printable_lines(trace.rstrip()), file=sys.stderr)
     said = [", ".join(map(repr, outcome.values or ())), outcome.reason, outcome.detail]
     said += [f"infeasible: {text}" for text in outcome.breaches.values() if not outcome.detail]

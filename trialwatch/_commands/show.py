@@ -16,7 +16,15 @@ from rich.cells import cell_len, set_cell_size
 from trialwatch._commands.best import no_weights_text
 from trialwatch._commands.formatting import state_text, value_text, values_text
 from trialwatch._core.files import LOG, last_lines
-from trialwatch._core.text import count, duration, printable, short, size, thinned, without_colours
+from trialwatch._core.text import (
+    counted,
+    format_duration,
+    format_size,
+    format_value,
+    printable,
+    thinned,
+    without_colours,
+)
 from trialwatch._run.metrics.history_file import read_history
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results, cause_of, with_prefix
@@ -27,17 +35,21 @@ _DERIVED = ("/min", "/max", "/smooth", "/mean", "samples_per_second", "time/step
 
 
 def trial_json(results: Results, trial: StoredTrial) -> dict[str, Any]:
-    reason = cause_of(trial) if trial.state == TrialState.FAIL else trial.ours.get("reason")
-    more = {"reason": reason, "detail": trial.ours.get("detail"), "history": _rows(results, trial)}
+    reason = cause_of(trial) if trial.state == TrialState.FAIL else trial.own_attrs.get("reason")
+    more = {
+        "reason": reason,
+        "detail": trial.own_attrs.get("detail"),
+        "history": _rows(results, trial),
+    }
     return results.as_json(trial) | more
 
 
 def trial_text(results: Results, trial: StoredTrial) -> str:
     found, directory = trial_json(results, trial), results.directory(trial)
     took = trial.started and trial.ended and (trial.ended - trial.started).total_seconds()
-    length = count(trial.epochs, "epoch") + (f" in {duration(took)}" if took else "")
+    length = counted(trial.epochs, "epoch") + (f" in {format_duration(took)}" if took else "")
     bests = [
-        f"{key}={short(value)} (epoch {trial.ours.get(f'best_epoch/{key}')})"
+        f"{key}={format_value(value)} (epoch {trial.own_attrs.get(f'best_epoch/{key}')})"
         for key, value in list(found["best"].items())[:MOST_BESTS]
     ]
     why = dict.fromkeys([found["reason"], found["detail"]])
@@ -50,7 +62,9 @@ def trial_text(results: Results, trial: StoredTrial) -> str:
         ),
         "parameters": "  ".join(f"{name}={value_text(v)}" for name, v in trial.params.items()),
         "best": "  ".join(bests),
-        "final": "  ".join(f"{key}={short(v)}" for key, v in with_prefix(trial, "final/").items()),
+        "final": "  ".join(
+            f"{key}={format_value(v)}" for key, v in with_prefix(trial, "final/").items()
+        ),
     }
     if trial.state == TrialState.COMPLETE:
         facts["weights"] = no_weights_text(results, trial) or ""
@@ -58,7 +72,7 @@ def trial_text(results: Results, trial: StoredTrial) -> str:
     results.read_reports([trial])
     for objective, metric in enumerate(results.metrics):
         points = {step: values[objective] for step, values in trial.curve.items()}
-        unit = "step" if results.settings.get("report_every") or not trial.ours else "epoch"
+        unit = "step" if results.settings.get("report_every") or not trial.own_attrs else "epoch"
         lines += _curve(metric, unit, points)
     if directory and directory.is_dir():
         lines += ["", *_fact("files", os.path.relpath(directory)), *_files(directory)]
@@ -74,7 +88,7 @@ def rows_text(rows: Sequence[Mapping[str, Any]], first: Sequence[str]) -> str:
     rows = thinned(rows, MOST_ROWS)
     lines, left_out = [""] * (len(rows) + 1), []
     for key in dict.fromkeys(["epoch", *first, *logged]):
-        cells = [printable(key), *(short(row.get(key, "")) for row in rows)]
+        cells = [printable(key), *(format_value(row.get(key, "")) for row in rows)]
         if len(lines[0]) + (width := max(map(len, cells))) > WIDTH:
             left_out.append(key)
         else:
@@ -116,7 +130,7 @@ def _curve(metric: str, unit: str, points: dict[int, float]) -> list[str]:
     dots |= {(round(x), round(y)) for x, y in zip(across, heights, strict=True)}
     marks = " ▄▀█│" if (sys.stdout.encoding or "utf").lower().startswith("utf") else " .':|"
     labels, lines = (
-        {HEIGHT - 1: short(float(2 * high)), 0: short(float(2 * low))},
+        {HEIGHT - 1: format_value(float(2 * high)), 0: format_value(float(2 * low))},
         ["", _cut(metric)],
     )
     for row in reversed(range(HEIGHT)):
@@ -133,8 +147,7 @@ def _files(directory: Path) -> list[str]:
     for inside, _, names in os.walk(directory):
         for path in (Path(inside, name) for name in sorted(names)):
             with suppress(OSError):
-                found.append(
-                    f"{size(path.lstat().st_size):>{MARGIN - 2}}  {path.relative_to(directory)}"
-                )
+                size = format_size(path.lstat().st_size)
+                found.append(f"{size:>{MARGIN - 2}}  {path.relative_to(directory)}")
     more = [f"{' ' * MARGIN}and {len(found) - MOST_FILES:,} more"] * (len(found) > MOST_FILES)
     return [*map(_cut, found[:MOST_FILES]), *more]

@@ -15,10 +15,10 @@ from trialwatch._commands.formatting import (
     values_text,
 )
 from trialwatch._core import keys
-from trialwatch._core.text import count, printable, short
+from trialwatch._core.text import counted, format_value, printable
 from trialwatch._storage import leases
 from trialwatch._storage.records import StoredTrial
-from trialwatch._study.open import first_of_today
+from trialwatch._study.open import first_trial_since_change
 from trialwatch._study.results import Results, cause_of, planned_epochs, with_prefix
 
 # Notices a leader from before a change of the space or the code, which no new trial gets past.
@@ -29,7 +29,9 @@ ENOUGH, MOSTLY = 5, 0.8
 def stale_leader(results: Results, since: int) -> str | None:
     """`since` is the first trial of today's space and code."""
     new = [trial for trial in results.complete_and_pruned if trial.number >= since]
-    pruned = sum(t.state == TrialState.PRUNED and t.ours.get("reason") == "pruned" for t in new)
+    pruned = sum(
+        t.state == TrialState.PRUNED and t.own_attrs.get("reason") == "pruned" for t in new
+    )
     leaders = (
         results.ranked()[: 1 if len(results.metrics) == 1 else None] if pruned >= ENOUGH else []
     )
@@ -93,7 +95,7 @@ def status_text(results: Results) -> str:
     elif results.infeasible and not results.ranked():
         lines.append(no_winner_text(results))
     if len(results.stored.launches) > 1:
-        since = results.database.read(lambda sql: first_of_today(sql, results.stored))
+        since = results.database.read(lambda sql: first_trial_since_change(sql, results.stored))
         lines += filter(None, [stale_leader(results, since)])
     if found["running"]:
         metric = results.metrics[0].removesuffix("/mean")
@@ -101,13 +103,13 @@ def status_text(results: Results) -> str:
         for entry in found["running"]:
             trial = results.by_number[entry["number"]]
             host = "gone: the next launch goes on" if entry["abandoned"] else entry["host"] or ""
-            best = short(entry["best"].get(metric, ""))
+            best = format_value(entry["best"].get(metric, ""))
             rows.append([trial.uid, progress(trial), best, host, params_text(results, trial)])
         lines += ["", table(rows)]
     if causes := results.failures_by_cause():
         rows = [["Failed", "latest", "cause"]]
         for cause, trials in list(causes.items())[:MOST_CAUSES]:
-            rows.append([count(len(trials), "trial"), trials[-1].uid, cause])
+            rows.append([counted(len(trials), "trial"), trials[-1].uid, cause])
         lines += ["", table(rows)]
         if len(causes) > MOST_CAUSES:
             lines.append(f"… and {len(causes) - MOST_CAUSES:,} more causes: see --json.")

@@ -7,25 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from trialwatch._commands.best import amount_text, kept_by_clean, no_weights_text, spare_weights
-from trialwatch._config.study_file import Place
+from trialwatch._config.study_file import StudyLocation
 from trialwatch._core.errors import InputError
 from trialwatch._core.ownership import SET_ASIDE, weights_in
-from trialwatch._core.text import count, printable, size
+from trialwatch._core.text import counted, format_size, printable
 from trialwatch._storage import reads
 from trialwatch._study import steering
 from trialwatch._study.results import Results
 
 
-def stop(study: Place, arguments: Namespace) -> int:
+def stop(study: StudyLocation, arguments: Namespace) -> int:
     return _change(Results(study), arguments, steering.stop)
 
 
-def retry(study: Place, arguments: Namespace) -> int:
+def retry(study: StudyLocation, arguments: Namespace) -> int:
     results = Results(study)
     return _change(results, arguments, steering.retry, results.trials)
 
 
-def exclude(study: Place, arguments: Namespace) -> int:
+def exclude(study: StudyLocation, arguments: Namespace) -> int:
     _change(results := Results(study), arguments, steering.exclude, arguments.undo)
     results.refresh()
     if len(results.metrics) == 1 and (ranked := results.ranked()):
@@ -35,7 +35,7 @@ def exclude(study: Place, arguments: Namespace) -> int:
     return 0
 
 
-def clean(study: Place | Path, arguments: Namespace) -> int:
+def clean(study: StudyLocation | Path, arguments: Namespace) -> int:
     """A `Path` is the folder of a `Run` with no study, where only what was set aside goes."""
     if isinstance(study, Path):
         folders = sorted((study / SET_ASIDE).iterdir())
@@ -47,13 +47,13 @@ def clean(study: Place | Path, arguments: Namespace) -> int:
             raise InputError(f"{results.folder} is a link, and clean follows none.")
         numbers = kept_by_clean(results)
         spare = chain(spare_weights(results, numbers, arguments.yes))
-        kept = count(len(numbers), "best trial")
+        kept = counted(len(numbers), "best trial")
         for name, former in results.database.read(reads.former_names).items():
             if former == study.name:
                 kept += printable(f"; the earlier study, which name={name} cleans")
     files = []
     for weights in spare:
-        print(printable(f"{size(weights.size):>8}  {_shown(weights.path)}"))
+        print(printable(f"{format_size(weights.size):>8}  {_shown(weights.path)}"))
         files.append(weights)
     what = amount_text(files)
     print(f"Freed {what}." if arguments.yes else f"--yes would free {what}.", f"Kept: {kept}.")

@@ -18,10 +18,10 @@ from rich.table import Table
 from rich.text import Text
 
 from trialwatch._commands.formatting import counts_text, params_text, progress
-from trialwatch._commands.progress import Lines
+from trialwatch._commands.progress import LineProgress
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core import keys
-from trialwatch._core.text import duration, printable, short, thinned
+from trialwatch._core.text import format_duration, format_value, printable, thinned
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results, cause_of
 from trialwatch._study.scheduling.scheduler import Plan
@@ -56,7 +56,7 @@ def live_layout(results: Results, standing: Standing, height: int, plain: bool) 
         parts.append(_line(f"and {len(standing.running) - room} more", "dim"))
     if leaders:
         rows = [
-            [str(t.number), "  ".join(map(short, t.values)), params_text(results, t)]
+            [str(t.number), "  ".join(map(format_value, t.values)), params_text(results, t)]
             for t in leaders
         ]
         title = "Best" if len(results.metrics) == 1 else "Front"
@@ -92,9 +92,9 @@ def _headline(results: Results, standing: Standing, plain: bool) -> Text:
         f"{results.done:,}{f'/{standing.total:,}' if standing.total else ''} trials", "bold"
     )
     line.append(f", {budget.progress(spent)}" if budget else "")
-    line.append(f"  {duration(max(1, round(standing.elapsed)))} elapsed")
+    line.append(f"  {format_duration(max(1, round(standing.elapsed)))} elapsed")
     if standing.left is not None:
-        line.append(f", about {duration(max(1, round(standing.left)))} left")
+        line.append(f", about {format_duration(max(1, round(standing.left)))} left")
     return line
 
 
@@ -107,7 +107,7 @@ def _running(results: Results, trials: list[StoredTrial], plain: bool) -> Table:
             [
                 str(trial.number),
                 progress(trial).ljust(7),
-                (short(curve[-1]) if curve else "").ljust(9),
+                (format_value(curve[-1]) if curve else "").ljust(9),
                 sparkline(curve, plain).ljust(SPARK),
                 f"{rate:,.{0 if rate >= 100 else 2}f}" if rate else "",
             ]
@@ -130,7 +130,7 @@ def _line(text: str, style: str = "") -> Text:
     return Text(text, style, no_wrap=True, overflow="ellipsis")  # a Text is never read as markup
 
 
-class InPlace(Lines):
+class InPlace(LineProgress):
     with_reports = (TrialState.RUNNING,)
 
     def begin(self, plan: Plan) -> None:
@@ -242,11 +242,11 @@ def _as_text(picture: RenderableType) -> str:
 # Chooses how a launch shows its progress.
 
 
-def progress_view(study: StudyFile, verbose: bool = False) -> Lines:
+def progress_view(study: StudyFile, verbose: bool = False) -> LineProgress:
     on_terminal = sys.stderr.isatty() and os.environ.get("TERM", "dumb") not in ("dumb", "unknown")
     if on_terminal or "ipykernel" in sys.modules:
         if in_notebook():
             return Notebook(study, verbose)
         if on_terminal:
             return Terminal(study, verbose)
-    return Lines(study, verbose)
+    return LineProgress(study, verbose)

@@ -17,8 +17,8 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from trialwatch._core.ranking import direction
-from trialwatch._core.text import count, did_you_mean, duration
+from trialwatch._core.ranking import parse_direction
+from trialwatch._core.text import counted, did_you_mean, format_duration
 
 # Reads the keys of a study whose objective is a program.
 
@@ -95,14 +95,14 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}
 _DURATION = r"(\d+\.?\d*|\.\d+) *(ms|min|s|m|h|d|) *"
 
 
-class Part(NamedTuple):
+class Component(NamedTuple):
     """A sampler, pruner, observer or cluster: a known word, `module:Class` or an object."""
 
     name: Any
     options: dict[str, Any]
 
 
-def read_part(written: Any, words: Sequence[str], free: bool = False) -> Part:
+def read_component(written: Any, words: Sequence[str], free: bool = False) -> Component:
     options = dict(written) if isinstance(written, Mapping) else {"name": written}
     if "name" not in options:
         raise ValueError("with options, it needs a name: {name: …, option: value}.")
@@ -116,7 +116,7 @@ def read_part(written: Any, words: Sequence[str], free: bool = False) -> Part:
     ):
         hint = did_you_mean(name, words) or "Write file.py:Class or module:Class."
         raise ValueError(f"{name!r} is not known. {hint}")
-    return Part(name, options)
+    return Component(name, options)
 
 
 def _part(*words: str, free: bool = False) -> Any:
@@ -124,7 +124,9 @@ def _part(*words: str, free: bool = False) -> Any:
     name = {"anyOf": [{"enum": words}, reference]} if words else reference
     with_options = {"type": "object", "properties": {"name": name}, "required": ["name"]}
     schema = WithJsonSchema({"anyOf": [name, with_options]})
-    return Annotated[Any, PlainValidator(lambda written: read_part(written, words, free)), schema]
+    return Annotated[
+        Any, PlainValidator(lambda written: read_component(written, words, free)), schema
+    ]
 
 
 def _seconds(written: Any) -> Any:
@@ -147,8 +149,8 @@ class Budget:
 
     def progress(self, spent: float) -> str:
         if self.in_seconds:
-            return f"{duration(spent)} of {duration(self.amount)}"
-        return f"{spent:,.0f} of {count(int(self.amount), 'epoch')}"
+            return f"{format_duration(spent)} of {format_duration(self.amount)}"
+        return f"{spent:,.0f} of {counted(int(self.amount), 'epoch')}"
 
 
 def read_budget(written: Any) -> Budget:
@@ -219,7 +221,7 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 Processes = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_whole)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
-Direction = Annotated[Literal["minimize", "maximize"], BeforeValidator(direction)]
+Direction = Annotated[Literal["minimize", "maximize"], BeforeValidator(parse_direction)]
 Seconds = Annotated[
     float,
     Field(gt=0, lt=1e9),
@@ -307,9 +309,9 @@ class Settings(BaseModel):
     """The study's total of training, over all workers and launches: 600 epochs, or 8h."""
     space: dict[Any, _Form] = {}
     """Each parameter's range, choices or constant; or a group of parameters."""
-    sampler: _Sampler = Part("auto", {})
+    sampler: _Sampler = Component("auto", {})
     """How parameters are drawn."""
-    pruner: _Pruner = Part("auto", {})
+    pruner: _Pruner = Component("auto", {})
     """How hopeless trials are stopped."""
     report_every: Count | None = None
     """Report the metric every N train batches, and not each epoch."""
@@ -362,7 +364,7 @@ def json_schema() -> str:
     schema: dict[str, Any] = Settings.model_json_schema() | {"title": "trialwatch study"}
     for key, entry in schema["properties"].items():
         del entry["title"]
-        if isinstance(default := Settings.model_fields[key].default, Part):
+        if isinstance(default := Settings.model_fields[key].default, Component):
             entry["default"] = default.name
         elif not default:
             entry.pop("default", None)

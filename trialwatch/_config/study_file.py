@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from trialwatch._config.document import COMMAND_KEYS, Document, parse_yaml, read_yaml_file
 from trialwatch._config.parameters import ordinary
-from trialwatch._config.settings import Budget, Part, Settings
+from trialwatch._config.settings import Budget, Component, Settings
 from trialwatch._config.space import Space
 from trialwatch._config.space_reader import read_space
 from trialwatch._core.errors import InputError
@@ -30,7 +30,7 @@ _KINDS = {"int": "a whole number", "float": "a number", "string": "text", "list"
 
 
 @dataclass
-class Place:
+class StudyLocation:
     """Where a study is stored."""
 
     name: str
@@ -43,7 +43,7 @@ class Place:
 
 
 @dataclass
-class StudyFile(Place):
+class StudyFile(StudyLocation):
     settings: Settings
     document: Document
     folder: Path  # paths in the file are relative to it
@@ -237,7 +237,7 @@ def read_location(written: str | None, folder: Path, document: Document) -> Path
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Part):
+    if isinstance(value, Component):
         name = value.name if isinstance(value.name, (str, type)) else type(value.name)
         return {"name": name, **value.options} if value.options else name
     if isinstance(value, Budget):

@@ -70,7 +70,7 @@ class TrialTimeout(BaseException):
 
 
 @contextmanager
-def needs(packages: str) -> Iterator[None]:
+def optional_import(packages: str) -> Iterator[None]:
     """Around the import of an optional package."""
     try:
         yield
@@ -78,7 +78,7 @@ def needs(packages: str) -> Iterator[None]:
         raise ModuleNotFoundError(f"{error}: pip install {packages}", name=error.name) from None
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """The error in one short line: a failed trial's `reason`."""
     text = without_secrets(str(error))
     if isinstance(error, SearchError):  # it stops the launch, which prints it whole
@@ -92,7 +92,7 @@ def describe(error: BaseException) -> str:
     return f"{line} ({places[0]})" if places else line
 
 
-def their_traceback(error: BaseException) -> str:
+def users_traceback(error: BaseException) -> str:
     """From the user's function on: the frames of ours that led to it explain nothing."""
     if isinstance(error, ProgramFailed):
         return ""  # it has printed its own
@@ -106,12 +106,12 @@ def is_out_of_memory(reason: object) -> bool:
     return _OUT_OF_MEMORY.search(str(reason)) is not None
 
 
-def is_want_of_space(error: BaseException) -> bool:
+def is_disk_full(error: BaseException) -> bool:
     """On some disk: it may be /dev/shm, and not the study's."""
     return any(isinstance(cause, OSError) and cause.errno in DISK_FULL for cause in _chain(error))
 
 
-def outage(error: BaseException) -> str | None:
+def outage_cause(error: BaseException) -> str | None:
     """The cause, if the machine is at fault and not the trial: a full disk, a lost database."""
     for cause in _chain(error):
         if isinstance(cause, DatabaseError):

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from trialwatch._core.errors import DISK_NOTE, is_want_of_space
+from trialwatch._core.errors import DISK_NOTE, is_disk_full
 from trialwatch._core.libraries import PACKAGE_FOLDER
 from trialwatch._core.secrets import without_secrets
-from trialwatch._core.text import count, printable
+from trialwatch._core.text import counted, printable
 
 PARAMS = "params.json"
 HISTORY = "history.csv"
@@ -27,7 +27,7 @@ NO_ROOM = 1 << 20  # bytes: a disk with less is full
 
 
 @contextmanager
-def replacing(
+def atomic_write(
     path: Path,
     *,
     durable: bool = False,
@@ -57,7 +57,7 @@ def replacing(
 def blame_disk(error: BaseException, if_full: Path | None = None) -> None:
     """Mark a want of space as an outage: in a write of ours, or in any if this folder is full."""
     with suppress(OSError):
-        if is_want_of_space(error) and (not if_full or shutil.disk_usage(if_full).free < NO_ROOM):
+        if is_disk_full(error) and (not if_full or shutil.disk_usage(if_full).free < NO_ROOM):
             error.add_note(DISK_NOTE)
 
 
@@ -74,7 +74,7 @@ _FRAME = re.compile(r'\s+File "(.*)", line \d+')
 _LIBRARY = re.compile(rf"(site|dist)-packages|/lib/python|^<|^{re.escape(PACKAGE_FOLDER)}/")
 
 
-def gist_of_log(directory: Path, most: int = 1800) -> str:
+def log_excerpt(directory: Path, most: int = 1800) -> str:
     """Its last traceback in about `most` characters, with the user's frames and the message."""
     lines = last_lines(directory / LOG)
     starts = [at for at, line in enumerate(lines) if line.startswith(_STARTS)]
@@ -89,7 +89,7 @@ def gist_of_log(directory: Path, most: int = 1800) -> str:
         shown[at] = line
     parts, expected = [], 0
     for at in sorted(shown):
-        parts += [f"[… {count(at - expected, 'line')} …]"] * (at > expected) + [shown[at]]
+        parts += [f"[… {counted(at - expected, 'line')} …]"] * (at > expected) + [shown[at]]
         expected = at + 1
     if len(shown) < len(lines) or any(line.endswith("…") for line in shown.values()):
         parts.append(

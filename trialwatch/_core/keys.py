@@ -42,7 +42,7 @@ CONSTRAINED = "trialwatch:constrained"  # it has constraints, whose values are n
 # A trial's user attributes. What the user sets under one of these names goes to THEIRS + name.
 RESERVED = ("uid", "epochs", "reason")
 RESERVED_PREFIXES = ("best/", "best_epoch/", "at_best/", "final/")
-THEIRS = "user/"
+USERS_PREFIX = "user/"
 
 # Optuna's own. Their names are private to it, so a test holds them to its behaviour.
 FIXED_PARAMS = "fixed_params"

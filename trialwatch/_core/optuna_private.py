@@ -70,7 +70,7 @@ class _Override:
         return partial, (getattr(optuna.Trial, self._method), self._trial)
 
 
-def identity(study: optuna.Study) -> tuple[object, ...]:
+def study_identity(study: optuna.Study) -> tuple[object, ...]:
     """Equal for every object that stands for the same study, with the same trials excluded."""
     return study._storage, study._study_id, getattr(study._storage, "excluded", None)
 
@@ -109,22 +109,24 @@ def schema(dialect: str) -> tuple[list[str], int]:
     return [str(each.compile(dialect=engine.dialect)) for each in made], int(models.SCHEMA_VERSION)
 
 
-def whole(study: optuna.Study) -> optuna.Study:
+def whole_study(study: optuna.Study) -> optuna.Study:
     """Under Hyperband, a sampler is given only a bracket of the study."""
     return getattr(study, "_study", study)
 
 
-def note_on(study: optuna.Study, trial: FrozenTrial, key: str, value: Any) -> None:
+def set_system_attr_from_sampler(
+    study: optuna.Study, trial: FrozenTrial, key: str, value: Any
+) -> None:
     """A system attribute from a sampler. Optuna's copy of the running trial gets it too."""
     study._storage.set_trial_system_attr(trial._trial_id, key, value)
     trial.system_attrs[key] = value
 
 
-def seen_as(
+def study_view(
     study: optuna.Study, change: Callable[[list[FrozenTrial]], list[FrozenTrial]]
 ) -> optuna.Study:
     """The study for a sampler or a pruner to read, with its list of trials changed."""
-    view = copy.copy(whole(study))
+    view = copy.copy(whole_study(study))
     vars(view).update(stop=study.stop)
     view._storage = cast(Any, _StorageView(study._storage, change))
     return view

@@ -14,7 +14,7 @@ Losses = tuple[float, ...]  # a trial's values, signed so that lower is better
 EXCLUDED = "trialwatch:excluded"  # the study lists these trials, and reading marks them
 
 
-class Scored(Protocol):
+class AnyTrial(Protocol):
     """Optuna's `FrozenTrial`, or our `StoredTrial`."""
 
     @property
@@ -29,15 +29,15 @@ class Scored(Protocol):
     def system_attrs(self) -> Mapping[str, Any]: ...
 
 
-Trial = TypeVar("Trial", bound=Scored)
+Trial = TypeVar("Trial", bound=AnyTrial)
 
 
-def is_feasible(trial: Scored) -> bool:
+def is_feasible(trial: AnyTrial) -> bool:
     """As in Optuna, a constraint above 0 is broken."""
     return not any(excess > 0 for excess in trial.constraints.values())
 
 
-def is_excluded(trial: Scored) -> bool:
+def is_excluded(trial: AnyTrial) -> bool:
     return EXCLUDED in trial.system_attrs
 
 
@@ -51,11 +51,11 @@ def nearest_to_feasible(trials: Sequence[Trial]) -> Trial:
     )
 
 
-def losses(values: Sequence[float], maximize: Sequence[bool]) -> Losses:
+def as_losses(values: Sequence[float], maximize: Sequence[bool]) -> Losses:
     return tuple([-v if up else v for v, up in zip(values, maximize, strict=True)])
 
 
-def covers(one: Sequence[float], other: Sequence[float]) -> bool:
+def weakly_dominates(one: Sequence[float], other: Sequence[float]) -> bool:
     """Whether `one` is at least as good in every objective."""
     return all(ours <= theirs for ours, theirs in zip(one, other, strict=True))
 
@@ -69,12 +69,12 @@ class Ranking:
         """From Optuna's directions, or their names in any case."""
         return cls(tuple(getattr(d, "name", d).lower() == "maximize" for d in directions))
 
-    def ranks(self, trial: Scored) -> bool:
+    def ranks(self, trial: AnyTrial) -> bool:
         complete = trial.state == TrialState.COMPLETE and bool(trial.values)
         return complete and is_feasible(trial) and not is_excluded(trial)
 
-    def losses(self, trial: Scored) -> Losses:
-        return losses(trial.values, self.maximize)
+    def losses(self, trial: AnyTrial) -> Losses:
+        return as_losses(trial.values, self.maximize)
 
     def best_first(self, trials: Iterable[Trial]) -> list[Trial]:
         return sorted(filter(self.ranks, trials), key=lambda t: (self.losses(t), t.number))
@@ -86,7 +86,9 @@ class Ranking:
         kept: list[tuple[Losses, Trial]] = []
         for trial in self.best_first(trials):
             point = self.losses(trial)
-            if not any(other != point and covers(other, point) for other, _ in reversed(kept)):
+            if not any(
+                other != point and weakly_dominates(other, point) for other, _ in reversed(kept)
+            ):
                 kept.append((point, trial))
         return [trial for _, trial in kept]
 
@@ -117,7 +119,7 @@ _HIGHER_IS_BETTER = re.compile(
 )
 
 
-def direction(word: object) -> str:
+def parse_direction(word: object) -> str:
     """`minimize` or `maximize`."""
     spelling = str(getattr(word, "name", word)).strip().lower()  # Optuna's enum has a name
     if spelling not in _DIRECTIONS:
@@ -126,7 +128,7 @@ def direction(word: object) -> str:
     return _DIRECTIONS[spelling]
 
 
-def usual_direction(key: str) -> bool | None:
+def higher_is_better_by_name(key: str) -> bool | None:
     """Whether higher is better for a metric of this name, or None if its name does not tell."""
     words = re.findall(r"[a-z]+\d*", in_snake_case(key.removesuffix("/mean").rpartition("/")[2]))
     if {"neg", "negative", "minus", "inv", "inverse"} & set(words):

@@ -27,12 +27,12 @@ def as_stored(value: Any) -> Any:
     return json.loads(as_text(value))
 
 
-def respelt(stored: Any) -> Any:
+def normalize_stored(stored: Any) -> Any:
     """What version 0.1 stored, as it is stored today. It wrote NumPy's values by their repr."""
     if isinstance(stored, dict):
-        return {key: respelt(inner) for key, inner in stored.items()}
+        return {key: normalize_stored(inner) for key, inner in stored.items()}
     if isinstance(stored, list):
-        return list(map(respelt, stored))
+        return list(map(normalize_stored, stored))
     if not isinstance(stored, str):
         return stored
     if match := re.fullmatch(r"np\.\w+\((.*)\)|np\.(True|False)_", stored):

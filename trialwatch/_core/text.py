@@ -47,7 +47,7 @@ def printable_lines(text: str) -> str:
     return "\n".join(printable(line.rstrip("\r").expandtabs(4)) for line in text.split("\n"))
 
 
-def short(value: object) -> str:
+def format_value(value: object) -> str:
     """A value for the eye: floats to four significant digits."""
     if isinstance(value, float):
         return f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
@@ -59,7 +59,7 @@ def thinned(items: Sequence[Item], most: int) -> Sequence[Item]:
     return items[:: -math.ceil(len(items) / most) or -1][::-1]
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.3g}ms"
     if seconds < 60:
@@ -68,11 +68,11 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
 
 
-def count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def size(count: float) -> str:
+def format_size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

@@ -27,7 +27,7 @@ def index_of(value: Any, kind: Any) -> int:
     return round(float((value - kind.low) / (kind.step or 1)))
 
 
-def to_places(values: Sequence[Any], kind: Any) -> np.ndarray:
+def to_unit(values: Sequence[Any], kind: Any) -> np.ndarray:
     """A choice's place is its index."""
     if isinstance(kind, CategoricalDistribution):
         return np.array([kind.to_internal_repr(value) for value in values], dtype=float)
@@ -36,7 +36,7 @@ def to_places(values: Sequence[Any], kind: Any) -> np.ndarray:
     return np.asarray((column[2:] - column[0]) / (column[1] - column[0] or 1))
 
 
-def from_place(place: float, kind: Any) -> Any:
+def from_unit(place: float, kind: Any) -> Any:
     if isinstance(kind, CategoricalDistribution):
         return kind.choices[int(place)]
     if kind.log:
@@ -66,7 +66,7 @@ class Axis:
             self._values = list(kind.choices) if self.is_choice else sorted(kind.choices)
             self.places = (np.arange(len(self._values)) + 0.5) / len(self._values)
         elif size and size <= MOST_STEPS:
-            self.places = to_places([value_at(index, kind) for index in range(size)], kind)
+            self.places = to_unit([value_at(index, kind) for index in range(size)], kind)
         self.unused = NO_CHOICE if self.is_choice else 0.5
 
     def place(self, value: Any) -> float:
@@ -76,12 +76,12 @@ class Axis:
             return (self._values.index(value) + 0.5) / len(self._values) if known else math.nan
         if not isinstance(value, (int, float)) or (self._kind.log and value <= 0):
             return math.nan
-        return min(max(float(to_places([value], self._kind)[0]), -1.0), 2.0)
+        return min(max(float(to_unit([value], self._kind)[0]), -1.0), 2.0)
 
     def value(self, place: float) -> Any:
         if self._values:
             return self._values[min(int(place * len(self._values)), len(self._values) - 1)]
-        return from_place(place, self._kind)
+        return from_unit(place, self._kind)
 
     def snapped(self, places: np.ndarray) -> np.ndarray:
         if self.places is None:

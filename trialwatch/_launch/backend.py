@@ -8,8 +8,8 @@ from optuna.trial import TrialState
 
 from trialwatch._config.study_file import Definition
 from trialwatch._core.errors import SearchError, is_out_of_memory
-from trialwatch._core.files import LOG, gist_of_log
-from trialwatch._core.text import count
+from trialwatch._core.files import LOG, log_excerpt
+from trialwatch._core.text import counted
 from trialwatch._launch.messages import Ending
 from trialwatch._run.outcome import Outcome
 from trialwatch._storage.database import Database
@@ -18,7 +18,7 @@ from trialwatch._study.scheduling.scheduler import Plan
 BACKING_OFF = 5  # more failures in a row, while the search steers away from a want of memory
 
 
-class Workers(Protocol):
+class Backend(Protocol):
     def start(self) -> Definition | None:
         """Import the objective where it will run. None, if the launch is interrupted first."""
 
@@ -36,7 +36,7 @@ class Listener(Protocol):
 
 
 @dataclass
-class Oversight:
+class LaunchMonitor:
     """The launch, as its workers see it."""
 
     listener: Listener
@@ -56,7 +56,7 @@ class Oversight:
             self._failures = self._failures + 1 if outcome.state == TrialState.FAIL else 0
         if self._failures >= self.max_failures + BACKING_OFF * is_out_of_memory(outcome.reason):
             raise SearchError(
-                f"Stopped after {count(self._failures, 'failed trial')} in a row. The last: "
+                f"Stopped after {counted(self._failures, 'failed trial')} in a row. The last: "
                 f"{outcome.reason}\nFrom {plan.folder / uid / LOG}:\n"
-                f"{gist_of_log(plan.folder / uid)}"
+                f"{log_excerpt(plan.folder / uid)}"
             )

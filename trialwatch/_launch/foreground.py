@@ -24,10 +24,10 @@ from trialwatch._objectives.program.objective import ProgramObjective
 from trialwatch._objectives.program.reading.reader import Shown
 from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
-from trialwatch._run.run import Assignment
-from trialwatch._storage.mirror import freeze
+from trialwatch._run.run import RunSpec
+from trialwatch._storage.cache import freeze
 from trialwatch._storage.records import StoredTrial
-from trialwatch._study.reruns import repeated
+from trialwatch._study.reruns import params_of_rerun
 
 Began = Callable[[dict[str, Any], int], None]  # is told the parameters and the seed
 
@@ -50,14 +50,12 @@ def try_one(study: StudyFile, original: StoredTrial | None, began: Began, shown:
             params = space.draw(trial)
         else:
             seed = original.system_attrs.get(keys.RUN_SEED, seed)
-            params = repeated(space, freeze(original).params, original.params, changed)
+            params = params_of_rerun(space, freeze(original).params, original.params, changed)
         began(params, seed)
         seed_everything(seed)
-        assignment = Assignment(
-            uid := keys.new_uid(trial.number), seed, objective.goal, Record(trial)
-        )
+        spec = RunSpec(uid := keys.new_uid(trial.number), seed, objective.goal, Record(trial))
         with fresh_torch():
-            return objective.run(assignment, params, Path(scratch, uid))
+            return objective.run(spec, params, Path(scratch, uid))
 
 
 def _trial_in_memory(

@@ -5,8 +5,8 @@ from typing import Any
 
 from trialwatch._config.study_file import Definition, StudyFile
 from trialwatch._core.errors import DatabaseError, Interrupted, SearchError
-from trialwatch._launch.backend import Oversight
-from trialwatch._launch.isolation import Process
+from trialwatch._launch.backend import LaunchMonitor
+from trialwatch._launch.isolation import SharedProcess
 from trialwatch._launch.messages import Began, Ended, Ending, Note, Order
 from trialwatch._launch.supervisor import STOPPED, STOPPED_THE_LAUNCH, settle_lost_trial
 from trialwatch._launch.trial_runner import TrialRunner
@@ -21,8 +21,8 @@ from trialwatch._study.scheduling.scheduler import Plan
 class InProcess:
     """It is its worker's `Channel` too."""
 
-    def __init__(self, study: StudyFile, oversight: Oversight) -> None:
-        self._study, self._oversight = study, oversight
+    def __init__(self, study: StudyFile, monitor: LaunchMonitor) -> None:
+        self._study, self._monitor = study, monitor
 
     def start(self) -> Definition:
         self._prepared = prepare(self._study)
@@ -30,7 +30,10 @@ class InProcess:
 
     def run(self, plan: Plan, database: Database) -> Ending | None:
         self._plan, prepared = plan, self._prepared
-        owner, process = Owner.of_new_launch(lease_seconds()), Process(self._oversight.note_once)
+        owner, process = (
+            Owner.of_new_launch(lease_seconds()),
+            SharedProcess(self._monitor.note_once),
+        )
         runner = TrialRunner(prepared.objective, self._study.settings, plan, process, self)
         storage = WorkerStorage(Database(database.location), plan.study_id, owner)
         cause = STOPPED
@@ -53,13 +56,13 @@ class InProcess:
             case Began(uid):
                 self._uid = uid
             case Note(text):
-                self._oversight.note_once(text)
+                self._monitor.note_once(text)
             case Ended(outcome):
-                self._oversight.count(self._plan, self._uid, outcome)
-                self._oversight.listener.tick()
+                self._monitor.count(self._plan, self._uid, outcome)
+                self._monitor.listener.tick()
 
     def poll(self, seconds: float | None) -> bool:
-        return seconds is None or self._oversight.interrupted()
+        return seconds is None or self._monitor.interrupted()
 
     def recv(self) -> Order:
-        return Order.STOP if self._oversight.interrupted() else Order.GO_ON
+        return Order.STOP if self._monitor.interrupted() else Order.GO_ON

@@ -75,7 +75,7 @@ def _running() -> set[object]:
 _HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 
 
-class Process:
+class SharedProcess:
     """One that the worker shares with its launch: only what Python prints is caught."""
 
     signal: int | None = None  # the one that asked it to stop
@@ -127,7 +127,7 @@ class Process:
         warnings.simplefilter("always", Notice)
 
 
-class OwnProcess(Process):
+class OwnProcess(SharedProcess):
     def __init__(self, notify: Callable[[str], None]) -> None:
         super().__init__(notify)
         self._timing = False

@@ -13,9 +13,9 @@ from typing import Protocol
 import cloudpickle
 
 from trialwatch._config.study_file import StudyFile
-from trialwatch._core.errors import InputError, SearchError, describe, outage
+from trialwatch._core.errors import InputError, SearchError, describe_error, outage_cause
 from trialwatch._launch import torchrun
-from trialwatch._launch.backend import Listener, Oversight, Workers
+from trialwatch._launch.backend import Backend, LaunchMonitor, Listener
 from trialwatch._launch.dask.driver import Driver
 from trialwatch._launch.messages import Ending
 from trialwatch._launch.resources import environments
@@ -23,14 +23,14 @@ from trialwatch._launch.supervisor import NewProcesses, Supervisor
 from trialwatch._launch.worker_processes import WorkerProcesses
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import lease_seconds
-from trialwatch._study.changes import Today
+from trialwatch._study.changes import CurrentSetup
 from trialwatch._study.code.fingerprint import fingerprint
 from trialwatch._study.finish import clean_finished_trials
 from trialwatch._study.open import open_study, refuse_edits
 from trialwatch._study.scheduling.scheduler import Plan
 
-Opener = Callable[[Today, Database], tuple[Plan, list[str]]]
-NewWorkers = Callable[[StudyFile, Oversight], Workers]
+Opener = Callable[[CurrentSetup, Database], tuple[Plan, list[str]]]
+NewBackend = Callable[[StudyFile, LaunchMonitor], Backend]
 
 
 @dataclass
@@ -47,36 +47,36 @@ class View(Listener, Protocol):
 
 def launch(study: StudyFile, view: View, opener: Opener = open_study) -> LaunchResult:
     if not torchrun.under_torchrun():
-        return launch_on(workers_for, study, view, opener)
+        return launch_on(backend_for, study, view, opener)
     study, mailbox = torchrun.adapted(study), torchrun.Mailbox()
     if mailbox.rank:
         torchrun.follow(mailbox, study, pickled(study))
         raise SystemExit(0)  # rank 0 has the result
     try:
-        spread = partial(workers_for, new_processes=partial(torchrun.SpreadProcesses, mailbox))
+        spread = partial(backend_for, new_processes=partial(torchrun.SpreadProcesses, mailbox))
         return launch_on(spread, study, view, opener)
     finally:
         mailbox.dismiss()
 
 
 def launch_on(
-    new_workers: NewWorkers, study: StudyFile, view: View, opener: Opener = open_study
+    new_workers: NewBackend, study: StudyFile, view: View, opener: Opener = open_study
 ) -> LaunchResult:
     database, result, plan, ending = Database(study.location), LaunchResult(), None, None
-    oversight = Oversight(view, lambda: result.signal is not None, study.settings.max_failures)
-    workers = new_workers(study, oversight)
+    monitor = LaunchMonitor(view, lambda: result.signal is not None, study.settings.max_failures)
+    workers = new_workers(study, monitor)
     with _catching_signals(result, database):
         try:
             view.starting()
             code = fingerprint(study)  # before any worker reads it, so that no edit goes unseen
             if (definition := workers.start()) is not None:
-                plan, warnings = opener(Today(study, definition, code), database)
+                plan, warnings = opener(CurrentSetup(study, definition, code), database)
                 for warning in warnings:
                     view.note(warning)
                 view.begin(plan)
                 ending = workers.run(plan, database)
         except (SearchError, OSError) as error:
-            result.error = outage(error) or str(error)
+            result.error = outage_cause(error) or str(error)
         finally:
             database.hurry = True
             workers.stop()
@@ -94,14 +94,14 @@ def launch_on(
     return result
 
 
-def workers_for(
-    study: StudyFile, oversight: Oversight, new_processes: NewProcesses = WorkerProcesses
-) -> Workers:
+def backend_for(
+    study: StudyFile, monitor: LaunchMonitor, new_processes: NewProcesses = WorkerProcesses
+) -> Backend:
     settings = study.settings
     if settings.cluster:
-        return Driver(study, pickled(study), oversight)
+        return Driver(study, pickled(study), monitor)
     shares = environments(study, settings.workers)
-    return Supervisor(settings, pickled(study), oversight, shares, lease_seconds(), new_processes)
+    return Supervisor(settings, pickled(study), monitor, shares, lease_seconds(), new_processes)
 
 
 def pickled(study: StudyFile) -> bytes:
@@ -115,8 +115,8 @@ def pickled(study: StudyFile) -> bytes:
         return bytes(cloudpickle.dumps(study))
     except Exception as error:
         raise InputError(
-            f"The objective cannot be sent to a worker process ({describe(error)}). Create open "
-            "files, locks and the like inside the function, or move it to a file."
+            f"The objective cannot be sent to a worker process ({describe_error(error)}). "
+            "Create open files, locks and the like inside the function, or move it to a file."
         ) from None
     finally:
         if by_value:

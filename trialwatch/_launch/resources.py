@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from trialwatch._config.study_file import StudyFile
-from trialwatch._core.text import count
+from trialwatch._core.text import counted
 
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -55,8 +55,8 @@ def gpu_shares(study: StudyFile, workers: int) -> list[list[str]] | None:
         if workers > room:
             study.document.refuse(
                 ("gpus_per_trial",),
-                f"{count(workers, 'worker')} with {wanted:g} each need more than the "
-                f"{count(len(gpus), 'GPU')} visible here. Lower workers or gpus_per_trial.",
+                f"{counted(workers, 'worker')} with {wanted:g} each need more than the "
+                f"{counted(len(gpus), 'GPU')} visible here. Lower workers or gpus_per_trial.",
             )
     return [
         [gpus[(worker * each + i) % len(gpus)] for i in range(each)] for worker in range(workers)

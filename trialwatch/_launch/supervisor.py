@@ -19,7 +19,7 @@ from trialwatch._core.files import CHECKPOINT, HISTORY, LOG, SPOOLS, append_to_l
 from trialwatch._core.masking import mask_file
 from trialwatch._core.ownership import path_to_read, remove_if_ours
 from trialwatch._launch import messages
-from trialwatch._launch.backend import Oversight
+from trialwatch._launch.backend import LaunchMonitor
 from trialwatch._launch.messages import RANKS_START_OVER, Ending, Order
 from trialwatch._launch.worker_processes import WorkerProcesses
 from trialwatch._run.outcome import Outcome
@@ -79,7 +79,7 @@ def _count_death(held: HeldTrial, cause: Outcome, plan: Plan) -> Outcome:
         )
     deaths = 1 if reached > lease.get("reached", -1) else lease.get("deaths", 0) + 1
     counted = {"deaths": deaths, "reached": max(reached, lease.get("reached", 0))}
-    held.set_hidden(keys.LEASE, lease | counted)
+    held.set_system_attr(keys.LEASE, lease | counted)
     guess = "is the disk too small for it?" if cause == STOPPED_THE_LAUNCH else "out of memory?"
     reason = f"{cause.reason} {deaths} times without progress ({guess})"
     return cause if deaths < MOST_DEATHS else Outcome(TrialState.FAIL, reason)
@@ -120,12 +120,12 @@ class Supervisor:
         self,
         settings: Settings,
         pickled_study: bytes,
-        oversight: Oversight,
+        monitor: LaunchMonitor,
         environments: list[dict[str, str]],
         lease_seconds: float,
         new_processes: NewProcesses = WorkerProcesses,
     ) -> None:
-        self._settings, self._pickled, self._oversight = settings, pickled_study, oversight
+        self._settings, self._pickled, self._monitor = settings, pickled_study, monitor
         self._environments, self._new_processes = environments, new_processes
         self._owner = leases.Owner.of_new_launch(lease_seconds)
         self._slots: list[Slot] = []
@@ -136,7 +136,7 @@ class Supervisor:
 
     def start(self) -> Definition | None:
         self._fill(self._environments)
-        while self._definition is None and not self._oversight.interrupted():
+        while self._definition is None and not self._monitor.interrupted():
             self._step()
         return self._definition
 
@@ -146,7 +146,7 @@ class Supervisor:
             if slot.ready:
                 slot.processes.tell(plan)
         end = time.monotonic() + (self._settings.timeout or inf)
-        while self._slots and not self._oversight.interrupted() and self._ending != Ending.SIGINT:
+        while self._slots and not self._monitor.interrupted() and self._ending != Ending.SIGINT:
             if time.monotonic() >= end:
                 return Ending.TIMEOUT
             self._step()
@@ -155,7 +155,7 @@ class Supervisor:
                 database.write(
                     lambda sql: leases.beat_for(sql, plan.study_id, owner.launch), durable=False
                 )
-            self._oversight.listener.tick()
+            self._monitor.listener.tick()
         return self._ending
 
     def stop(self) -> None:
@@ -183,11 +183,11 @@ class Supervisor:
         for slot in list(self._slots):
             codes = slot.processes.exit_codes()  # first, so that a dead one's last words are read
             if text := slot.processes.printed():
-                self._oversight.listener.printed(text)
+                self._monitor.listener.printed(text)
             for rank, message in slot.processes.messages():
                 self._receive(slot, rank, message)
             if codes[0] is not None or any(codes) or time.monotonic() >= slot.deadline:
-                if not self._oversight.interrupted():
+                if not self._monitor.interrupted():
                     self._retire(slot, codes)
             elif 0 in codes and slot.cause is None:  # rank 0 gets a moment, in case it is done too
                 slot.end_in(GRACE, RANK_EXITED)
@@ -198,7 +198,7 @@ class Supervisor:
                 slot.when_stopped = STOPPED_THE_LAUNCH
                 raise (InputError if bad_input and not self._open else SearchError)(text)
             case messages.Note(text):
-                self._oversight.note_once(text)
+                self._monitor.note_once(text)
             case messages.RankLeft(outcome) if not slot.rank_left:
                 slot.rank_left = True
                 slot.end_in(LAST_WRITE, outcome)
@@ -218,13 +218,13 @@ class Supervisor:
                 )
             case messages.Ended(outcome, leaving) if self._open:
                 slot.end_in(*((GRACE, STOPPED) if leaving else (inf, None)))  # a thread may hang
-                self._oversight.count(self._open[1], slot.trial, outcome)
+                self._monitor.count(self._open[1], slot.trial, outcome)
                 if outcome.state == TrialState.FAIL:
                     slot.processes.tell(Order.GO_ON, everyone=False)
             case Ending() as ending:
                 slot.finished = True
                 if ending is Ending.EDITED and not all(other.finished for other in self._slots):
-                    self._oversight.note_once(ending.value)
+                    self._monitor.note_once(ending.value)
                 if self._ending in (None, Ending.DONE) or ending is Ending.SIGINT:
                     self._ending = ending
                 slot.end_in(GRACE, STOPPED)
@@ -241,13 +241,13 @@ class Supervisor:
         if self._open and (settled := self._settle(slot, cause)):
             uid, fate = settled
             if fate.state == TrialState.WAITING and fate.reason:
-                self._oversight.listener.note(f"A worker was {fate.reason}. Trial {uid} goes on.")
-            self._oversight.count(self._open[1], uid, fate)
+                self._monitor.listener.note(f"A worker was {fate.reason}. Trial {uid} goes on.")
+            self._monitor.count(self._open[1], uid, fate)
         elif not slot.finished and (deaths or not slot.ready):
             self._killed_idle += cause.state == TrialState.WAITING
             self._crashes_idle += cause.state != TrialState.WAITING
             if slot.trial and cause.state == TrialState.FAIL:
-                self._oversight.listener.note(f"A worker crashed between trials: {cause.reason}.")
+                self._monitor.listener.note(f"A worker crashed between trials: {cause.reason}.")
             if self._crashes_idle >= MOST_CRASHES_IDLE or self._killed_idle >= MOST_KILLED_IDLE:
                 raise SearchError(
                     f"Workers keep dying outside any trial; the last: {cause.reason}."

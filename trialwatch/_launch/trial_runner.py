@@ -16,20 +16,27 @@ import optuna
 
 from trialwatch._config.settings import Settings
 from trialwatch._core import keys
-from trialwatch._core.errors import Abort, Interrupted, SearchError, StartOver, TrialTimeout, outage
+from trialwatch._core.errors import (
+    Abort,
+    Interrupted,
+    SearchError,
+    StartOver,
+    TrialTimeout,
+    outage_cause,
+)
 from trialwatch._core.files import LOG
 from trialwatch._core.masking import masked, masking
 from trialwatch._core.seeds import seed_everything
-from trialwatch._core.serialization import as_stored, respelt
-from trialwatch._launch.isolation import Process, fresh_torch
+from trialwatch._core.serialization import as_stored, normalize_stored
+from trialwatch._launch.isolation import SharedProcess, fresh_torch
 from trialwatch._launch.messages import RANKS_START_OVER, Channel, Clock, Order, RankLeft
 from trialwatch._objectives.objective import Objective
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.distributed import Ranks
-from trialwatch._run.ending import classify
+from trialwatch._run.ending import outcome_of_error
 from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
-from trialwatch._run.run import Assignment
+from trialwatch._run.run import RunSpec
 from trialwatch._run.state import Judge
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.scheduling.scheduler import Plan
@@ -51,7 +58,7 @@ class TrialRunner:
         objective: Objective,
         settings: Settings,
         plan: Plan,
-        process: Process,
+        process: SharedProcess,
         channel: Channel,
     ) -> None:
         self._objective, self._settings = objective, settings
@@ -97,7 +104,7 @@ class TrialRunner:
             raise
         except BaseException as error:  # around the run, as in an observer's constructor
             traceback.print_exception(error)
-            outcome = classify(error)
+            outcome = outcome_of_error(error)
         if outcome.error is not None:
             self._consider(outcome, outcome.error)
         return outcome
@@ -155,10 +162,10 @@ class TrialRunner:
         why = start_over or record.changed
         checkpoints = self._objective.checkpoints(usual, record, self.ranks, why)
         if self.plan.code_version:  # only now: what other code had written is out of the way
-            record.set_hidden(keys.CODE, self.plan.code_version)
+            record.set_system_attr(keys.CODE, self.plan.code_version)
         seed_everything(job.seed)
-        assignment = Assignment(job.uid, job.seed, self._objective.goal, record, judge, checkpoints)
-        return self._objective.run(assignment, job.params, directory, self._void_if_disturbed)
+        spec = RunSpec(job.uid, job.seed, self._objective.goal, record, judge, checkpoints)
+        return self._objective.run(spec, job.params, directory, self._void_if_disturbed)
 
     def _void_if_disturbed(self) -> None:
         """What a function returns or raises after swallowing an interruption is no result."""
@@ -170,7 +177,7 @@ class TrialRunner:
         """Raise if the error is not the trial's own."""
         if self.process.signal is not None:  # it is only how the interruption showed
             raise Interrupted from None
-        if cause := outage(error):
+        if cause := outage_cause(error):
             raise SearchError(cause) from None
         if "DataLoader worker" in str(error) and "signal: Killed" in str(error):
             os.kill(os.getpid(), signal.SIGKILL)  # killed from outside, so the trial goes on
@@ -201,24 +208,24 @@ class LeasedRecord(Record):
             self.resumed
             and stored is not None
             and stored.keys() <= params.keys() | trial.params.keys()
-            and as_stored(params).items() <= respelt(stored).items()
+            and as_stored(params).items() <= normalize_stored(stored).items()
         )
 
-    def set(self, key: str, value: Any) -> None:
-        self._held.set_attr(key, value)
+    def set_user_attr(self, key: str, value: Any) -> None:
+        self._held.set_user_attr(key, value)
 
-    def remove(self, key: str) -> None:
-        self._held.remove(attrs=[key])
+    def remove_user_attr(self, key: str) -> None:
+        self._held.remove(user_attrs=[key])
 
     def set_pace(self, planned: int | None, samples_per_second: float | None) -> None:
-        self._held.set_hidden(keys.PACE, [planned, samples_per_second])
+        self._held.set_system_attr(keys.PACE, [planned, samples_per_second])
 
     def commit(self, *, now: bool = False) -> None:
         self.note_the_time()
         self._held.commit(now=now)
 
     def note_the_time(self) -> None:
-        self._held.set_hidden(keys.SECONDS, perf_counter() - self._started)
+        self._held.set_system_attr(keys.SECONDS, perf_counter() - self._started)
 
     def is_told_to_stop(self) -> bool:
         return self._storage.is_told_to_stop(self._held)
@@ -235,16 +242,20 @@ class LeasedRecord(Record):
         }
 
     def rewind(self, snapshot: dict[str, Any]) -> None:
-        attrs, hidden, now = snapshot.get("attrs", {}), snapshot.get("hidden", {}), self.snapshot()
+        attrs, system_attrs, now = (
+            snapshot.get("attrs", {}),
+            snapshot.get("hidden", {}),
+            self.snapshot(),
+        )
         # The user's own attributes stay: some were set by hooks that are not called again.
         ours = [k for k in now["attrs"] if keys.is_reserved(k) and k != "uid"]
         self._held.remove(
-            attrs=[key for key in ours if key not in attrs],
-            hidden=[key for key in now["hidden"] if key not in hidden],
+            user_attrs=[key for key in ours if key not in attrs],
+            system_attrs=[key for key in now["hidden"] if key not in system_attrs],
         )
         self._held.replace_reports(dict(snapshot.get("reports", ())))
         for key, value in attrs.items():
-            self.set(key, value)
-        for key, value in hidden.items():
-            self.set_hidden(key, value)
-        self._started = perf_counter() - hidden.get(keys.SECONDS, 0)
+            self.set_user_attr(key, value)
+        for key, value in system_attrs.items():
+            self.set_system_attr(key, value)
+        self._started = perf_counter() - system_attrs.get(keys.SECONDS, 0)

@@ -28,10 +28,10 @@ from trialwatch._core.errors import (
     Killed,
     LeaseLost,
     SearchError,
-    describe,
-    outage,
+    describe_error,
+    outage_cause,
 )
-from trialwatch._core.files import LOG, replacing
+from trialwatch._core.files import LOG, atomic_write
 from trialwatch._core.ownership import is_our_partial
 from trialwatch._launch.isolation import OwnProcess, send_by_value
 from trialwatch._launch.messages import Began, Ended, Ending, Fatal, Hello, Note, Order, Ready
@@ -126,12 +126,10 @@ class Worker:
             outcome = self._train(held)
         for file in self._edits.files():
             if self._runner.may_have_read(file.path, outcome, modules_before):
-                held.set_hidden(keys.DOUBTED, file.name)
+                held.set_system_attr(keys.DOUBTED, file.name)
         # The function may remove its own folder; but if it fails without it, that is why.
         _check_still_there(directory if outcome.state == TrialState.FAIL else self._plan.folder)
-        finish(
-            held, outcome, self._plan, lambda: self._storage.mirror.select([TrialState.COMPLETE])
-        )
+        finish(held, outcome, self._plan, lambda: self._storage.cache.select([TrialState.COMPLETE]))
         return outcome.bare()
 
     def _train(self, held: HeldTrial) -> Outcome:
@@ -151,10 +149,10 @@ class Worker:
 
 
 def _failed_in_the_sampler(error: Exception) -> Outcome:
-    if outage(error):
+    if outage_cause(error):
         raise error
     traceback.print_exception(error)
-    return Outcome(TrialState.FAIL, f"{describe(error)} (in the sampler)")
+    return Outcome(TrialState.FAIL, f"{describe_error(error)} (in the sampler)")
 
 
 def _check_still_there(folder: Path) -> None:
@@ -167,7 +165,7 @@ def _take_over(directory: Path) -> None:
     for name in filter(is_our_partial, os.listdir(directory)):
         (directory / name).unlink(missing_ok=True)
     log = directory / LOG
-    with suppress(FileNotFoundError), log.open("rb") as old, replacing(log) as new:
+    with suppress(FileNotFoundError), log.open("rb") as old, atomic_write(log) as new:
         os.fchmod(new.fileno(), stat.S_IMODE(os.fstat(old.fileno()).st_mode))
         shutil.copyfileobj(old, new)
 
@@ -192,7 +190,7 @@ def main(descriptor: int) -> None:
             sys.exit(128 + signal.SIGTERM)
         channel.send(Ending.SIGINT)
     except (SearchError, OSError) as error:
-        channel.send(Fatal(outage(error) or str(error)))
+        channel.send(Fatal(outage_cause(error) or str(error)))
     process.signal = process.signal or signal.SIGTERM  # on its way out already
 
 

@@ -14,7 +14,7 @@ from optuna.samplers import BaseSampler
 from trialwatch._config import imports, packing
 from trialwatch._config.document import Keys
 from trialwatch._config.parameters import own_copy
-from trialwatch._config.settings import Part, read_part
+from trialwatch._config.settings import Component, read_component
 from trialwatch._config.study_file import StudyFile
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.observer import SETTINGS, Observer
@@ -49,7 +49,7 @@ def default_options(name: Any, report_every: int | None) -> dict[str, Any]:
     return {"percentile": 25.0} if name == "percentile" else {}
 
 
-def build_pruner(study: StudyFile, part: Part, keys: Keys = ("pruner",)) -> BasePruner:
+def build_pruner(study: StudyFile, part: Component, keys: Keys = ("pruner",)) -> BasePruner:
     name, options = part
     kind = PRUNERS.get(name) if isinstance(name, str) else None
     kind = kind or imports.resolve(name, study, keys)
@@ -58,7 +58,7 @@ def build_pruner(study: StudyFile, part: Part, keys: Keys = ("pruner",)) -> Base
     return cast(BasePruner, imports.instance(kind, options, BasePruner, study, keys))
 
 
-def build_samplers(study: StudyFile, part: Part, keys: Keys = ("sampler",)) -> Samplers:
+def build_samplers(study: StudyFile, part: Component, keys: Keys = ("sampler",)) -> Samplers:
     name, options = part
     word = name if isinstance(name, str) else ""
     if word == "cmaes" and importlib.util.find_spec(word) is None:
@@ -98,7 +98,7 @@ def _object(written: str | dict[str, Any], annotation: Any, study: StudyFile, ke
     if wanted & _PLAIN_KINDS or not (is_part or is_reference or "Callable" in wanted):
         return written
     try:
-        part = read_part(written, list(words) if is_part else ())
+        part = read_component(written, list(words) if is_part else ())
     except ValueError as error:
         study.document.refuse(keys, str(error).replace("Class", "name"))
     if is_part and words is PRUNERS:

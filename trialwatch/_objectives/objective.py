@@ -20,10 +20,10 @@ from trialwatch._core.names import nested
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.distributed import Ranks
-from trialwatch._run.ending import conduct
+from trialwatch._run.ending import run_to_outcome
 from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
-from trialwatch._run.run import Assignment, Run, loop_of
+from trialwatch._run.run import Run, RunSpec, loop_of
 from trialwatch._run.state import Goal
 from trialwatch._study.scheduling.pruners import explanation, should_prune
 
@@ -52,16 +52,16 @@ class Objective(ABC):
 
     def run(
         self,
-        assignment: Assignment,
+        spec: RunSpec,
         params: dict[str, Any],
         directory: Path | None,
         afterwards: Callable[[], None] = lambda: None,
     ) -> Outcome:
         """`afterwards` is called however the training ends, and may raise to void its result."""
         params, process = {name: own_copy(value) for name, value in params.items()}, os.getpid()
-        assignment.groups = {n: path for n, path in self.space.groups.items() if n in params}
+        spec.groups = {n: path for n, path in self.space.groups.items() if n in params}
         run = Run(
-            assignment, params=params, observers=self.observers, best=self.best, directory=directory
+            spec, params=params, observers=self.observers, best=self.best, directory=directory
         )
 
         def train() -> Any:
@@ -72,7 +72,7 @@ class Objective(ABC):
                     _leave(sys.exception())
                 afterwards()
 
-        return conduct(loop_of(run), train)
+        return run_to_outcome(loop_of(run), train)
 
     @abstractmethod
     def train(self, run: Run, params: dict[str, Any]) -> Any:

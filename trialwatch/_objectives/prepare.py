@@ -56,9 +56,9 @@ def _goal(settings: Settings, metrics: list[str]) -> Goal:
         tuple(direction == "maximize" for direction in settings.direction),
         settings.report_every,
         settings.patience,
-        limits=settings.constraints,
+        constraints=settings.constraints,
         skips_nan=settings.nan == "skip",
-        seconds=settings.time_per_trial,
+        time_per_trial=settings.time_per_trial,
     )
 
 
@@ -108,17 +108,17 @@ def _function(study: StudyFile) -> tuple[Objective, Callable[..., Definition]]:
     )
     objective = checked(merged, document)
     for key in ("report_every", "patience"):
-        if getattr(settings, key) and objective.goal.plain:
+        if getattr(settings, key) and objective.goal.is_optuna_style:
             document.refuse((key,), "a plain Optuna objective reports and stops by itself.")
         if getattr(settings, key) and not metrics:
             document.refuse((key,), "it needs a `metric` to watch.")
-    if objective.goal.plain and settings.time_per_trial:
+    if objective.goal.is_optuna_style and settings.time_per_trial:
         document.refuse(("time_per_trial",), "a plain Optuna objective stops by itself.")
-    if objective.goal.plain and settings.constraints:
+    if objective.goal.is_optuna_style and settings.constraints:
         document.refuse(("constraints",), "a plain Optuna objective calls trial.set_constraint.")
-    if objective.goal.plain and settings.nan == "skip":
+    if objective.goal.is_optuna_style and settings.nan == "skip":
         document.refuse(("nan",), "a plain Optuna objective decides by itself what it reports.")
-    if settings.ranks > 1 and objective.goal.plain:
+    if settings.ranks > 1 and objective.goal.is_optuna_style:
         document.refuse(("ranks",), "only rank 0 has the trial, so the function must take `run`.")
     remarks = [document.describe(*remark) for remark in unmeant_whole_numbers(objective)]
     return objective, partial(

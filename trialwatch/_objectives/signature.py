@@ -10,7 +10,7 @@ from trialwatch._config.document import Document, Keys
 from trialwatch._config.imports import kinds_in
 from trialwatch._config.parameters import Range
 from trialwatch._config.space import Space
-from trialwatch._core.ranking import usual_direction
+from trialwatch._core.ranking import higher_is_better_by_name
 from trialwatch._core.text import did_you_mean
 from trialwatch._objectives.objective import FunctionObjective, OptunaObjective
 from trialwatch._run.introspection import facts_of
@@ -59,7 +59,7 @@ def checked(objective: FunctionObjective, document: Document) -> FunctionObjecti
     if first.name != "trial":
         _check_direction(objective, document, name)
         return objective
-    objective.goal = replace(objective.goal, plain=True, metrics=("value",))
+    objective.goal = replace(objective.goal, is_optuna_style=True, metrics=("value",))
     return OptunaObjective(**vars(objective))
 
 
@@ -95,7 +95,7 @@ def _check_direction(objective: FunctionObjective, document: Document, name: str
     if not (goal.function.returns_a_value and goal.metrics and goal.maximize):
         return
     metric, maximize = goal.metrics[0], goal.maximize[0]
-    if usual_direction(metric) is (not maximize) and not metric.startswith("final/"):
+    if higher_is_better_by_name(metric) is (not maximize) and not metric.startswith("final/"):
         document.refuse(
             ("metric",),
             f"{name}() returns a value to {'maximize' if maximize else 'minimize'}, so the "

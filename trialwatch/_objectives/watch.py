@@ -23,7 +23,7 @@ from trialwatch._objectives.objective import FunctionObjective
 from trialwatch._objectives.signature import checked
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.record import Record
-from trialwatch._run.run import Assignment
+from trialwatch._run.run import RunSpec
 from trialwatch._run.state import Goal, checked_best
 from trialwatch._study.scheduling.pruners import ask_pruner
 
@@ -39,10 +39,10 @@ class Watched:
         objective = self._for_study(trial.study)
         uid = keys.new_uid(trial.number)
         directory = self.directory and self.directory / uid
-        assignment = Assignment(uid, derive_seed(uid), objective.goal, Record(trial), ask_pruner)
-        outcome = objective.run(assignment, objective.space.draw(trial), directory)
-        for key, value in outcome.verdict_attrs(optuna_private.frozen(trial)).items():
-            assignment.record.set(key, value)
+        spec = RunSpec(uid, derive_seed(uid), objective.goal, Record(trial), ask_pruner)
+        outcome = objective.run(spec, objective.space.draw(trial), directory)
+        for key, value in outcome.ending_attrs(optuna_private.frozen(trial)).items():
+            spec.record.set_user_attr(key, value)
         if outcome.error is not None:
             raise outcome.error
         return outcome.values[0] if outcome.values and len(outcome.values) == 1 else outcome.values

@@ -16,7 +16,7 @@ from trialwatch._run.state import RunState, join_values, join_what_a_hook_metere
 ObserverLike = Observer | Callable[[], Observer]
 
 
-class Dispatch:
+class ObserverList:
     """Every observer gets each hook even if another raises; the first error is raised after."""
 
     def __init__(

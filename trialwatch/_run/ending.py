@@ -14,9 +14,9 @@ from trialwatch._core.errors import (
     Abort,
     StartOver,
     TrialTimeout,
-    describe,
-    outage,
-    their_traceback,
+    describe_error,
+    outage_cause,
+    users_traceback,
 )
 from trialwatch._core.files import append_to_log, blame_disk
 from trialwatch._run.best_file import save_best, source_of_metric, source_of_returned
@@ -29,7 +29,7 @@ from trialwatch._run.state import RunState
 from trialwatch._run.value import check_constraints_at_the_end, refuse_an_unseen_loop, trial_values
 
 
-def conduct(loop: Loop, function: Callable[[], Any]) -> Outcome:
+def run_to_outcome(loop: Loop, function: Callable[[], Any]) -> Outcome:
     """Only what leaves the trial unfinished is raised."""
     try:
         return _to_the_end(loop, function)
@@ -65,9 +65,9 @@ def _to_the_end(loop: Loop, function: Callable[[], Any]) -> Outcome:
         loop.observers.call("on_end_trial", TrialState.COMPLETE, value)
     except Exception as error:
         return _ended_by(state, error)
-    if state.verdict.reason:
-        state.record.set("reason", state.verdict.reason)
-    reason, rows = state.verdict.reason, state.history
+    if state.decision.reason:
+        state.record.set_user_attr("reason", state.decision.reason)
+    reason, rows = state.decision.reason, state.history
     return Outcome(TrialState.COMPLETE, reason, values, rows, breaches=state.breaches)
 
 
@@ -76,7 +76,7 @@ def end_early(loop: Loop, error: BaseException) -> Outcome:
     state = loop.state
     if state.directory is not None:
         blame_disk(error, if_full=state.directory)
-    goes_on_later = isinstance(error, KeyboardInterrupt) or outage(error)
+    goes_on_later = isinstance(error, KeyboardInterrupt) or outage_cause(error)
     if isinstance(error, Abort) or (state.record.resumable and goes_on_later):
         raise error
     if loop.checkpoints:
@@ -105,29 +105,29 @@ def end_early(loop: Loop, error: BaseException) -> Outcome:
             if outcome.state == TrialState.PRUNED:
                 outcome = _ended_by(state, another)
             else:
-                error.add_note(f"Then, while the trial was ending: {describe(another)}")
+                error.add_note(f"Then, while the trial was ending: {describe_error(another)}")
     return outcome
 
 
-def classify(error: BaseException, verdict_reason: str | None = None) -> Outcome:
+def outcome_of_error(error: BaseException, decision_reason: str | None = None) -> Outcome:
     """What an error means for its trial."""
     if isinstance(error, optuna.TrialPruned):
         return Outcome(
-            TrialState.PRUNED, verdict_reason or "pruned", error=error, detail=str(error)
+            TrialState.PRUNED, decision_reason or "pruned", error=error, detail=str(error)
         )
     if isinstance(error, TrialTimeout):
         return Outcome(TrialState.PRUNED, "timeout", error=error, detail=str(error))
-    return Outcome(TrialState.FAIL, describe(error), error=error)
+    return Outcome(TrialState.FAIL, describe_error(error), error=error)
 
 
 def _ended_by(state: RunState, error: BaseException) -> Outcome:
-    found = classify(error, state.verdict.reason if state.verdict.prunes else None)
-    state.record.set("reason", str(found.reason))
+    found = outcome_of_error(error, state.decision.reason if state.decision.prunes else None)
+    state.record.set_user_attr("reason", str(found.reason))
     if state.directory is not None and not isinstance(error, optuna.TrialPruned):
-        append_to_log(state.directory, their_traceback(error))
+        append_to_log(state.directory, users_traceback(error))
     elif state.directory is not None and not state.ranks.rank:
         append_to_log(state.directory, f"{found.reason}: {error}".removesuffix(": ") + "\n")
-    agreed = state.verdict.prunes and isinstance(error, optuna.TrialPruned)
+    agreed = state.decision.prunes and isinstance(error, optuna.TrialPruned)
     return replace(found, rows=state.history, agreed=agreed, breaches=state.breaches)
 
 
@@ -137,8 +137,8 @@ def _close_what_is_open(loop: Loop) -> None:
     if loop.checkpoints:  # one that no loop has used makes the trial start over
         loop.checkpoints.restore(loop.state, loop.observers, 0)
     if not loop.state.epoch:
-        loop.close(last=True).obey()
-    loop.report(loop.reporting.remainder()).obey()
+        loop.close(last=True).enforce()
+    loop.report(loop.reporting.remainder()).enforce()
 
 
 def _store_final(state: RunState, gather: Callable[[Meters], list[Meters]]) -> Row:
@@ -149,5 +149,5 @@ def _store_final(state: RunState, gather: Callable[[Meters], list[Meters]]) -> R
     final = Row({f"final/{key}": mean for key, mean in meters.means().items()})
     for key, mean in final.items():
         if math.isfinite(mean):
-            state.record.set(key, mean)
+            state.record.set_user_attr(key, mean)
     return final

@@ -40,7 +40,7 @@ def refuse_a_second_data_set(
         return
     one, other = first.meters.means(), second.meters.means()
     prefix = "final/" if state.span is None and state.span_starts else ""
-    wanted = {key.removesuffix("/mean") for key in (*state.goal.metrics, *state.goal.limits)}
+    wanted = {key.removesuffix("/mean") for key in (*state.goal.metrics, *state.goal.constraints)}
     for key in sorted(one.keys() & other.keys()):
         if prefix + key in wanted and one[key] != other[key]:
             raise SearchError(

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from trialwatch._core import keys
 from trialwatch._core.errors import Notice
-from trialwatch._core.files import PARAMS, replacing
+from trialwatch._core.files import PARAMS, atomic_write
 from trialwatch._core.names import nested
 from trialwatch._core.ownership import SET_ASIDE, SetAside, is_ours, path_to_read, path_to_write
 from trialwatch._core.serialization import as_stored, as_text
-from trialwatch._core.text import duration, printable, short
+from trialwatch._core.text import format_duration, format_value, printable
 from trialwatch._run.metrics.history_file import HistoryFile, read_history
 from trialwatch._run.metrics.meters import SMOOTHING, Meter
 from trialwatch._run.observer import BuiltIn
@@ -113,12 +113,12 @@ class Parameters(BuiltIn):
         number = task.trial.number if task.trial else 0
         text = as_text({"uid": uid, "number": number, "params": shown, "seed": task.seed})
         record = self._run_state.record
-        record.set("uid", uid)
-        record.set_hidden(keys.PARAMS, as_stored(parameters))
+        record.set_user_attr("uid", uid)
+        record.set_system_attr(keys.PARAMS, as_stored(parameters))
         if groups:
-            record.set_hidden(keys.GROUPS, {name: list(path) for name, path in groups.items()})
+            record.set_system_attr(keys.GROUPS, {name: list(path) for name, path in groups.items()})
         if task.directory is not None:
-            with replacing(
+            with atomic_write(
                 task.directory / PARAMS, guard=record.guard, choose=path_to_write
             ) as file:
                 file.write(f"{text}\n".encode(errors="backslashreplace"))
@@ -168,13 +168,13 @@ def _times(row: dict[str, Any]) -> str:
     get = dict.get
     parts = []
     if (seconds := get(row, "time/epoch")) is not None:
-        parts.append(duration(seconds))
+        parts.append(format_duration(seconds))
     if seconds := get(row, "time/step"):
-        parts.append(f"{duration(seconds)}/step")
+        parts.append(f"{format_duration(seconds)}/step")
     if (rate := get(row, "samples_per_second")) and (mean := get(row, "samples_per_second/mean")):
-        parts.append(f"{short(rate)} samples/s (mean {short(mean)})")
+        parts.append(f"{format_value(rate)} samples/s (mean {format_value(mean)})")
     if seconds := get(row, "time/eval"):
-        parts.append(f"eval {duration(seconds)}")
+        parts.append(f"eval {format_duration(seconds)}")
     return "  ".join(parts)
 
 

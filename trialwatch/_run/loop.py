@@ -9,12 +9,12 @@ from typing import Any
 from trialwatch._run.best_file import save_best
 from trialwatch._run.checkpoint.checkpoints import Checkpoints, set_aside_an_earlier_run
 from trialwatch._run.checkpoint.unnamed_state import Scope
-from trialwatch._run.dispatch import Dispatch
+from trialwatch._run.dispatch import ObserverList
 from trialwatch._run.evaluations import keep_other_bests, watch_averages, watch_unnamed_models
 from trialwatch._run.introspection import user_frames
 from trialwatch._run.metrics.meters import Meters
 from trialwatch._run.metrics.rows import BatchValues, Row
-from trialwatch._run.outcome import BY_HAND, GO_ON, Verdict, stop
+from trialwatch._run.outcome import GO_ON, STOPPED_BY_HAND, Decision, stop
 from trialwatch._run.reporting import ByEpoch, Report
 from trialwatch._run.state import RunState, Span, closing_row
 from trialwatch._run.value import TrainedBefore, check_constraints_on_constants, check_row
@@ -31,7 +31,7 @@ class Loop:
         self,
         state: RunState,
         reporting: ByEpoch,
-        observers: Dispatch,
+        observers: ObserverList,
         checkpoints: Checkpoints | None,
     ) -> None:
         self.state, self.reporting = state, reporting
@@ -50,7 +50,7 @@ class Loop:
                 yield index
                 if state.span is not span:
                     raise RuntimeError("run.epochs loops cannot be nested: let each end first.")
-                if not self.close(last=index == length - 1).obey():
+                if not self.close(last=index == length - 1).enforce():
                     break
         except GeneratorExit:
             if state.span is span:
@@ -65,22 +65,22 @@ class Loop:
     def begin_span(self, length: int | None, framework: Scope | None = None) -> Span:
         """`framework` is what a trainer that owns the loop holds of the training's state."""
         state = self.state
-        state.verdict.obey()  # again, if the function swallowed it
+        state.decision.enforce()  # again, if the function swallowed it
         before, span = state.open, Span(state.epoch, length)
         if not state.epoch and not state.span_starts:
             self.announce()
-            verdict = state.ranks.share(
+            decision = state.ranks.share(
                 check_constraints_on_constants(state, Row(before.meters.means()))
             )
-            state.verdict |= verdict
-            verdict.obey()
+            state.decision |= decision
+            decision.enforce()
         state.lightest = {}
         if state.epoch:
             if state.stateful.carried_over:  # the same model trains on: later values replace these
                 state.final.defaults.overwrite(before.combined())
             else:
                 state.final.meters.merge(before.combined())
-            state.asked = state.verdict = GO_ON
+            state.asked = state.decision = GO_ON
             if self.checkpoints:
                 state.record.guard()
                 self.checkpoints.end(state)  # locals from the earlier loop cannot be brought back
@@ -129,7 +129,7 @@ class Loop:
         if self.state.span is not None:
             self.state.span.left, self.state.open.left = False, True
             try:
-                self.close(last=True).obey()
+                self.close(last=True).enforce()
             finally:
                 self.end_span()
 
@@ -146,7 +146,7 @@ class Loop:
     def prepare(self) -> None:
         """Whatever is due before a value is metered."""
         self.close_if_left()
-        self.state.verdict.obey()
+        self.state.decision.enforce()
         self.announce()
         if not self.state.span_starts and not (self.checkpoints and self.checkpoints.found):
             self._start_training()
@@ -160,26 +160,26 @@ class Loop:
         epoch.last_batch = perf_counter()
         epoch.eval_seconds += seconds
 
-    def after_step(self, input: Any, context: BatchValues | None) -> Verdict:
+    def after_step(self, input: Any, context: BatchValues | None) -> Decision:
         if context is not None:
             self.observers.new_batch(self.state.step, input, context)
         due = self.reporting.is_due(self.state.step)
         return self.report(self.reporting.of_step()) if due else GO_ON
 
-    def report(self, report: Report | None) -> Verdict:
+    def report(self, report: Report | None) -> Decision:
         """Between two closes. Only pruning acts at once: a stop waits for the epoch's end."""
         state = self.state
         if report is not None:
             self._hear_orders()
             self.observers.report(report)
             state.record.commit()
-        verdict = self._agree(state.asked if state.asked.prunes else state.verdict)[0]
+        decision = self._agree(state.asked if state.asked.prunes else state.decision)[0]
         if report is not None:
             state.stateful.scored.forget()
-        return verdict
+        return decision
 
-    def close(self, last: bool = False, resumable: bool = True) -> Verdict:
-        """Meters → one row → observers → a verdict → one commit → a checkpoint."""
+    def close(self, last: bool = False, resumable: bool = True) -> Decision:
+        """Meters → one row → observers → a decision → one commit → a checkpoint."""
         state = self.state
         state.record.guard()
         if self.checkpoints:
@@ -196,7 +196,7 @@ class Loop:
         if state.echoes.keys() & state.closing.cut_short:
             self.reporting.clear()
         self.reporting.before_hooks()
-        state.record.set("epochs", state.epoch + 1)
+        state.record.set_user_attr("epochs", state.epoch + 1)
         try:
             self.observers.new_epoch(state.epoch, row)
         finally:
@@ -209,13 +209,13 @@ class Loop:
         has_state = bool(state.stateful.objects) and state.stateful.is_checkpointed
         checkpoints = self.checkpoints if has_state and resumable and not last else None
         due = checkpoints is not None and checkpoints.due(state)
-        verdict, due = self._agree(GO_ON if last and asked.stops else asked, row, due)
+        decision, due = self._agree(GO_ON if last and asked.stops else asked, row, due)
         keep_other_bests(state, row)
         state.stateful.scored.forget()
-        if checkpoints and due and verdict == GO_ON:
+        if checkpoints and due and decision == GO_ON:
             checkpoints.save(state, self.observers)
         state.open.restart_clock()
-        return verdict
+        return decision
 
     def announce(self) -> None:
         if self._stage is Stage.NEW:
@@ -231,7 +231,7 @@ class Loop:
 
     def _hear_orders(self) -> None:
         if self.state.record.is_told_to_stop():
-            self.state.ask(BY_HAND)
+            self.state.ask(STOPPED_BY_HAND)
 
     def _start_training(self) -> None:
         if self._stage is not Stage.TRAINING:
@@ -239,18 +239,18 @@ class Loop:
             self.observers.call("on_start_train", self.state.step)
 
     def _agree(
-        self, verdict: Verdict, row: Row | None = None, save: bool = False
-    ) -> tuple[Verdict, bool]:
+        self, decision: Decision, row: Row | None = None, save: bool = False
+    ) -> tuple[Decision, bool]:
         """Every rank takes what rank 0's observers decided."""
         state = self.state
         if state.ranks.size > 1:
-            own = (verdict, state.best, state.stateful.last_offer, row, save)
-            verdict, best, score, row, save = state.ranks.share(own)
+            own = (decision, state.best, state.stateful.last_offer, row, save)
+            decision, best, score, row, save = state.ranks.share(own)
             if state.ranks.rank:
                 state.best = best
                 if row is not None:
                     state.history[-1] = row
             state.stateful.agree(score)
-        state.verdict = verdict
-        self.ready &= not verdict.prunes
-        return verdict, save
+        state.decision = decision
+        self.ready &= not decision.prunes
+        return decision, save

@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys
 from trialwatch._core.secrets import without_secrets
-from trialwatch._core.text import short
+from trialwatch._core.text import format_value
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Outcome:
         """Fit to keep, or to send: an error holds on to every local of the function."""
         return Outcome(self.state, self.reason, self.values, detail=self.detail)
 
-    def verdict_attrs(self, trial: FrozenTrial) -> dict[str, Any]:
+    def ending_attrs(self, trial: FrozenTrial) -> dict[str, Any]:
         """`detail` and `feasible`. What the user has under those names moves aside."""
         broken = breaches(constraints := trial.constraints, self.breaches)
         said = [self.detail, *(text for text in broken if text not in self.detail)]
@@ -39,12 +39,12 @@ class Outcome:
         if constraints:
             attrs["feasible"] = not broken
         theirs = {k: v for k, v in trial.user_attrs.items() if k in attrs and v != attrs[k]}
-        return attrs | {keys.THEIRS + key: value for key, value in theirs.items()}
+        return attrs | {keys.USERS_PREFIX + key: value for key, value in theirs.items()}
 
 
 def breaches(constraints: Mapping[str, float], said: Mapping[str, str]) -> list[str]:
     return [
-        said.get(key) or f"the constraint {key} is broken by {short(float(excess))}"
+        said.get(key) or f"the constraint {key} is broken by {format_value(float(excess))}"
         for key, excess in constraints.items()
         if excess > 0
     ]
@@ -66,12 +66,12 @@ class Action(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     action: Action = Action.GO_ON
     reason: str | None = None
     detail: str = ""
 
-    def __or__(self, later: "Verdict") -> "Verdict":
+    def __or__(self, later: "Decision") -> "Decision":
         """The harsher of the two; the earlier, if they are alike."""
         return later if later.action > self.action else self
 
@@ -83,22 +83,22 @@ class Verdict:
     def stops(self) -> bool:
         return self.action is Action.STOP
 
-    def obey(self) -> bool:
+    def enforce(self) -> bool:
         """Raise if the trial is pruned. Else return whether its loop goes on."""
         if self.prunes:
             raise optuna.TrialPruned(self.detail)
         return not self.stops
 
 
-GO_ON = Verdict()
+GO_ON = Decision()
 
 
-def stop(reason: str) -> Verdict:
-    return Verdict(Action.STOP, reason)
+def stop(reason: str) -> Decision:
+    return Decision(Action.STOP, reason)
 
 
-def prune(reason: str, detail: str) -> Verdict:
-    return Verdict(Action.PRUNE, reason, detail)
+def prune(reason: str, detail: str) -> Decision:
+    return Decision(Action.PRUNE, reason, detail)
 
 
-BY_HAND = prune("stopped by hand", "stopped by hand")
+STOPPED_BY_HAND = prune("stopped by hand", "stopped by hand")

@@ -25,17 +25,17 @@ class Record:
         if trial is not None:
             optuna_private.override(trial, "set_user_attr", partial(_set_theirs, trial))
 
-    def set(self, key: str, value: Any) -> None:
+    def set_user_attr(self, key: str, value: Any) -> None:
         if self.trial is not None and self._written.get(key) != value:
             self._written[key] = value
             optuna.Trial.set_user_attr(self.trial, key, value)
 
-    def set_hidden(self, key: str, value: Any) -> None:
+    def set_system_attr(self, key: str, value: Any) -> None:
         if self.trial is not None:
             optuna_private.set_system_attr(self.trial, key, value)
 
-    def remove(self, key: str) -> None:
-        self.set(key, math.nan)  # Optuna's storages cannot delete an attribute
+    def remove_user_attr(self, key: str) -> None:
+        self.set_user_attr(key, math.nan)  # Optuna's storages cannot delete an attribute
 
     def set_pace(self, planned: int | None, samples_per_second: float | None) -> None:
         """For the live view."""
@@ -59,9 +59,10 @@ class Record:
 
 def _set_theirs(trial: optuna.Trial, key: str, value: Any) -> None:
     if keys.is_reserved(key):
-        said = f"The attribute '{key}' is trialwatch's, so yours is stored as '{keys.THEIRS}{key}'."
+        moved = keys.USERS_PREFIX + key
+        said = f"The attribute '{key}' is trialwatch's, so yours is stored as '{moved}'."
         warnings.warn(said, Notice, stacklevel=3)
-        key = keys.THEIRS + key
+        key = moved
     optuna.Trial.set_user_attr(trial, key, _plain(value))
 
 

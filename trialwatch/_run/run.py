@@ -20,7 +20,7 @@ from trialwatch._core.masking import remember_secrets
 from trialwatch._core.names import Groups, nested
 from trialwatch._run import ending
 from trialwatch._run.checkpoint.checkpoints import Checkpoints
-from trialwatch._run.dispatch import Dispatch, ObserverLike
+from trialwatch._run.dispatch import ObserverLike, ObserverList
 from trialwatch._run.distributed import Ranks
 from trialwatch._run.evaluations import (
     Evaluated,
@@ -45,7 +45,7 @@ DEFAULT_OBSERVERS = (Parameters, Throughput, Best, Pruning, History, Progress)
 
 
 @dataclass
-class Assignment:
+class RunSpec:
     """What a study gives a run."""
 
     uid: str
@@ -62,7 +62,7 @@ class Run:
 
     def __init__(
         self,
-        assignment: Assignment | None = None,
+        spec: RunSpec | None = None,
         /,
         *,
         params: Mapping[str, Any] | None = None,
@@ -71,12 +71,12 @@ class Run:
         directory: str | os.PathLike[str] | None = None,
         seed: int | None = None,
     ) -> None:
-        if not isinstance(assignment, Assignment | None):
+        if not isinstance(spec, RunSpec | None):
             raise TypeError("Run takes its arguments by name, such as Run(params=…).")
         if seed is not None and (not hasattr(seed, "__index__") or seed < 0):
             raise TypeError(f"A seed is a whole number, 0 or more, not {seed!r}.")
         ranks, seed = Ranks(), int.from_bytes(os.urandom(4)) >> 1 if seed is None else int(seed)
-        given = assignment or ranks.share(Assignment(new_uid(0), seed))
+        given = spec or ranks.share(RunSpec(new_uid(0), seed))
         goal, record, checkpoints = given.goal, given.record, given.checkpoints
         self.uid, self.seed, self.trial = given.uid, given.seed, record.trial
         self.rank, self.world_size = ranks.rank, ranks.size
@@ -101,7 +101,7 @@ class Run:
         reporting = ByStep(state, goal.report_every) if goal.report_every else ByEpoch(state)
         state.take_open()
         watching = ((), ()) if ranks.rank else (observers, DEFAULT_OBSERVERS)
-        dispatch = Dispatch(self, state, reporting, *watching)
+        dispatch = ObserverList(self, state, reporting, *watching)
         self._loop = Loop(state, reporting, dispatch, checkpoints)
         if checkpoints:
             stateless = dispatch.without_state_dict()
@@ -141,7 +141,7 @@ class Run:
     @property
     def should_stop(self) -> bool:
         """For loops that use `end_epoch`: whether `stop` or `patience` has asked for the end."""
-        return self._state.asked.stops or self._state.verdict.stops
+        return self._state.asked.stops or self._state.decision.stops
 
     def epochs(self, n: int, /, **stateful: Any) -> "Epochs":
         """Yield 0..n-1, closing each epoch. `stateful` objects are checkpointed and restored."""
@@ -156,7 +156,7 @@ class Run:
         self._loop.prepare()
         if self._state.span is not None:
             raise RuntimeError("run.epochs closes each epoch itself: remove run.end_epoch().")
-        self._loop.close().obey()
+        self._loop.close().enforce()
 
     def batch(self, phase: str, size: Any, /, **values: Any) -> None:
         """Meter a batch, weighted by `size`. A "train" batch is one step."""
@@ -188,7 +188,7 @@ class Run:
         if state.stateful.optimizers:
             epoch.rates = state.stateful.rates()
         if context is not None or state.echoes:
-            loop.after_step(input, context).obey()
+            loop.after_step(input, context).enforce()
 
     def log(self, phase: str | None = None, /, **values: Any) -> None:
         """Meter values with weight 1 and no step."""
@@ -243,7 +243,9 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         loop = self._loop
         outcome = (
-            ending.conduct(loop, lambda: None) if error is None else ending.end_early(loop, error)
+            ending.run_to_outcome(loop, lambda: None)
+            if error is None
+            else ending.end_early(loop, error)
         )
         self._state.over = True
         if outcome.error is not None and outcome.error is not error:

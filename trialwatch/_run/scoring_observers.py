@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from trialwatch._core import keys
 from trialwatch._run.metrics.rows import Row
 from trialwatch._run.observer import ReportReader
-from trialwatch._run.outcome import GO_ON, Verdict, prune, stop
+from trialwatch._run.outcome import GO_ON, Decision, prune, stop
 from trialwatch._run.reporting import Report
 
 if TYPE_CHECKING:
@@ -55,17 +55,17 @@ class Best(ReportReader):
         best = state.best.get(key)
         if best is None or (value > best if maximize else value < best):
             state.best[key], self._epochs[key] = value, epoch
-            state.record.set(f"best/{key}", value)
-            state.record.set(f"best_epoch/{key}", epoch)
+            state.record.set_user_attr(f"best/{key}", value)
+            state.record.set_user_attr(f"best_epoch/{key}", epoch)
 
     def _keep_at_best(self, row: Row) -> None:
         record, closing = self._run_state.record, self._run_state.closing
         kept = [key for key in closing.logged if math.isfinite(row.get(key, math.nan))]
         for key in self._at_best:
             if key not in kept:
-                record.remove(f"at_best/{key}")
+                record.remove_user_attr(f"at_best/{key}")
         for key in kept:
-            record.set(f"at_best/{key}", row[key])
+            record.set_user_attr(f"at_best/{key}", row[key])
         # What was logged before the loop holds at every epoch, so it is never removed.
         self._at_best = [key for key in kept if key not in closing.defaults.by_key]
 
@@ -96,7 +96,7 @@ class Pruning(ReportReader):
 
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
         state = self._run_state
-        if state.goal.plain or not state.goal.metrics:
+        if state.goal.is_optuna_style or not state.goal.metrics:
             return
         if end := state.planned_end():
             self._plan(self._reporting.planned_step(end))
@@ -105,40 +105,40 @@ class Pruning(ReportReader):
         state.ask(self._divergence(state.step, list(map(context.get, state.goal.metrics))))
 
     def read_report(self, task: Run, report: Report) -> None:
-        self._run_state.ask(self._verdict(report))
+        self._run_state.ask(self._decision(report))
 
-    def _verdict(self, report: Report) -> Verdict:
+    def _decision(self, report: Report) -> Decision:
         state, step, values = self._run_state, report.step, report.values
-        verdict = self._divergence(step, values)
+        decision = self._divergence(step, values)
         if None in values or (trial := state.record.trial) is None:
-            return verdict
+            return decision
         self._reporting.last_step = step
         if len(values) == 1:
             self._latest = values
             trial.report(values[0], step)
         else:  # Optuna's samplers break on a multi-objective trial with reports
-            state.record.set_hidden(f"{keys.CURVE}{step}", values)
-        if not verdict.prunes:
-            verdict = self._patience(-values[0] if state.goal.maximize[0] else values[0])
-        if report.last or step == self._planned or (verdict | state.asked) != GO_ON:
-            return verdict
-        verdict = state.judge(trial, values) if state.judge else GO_ON
-        why = f"{state.at_step(step)}, {verdict.detail}"
-        return replace(verdict, detail=why) if verdict.prunes else verdict
+            state.record.set_system_attr(f"{keys.CURVE}{step}", values)
+        if not decision.prunes:
+            decision = self._patience(-values[0] if state.goal.maximize[0] else values[0])
+        if report.last or step == self._planned or (decision | state.asked) != GO_ON:
+            return decision
+        decision = state.judge(trial, values) if state.judge else GO_ON
+        why = f"{state.at_step(step)}, {decision.detail}"
+        return replace(decision, detail=why) if decision.prunes else decision
 
     def _plan(self, last_step: int) -> None:
         if last_step != self._planned:
             self._planned = last_step
-            self._run_state.record.set_hidden(keys.LAST_STEP, last_step)
+            self._run_state.record.set_system_attr(keys.LAST_STEP, last_step)
 
-    def _divergence(self, step: int, values: list[Any]) -> Verdict:
+    def _divergence(self, step: int, values: list[Any]) -> Decision:
         for metric, value in zip(self._run_state.goal.metrics, values, strict=True):
             skipped = value is None or (value != value and self._run_state.goal.skips_nan)
             if not skipped and not math.isfinite(value):
                 return prune("diverged", f"{self._run_state.at_step(step)}, {metric} is {value}")
         return GO_ON
 
-    def _patience(self, loss: float) -> Verdict:
+    def _patience(self, loss: float) -> Decision:
         loops, patience = len(self._run_state.span_starts), self._run_state.goal.patience
         if loss < self._lowest or self._loops != loops:
             self._lowest, self._waited, self._loops = loss, 0, loops

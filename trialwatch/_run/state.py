@@ -13,12 +13,12 @@ import optuna
 from trialwatch._core.errors import Notice
 from trialwatch._core.names import Groups
 from trialwatch._core.ownership import SET_ASIDE, SetAside
-from trialwatch._core.ranking import direction
+from trialwatch._core.ranking import parse_direction
 from trialwatch._run.distributed import Ranks
 from trialwatch._run.introspection import Folds, FunctionFacts
 from trialwatch._run.metrics.meters import Meter, Meters, OpenEpoch
 from trialwatch._run.metrics.rows import Row
-from trialwatch._run.outcome import GO_ON, Verdict
+from trialwatch._run.outcome import GO_ON, Decision
 from trialwatch._run.record import Record
 from trialwatch._run.stateful.best_weights import OtherBests
 from trialwatch._run.stateful.objects import Stateful
@@ -32,10 +32,10 @@ class Goal:
     maximize: tuple[bool, ...] = ()
     report_every: int | None = None
     patience: int | None = None
-    plain: bool = False  # a plain Optuna objective, which reports and prunes by itself
-    limits: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # min, max by key
+    is_optuna_style: bool = False  # a plain Optuna objective, which reports and prunes by itself
+    constraints: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # min, max by key
     skips_nan: bool = False
-    seconds: float | None = None  # of training, after which the loop ends
+    time_per_trial: float | None = None  # of training, after which the loop ends
     function: FunctionFacts = field(default_factory=FunctionFacts)
 
     def summary(self) -> list[object]:
@@ -47,10 +47,10 @@ def checked_best(best: Mapping[str, str] | None) -> dict[str, str]:
     """Each key with `minimize` or `maximize`."""
     if not isinstance(best or {}, Mapping):
         raise TypeError("`best` maps keys to directions, such as {'val/acc': 'maximize'}.")
-    return {key: direction(word) for key, word in (best or {}).items()}
+    return {key: parse_direction(word) for key, word in (best or {}).items()}
 
 
-Judge = Callable[[optuna.Trial, list[float]], Verdict]  # of a trial's latest report
+Judge = Callable[[optuna.Trial, list[float]], Decision]  # of a trial's latest report
 
 
 @dataclass
@@ -103,8 +103,8 @@ class RunState:
     final: OpenEpoch = field(default_factory=OpenEpoch)  # what was metered between loops
     echoes: dict[str, Meter] = field(default_factory=dict)  # meters that follow a key's values
 
-    asked: Verdict = GO_ON  # by `run.stop` or an observer, and not yet acted on
-    verdict: Verdict = GO_ON  # the latest that was acted on
+    asked: Decision = GO_ON  # by `run.stop` or an observer, and not yet acted on
+    decision: Decision = GO_ON  # the latest that was acted on
     over: bool = False
 
     def __post_init__(self) -> None:
@@ -121,8 +121,8 @@ class RunState:
         """For a message on the latest report."""
         return f"at {self.own_count or f'step {step}'}"
 
-    def ask(self, verdict: Verdict) -> None:
-        self.asked |= verdict
+    def ask(self, decision: Decision) -> None:
+        self.asked |= decision
 
     def take_open(self) -> OpenEpoch:
         """Hand over what has been metered, and begin afresh."""
@@ -134,18 +134,20 @@ class RunState:
         ends = [self.span.end] if self.span and self.span.end else []
         if self.length is not None:
             ends.append(max(self.length, self.epoch + 1))
-        if self.goal.seconds and self.seconds:
-            ends.append(math.ceil((self.epoch + 1) * max(1, self.goal.seconds / self.seconds)))
+        if self.goal.time_per_trial and self.seconds:
+            ends.append(
+                math.ceil((self.epoch + 1) * max(1, self.goal.time_per_trial / self.seconds))
+            )
         return min(ends, default=None)
 
     def is_out_of_time(self, row: Row) -> bool:
         """Not before it has a value to complete with."""
-        if self.goal.seconds is None or self.seconds < self.goal.seconds:
+        if self.goal.time_per_trial is None or self.seconds < self.goal.time_per_trial:
             return False
         awaited = [key for key in self.goal.metrics[:1] if not key.startswith("final/")]
         return all(any(key in each for each in (row, *self.history)) for key in awaited)
 
-    def best_row(self) -> Row | None:
+    def scored_row(self) -> Row | None:
         """Where the first of the study's metrics that epochs log was best."""
         epochs = Row(self.best_epochs)
         epoch = next((epochs[key] for key in self.goal.metrics if key in epochs), None)

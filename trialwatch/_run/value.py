@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import Notice, SearchError
-from trialwatch._core.text import count, did_you_mean, short
+from trialwatch._core.text import counted, did_you_mean, format_value
 from trialwatch._run.introspection import read_locals, user_frames
 from trialwatch._run.metrics.rows import Row, constant_in
-from trialwatch._run.outcome import GO_ON, Verdict, breaches, prune
+from trialwatch._run.outcome import GO_ON, Decision, breaches, prune
 from trialwatch._run.state import RunState
 from trialwatch._run.stateful.snapshot import checksum_of_tensor, is_plain_tensor
 
@@ -28,8 +28,8 @@ def trial_values(state: RunState, returned: Any, final: Row) -> list[float] | No
         return None
     values = _from_metrics(state, final) if returned is None else _from_return(state, returned)
     if not all(map(math.isfinite, values)):
-        state.verdict = prune("diverged", f"the trial's value is {', '.join(map(str, values))}")
-    state.verdict.obey()
+        state.decision = prune("diverged", f"the trial's value is {', '.join(map(str, values))}")
+    state.decision.enforce()
     return values
 
 
@@ -43,7 +43,7 @@ def _from_return(state: RunState, returned: Any) -> list[float]:
     except (TypeError, ValueError, RuntimeError):
         pass
     raise TypeError(
-        f"The function must return {count(wanted, 'number')}, or None for the best value of the "
+        f"The function must return {counted(wanted, 'number')}, or None for the best value of the "
         f"study's metric. It returned a {type(returned).__name__}"
         + (f" of {len(items)}." if several else ".")
     )
@@ -51,10 +51,14 @@ def _from_return(state: RunState, returned: Any) -> list[float]:
 
 def _from_metrics(state: RunState, final: Row) -> list[float]:
     metrics, history, bests = state.goal.metrics, state.history, Row(state.best)
-    if not metrics or state.goal.plain:
+    if not metrics or state.goal.is_optuna_style:
         raise SearchError(
             "The function returned None, so the trial has no value. Return one"
-            + ("." if state.goal.plain else ", or name a logged key as the study's `metric`.")
+            + (
+                "."
+                if state.goal.is_optuna_style
+                else ", or name a logged key as the study's `metric`."
+            )
         )
     first, *others = [key for key in metrics if key not in final] or [""]
     if not first:
@@ -80,7 +84,7 @@ def _from_metrics(state: RunState, final: Row) -> list[float]:
         refuse_the_luckiest_fold(first)
     values = {first: bests[first]}
     for key in others:
-        best = state.best_row() or Row()
+        best = state.scored_row() or Row()
         if not any(key in row for row in history):
             _never_logged(state, key, final)
         if (value := best.get(key, constant_in(history, key))) is None:
@@ -114,15 +118,15 @@ def _never_logged(state: RunState, metric: str, final: Row) -> NoReturn:
 UNKNOWABLE = 1e30  # the excess of a NaN. Optuna refuses NaN, and browsers refuse infinity.
 
 
-def check_constraints_on_constants(state: RunState, logged: Row) -> Verdict:
+def check_constraints_on_constants(state: RunState, logged: Row) -> Decision:
     """What these break stays broken, as with all that is logged before the first epoch."""
     if (trial := state.record.trial) is None:
         return GO_ON
     found = {}
-    if state.goal.limits:
-        state.record.set_hidden(keys.CONSTRAINED, True)
-        found = {key: logged[key] for key in state.goal.limits if key in logged}
-    if any(_excess(value, state.goal.limits[key]) > 0 for key, value in found.items()):
+    if state.goal.constraints:
+        state.record.set_system_attr(keys.CONSTRAINED, True)
+        found = {key: logged[key] for key in state.goal.constraints if key in logged}
+    if any(_excess(value, state.goal.constraints[key]) > 0 for key, value in found.items()):
         _store(state, found)
     broken = breaches(optuna_private.frozen(trial).constraints, state.breaches)
     return prune("infeasible", "; ".join(broken)) if broken else GO_ON
@@ -130,10 +134,10 @@ def check_constraints_on_constants(state: RunState, logged: Row) -> Verdict:
 
 def check_constraints_at_the_end(state: RunState, final: Row, complete: bool) -> None:
     """A complete trial must have every key. A pruned one is judged by those that it has."""
-    if not state.goal.limits or state.record.trial is None:
+    if not state.goal.constraints or state.record.trial is None:
         return
-    best, found = state.best_row(), {}
-    for key in state.goal.limits:
+    best, found = state.scored_row(), {}
+    for key in state.goal.constraints:
         logged = [row[key] for row in state.history if key in row]
         value = best.get(key) if best else next(reversed(logged), None)
         value = constant_in(state.history, key) if value is None else value
@@ -156,14 +160,18 @@ def _store(state: RunState, values: Mapping[str, float]) -> None:
     assert state.record.trial is not None
     own = optuna_private.frozen(state.record.trial).constraints  # the function may use the name
     for key, value in values.items():
-        bounds = state.goal.limits[key]
+        bounds = state.goal.constraints[key]
         excess = _excess(value, bounds)
         if excess > 0:
             side = "max" if value > bounds.get("max", math.inf) or "min" not in bounds else "min"
-            shown = short if short(float(value)) != short(float(bounds[side])) else repr
+            shown = (
+                format_value
+                if format_value(float(value)) != format_value(float(bounds[side]))
+                else repr
+            )
             said = f"{key} is {shown(float(value))}, and its {side} is {shown(float(bounds[side]))}"
             state.breaches[key] = said
-        state.record.set_hidden(f"{keys.CONSTRAINTS}:{key}", max(excess, own.get(key, excess)))
+        state.record.set_system_attr(f"{keys.CONSTRAINTS}:{key}", max(excess, own.get(key, excess)))
 
 
 def _excess(value: float, bounds: Mapping[str, float]) -> float:
@@ -221,7 +229,7 @@ def check_row(state: RunState, row: Row) -> None:
     if state.goal.metrics and state.goal.metrics[0] in row and not state.folds.are_the_rows:
         state.folds.look(has_one_model=bool(state.stateful.models))
         if state.folds.are_the_rows:
-            state.record.set_hidden(keys.FOLDS, True)
+            state.record.set_system_attr(keys.FOLDS, True)
             if not state.goal.function.returns_a_value:
                 refuse_the_luckiest_fold(state.goal.metrics[0])
 

@@ -19,8 +19,8 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import InputError
 from trialwatch._storage import reads, writes
+from trialwatch._storage.cache import TrialCache, freeze
 from trialwatch._storage.database import Sql
-from trialwatch._storage.mirror import Mirror, freeze
 from trialwatch._storage.reads import id_list, running_trials
 from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.writes import Changes, to_json
@@ -207,11 +207,11 @@ Decide = Callable[[Running], FrozenTrial | Next]
 
 
 def claim(
-    sql: Sql, study_id: int, mirror: Mirror, owner: Owner, decide: Decide
+    sql: Sql, study_id: int, cache: TrialCache, owner: Owner, decide: Decide
 ) -> FrozenTrial | Next:
-    """The study must be locked. `decide` sees a mirror that is up to date."""
-    mirror.refresh(sql)
-    held = _requeue_abandoned(sql, mirror, owner).values()
+    """The study must be locked. `decide` sees a cache that is up to date."""
+    cache.refresh(sql)
+    held = _requeue_abandoned(sql, cache, owner).values()
     elsewhere = any(lease["launch"] != owner.launch for lease in held)
     chosen = decide(Running(len(held), elsewhere, tuple(held)))
     if isinstance(chosen, FrozenTrial):
@@ -220,19 +220,19 @@ def claim(
         return _lease(sql, reads.read_trial(sql, trial_id), owner) if moved else Next.WAIT
     if chosen is not Next.NEW:
         return chosen
-    number, now = len(mirror.trials), writes.now()
+    number, now = len(cache.trials), writes.now()
     trial_id = writes.insert_trial(sql, study_id, TrialState.RUNNING, now, number=number)
     started = datetime.fromisoformat(str(now))
     return _lease(sql, StoredTrial(trial_id, number, TrialState.RUNNING, started, None), owner)
 
 
-def _requeue_abandoned(sql: Sql, mirror: Mirror, owner: Owner) -> dict[int, Lease]:
+def _requeue_abandoned(sql: Sql, cache: TrialCache, owner: Owner) -> dict[int, Lease]:
     """Return the leases that hold. Plain Optuna's running trials have none, and are let be."""
 
     def held() -> dict[int, Lease]:
         return {
             trial_id: trial.system_attrs[keys.LEASE]
-            for trial_id, trial in mirror.unfinished.items()
+            for trial_id, trial in cache.unfinished.items()
             if trial.state == TrialState.RUNNING and keys.LEASE in trial.system_attrs
         }
 
@@ -244,9 +244,9 @@ def _requeue_abandoned(sql: Sql, mirror: Mirror, owner: Owner) -> dict[int, Leas
         return running
     for trial_id in gone:
         move_if_held(sql, trial_id, running[trial_id], TrialState.WAITING)
-    mirror.refresh(sql)
+    cache.refresh(sql)
     for trial_id in gone:
-        mirror.expect_change(trial_id)  # this transaction may yet be rolled back
+        cache.expect_change(trial_id)  # this transaction may yet be rolled back
     return held()
 
 
@@ -256,6 +256,8 @@ def _lease(sql: Sql, trial: StoredTrial, owner: Owner) -> FrozenTrial:
     if not keys.is_uid(trial.user_attrs.get("uid"), trial.number):
         trial.user_attrs["uid"] = keys.new_uid(trial.number)
     uid = to_json(trial.user_attrs["uid"])
-    writes.apply(sql, trial.id, Changes(attrs={"uid": uid}, hidden={keys.LEASE: to_json(lease)}))
+    writes.apply(
+        sql, trial.id, Changes(user_attrs={"uid": uid}, system_attrs={keys.LEASE: to_json(lease)})
+    )
     beat(sql, [trial.id])
     return freeze(trial)

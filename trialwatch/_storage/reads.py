@@ -62,7 +62,7 @@ def read_study(sql: Sql, study_id: int, notes: bool = False) -> StoredStudy:
     directions = sql.rows(
         "SELECT direction FROM study_directions WHERE study_id = ? ORDER BY objective", study_id
     )
-    attrs, hidden = (
+    attrs, system_attrs = (
         {
             key: json.loads(text)
             for key, text in sql.rows(
@@ -73,7 +73,7 @@ def read_study(sql: Sql, study_id: int, notes: bool = False) -> StoredStudy:
         }
         for kind in ("user", "system")
     )
-    return StoredStudy(study_id, name, [row[0] for row in directions], attrs, hidden)
+    return StoredStudy(study_id, name, [row[0] for row in directions], attrs, system_attrs)
 
 
 def read_trial(sql: Sql, trial_id: int) -> StoredTrial:
@@ -172,14 +172,14 @@ def _filled(
         for trial_id, key, value in _parsed(sql.rows(query.format("user"))):
             by_id[trial_id].user_attrs[key] = value
         if reports == STATES:
-            hidden = sql.rows(query.format("system"))
+            system_attrs = sql.rows(query.format("system"))
         else:  # a view needs only ours, and of the leases only those that are held
             held = id_list([-1, *(t.id for t in by_id.values() if t.state == TrialState.RUNNING)])
             brief = f"AND (key LIKE ? OR key LIKE ?) AND (key != ? OR trial_id IN ({held}))"
             brief += " AND key != ?"
             wanted = ("trialwatch:%", f"{keys.CONSTRAINTS}%", keys.LEASE, keys.FORECAST)
-            hidden = sql.rows(f"{query.format('system')} {brief}", *wanted)
-        for trial_id, key, value in _parsed(hidden):
+            system_attrs = sql.rows(f"{query.format('system')} {brief}", *wanted)
+        for trial_id, key, value in _parsed(system_attrs):
             by_id[trial_id].system_attrs[key] = value
     return trials
 
@@ -196,7 +196,7 @@ def read_reports(sql: Sql, trials: Iterable[StoredTrial]) -> None:
             "SELECT trial_id, step, intermediate_value, intermediate_value_type "
             f"FROM trial_intermediate_values WHERE trial_id IN ({id_list(by_id)}) ORDER BY 1, 2"
         ):
-            by_id[trial_id].reports[step] = NON_FINITE[kind] if value is None else value
+            by_id[trial_id].intermediate_values[step] = NON_FINITE[kind] if value is None else value
 
 
 def last_steps(sql: Sql, study_id: int) -> dict[int, int]:

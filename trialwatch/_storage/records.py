@@ -53,7 +53,7 @@ class StoredTrial:
     ended: datetime | None
     drawn: dict[str, tuple[float, str]] = field(default_factory=dict)  # value, distribution JSON
     values: list[float] = field(default_factory=list)
-    reports: dict[int, float] = field(default_factory=dict)
+    intermediate_values: dict[int, float] = field(default_factory=dict)
     user_attrs: dict[str, Any] = field(default_factory=dict)
     system_attrs: dict[str, Any] = field(default_factory=dict)
 
@@ -77,8 +77,8 @@ class StoredTrial:
     @property
     def curve(self) -> dict[int, list[float]]:
         """Its reports by step, for one objective or several."""
-        if self.reports:
-            return {step: [value] for step, value in self.reports.items()}
+        if self.intermediate_values:
+            return {step: [value] for step, value in self.intermediate_values.items()}
         return keys.curve_in(self.system_attrs)
 
     @property
@@ -86,7 +86,7 @@ class StoredTrial:
         return keys.constraints_in(self.system_attrs)
 
     @property
-    def ours(self) -> dict[str, Any]:
+    def own_attrs(self) -> dict[str, Any]:
         """Its user attributes, if trialwatch ran it: those of others may only look like ours."""
         ran = keys.PARAMS in self.system_attrs or keys.is_uid(
             self.user_attrs.get("uid"), self.number
@@ -96,12 +96,12 @@ class StoredTrial:
     @property
     def epochs(self) -> int:
         """Those closed. Of plain Optuna's trials, the reports."""
-        closed = self.ours.get("epochs", 0) if self.ours else None
-        return closed if type(closed) is int else len(self.reports)
+        closed = self.own_attrs.get("epochs", 0) if self.own_attrs else None
+        return closed if type(closed) is int else len(self.intermediate_values)
 
     @property
     def uid(self) -> str:
-        return str(self.ours.get("uid", f"{self.number:04d}"))
+        return str(self.own_attrs.get("uid", f"{self.number:04d}"))
 
 
 @lru_cache(maxsize=4096)

@@ -20,8 +20,8 @@ from trialwatch._core import optuna_private
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import Ranking, is_excluded
 from trialwatch._storage import reads, writes
+from trialwatch._storage.cache import TrialCache, freeze
 from trialwatch._storage.database import Database, Sql
-from trialwatch._storage.mirror import Mirror, freeze
 from trialwatch._storage.records import StoredStudy
 from trialwatch._storage.writes import Changes, checked_key, to_json
 
@@ -31,7 +31,7 @@ class Storage(BaseStorage):
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self._mirrors: dict[int, Mirror] = {}
+        self._caches: dict[int, TrialCache] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self.database,)
@@ -49,7 +49,7 @@ class Storage(BaseStorage):
     def delete_study(self, study_id: int) -> None:
         self._study(study_id)
         self.database.write(lambda sql: writes.delete_study(sql, study_id))
-        self._mirrors.pop(study_id, None)
+        self._caches.pop(study_id, None)
 
     def set_study_user_attr(self, study_id: int, key: str, value: Any) -> None:
         self._set_study_attr(study_id, "user", key, masked(value, key))
@@ -135,10 +135,10 @@ class Storage(BaseStorage):
         self._change(trial_id, Changes(reports={step: intermediate_value}))
 
     def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._change(trial_id, Changes(attrs={checked_key(key): to_json(masked(value, key))}))
+        self._change(trial_id, Changes(user_attrs={checked_key(key): to_json(masked(value, key))}))
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._change(trial_id, Changes(hidden={checked_key(key): to_json(value)}))
+        self._change(trial_id, Changes(system_attrs={checked_key(key): to_json(value)}))
 
     def get_trial(self, trial_id: int) -> FrozenTrial:
         return freeze(self.database.read(lambda sql: reads.read_trial(sql, trial_id)))
@@ -147,7 +147,7 @@ class Storage(BaseStorage):
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
     ) -> list[FrozenTrial]:
         with self.database.lock:
-            trials = self._fresh_mirror(study_id).select(states)
+            trials = self._fresh_cache(study_id).select(states)
         return copy.deepcopy(trials) if deepcopy else trials
 
     def get_best_trial(self, study_id: int) -> FrozenTrial:
@@ -159,13 +159,13 @@ class Storage(BaseStorage):
             raise ValueError("Every complete trial is excluded or infeasible.")
         return ranked[0]
 
-    def _fresh_mirror(self, study_id: int) -> Mirror:
-        if study_id not in self._mirrors:
+    def _fresh_cache(self, study_id: int) -> TrialCache:
+        if study_id not in self._caches:
             self._study(study_id)
-            self._mirrors[study_id] = Mirror(study_id)
-        mirror = self._mirrors[study_id]
-        self.database.read(mirror.refresh)
-        return mirror
+            self._caches[study_id] = TrialCache(study_id)
+        cache = self._caches[study_id]
+        self.database.read(cache.refresh)
+        return cache
 
     def _study(self, study_id: int, notes: bool = False) -> StoredStudy:
         return self.database.read(lambda sql: reads.read_study(sql, study_id, notes))
@@ -181,8 +181,8 @@ class Storage(BaseStorage):
             writes.apply(sql, trial_id, changes)
 
         self.database.write(change)
-        for mirror in self._mirrors.values():
-            mirror.expect_change(trial_id)
+        for cache in self._caches.values():
+            cache.expect_change(trial_id)
 
 
 def _directions(study: StoredStudy) -> list[StudyDirection]:
@@ -216,7 +216,7 @@ def _as_changes(trial: FrozenTrial) -> Changes:
             for name, kind in trial.distributions.items()
         },
         reports=dict(trial.intermediate_values),
-        attrs={key: to_json(value) for key, value in trial.user_attrs.items()},
-        hidden={key: to_json(value) for key, value in trial.system_attrs.items()},
+        user_attrs={key: to_json(value) for key, value in trial.user_attrs.items()},
+        system_attrs={key: to_json(value) for key, value in trial.system_attrs.items()},
         values=trial.values or (),
     )

@@ -20,8 +20,8 @@ from trialwatch._core.errors import DatabaseError, LeaseLost
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import is_excluded
 from trialwatch._storage import leases, reads, writes
+from trialwatch._storage.cache import TrialCache, freeze
 from trialwatch._storage.database import Database, Sql
-from trialwatch._storage.mirror import Mirror, freeze
 from trialwatch._storage.storage import Storage
 from trialwatch._storage.writes import Changes, checked_key, checked_step, to_json
 
@@ -52,23 +52,23 @@ class HeldTrial:
                 return cls(database, study_id, freeze(stored))
         return None
 
-    def set_attr(self, key: str, value: Any) -> None:
+    def set_user_attr(self, key: str, value: Any) -> None:
         with self._lock:
-            self._pending().attrs[checked_key(key)] = _quick_json(masked(value, key))
+            self._pending().user_attrs[checked_key(key)] = _quick_json(masked(value, key))
             self.trial.user_attrs[key] = value
 
-    def set_hidden(self, key: str, value: Any) -> None:
+    def set_system_attr(self, key: str, value: Any) -> None:
         with self._lock:
-            self._pending().hidden[checked_key(key)] = _quick_json(value)
+            self._pending().system_attrs[checked_key(key)] = _quick_json(value)
             self.trial.system_attrs[key] = value
 
-    def remove(self, *, attrs: Sequence[str] = (), hidden: Sequence[str] = ()) -> None:
+    def remove(self, *, user_attrs: Sequence[str] = (), system_attrs: Sequence[str] = ()) -> None:
         with self._lock:
-            for key in attrs:
-                self._pending().attrs[key] = None
+            for key in user_attrs:
+                self._pending().user_attrs[key] = None
                 self.trial.user_attrs.pop(key, None)
-            for key in hidden:
-                self._pending().hidden[key] = None
+            for key in system_attrs:
+                self._pending().system_attrs[key] = None
                 self.trial.system_attrs.pop(key, None)
 
     def set_report(self, step: int, value: float) -> None:
@@ -180,7 +180,7 @@ def _quick_json(value: Any) -> str:
 class WorkerStorage(Storage):
     def __init__(self, database: Database, study_id: int, owner: leases.Owner) -> None:
         super().__init__(database)
-        self.mirror = self._mirrors[study_id] = Mirror(study_id)
+        self.cache = self._caches[study_id] = TrialCache(study_id)
         self._study_id, self._owner = study_id, owner
         self._name = self.get_study_name_from_id(study_id)
         self._held: HeldTrial | None = None
@@ -194,26 +194,26 @@ class WorkerStorage(Storage):
         def transaction(sql: Sql) -> FrozenTrial | leases.Next:
             writes.lock_study(sql, self._study_id)
             reads.check_present(sql, self._study_id, self._name)
-            return leases.claim(sql, self._study_id, self.mirror, self._owner, decide)
+            return leases.claim(sql, self._study_id, self.cache, self._owner, decide)
 
         with self.database.lock:
             self._let_go()
-            if not self.mirror.trials:  # the long first read, without holding anyone up
-                self.database.read(self.mirror.refresh)
+            if not self.cache.trials:  # the long first read, without holding anyone up
+                self.database.read(self.cache.refresh)
             found = self.database.write(transaction, durable=False)
             if isinstance(found, leases.Next):
                 return found
-            self.mirror.put(found)
+            self.cache.put(found)
             self._held = HeldTrial(self.database, self._study_id, found)
             self._refreshed = time.monotonic()
             return self._held
 
-    def settle(self, held: HeldTrial, decide: Callable[[], None]) -> None:
+    def decide_under_lock(self, held: HeldTrial, decide: Callable[[], None]) -> None:
         """Let `decide` see every other trial's parameters, and store ours before others look."""
 
         def look(sql: Sql) -> None:
             writes.lock_study(sql, self._study_id)
-            self.mirror.refresh(sql, skip=[held.id])
+            self.cache.refresh(sql, skip=[held.id])
             decide()
 
         held.write(first=look)
@@ -233,7 +233,7 @@ class WorkerStorage(Storage):
     ) -> None:
         if (held := self._holding(trial_id)) is None:
             return super().set_trial_param(trial_id, param_name, param_value_internal, distribution)
-        if (earlier := self.mirror.distributions.get(param_name)) is not None:
+        if (earlier := self.cache.distributions.get(param_name)) is not None:
             check_distribution_compatibility(earlier, distribution)
         held.set_param(param_name, param_value_internal, distribution)
 
@@ -247,12 +247,12 @@ class WorkerStorage(Storage):
     def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
         if (held := self._holding(trial_id)) is None:
             return super().set_trial_user_attr(trial_id, key, value)
-        held.set_attr(key, value)
+        held.set_user_attr(key, value)
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
         if (held := self._holding(trial_id)) is None:
             return super().set_trial_system_attr(trial_id, key, value)
-        held.set_hidden(key, value)
+        held.set_system_attr(key, value)
 
     def set_trial_state_values(
         self, trial_id: int, state: TrialState, values: Sequence[float] | None = None
@@ -271,14 +271,14 @@ class WorkerStorage(Storage):
     ) -> list[FrozenTrial]:
         """To any sampler or pruner, an excluded trial is one that failed before it was drawn."""
         trials = super().get_all_trials(study_id, deepcopy, states)
-        if not self.mirror.excluded:
+        if not self.cache.excluded:
             return trials
         seen = [_blank(trial) if is_excluded(trial) else trial for trial in trials]
         return [trial for trial in seen if states is None or trial.state in states]
 
     @property
     def excluded(self) -> frozenset[int]:
-        return self.mirror.excluded
+        return self.cache.excluded
 
     def is_told_to_stop(self, held: HeldTrial) -> bool:
         """It hears of exclusions too. A server is asked at most ten times a second."""
@@ -287,19 +287,19 @@ class WorkerStorage(Storage):
         self._asked = time.monotonic()
 
         def ask(sql: Sql) -> bool:
-            self.mirror.exclude(reads.excluded(sql, self._study_id))
+            self.cache.exclude(reads.excluded(sql, self._study_id))
             return reads.is_told_to_stop(sql, held.id)
 
         return self.database.read(ask)
 
-    def _fresh_mirror(self, study_id: int) -> Mirror:
+    def _fresh_cache(self, study_id: int) -> TrialCache:
         if (held := self._held) is None or study_id != self._study_id:
-            return super()._fresh_mirror(study_id)
+            return super()._fresh_cache(study_id)
         held.check()
         if time.monotonic() - self._refreshed > SHARED_COMMIT:
-            self.database.read(lambda sql: self.mirror.refresh(sql, skip=[held.id]))
+            self.database.read(lambda sql: self.cache.refresh(sql, skip=[held.id]))
             self._refreshed = time.monotonic()
-        return self.mirror
+        return self.cache
 
     def _holding(self, trial_id: int) -> HeldTrial | None:
         return held if (held := self._held) is not None and held.id == trial_id else None
@@ -308,7 +308,7 @@ class WorkerStorage(Storage):
         if (held := self._held) is not None:
             held.lost, self._held = True, None
             if held.trial.state != TrialState.RUNNING:
-                self.mirror.put(held.trial)
+                self.cache.put(held.trial)
 
     def _write_late_changes(self) -> None:
         while not self._closed.wait(0.1):

@@ -27,12 +27,14 @@ class Changes:
 
     drawn: dict[str, tuple[float, str] | None] = field(default_factory=dict)
     reports: dict[int, float | None] = field(default_factory=dict)
-    attrs: dict[str, str | None] = field(default_factory=dict)  # as JSON
-    hidden: dict[str, str | None] = field(default_factory=dict)
+    user_attrs: dict[str, str | None] = field(default_factory=dict)  # as JSON
+    system_attrs: dict[str, str | None] = field(default_factory=dict)
     values: Sequence[float] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.drawn or self.reports or self.attrs or self.hidden or self.values)
+        return bool(
+            self.drawn or self.reports or self.user_attrs or self.system_attrs or self.values
+        )
 
 
 def plain(value: Any) -> Any:
@@ -192,7 +194,7 @@ def apply(sql: Sql, trial_id: int, changes: Changes) -> None:
     )
     _delete(sql, "trial_params", "param_name", trial_id, changes.drawn)
     _delete(sql, "trial_intermediate_values", "step", trial_id, changes.reports)
-    for kind, attrs in (("user", changes.attrs), ("system", changes.hidden)):
+    for kind, attrs in (("user", changes.user_attrs), ("system", changes.system_attrs)):
         sql.insert(
             f"trial_{kind}_attributes (trial_id, key, value_json)",
             [(trial_id, key, text) for key, text in attrs.items() if text is not None],

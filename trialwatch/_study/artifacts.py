@@ -16,7 +16,7 @@ from typing import Any
 from optuna.trial import TrialState
 
 from trialwatch._core import keys
-from trialwatch._core.files import HISTORY, LOG, gist_of_log
+from trialwatch._core.files import HISTORY, LOG, log_excerpt
 from trialwatch._core.ownership import path_to_read
 from trialwatch._core.text import printable, thinned
 from trialwatch._run.metrics.history_file import read_history
@@ -133,7 +133,7 @@ def publish(plan: Plan, uid: str, outcome: Outcome) -> dict[str, str]:
         add("curves.svg", "image/svg+xml", picture)
     add(HISTORY, "text/csv")
     if outcome.state == TrialState.FAIL:
-        add(LOG, "text/plain", gist_of_log(plan.folder / uid, LONGEST_LOG))
+        add(LOG, "text/plain", log_excerpt(plan.folder / uid, LONGEST_LOG))
     return listed
 
 
@@ -144,7 +144,7 @@ def note(plan: Plan, uid: str, outcome: Outcome, detail: str) -> str:
         said = printable(detail).replace("`", "'")
         title = "Pruned" if outcome.state == TrialState.PRUNED else "Infeasible"
         return said and f"**{title}:** {said if _ONLY_WORDS.fullmatch(said) else f'`{said}`'}"
-    log = gist_of_log(plan.folder / uid, LONGEST_NOTE)
+    log = log_excerpt(plan.folder / uid, LONGEST_NOTE)
     log = re.sub("(?<=~~)~", " ~", log)  # so that it cannot close the fence
     return log and f"~~~text\n{log}\n~~~"
 

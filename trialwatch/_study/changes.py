@@ -21,7 +21,7 @@ from trialwatch._config.study_file import Definition, StudyFile
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.secrets import MASK
-from trialwatch._core.serialization import as_text, respelt
+from trialwatch._core.serialization import as_text, normalize_stored
 from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy
@@ -35,7 +35,7 @@ _PLAIN_REFERENCE = re.compile(r"[^()]+[:.]\s*\w+")
 
 
 @dataclass(frozen=True)
-class Today:
+class CurrentSetup:
     """The study as this launch would train it."""
 
     study: StudyFile
@@ -57,7 +57,7 @@ class Today:
 class Differences:
     """`of_code` and `of_constants` each hold a sentence for every change."""
 
-    def __init__(self, stored: StoredStudy, today: Today) -> None:
+    def __init__(self, stored: StoredStudy, today: CurrentSetup) -> None:
         self._today = today
         self._launch = stored.launches[-1] if stored.launches else {}
         self._record: dict[str, Any] = stored.user_attrs.get(keys.CODE, {})
@@ -181,7 +181,9 @@ class Differences:
                 continue
             if old and new:
                 folder = self._launch.get("folder")
-                if self._is_same(respelt(old["value"]), respelt(new["value"]), name, folder):
+                if self._is_same(
+                    normalize_stored(old["value"]), normalize_stored(new["value"]), name, folder
+                ):
                     continue
             elif without_incidentals((old or new)["value"], name) == MASK:
                 continue
@@ -214,7 +216,7 @@ def doubted_trials(sql: Sql, study_id: int) -> list[str]:
 
 def forget_doubts(sql: Sql, study_id: int) -> None:
     for trial_id in reads.system_attr(sql, study_id, keys.DOUBTED):
-        writes.apply(sql, trial_id, writes.Changes(hidden={keys.DOUBTED: None}))
+        writes.apply(sql, trial_id, writes.Changes(system_attrs={keys.DOUBTED: None}))
 
 
 def refuse(changes: list[str], fresh: str) -> NoReturn:
@@ -249,7 +251,7 @@ def _on_any_host(command: list[str] | None) -> list[str] | None:
     return command
 
 
-def _forms_that_score(settings: Mapping[str, Any], today: Today) -> list[Any]:
+def _forms_that_score(settings: Mapping[str, Any], today: CurrentSetup) -> list[Any]:
     """Of `read`, the forms that may give a metric or a constraint. Others only add columns."""
     needed = [*today.study.settings.metric, *today.study.settings.constraints]
     names = [key.removesuffix("/mean") for key in needed]

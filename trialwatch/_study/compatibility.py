@@ -12,7 +12,7 @@ from trialwatch._config.study_file import Definition, StudyFile
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked
-from trialwatch._core.serialization import as_text, respelt
+from trialwatch._core.serialization import as_text, normalize_stored
 from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy, parse_distribution
@@ -128,7 +128,7 @@ class Compatibility:
                 texts = [json.dumps(choice, ensure_ascii=False) for choice in old]
                 labels = next((each for each in (then.labels, old, texts) if label in each), None)
                 for spelling in (
-                    (then, Choices(respelt(old)), _as_masked(old, name)) if labels else ()
+                    (then, Choices(normalize_stored(old)), _as_masked(old, name)) if labels else ()
                 ):
                     value = spelling.written()["choices"][(labels or []).index(label)]
                     if (place := new.index(value)) is not None:
@@ -147,7 +147,7 @@ class Compatibility:
                     fixed[name] = self.definition.labels[name][index]
             if to_json(fixed) != to_json(old):
                 writes.apply(
-                    self.sql, trial_id, Changes(hidden={keys.FIXED_PARAMS: to_json(fixed)})
+                    self.sql, trial_id, Changes(system_attrs={keys.FIXED_PARAMS: to_json(fixed)})
                 )
 
 

@@ -121,16 +121,16 @@ def finish(
     """Store the outcome, and clear the folders. `complete` gives the trials that it may beat."""
     held.guard()
     if outcome.reason is not None:
-        held.set_attr("reason", outcome.reason)
-    for key, value in (verdict := outcome.verdict_attrs(held.trial)).items():
-        held.set_attr(key, value)
+        held.set_user_attr("reason", outcome.reason)
+    for key, value in (decision := outcome.ending_attrs(held.trial)).items():
+        held.set_user_attr(key, value)
     for key, meta in artifacts.publish(plan, held.uid, outcome).items():
-        held.set_hidden(key, meta)
+        held.set_system_attr(key, meta)
     others: Sequence[FrozenTrial] = ()
     if has_weights(plan, held.uid):
-        held.set_hidden(keys.HAD_WEIGHTS, True)
+        held.set_system_attr(keys.HAD_WEIGHTS, True)
         others = complete()
-    note = artifacts.note(plan, held.uid, outcome, verdict.get("detail", ""))
+    note = artifacts.note(plan, held.uid, outcome, decision.get("detail", ""))
     held.end(outcome.state, values_of(held.trial, outcome), note)
     clear_after(held.trial, others, plan)
 

@@ -12,16 +12,16 @@ from optuna.trial import TrialState
 
 from trialwatch._config import study_file
 from trialwatch._config.document import Document
-from trialwatch._config.study_file import Place, StudyFile, is_stored, read_location
+from trialwatch._config.study_file import StudyFile, StudyLocation, is_stored, read_location
 from trialwatch._core import keys
 from trialwatch._core.errors import DatabaseError, InputError
 from trialwatch._core.ranking import Ranking, is_excluded
 from trialwatch._core.text import did_you_mean, thinned
 from trialwatch._storage import reads
+from trialwatch._storage.cache import freeze
 from trialwatch._storage.database import Database, Sql, has_schema
-from trialwatch._storage.mirror import freeze
 from trialwatch._storage.records import StoredStudy
-from trialwatch.pruning._context import Earlier
+from trialwatch.pruning._context import EarlierStudy
 
 _WHERE = ("name", "storage", "output")
 
@@ -61,7 +61,7 @@ def _is_apart(sql: Sql, name: str) -> bool:
 
 def locate(
     written: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any] = ()
-) -> Place:
+) -> StudyLocation:
     path, name = Path(written), None
     if is_set_aside(path):
         path, name = path.with_name(_family_name(path.name)), path.name
@@ -86,7 +86,7 @@ def locate(
             raise InputError(f"There is no study in {written}.{elsewhere}")
         stored = database.read(lambda sql: _chosen(sql, given.get("name", name), database.name))
     output = given.get("output") or (path if path.is_dir() else _output_of(stored, location))
-    return Place(stored.name, Path(os.path.abspath(output)), location)
+    return StudyLocation(stored.name, Path(os.path.abspath(output)), location)
 
 
 def _chosen(sql: Sql, name: str | None, where: str) -> StoredStudy:
@@ -118,7 +118,7 @@ def _output_of(stored: StoredStudy, location: Path | str) -> Path:
 MOST_BEST, MOST_OTHERS = 40, 60
 
 
-def earlier_studies(study: StudyFile) -> tuple[Earlier, ...]:
+def earlier_studies(study: StudyFile) -> tuple[EarlierStudy, ...]:
     found = []
     for position, written in enumerate(study.settings.warm_start):
         try:
@@ -129,7 +129,7 @@ def earlier_studies(study: StudyFile) -> tuple[Earlier, ...]:
     return tuple(found)
 
 
-def study_set_aside(sql: Sql, stored: StoredStudy, study: StudyFile) -> tuple[Earlier, ...]:
+def study_set_aside(sql: Sql, stored: StoredStudy, study: StudyFile) -> tuple[EarlierStudy, ...]:
     """The study that made way for this one, if it is still there and has something to teach."""
     name = stored.user_attrs.get(keys.WARM_FROM)
     if name and (earlier := reads.find_study(sql, name)):
@@ -138,7 +138,7 @@ def study_set_aside(sql: Sql, stored: StoredStudy, study: StudyFile) -> tuple[Ea
     return ()
 
 
-def _read(path: Path, study: StudyFile) -> Earlier:
+def _read(path: Path, study: StudyFile) -> EarlierStudy:
     missing = f"there is no study at {path}. Name the folder or the file of one that has run."
     if not path.exists() and not is_set_aside(path):
         raise InputError(missing)
@@ -150,7 +150,7 @@ def _read(path: Path, study: StudyFile) -> Earlier:
         raise InputError(f"{path} is not a database, a folder or a study file.")
     location, name = (place := locate(path)).location, place.name
 
-    def read(sql: Sql) -> Earlier:
+    def read(sql: Sql) -> EarlierStudy:
         if (stored := reads.find_study(sql, name)) is None:
             raise InputError(missing)
         if stored.name == study.name and str(location) in _spellings(study.location):
@@ -163,7 +163,7 @@ def _read(path: Path, study: StudyFile) -> Earlier:
         return database.read(read)
 
 
-def _learnt_from(sql: Sql, stored: StoredStudy, study: StudyFile, where: str) -> Earlier:
+def _learnt_from(sql: Sql, stored: StoredStudy, study: StudyFile, where: str) -> EarlierStudy:
     stored.check_format()
     ranking = Ranking.of(stored.directions)
     trials = reads.TrialFeed(stored.id, reports=()).read(sql)
@@ -175,7 +175,7 @@ def _learnt_from(sql: Sql, stored: StoredStudy, study: StudyFile, where: str) ->
     if study.space.searched and not study.space.searched.keys() & best[0].drawn.keys():
         raise InputError(f"{where} has none of this study's parameters.")
     reads.read_reports(sql, chosen)
-    return Earlier(ranking, list(map(freeze, chosen)))
+    return EarlierStudy(ranking, list(map(freeze, chosen)))
 
 
 def _spellings(location: Path | str) -> set[str]:

@@ -22,22 +22,27 @@ from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import Ranking
-from trialwatch._core.text import count
+from trialwatch._core.text import counted
 from trialwatch._core.version import __version__
 from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Database, Sql, ensure_schema, has_schema, is_for_one_host
 from trialwatch._storage.records import StoredStudy
 from trialwatch._storage.writes import Changes, to_json
 from trialwatch._study import changes
-from trialwatch._study.changes import Today, free_study_name, refuse_while_running, set_study_aside
+from trialwatch._study.changes import (
+    CurrentSetup,
+    free_study_name,
+    refuse_while_running,
+    set_study_aside,
+)
 from trialwatch._study.code.source_file import Edits
 from trialwatch._study.compatibility import Compatibility, Incompatible
 from trialwatch._study.locate import earlier_studies, study_set_aside
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler
-from trialwatch._study.scheduling.search import Search
+from trialwatch._study.scheduling.search import SearchScheduler
 
 
-def check_stored(today: Today, database: Database) -> list[str]:
+def check_stored(today: CurrentSetup, database: Database) -> list[str]:
     """Refuse a study that the stored one does not allow, and return warnings. Writes nothing."""
     study = today.study
 
@@ -77,7 +82,7 @@ def check_places(study: StudyFile, database: Database) -> None:
         study.document.refuse(("storage",), said)
 
 
-def _must_make_way(sql: Sql, stored: StoredStudy, today: Today) -> bool:
+def _must_make_way(sql: Sql, stored: StoredStudy, today: CurrentSetup) -> bool:
     """Whether the stored study is to be set aside. A change that nobody has allowed is refused."""
     study, answer = today.study, today.study.settings.changed
     stored.check_format()
@@ -99,7 +104,7 @@ def refuse_edits(study: StudyFile, database: Database, plan: Plan) -> NoReturn:
     """Say why a launch has stopped: its code was edited while it ran."""
     edited = [f"{file.name} has changed" for file in Edits(plan.code).files()]
     edited = edited or ["its code was edited while it ran"]
-    if plan.repeats:
+    if plan.reruns:
         changes.refuse(edited, changes.FRESH_RERUNS)
     if not database.read(lambda sql: changes.has_results_to_keep_apart(sql, plan.study_id)):
         raise InputError(f"The launch has stopped, as {edited[0]}. Run the same command to go on.")
@@ -111,13 +116,13 @@ def refuse_edits(study: StudyFile, database: Database, plan: Plan) -> NoReturn:
 def _of_stray_folders(study: StudyFile) -> list[str]:
     found = len(list(study.trials_folder.glob("[0-9]*-*")))
     said = (
-        f"{study.trials_folder} holds {count(found, 'folder')} of a study that is not in the "
+        f"{study.trials_folder} holds {counted(found, 'folder')} of a study that is not in the "
         "database, so this is a new one. If the database was moved, put it back or set `storage`."
     )
     return [said] if found else []
 
 
-def open_study(today: Today, database: Database) -> tuple[Plan, list[str]]:
+def open_study(today: CurrentSetup, database: Database) -> tuple[Plan, list[str]]:
     """Create the study or join it. Return the launch's plan, and warnings."""
     study, definition = today.study, today.definition
     earlier = earlier_studies(study)
@@ -147,11 +152,11 @@ def open_study(today: Today, database: Database) -> tuple[Plan, list[str]]:
             writes.set_study_attrs(sql, study_id, "system", {keys.METRIC_NAMES: names})
         stored = reads.read_study(sql, study_id)
         plan = replace(
-            new_plan(Search, today, stored, study.trials_folder),
+            new_plan(SearchScheduler, today, stored, study.trials_folder),
             failed_before=frozenset(reads.numbers_in(sql, study_id, TrialState.FAIL)),
             budget=study.settings.budget,
             earlier=(*study_set_aside(sql, stored, study), *earlier),
-            since=first_of_today(sql, stored),
+            first_trial_since_change=first_trial_since_change(sql, stored),
             former_names=frozenset(n for launch in stored.launches[-2:-1] for n in launch["space"]),
             code_version=changed.version,
         )
@@ -161,7 +166,7 @@ def open_study(today: Today, database: Database) -> tuple[Plan, list[str]]:
     return make_folders(database.write(transaction)), warnings
 
 
-def _joined_or_replaced(sql: Sql, today: Today) -> StoredStudy:
+def _joined_or_replaced(sql: Sql, today: CurrentSetup) -> StoredStudy:
     """The stored study, locked; or a new one, where `changed: fresh` has set that aside."""
     study = today.study
     directions = [word.upper() for word in study.settings.direction]
@@ -176,7 +181,9 @@ def _joined_or_replaced(sql: Sql, today: Today) -> StoredStudy:
     return new
 
 
-def new_plan(scheduler: type[Scheduler], today: Today, stored: StoredStudy, folder: Path) -> Plan:
+def new_plan(
+    scheduler: type[Scheduler], today: CurrentSetup, stored: StoredStudy, folder: Path
+) -> Plan:
     study = today.study
     return Plan(
         scheduler,
@@ -198,7 +205,7 @@ def make_folders(plan: Plan) -> Plan:
     return plan
 
 
-def first_of_today(sql: Sql, stored: StoredStudy) -> int:
+def first_trial_since_change(sql: Sql, stored: StoredStudy) -> int:
     """The number of the first trial since the space or the code last changed."""
     launches = stored.launches
     changed = [later for earlier, later in pairwise(launches) if not _trains_alike(earlier, later)]
@@ -223,12 +230,14 @@ def _enqueue(sql: Sql, plan: Plan, queue: list[dict[str, Any]]) -> None:
     for text, params in {json.dumps(params, sort_keys=True): params for params in queue}.items():
         numbers = tried[text]
         again = plan.failed_before.issuperset(numbers) and spent < (plan.total or math.inf)
-        if not numbers or (again and sum(number >= plan.since for number in numbers) < 2):
+        if not numbers or (
+            again and sum(number >= plan.first_trial_since_change for number in numbers) < 2
+        ):
             trial_id = writes.insert_trial(sql, plan.study_id, TrialState.WAITING)
-            writes.apply(sql, trial_id, Changes(hidden={keys.FIXED_PARAMS: to_json(params)}))
+            writes.apply(sql, trial_id, Changes(system_attrs={keys.FIXED_PARAMS: to_json(params)}))
 
 
-def _launch_record(today: Today) -> dict[str, Any]:
+def _launch_record(today: CurrentSetup) -> dict[str, Any]:
     study, definition = today.study, today.definition
     versions = {"python": platform.python_version(), "trialwatch": __version__}
     for package in ("optuna", "torch", "numpy"):

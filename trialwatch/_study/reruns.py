@@ -15,7 +15,7 @@ from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked
 from trialwatch._core.secrets import MASK
-from trialwatch._core.serialization import as_text, respelt
+from trialwatch._core.serialization import as_text, normalize_stored
 from trialwatch._storage import reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.leases import Next, Running
@@ -24,40 +24,40 @@ from trialwatch._storage.records import StoredStudy, StoredTrial
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._storage.writes import Changes, to_json
 from trialwatch._study import changes
-from trialwatch._study.changes import Today
+from trialwatch._study.changes import CurrentSetup
 from trialwatch._study.compatibility import Compatibility
 from trialwatch._study.open import check_places, make_folders, new_plan
-from trialwatch._study.scheduling.scheduler import Plan, Scheduler, Start, Strategy
-from trialwatch.pruning._context import Circumstances
+from trialwatch._study.scheduling.scheduler import Plan, Scheduler, Strategy, TrialStart
+from trialwatch.pruning._context import SearchContext
 
 # The scheduler of `rerun`: only what is queued, unpruned, each repeat under its own seed.
 
 
-class Rerun(Scheduler):
+class RerunScheduler(Scheduler):
     def __init__(self, plan: Plan, strategy: Strategy, storage: WorkerStorage) -> None:
         super().__init__(plan, replace(strategy, pruner=NopPruner()), storage)
 
     def next(self, running: Running) -> FrozenTrial | Next:
-        unfinished = self._storage.mirror.select([TrialState.WAITING, TrialState.RUNNING])
-        asked = [trial for trial in unfinished if trial.number in self._plan.repeats]
+        unfinished = self._storage.cache.select([TrialState.WAITING, TrialState.RUNNING])
+        asked = [trial for trial in unfinished if trial.number in self._plan.reruns]
         waiting = (trial for trial in asked if trial.state == TrialState.WAITING)
         return next(waiting, Next.WAIT if asked else Next.DONE)
 
-    def start(self, held: HeldTrial) -> Start:
+    def start(self, held: HeldTrial) -> TrialStart:
         about = held.trial.system_attrs[keys.RERUN]
-        params = repeated(
+        params = params_of_rerun(
             self._strategy.space, held.trial.params, about["params"], about.get("constants", ())
         )
         seed = self._seed(held, ("rerun", about["repeat"]))
-        trial = self._open(held, Circumstances())
+        trial = self._open(held, SearchContext())
         optuna_private.route_suggestions(trial, partial(suggested, trial))
-        return Start(trial, params, seed)
+        return TrialStart(trial, params, seed)
 
     def is_stopped(self) -> bool:
         return False  # that is about the search
 
 
-def repeated(
+def params_of_rerun(
     space: Space, labels: Mapping[str, Any], earlier: Mapping[str, Any], changed: Collection[str]
 ) -> dict[str, Any]:
     """An earlier trial's parameters, but for the `changed` constants. Nothing is drawn."""
@@ -91,7 +91,7 @@ def open_reruns(
     originals: Sequence[StoredTrial],
     seeds: int,
     search_id: int,
-    today: Today,
+    today: CurrentSetup,
     database: Database,
 ) -> tuple[Plan, list[str]]:
     """Queue each repeat that is not stored yet, or that failed."""
@@ -129,15 +129,15 @@ def open_reruns(
             asked.add(trial.number)
             unfinished += not trial.state.is_finished()
         total = sum(trial.state.is_finished() for trial in stored) + unfinished
-        plan = new_plan(Rerun, today, search, study.output / "reruns")
+        plan = new_plan(RerunScheduler, today, search, study.output / "reruns")
         return replace(
-            plan, study_id=study_id, study_name=name, total=total, repeats=frozenset(asked)
+            plan, study_id=study_id, study_name=name, total=total, reruns=frozenset(asked)
         )
 
     return make_folders(database.write(transaction)), warnings
 
 
-def _other_code(sql: Sql, search: StoredStudy, today: Today) -> str | None:
+def _other_code(sql: Sql, search: StoredStudy, today: CurrentSetup) -> str | None:
     """The digest of today's code, if the repeats are to be kept apart from the search's code."""
     changed, answer = changes.Differences(search, today), today.study.settings.changed
     if not changed.of_code:
@@ -153,13 +153,13 @@ def _other_code(sql: Sql, search: StoredStudy, today: Today) -> str | None:
 
 def changed_constants(trial: StoredTrial, space: Mapping[str, Any]) -> dict[str, Any]:
     """Those of today's space, in its stored form, that the trial did not have."""
-    had = {name: as_text(respelt(value)) for name, value in trial.params.items()}
+    had = {name: as_text(normalize_stored(value)) for name, value in trial.params.items()}
     return {
         name: form["value"]
         for name, form in space.items()
         if "value" in form
         and (name in had or "when" not in form)
-        and had.get(name) != as_text(respelt(form["value"]))
+        and had.get(name) != as_text(normalize_stored(form["value"]))
     }
 
 
@@ -172,10 +172,10 @@ def _queue(sql: Sql, study_id: int, original: StoredTrial, about: dict[str, Any]
         drawn={
             name: drawn for name, drawn in original.drawn.items() if name not in about["constants"]
         },
-        attrs={"rerun_of": to_json(original.uid)},
-        hidden={keys.RERUN: to_json(about | {"params": original.params})},
+        user_attrs={"rerun_of": to_json(original.uid)},
+        system_attrs={keys.RERUN: to_json(about | {"params": original.params})},
     )
     if pinned := {n: v for n, v in about["constants"].items() if n in original.drawn}:
-        row.hidden[keys.FIXED_PARAMS] = to_json(pinned)  # for a function that draws it itself
+        row.system_attrs[keys.FIXED_PARAMS] = to_json(pinned)  # for a function that draws it itself
     writes.apply(sql, trial_id := writes.insert_trial(sql, study_id, TrialState.WAITING), row)
     return reads.read_trial(sql, trial_id)

@@ -14,7 +14,7 @@ from trialwatch._config.document import Document
 from trialwatch._config.settings import Budget, read_budget
 from trialwatch._config.space import Space
 from trialwatch._config.space_reader import read_space
-from trialwatch._config.study_file import Place, StudyFile
+from trialwatch._config.study_file import StudyFile, StudyLocation
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.files import HISTORY
@@ -33,7 +33,7 @@ class NoStudy(InputError):
 class Results:
     def __init__(
         self,
-        study: Place,
+        study: StudyLocation,
         *,
         name: str | None = None,
         folder: Path | None = None,
@@ -166,7 +166,7 @@ class Results:
         """A complete trial's values; a pruned one's at its best epoch, where that is known."""
         first, *others = [metric.removesuffix("/mean") for metric in self.metrics]
         found = [
-            trial.ours.get(key) for key in (f"best/{first}", *(f"at_best/{m}" for m in others))
+            trial.own_attrs.get(key) for key in (f"best/{first}", *(f"at_best/{m}" for m in others))
         ]
         known = trial.state != TrialState.COMPLETE and all(
             isinstance(v, (int, float)) for v in found
@@ -193,7 +193,7 @@ class Results:
 
     def full_length(self, trial: StoredTrial) -> float:
         """The epochs that the trial would have run with no pruner."""
-        if trial.state != TrialState.PRUNED or trial.ours.get("reason", "pruned") != "pruned":
+        if trial.state != TrialState.PRUNED or trial.own_attrs.get("reason", "pruned") != "pruned":
             return self.trained(trial)
         return max(self.trained(trial), planned_epochs(trial) or self._longest)
 
@@ -202,7 +202,7 @@ class Results:
         return max((trial.epochs for trial in self.in_state(TrialState.COMPLETE)), default=0)
 
     def epochs_spent_and_saved(self) -> tuple[int, int]:
-        self.read_reports([trial for trial in self.trials if not trial.ours])
+        self.read_reports([trial for trial in self.trials if not trial.own_attrs])
         spent = sum(map(self.trained, self.trials))
         return round(spent), round(sum(map(self.full_length, self.trials)) - spent)
 
@@ -255,12 +255,14 @@ def planned_epochs(trial: StoredTrial) -> int | None:
 
 def cause_of(failed: StoredTrial) -> str:
     outside = (
-        "ended from outside, as in the dashboard" if failed.ours else "plain Optuna keeps none"
+        "ended from outside, as in the dashboard" if failed.own_attrs else "plain Optuna keeps none"
     )
-    return str(failed.ours.get("reason", outside))
+    return str(failed.own_attrs.get("reason", outside))
 
 
 def with_prefix(trial: StoredTrial, prefix: str) -> dict[str, Any]:
     return {
-        k.removeprefix(prefix): v for k, v in sorted(trial.ours.items()) if k.startswith(prefix)
+        k.removeprefix(prefix): v
+        for k, v in sorted(trial.own_attrs.items())
+        if k.startswith(prefix)
     }

@@ -7,10 +7,10 @@ from optuna.trial import TrialState
 
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
-from trialwatch._run.outcome import BY_HAND, last_report
+from trialwatch._run.outcome import STOPPED_BY_HAND, last_report
 from trialwatch._storage import leases, reads, writes
+from trialwatch._storage.cache import freeze
 from trialwatch._storage.database import Sql
-from trialwatch._storage.mirror import freeze
 from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.writes import Changes, to_json
 
@@ -27,14 +27,14 @@ def stop(sql: Sql, study_id: int, trials: Sequence[StoredTrial]) -> list[str]:
         if trial.state == TrialState.RUNNING and not leases.abandoned_among(sql, [trial]).get(
             trial.id
         ):
-            writes.apply(sql, trial.id, Changes(hidden={keys.STOP: "true"}))
+            writes.apply(sql, trial.id, Changes(system_attrs={keys.STOP: "true"}))
             said.append(f"Trial {trial.uid} stops at its next report.")
         elif writes.move(sql, trial.id, trial.state, TrialState.RUNNING):  # so that it has a start
             writes.move(sql, trial.id, TrialState.RUNNING, TrialState.PRUNED)
-            last, why = last_report(trial.reports), to_json(BY_HAND.reason)
+            last, why = last_report(trial.intermediate_values), to_json(STOPPED_BY_HAND.reason)
             values = [] if last is None else [last]
             writes.apply(
-                sql, trial.id, Changes(attrs={"reason": why, "detail": why}, values=values)
+                sql, trial.id, Changes(user_attrs={"reason": why, "detail": why}, values=values)
             )
             said.append(f"Trial {trial.uid} is stopped.")
     return said
@@ -62,8 +62,10 @@ def retry(
     for trial in trials or failed:
         if _text(point := freeze(trial).params) not in taken:
             taken.add(_text(point))
-            hidden = {keys.FIXED_PARAMS: to_json(point), keys.RETRY: to_json(trial.number)}
-            changes = Changes(attrs={"retry_of": to_json(trial.uid)}, hidden=dict(hidden))
+            system_attrs = {keys.FIXED_PARAMS: to_json(point), keys.RETRY: to_json(trial.number)}
+            changes = Changes(
+                user_attrs={"retry_of": to_json(trial.uid)}, system_attrs=dict(system_attrs)
+            )
             writes.apply(sql, writes.insert_trial(sql, study_id, TrialState.WAITING), changes)
             said.append(f"The point of trial {trial.uid} is queued.")
         elif trials:

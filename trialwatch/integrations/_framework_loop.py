@@ -52,7 +52,7 @@ class FrameworkLoop:
         def go_back() -> None:
             del state.history[epoch:]
             state.epoch, state.step, state.span = epoch, step, self._span
-            state.asked = state.verdict = GO_ON
+            state.asked = state.decision = GO_ON
             state.take_open()
             state.open.defaults = defaults
             state.stateful.forget_bests(but=best)
@@ -103,13 +103,13 @@ class FrameworkLoop:
     def close(self, *, last: bool = False, resumable: bool = True) -> bool:
         """Close an epoch, or raise `optuna.TrialPruned`. Return whether the loop goes on."""
         planned_last = self._span is not None and self.closed + 1 == self._span.length
-        if not self._loop.close(last or planned_last, resumable).obey() or last:
+        if not self._loop.close(last or planned_last, resumable).enforce() or last:
             self._loop.end_span()
         return self.active
 
     def save(self, partner: Partner) -> None:
         """Checkpoint the run beside the framework's own checkpoint of this moment."""
-        if self.checkpoints and not self.state.verdict.stops:
+        if self.checkpoints and not self.state.decision.stops:
             self.checkpoints.save(self.state, self._loop.observers, partner)
 
     def end(self) -> None:

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sized
 from contextlib import suppress
 from typing import Any
 
-from trialwatch._core.errors import needs
+from trialwatch._core.errors import optional_import
 from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.evaluations import is_same_data
 from trialwatch._run.metrics.steps import count_samples
 from trialwatch._run.run import Run
 from trialwatch.integrations._framework_loop import FrameworkLoop, as_evaluation, scalars
 
-with needs("pytorch-ignite"):
+with optional_import("pytorch-ignite"):
     from ignite.engine import Engine, Events
 
 __all__ = ["attach"]

@@ -7,14 +7,14 @@ import math
 from time import perf_counter
 from typing import Any
 
-from trialwatch._core.errors import SearchError, needs
+from trialwatch._core.errors import SearchError, optional_import
 from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.distributed import ADVICE, refuse_relaunching
 from trialwatch._run.metrics.steps import count_samples
 from trialwatch._run.run import Run
 from trialwatch.integrations._framework_loop import FrameworkLoop, as_evaluation
 
-with needs("lightning"):
+with optional_import("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
     from lightning.pytorch.callbacks import ProgressBar
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from trialwatch._core.errors import SearchError, StartOver, needs
+from trialwatch._core.errors import SearchError, StartOver, optional_import
 from trialwatch._run.checkpoint.checkpoints import Partner
 from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.evaluations import Evaluated, refuse_a_second_data_set
@@ -21,7 +21,7 @@ from trialwatch._run.introspection import frames_of_the_trial, read_locals
 from trialwatch._run.run import Run
 from trialwatch.integrations._framework_loop import FrameworkLoop, as_evaluation, scalars
 
-with needs("transformers accelerate"):
+with optional_import("transformers accelerate"):
     from transformers import Trainer, TrainerCallback
 
 __all__ = ["WatchCallback"]

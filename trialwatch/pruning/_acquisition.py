@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trialwatch._core.unit_cube import Coordinates
-from trialwatch.pruning._context import Earlier
+from trialwatch.pruning._context import EarlierStudy
 from trialwatch.pruning._curves import Evidence, Trace
 from trialwatch.pruning._gaussian_process import Array, Hints, regression
 from trialwatch.pruning._model import Model
@@ -60,7 +60,7 @@ def cheapness(
     return lambda others: -logs.std() * process.predict(others)[0]
 
 
-def hints_from(earlier: Sequence[Earlier], kinds: Coordinates) -> Hints | None:
+def hints_from(earlier: Sequence[EarlierStudy], kinds: Coordinates) -> Hints | None:
     """What each earlier study expects of a point, on a scale of its own."""
     processes = []
     for study in earlier:

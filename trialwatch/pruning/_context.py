@@ -11,7 +11,7 @@ from trialwatch._core.ranking import Ranking
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierStudy:
     """A study to learn from."""
 
     ranking: Ranking
@@ -19,10 +19,10 @@ class Earlier:
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class SearchContext:
     kinds: Mapping[str, BaseDistribution] = field(default_factory=dict)  # the declared space
     since: int = 0  # the first trial of today's space and code
-    earlier: Sequence[Earlier] = ()
+    earlier: Sequence[EarlierStudy] = ()
     trainings_left: float = math.inf  # counting this one
     trials_are_scarce: bool = False  # and not epochs or time
     thrift: float = 0.0  # how much a point's cost counts against it, from 0 to 1

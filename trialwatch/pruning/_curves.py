@@ -11,7 +11,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys
-from trialwatch._core.ranking import Losses, Ranking, is_feasible, losses
+from trialwatch._core.ranking import Losses, Ranking, as_losses, is_feasible
 
 Reports = Mapping[int, float | Sequence[float]]
 
@@ -59,7 +59,7 @@ class Curve:
 
     def _add(self, step: int, value: float | Sequence[float]) -> None:
         self._count, self._latest = self._count + 1, (step, value)
-        point = losses(value if isinstance(value, Sequence) else [value], self._maximize)
+        point = as_losses(value if isinstance(value, Sequence) else [value], self._maximize)
         self.diverged = not all(map(math.isfinite, point))
         if self.diverged:
             return

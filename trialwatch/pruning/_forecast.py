@@ -18,7 +18,7 @@ from trialwatch._core import keys, optuna_private
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
 from trialwatch._core.unit_cube import Axis
-from trialwatch.pruning._context import Circumstances
+from trialwatch.pruning._context import SearchContext
 from trialwatch.pruning._curves import LOOKS, step_of
 from trialwatch.pruning._forecaster import FIRST_POINTS, Forecaster
 from trialwatch.pruning._outlook import OutlookPruner, OutlookSampler
@@ -31,7 +31,7 @@ class ForecastSampler(BaseSampler):
 
     def __init__(self, *, seed: int | None = None) -> None:
         self._seed = secrets.randbits(31) if seed is None else seed
-        self._circumstances = Circumstances()
+        self._context = SearchContext()
         self._stand_in: BaseSampler = OutlookSampler(seed=self._seed % 2**32)
         self._known: tuple[object, Forecaster] | None = None
         self._lock = threading.Lock()  # for study.optimize(n_jobs=…)
@@ -42,9 +42,9 @@ class ForecastSampler(BaseSampler):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
 
-    def brief(self, seed: int, circumstances: Circumstances, stand_in: BaseSampler) -> None:
+    def brief(self, seed: int, context: SearchContext, stand_in: BaseSampler) -> None:
         """For a launch, before each trial."""
-        self._seed, self._circumstances, self._stand_in = seed, circumstances, stand_in
+        self._seed, self._context, self._stand_in = seed, context, stand_in
 
     @contextmanager
     def forecaster(self, study: Study, trial: FrozenTrial) -> Iterator[Forecaster | None]:
@@ -53,15 +53,15 @@ class ForecastSampler(BaseSampler):
             yield None
             return
         with self._lock:
-            trials = optuna_private.whole(study).get_trials(deepcopy=False)
-            identity = optuna_private.identity(study)
+            trials = optuna_private.whole_study(study).get_trials(deepcopy=False)
+            identity = optuna_private.study_identity(study)
             if self._known is None or self._known[0] != identity:
                 self._known = (
                     identity,
-                    Forecaster(Ranking.of(study.directions), self._circumstances),
+                    Forecaster(Ranking.of(study.directions), self._context),
                 )
             found = self._known[1]
-            found.circumstances = self._circumstances
+            found.context = self._context
             found.evidence.update(trials, trial.number)
             yield found if found.suits else None
 
@@ -77,7 +77,7 @@ class ForecastSampler(BaseSampler):
         with self.forecaster(study, trial) as forecaster:
             if forecaster is not None:
                 params, note = forecaster.propose(trial.number, self._random(trial.number))
-                optuna_private.note_on(study, trial, keys.FORECAST, note)
+                optuna_private.set_system_attr_from_sampler(study, trial, keys.FORECAST, note)
                 return {name: value for name, value in params.items() if name in search_space}
         return self._stand_in.sample_relative(study, trial, search_space)
 
@@ -94,7 +94,7 @@ class ForecastSampler(BaseSampler):
                     study, trial, param_name, param_distribution
                 )
         axis, place = Axis(param_distribution), self._random(trial.number, param_name).random()
-        if trial.number < FIRST_POINTS and not self._circumstances.attempt:
+        if trial.number < FIRST_POINTS and not self._context.attempt:
             # Near the middle; and then once in each part of the range, short of its ends.
             parts = self._random(param_name).permutation(FIRST_POINTS - 1)
             place = (parts[trial.number - 1] + place) / len(parts) if trial.number else place
@@ -115,7 +115,7 @@ class ForecastSampler(BaseSampler):
         self._stand_in.reseed_rng()
 
     def _random(self, *about: object) -> np.random.Generator:
-        return np.random.default_rng(derive_seed(self._seed, self._circumstances.attempt, *about))
+        return np.random.default_rng(derive_seed(self._seed, self._context.attempt, *about))
 
 
 class ForecastPruner(OutlookPruner):

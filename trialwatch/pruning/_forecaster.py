@@ -12,10 +12,10 @@ import numpy as np
 from optuna.trial import FrozenTrial
 
 from trialwatch._core.ranking import Ranking
-from trialwatch._core.text import short
+from trialwatch._core.text import format_value
 from trialwatch._core.unit_cube import Coordinates, size_of
 from trialwatch.pruning import _acquisition
-from trialwatch.pruning._context import Circumstances
+from trialwatch.pruning._context import SearchContext
 from trialwatch.pruning._curves import Evidence, Trace
 from trialwatch.pruning._gaussian_process import Array
 from trialwatch.pruning._model import Model
@@ -44,13 +44,13 @@ class Proposal(NamedTuple):
 
 
 class Forecaster:
-    def __init__(self, ranking: Ranking, circumstances: Circumstances) -> None:
-        self.evidence, self.circumstances = Evidence(ranking, circumstances.since), circumstances
+    def __init__(self, ranking: Ranking, context: SearchContext) -> None:
+        self.evidence, self.context = Evidence(ranking, context.since), context
         self._kept: dict[str, tuple[object, Any]] = {}
 
     @property
     def coordinates(self) -> Coordinates:
-        kinds = sorted({**self.evidence.kinds, **self.circumstances.kinds}.items())
+        kinds = sorted({**self.evidence.kinds, **self.context.kinds}.items())
         kinds = [(name, kind) for name, kind in kinds if not kind.single()]
         return self._once("coordinates", kinds, lambda: Coordinates(dict(kinds)))
 
@@ -64,7 +64,7 @@ class Forecaster:
         self, number: int, random: np.random.Generator
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The parameters, of which any may be missing, and the trial's note."""
-        evidence, limits, running = self.evidence, self.circumstances, self._running()
+        evidence, limits, running = self.evidence, self.context, self._running()
         earlier = [t.note for t in evidence.recent + running if t.number < number and t.note]
         latest = max(earlier, key=lambda note: note.get("fitted", 0), default={})
         boldness = min(1.0, max(0.0, limits.trainings_left - 1) / 3) if number % REFINE_EVERY else 0
@@ -115,11 +115,11 @@ class Forecaster:
             so_far if evidence.by_best else math.inf,
         )
         ends = (model.loss_of(mean[0] + z * spread[0]) for z in (0, -1.28 * sign, 1.28 * sign))
-        middle, low, high = (short(sign * min(end, most)) for end in ends)
+        middle, low, high = (format_value(sign * min(end, most)) for end in ends)
         return (
-            f"it has reached {short(sign * so_far)}, and its forecast is {middle} "
+            f"it has reached {format_value(sign * so_far)}, and its forecast is {middle} "
             f"({low} to {high}). A new point is likelier to beat trial {rival.number}'s "
-            f"{short(sign * rival.best)}"
+            f"{format_value(sign * rival.best)}"
         )
 
     def has_few_points(self) -> bool:
@@ -148,7 +148,7 @@ class Forecaster:
 
     def _sure_until(self, running: Sequence[Trace], is_spread: bool) -> float:
         """Some trials run on whatever their start, or a start that misleads is never found out."""
-        evidence, limits = self.evidence, self.circumstances
+        evidence, limits = self.evidence, self.context
         if evidence.leader is None and not any(t.note.get("sure") == 1 for t in running):
             return 1.0
         if is_spread:
@@ -163,7 +163,7 @@ class Forecaster:
         traces, coordinates = [*self.evidence.modelled(), *unfinished], self.coordinates
         if not coordinates.axes or not any(trace.best < math.inf for trace in traces):
             return None
-        earlier = self.circumstances.earlier
+        earlier = self.context.earlier
         hints = self._once(
             "hints", coordinates, lambda: _acquisition.hints_from(earlier, coordinates)
         )
@@ -173,7 +173,7 @@ class Forecaster:
         return model.score_of(rival.best) if (rival := self._rival(running)) else 0.0
 
     def _adjustment(self, note: Note) -> _acquisition.Adjustment:
-        coordinates, spent_on = self.coordinates, self.circumstances.spent_on
+        coordinates, spent_on = self.coordinates, self.context.spent_on
         traces, usual = self.evidence.modelled(), self.evidence.usual_length
 
         def fit() -> tuple[_acquisition.Adjustment | None, _acquisition.Adjustment | None]:

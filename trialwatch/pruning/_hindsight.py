@@ -11,7 +11,7 @@ from optuna.samplers import BaseGASampler, BaseSampler, GPSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys, optuna_private
-from trialwatch._core.ranking import is_feasible, losses
+from trialwatch._core.ranking import as_losses, is_feasible
 from trialwatch.pruning._curves import Curve, maximized
 
 _CANNOT_COMPLETE = ("diverged", "timeout")
@@ -39,7 +39,7 @@ class Hindsight:
     def recast(
         self, study: Study, trials: list[FrozenTrial], sampler: BaseSampler
     ) -> list[FrozenTrial]:
-        if self._study != (identity := optuna_private.identity(study)):
+        if self._study != (identity := optuna_private.study_identity(study)):
             self._start_on(identity)
         maximize, known = maximized(study), self._known
         for trial in trials:
@@ -69,7 +69,9 @@ class Hindsight:
             return trial
         curve = Curve(trial, maximize)
         if trial.state == TrialState.COMPLETE:
-            for loss, *reported in zip(losses(trial.values, maximize), *curve.values, strict=True):
+            for loss, *reported in zip(
+                as_losses(trial.values, maximize), *curve.values, strict=True
+            ):
                 slack = max(reported) - min(reported) if len(reported) > 1 else math.inf
                 if reported and not min(reported) - slack <= loss <= max(reported) + slack:
                     self._same_scale = False
@@ -77,7 +79,7 @@ class Hindsight:
         if not curve.steps or curve.diverged or trial.user_attrs.get("reason") in _CANNOT_COMPLETE:
             return None if trial.params else trial
         self.saw_pruning = True
-        return _as(trial, TrialState.COMPLETE, list(losses(curve.point, maximize)))
+        return _as(trial, TrialState.COMPLETE, list(as_losses(curve.point, maximize)))
 
 
 class InformedSampler(BaseSampler):
@@ -94,9 +96,9 @@ class InformedSampler(BaseSampler):
         def recast(trials: list[FrozenTrial]) -> list[FrozenTrial]:
             return self._reframe(self.hindsight.recast(study, trials, self.inner))
 
-        whose = (optuna_private.identity(study), trial.number)
+        whose = (optuna_private.study_identity(study), trial.number)
         if (view := self._view) is None or view[0] != whose:
-            view = self._view = (whose, optuna_private.seen_as(study, recast))
+            view = self._view = (whose, optuna_private.study_view(study, recast))
         return view[1]
 
     def infer_relative_search_space(

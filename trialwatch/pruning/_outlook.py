@@ -15,9 +15,9 @@ from optuna.samplers import RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys, optuna_private
-from trialwatch._core.ranking import Losses, Ranking, covers, losses
-from trialwatch._core.text import short
-from trialwatch._core.unit_cube import to_places
+from trialwatch._core.ranking import Losses, Ranking, as_losses, weakly_dominates
+from trialwatch._core.text import format_value
+from trialwatch._core.unit_cube import to_unit
 from trialwatch.pruning._curves import Curve
 from trialwatch.pruning._hindsight import Hindsight, InformedSampler
 
@@ -75,9 +75,11 @@ class Rivals:
             self.reports_are_folds |= math.isclose(value[0], mean, rel_tol=1e-6)
         # A function may return worse than its best report, such as its last, or a mean over folds.
         curve.point = tuple(map(max, value, curve.point))
-        if not any(covers(self._values[rival.number], value) for rival in self.front):
+        if not any(weakly_dominates(self._values[rival.number], value) for rival in self.front):
             self._values[curve.number] = value
-            self.front = [r for r in self.front if not covers(value, self._values[r.number])]
+            self.front = [
+                r for r in self.front if not weakly_dominates(value, self._values[r.number])
+            ]
             self.front.append(curve)
 
 
@@ -108,19 +110,22 @@ class OutlookPruner(BasePruner):
     def explain(self, study: Study, trial: FrozenTrial) -> str | None:
         """Why the trial should stop, in one line; `None` if it should go on."""
         with self._lock:
-            trials, identity = study.get_trials(deepcopy=False), optuna_private.identity(study)
+            trials, identity = (
+                study.get_trials(deepcopy=False),
+                optuna_private.study_identity(study),
+            )
             if study not in self._rivals or self._rivals[study][0] != identity:
                 self._rivals[study] = identity, Rivals(Ranking.of(study.directions))
             rivals = self._rivals[study][1]
             curve = rivals.update(trials, trial)
             # A poor first fold says little of the mean, and no later fold improves on it.
             are_folds = rivals.reports_are_folds or keys.FOLDS in trial.system_attrs
-            return None if are_folds and not curve.diverged else _verdict(curve, rivals)
+            return None if are_folds and not curve.diverged else _decision(curve, rivals)
 
 
-def _verdict(curve: Curve, rivals: Rivals) -> str | None:
+def _decision(curve: Curve, rivals: Rivals) -> str | None:
     def shown(point: Losses) -> str:
-        return ", ".join(map(short, losses(point, rivals.maximize)))
+        return ", ".join(map(format_value, as_losses(point, rivals.maximize)))
 
     if curve.diverged:
         return "its latest report is not finite"
@@ -132,7 +137,7 @@ def _verdict(curve: Curve, rivals: Rivals) -> str | None:
         if step == end or step + 1 < EARLIEST * (end + 1):
             continue
         hope = _outlook(curve, guide, end if step < end else 2 * step)
-        if covers(rival.point, hope):
+        if weakly_dominates(rival.point, hope):
             return (
                 f"its best is {shown(curve.bests[-1])} and its outlook {shown(hope)}, which does "
                 f"not beat trial {rival.number}'s {shown(rival.point)}"
@@ -255,4 +260,4 @@ class _Places:
         return np.asarray(np.sqrt(np.where(self._is_choice, gaps != 0, gaps**2).sum(axis=1)))
 
     def _in_cube(self, sets: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        return np.column_stack([to_places([s[n] for s in sets], k) for n, k in self._space.items()])
+        return np.column_stack([to_unit([s[n] for s in sets], k) for n, k in self._space.items()])

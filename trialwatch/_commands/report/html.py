@@ -20,11 +20,11 @@ from trialwatch._commands.formatting import (
 )
 from trialwatch._commands.report.plots import drawn_trials, plot_data
 from trialwatch._core import keys
-from trialwatch._core.files import BEST, gist_of_log
+from trialwatch._core.files import BEST, log_excerpt
 from trialwatch._core.masking import masked
 from trialwatch._core.ownership import path_to_read
 from trialwatch._core.secrets import without_secrets
-from trialwatch._core.text import count, printable_lines, short
+from trialwatch._core.text import counted, format_value, printable_lines
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results, with_prefix
 
@@ -73,8 +73,8 @@ def _leaders(results: Results, leaders: list[StoredTrial]) -> str:
     rows = [
         [
             trial.uid,
-            *map(short, trial.values),
-            *(short(trial.ours.get(k, "")) for k in extras),
+            *map(format_value, trial.values),
+            *(format_value(trial.own_attrs.get(k, "")) for k in extras),
         ]
         + [value_text(trial.params[name]) if name in trial.params else "" for name in names]
         for trial in leaders
@@ -84,15 +84,15 @@ def _leaders(results: Results, leaders: list[StoredTrial]) -> str:
 
 
 def _stopped(results: Results, trials: list[StoredTrial]) -> str:
-    stopped = [trial for trial in trials if "detail" in trial.ours]
+    stopped = [trial for trial in trials if "detail" in trial.own_attrs]
     rows = [
-        [t.uid, state_text(t), params_text(results, t), t.ours["detail"]]
+        [t.uid, state_text(t), params_text(results, t), t.own_attrs["detail"]]
         for t in stopped[-MOST_STOPPED:]
     ]
     table = _cells("th", ["trial", "", "parameters", "why"]) + "".join(
         _cells("td", r) for r in rows
     )
-    title = f"Why {count(len(rows), 'trial')} did not rank" + " (the latest)" * (
+    title = f"Why {counted(len(rows), 'trial')} did not rank" + " (the latest)" * (
         len(rows) < len(stopped)
     )
     section = f"<h2>Stopped trials</h2><details id=stopped><summary>{title}</summary>"
@@ -103,8 +103,8 @@ def _failures(results: Results) -> str:
     causes, parts = results.failures_by_cause(), []
     for cause, trials in list(causes.items())[:MOST_CAUSES]:
         directory = results.directory(latest := trials[-1])
-        log = gist_of_log(directory, 3000) if directory else ""
-        title = _escaped(f"{count(len(trials), 'trial')}: {cause}")
+        log = log_excerpt(directory, 3000) if directory else ""
+        title = _escaped(f"{counted(len(trials), 'trial')}: {cause}")
         about = _paragraph(f"The latest is {latest.uid}: {params_text(results, latest)}")
         trace = f"<pre>{_escaped(log)}</pre>" if log else ""
         parts.append(f"<details><summary>{title}</summary>{about}{trace}</details>")

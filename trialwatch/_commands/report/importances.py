@@ -17,8 +17,8 @@ from scipy.linalg import cho_factor, cho_solve
 from scipy.optimize import minimize
 
 from trialwatch._core.text import thinned
-from trialwatch._core.unit_cube import to_places
-from trialwatch._storage.mirror import freeze
+from trialwatch._core.unit_cube import to_unit
+from trialwatch._storage.cache import freeze
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
 
@@ -79,7 +79,7 @@ def _shares(trials: Sequence[StoredTrial], losses: Sequence[float]) -> dict[str,
     for row, (name, kind) in zip(places, kinds.items(), strict=True):
         for at, trial in enumerate(frozen):
             with suppress(KeyError, ValueError):
-                row[at] = to_places([trial.params[name]], kind)[0]
+                row[at] = to_unit([trial.params[name]], kind)[0]
     values = np.array(losses) / np.abs(losses).max()
     # If a few exploded, nothing smooth fits the values themselves.
     for y in (values, np.unique(values, return_inverse=True)[1].astype(float)):

@@ -41,7 +41,7 @@ def plot_data(
                 "uid": printable(trial.uid),
                 "pruned": trial.state == TrialState.PRUNED,
                 "infeasible": not is_feasible(trial),
-                "detail": printable(trial.ours.get("detail", "")),
+                "detail": printable(trial.own_attrs.get("detail", "")),
                 "rank": ranks.get(trial.number),
                 "values": finite(results.reached(trial)),
                 "curves": _curves(results, trial, share),

@@ -14,7 +14,7 @@ from typing import Any
 
 from trialwatch._config import imports
 from trialwatch._config.study_file import StudyFile
-from trialwatch._core.errors import InputError, SearchError, describe
+from trialwatch._core.errors import InputError, SearchError, describe_error
 from trialwatch._core.text import did_you_mean
 
 NEEDS_POSTGRES = (
@@ -85,9 +85,9 @@ def connect(study: StudyFile, stack: ExitStack, give_up: Callable[[], bool]) -> 
                 if give_up() or not tries_left:
                     raise
     except (TypeError, ValueError) as error:
-        raise InputError(study.document.describe(("cluster",), describe(error))) from None
+        raise InputError(study.document.describe(("cluster",), describe_error(error))) from None
     except (OSError, RuntimeError) as error:
-        cause = describe(error.__cause__ or error)
+        cause = describe_error(error.__cause__ or error)
         raise SearchError(f"The Dask cluster cannot be reached or started: {cause}") from None
 
 

@@ -13,8 +13,8 @@ from trialwatch._config.document import Document
 from trialwatch._config.settings import Settings
 from trialwatch._config.space import Space
 from trialwatch._config.study_file import Definition, StudyFile
-from trialwatch._core.errors import SearchError, describe
-from trialwatch._launch.backend import Oversight
+from trialwatch._core.errors import SearchError, describe_error
+from trialwatch._launch.backend import LaunchMonitor
 from trialwatch._launch.dask.cluster import Renewal, connect
 from trialwatch._launch.messages import Ending
 from trialwatch._launch.supervisor import GRACE, TICK
@@ -27,9 +27,9 @@ _FOR_A_SUPERVISOR = ("ranks", "gpus_per_trial", "trial_timeout", "max_failures")
 
 
 class Driver:
-    def __init__(self, study: StudyFile, pickled_study: bytes, oversight: Oversight) -> None:
-        self._study, self._pickled, self._oversight = study, pickled_study, oversight
-        self._listener, self._interrupted = oversight.listener, oversight.interrupted
+    def __init__(self, study: StudyFile, pickled_study: bytes, monitor: LaunchMonitor) -> None:
+        self._study, self._pickled, self._monitor = study, pickled_study, monitor
+        self._listener, self._interrupted = monitor.listener, monitor.interrupted
         self._stack = ExitStack()
         self._events: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
         self._futures: list[Any] = []
@@ -56,7 +56,7 @@ class Driver:
         while definition is None and not self._interrupted():
             definition = self._step(None)
             if not self._at_work and time.monotonic() - started > PATIENT:
-                self._oversight.note_once("Waiting for a free Dask worker.")
+                self._monitor.note_once("Waiting for a free Dask worker.")
             if not self._at_work and time.monotonic() - started > (study.settings.timeout or inf):
                 raise SearchError("No Dask worker came free within `timeout`.")
         return definition
@@ -71,7 +71,7 @@ class Driver:
             ending = Ending.TIMEOUT if time.monotonic() >= end else self._step(plan)
             self._listener.tick()
             if time.monotonic() - self._renewal.had_workers > PATIENT:
-                self._oversight.note_once("The cluster has no Dask worker left. Waiting for one.")
+                self._monitor.note_once("The cluster has no Dask worker left. Waiting for one.")
         return ending
 
     def stop(self) -> None:
@@ -105,13 +105,13 @@ class Driver:
                 result = None
             except Exception as error:
                 raise SearchError(
-                    f"Dask could not run a worker ({describe(error)}). Is the scheduler up, and "
-                    "this version of trialwatch installed on every host?"
+                    f"Dask could not run a worker ({describe_error(error)}). Is the scheduler up, "
+                    "and this version of trialwatch installed on every host?"
                 ) from None
             if isinstance(result, Exception):
                 raise result if plan is None else SearchError(str(result))
             if result is Ending.EDITED and self._futures:  # the others finish their trials
-                self._oversight.note_once(result.value)
+                self._monitor.note_once(result.value)
                 continue
             if result is not None:
                 return result
@@ -127,6 +127,6 @@ class Driver:
                 {
                     "began": self._at_work.add,
                     "ended": self._at_work.discard,
-                    "note": self._oversight.note_once,
+                    "note": self._monitor.note_once,
                     "printed": self._listener.printed,
                 }[kind](text)

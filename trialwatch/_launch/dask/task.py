@@ -14,8 +14,8 @@ from distributed import get_worker
 
 from trialwatch._config.packing import Sources
 from trialwatch._config.study_file import Definition, StudyFile
-from trialwatch._core.errors import InputError, SearchError, describe, outage
-from trialwatch._launch.backend import Oversight
+from trialwatch._core.errors import InputError, SearchError, describe_error, outage_cause
+from trialwatch._launch.backend import LaunchMonitor
 from trialwatch._launch.dask.cluster import NEEDS_POSTGRES
 from trialwatch._launch.messages import Ending
 from trialwatch._launch.resources import environment_of_slot
@@ -70,9 +70,9 @@ def serve(job: Job, plan: Plan | None) -> Definition | Ending | Exception | None
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trialwatch-")))
             environment = environment_of_slot(job.study, _free_slot(job.topic, stack))
             environment |= job.sources.unpack(scratch)
-            oversight = Oversight(relay, unwanted, job.study.settings.max_failures)
+            monitor = LaunchMonitor(relay, unwanted, job.study.settings.max_failures)
             supervisor = Supervisor(
-                job.study.settings, job.pickled, oversight, [environment], job.lease
+                job.study.settings, job.pickled, monitor, [environment], job.lease
             )
             database = stack.enter_context(closing(Database(job.study.location)))
             stack.callback(supervisor.stop)
@@ -83,7 +83,9 @@ def serve(job: Job, plan: Plan | None) -> Definition | Ending | Exception | None
     except InputError as error:
         return InputError(str(error))
     except Exception as error:
-        cause = outage(error) or (str(error) if isinstance(error, SearchError) else describe(error))
+        cause = outage_cause(error) or (
+            str(error) if isinstance(error, SearchError) else describe_error(error)
+        )
         return SearchError(f"On {socket.gethostname()}: {cause}")
     finally:
         relay.send("ended", name)

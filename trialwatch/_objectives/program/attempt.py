@@ -16,7 +16,7 @@ from trialwatch._core.errors import Killed, ProgramFailed, SearchError, StartOve
 from trialwatch._core.files import READINGS, SPOOLS
 from trialwatch._objectives.program.diagnosis import Diagnosis
 from trialwatch._objectives.program.epochs import Epochs, Journal
-from trialwatch._objectives.program.process import Process, lines_left
+from trialwatch._objectives.program.process import RunningProgram, lines_left
 from trialwatch._objectives.program.reading.forms import Forms
 from trialwatch._objectives.program.reading.parsing import Line
 from trialwatch._objectives.program.reading.reader import Reader, Shown
@@ -129,7 +129,7 @@ class Attempt:
         self._epoch_began = 0.0  # when the row before the latest was read
         diagnosis.begin()
 
-    def follow(self, process: Process[ProgramRow]) -> None:
+    def follow(self, process: RunningProgram[ProgramRow]) -> None:
         """Return when the trial completes. The caller must end the process, whatever happens."""
         try:
             self._epochs.spare_when_done(lambda: process.status is not None)
@@ -174,7 +174,7 @@ class Attempt:
         self._diagnosis.saw(lines, len(rows))
         return rows
 
-    def _close_new_rows(self, process: Process[ProgramRow], wait: float) -> bool:
+    def _close_new_rows(self, process: RunningProgram[ProgramRow], wait: float) -> bool:
         rows = process.take(wait)
         self._epochs.close(rows, has_ended=process.status is not None)
         if rows:
@@ -182,18 +182,18 @@ class Attempt:
             self._latest = rows[-1]
         return bool(rows)
 
-    def _until_it_ends(self, process: Process[ProgramRow]) -> bool:
+    def _until_it_ends(self, process: RunningProgram[ProgramRow]) -> bool:
         """Return whether it has ended by itself, and not because the trial completes early."""
         saving, goal = Saving(process.members), self._state.goal
         while not process.is_heard_out:
             self._close_new_rows(process, BETWEEN_LOOKS)
             if self._epochs.stop.stops and self._end_when_saved(process, saving):
                 return False
-            if goal.patience or goal.seconds:
+            if goal.patience or goal.time_per_trial:
                 saving.keep_watch()
         return True
 
-    def _end_when_saved(self, process: Process[ProgramRow], saving: Saving) -> bool:
+    def _end_when_saved(self, process: RunningProgram[ProgramRow], saving: Saving) -> bool:
         """End the program between two saves. Return False if it has ended by itself first."""
         assert self._latest is not None
         quiet = min(max(QUIET_SHARE * self._latest.seconds, SHORTEST_QUIET), LONGEST_QUIET)
@@ -211,7 +211,7 @@ class Attempt:
                 return True
         return False
 
-    def _rows_at_the_break(self, process: Process[ProgramRow]) -> list[ProgramRow]:
+    def _rows_at_the_break(self, process: RunningProgram[ProgramRow]) -> list[ProgramRow]:
         return process.take(0) + self._journal.add(self._reader.break_off())
 
     def _conclude(self, status: int) -> None:

@@ -12,12 +12,12 @@ from optuna.trial import TrialState
 
 from trialwatch._core import keys
 from trialwatch._core.errors import StartOver
-from trialwatch._core.files import replacing
+from trialwatch._core.files import atomic_write
 from trialwatch._objectives.program.reading.counts import Count
 from trialwatch._objectives.program.reading.rows import ProgramRow
 from trialwatch._run.metrics.meters import Meter
 from trialwatch._run.metrics.rows import Row
-from trialwatch._run.outcome import GO_ON, Verdict
+from trialwatch._run.outcome import GO_ON, Decision
 from trialwatch._run.run import Run, loop_of
 from trialwatch._run.value import check_constraints_on_constants
 
@@ -112,7 +112,7 @@ class Journal:
                 del row.meters[key]
 
     def _rewrite(self) -> None:
-        with replacing(self._path) as file:
+        with atomic_write(self._path) as file:
             file.writelines(map(_as_line, self.earlier))
 
 
@@ -139,7 +139,7 @@ class Epochs:
         self._state.length = length
         self._learnt_length: int | None = None
         self.is_behind = resumed  # the earlier attempts' rows wait for the first new one
-        self.stop: Verdict = GO_ON  # what has asked the trial to complete early
+        self.stop: Decision = GO_ON  # what has asked the trial to complete early
         self.rows_read = 0
 
     @property
@@ -147,13 +147,13 @@ class Epochs:
         return self._is_whole(self.rows_read)
 
     def spare_when_done(self, has_ended: Callable[[], bool]) -> None:
-        """The program goes on while the pruner thinks, and may have finished by the verdict."""
+        """The program goes on while the pruner thinks, and may have finished by the decision."""
         judge = self._state.judge
 
-        def judge_unless_done(trial: optuna.Trial, values: list[float]) -> Verdict:
-            verdict = judge(trial, values) if judge else GO_ON
-            is_done = verdict.prunes and (has_ended() or self._is_whole(self._journal.rows))
-            return GO_ON if is_done else verdict
+        def judge_unless_done(trial: optuna.Trial, values: list[float]) -> Decision:
+            decision = judge(trial, values) if judge else GO_ON
+            is_done = decision.prunes and (has_ended() or self._is_whole(self._journal.rows))
+            return GO_ON if is_done else decision
 
         self._state.judge = judge_unless_done
 
@@ -179,7 +179,7 @@ class Epochs:
 
     def count_unclosed(self, rows: list[ProgramRow]) -> None:
         """A pruned program may have trained more than its history holds, and that is spent too."""
-        self._state.record.set("epochs", self.rows_read + len(rows))
+        self._state.record.set_user_attr("epochs", self.rows_read + len(rows))
 
     def _close(self, row: ProgramRow, is_judged: bool) -> None:
         state = self._state
@@ -189,14 +189,14 @@ class Epochs:
             state.step = int(row.place["step"])
         state.own_count = str(Count(row.place.get("epoch"), row.place.get("step")))
         self._loop.prepare()
-        verdict = self._loop.close(last=not is_judged)
-        if state.epoch == 2 and state.goal.limits:  # only now is it known what is a constant
+        decision = self._loop.close(last=not is_judged)
+        if state.epoch == 2 and state.goal.constraints:  # only now is it known what is a constant
             first, second = state.history
             constants = Row({key: first[key] for key in first if key not in second})
-            verdict |= check_constraints_on_constants(state, constants)
-        self.stop |= verdict
-        state.verdict = self.stop
-        state.verdict.obey()
+            decision |= check_constraints_on_constants(state, constants)
+        self.stop |= decision
+        state.decision = self.stop
+        state.decision.enforce()
 
     def _is_whole(self, rows: int) -> bool:
         if self._state.length is not None:

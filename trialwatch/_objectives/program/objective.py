@@ -20,7 +20,7 @@ from trialwatch._objectives.program.argument_checks import check_arrival
 from trialwatch._objectives.program.attempt import Attempt
 from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity
 from trialwatch._objectives.program.diagnosis import Diagnosis
-from trialwatch._objectives.program.process import Process
+from trialwatch._objectives.program.process import RunningProgram
 from trialwatch._objectives.program.reading.forms import forms_of
 from trialwatch._objectives.program.reading.reader import Shown
 from trialwatch._objectives.program.reading.rows import ProgramRow
@@ -84,7 +84,7 @@ class ProgramObjective(Objective):
 
     def _start(
         self, trial: TrialIdentity, params: dict[str, Any], resumed: bool, log: BinaryIO
-    ) -> Process[ProgramRow]:
+    ) -> RunningProgram[ProgramRow]:
         folder = trial.directory
         self.line.write_config(params, trial)
         words = self.line.words(params, trial, resumed)
@@ -94,7 +94,7 @@ class ProgramObjective(Objective):
             environment["TERM"] = "xterm"
         keep = _show if self.shown else log.write
         spools = [folder / name for name in SPOOLS if self._can_resume and not self.shown]
-        return Process(words, self.line.folder, environment, keep, bool(self.shown), spools)
+        return RunningProgram(words, self.line.folder, environment, keep, bool(self.shown), spools)
 
 
 def _checked_length(study: StudyFile) -> int | str | None:

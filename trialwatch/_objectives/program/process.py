@@ -84,7 +84,7 @@ POLL = 0.1
 Item = TypeVar("Item")
 
 
-class Process(Generic[Item]):
+class RunningProgram(Generic[Item]):
     def __init__(
         self,
         words: list[str],

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from trialwatch._core.errors import Notice, SearchError, StartOver, describe
+from trialwatch._core.errors import Notice, SearchError, StartOver, describe_error
 from trialwatch._core.files import BEST, CHECKPOINT, HISTORY, LOG, PARAMS, READINGS, SPOOLS
 from trialwatch._core.keys import FORMAT_VERSION
 from trialwatch._core.ownership import (
@@ -164,7 +164,7 @@ class Checkpoints:
         except StartOver as error:
             misfit = str(error)
         except Exception as error:
-            misfit = describe(error)
+            misfit = describe_error(error)
         if misfit := next(filter(None, state.ranks.gather(misfit, "resuming")), None):
             raise StartOver(f"its checkpoint does not fit the function ({misfit})")
         restore_generators(own["global"])
@@ -247,7 +247,7 @@ class Checkpoints:
             except SearchError:
                 raise
             except Exception as error:
-                why = f"its checkpoint is damaged ({describe(error)})"
+                why = f"its checkpoint is damaged ({describe_error(error)})"
         elif why is None and record.snapshot()["attrs"].get("epochs"):
             why = "it had saved no checkpoint, or its folder is on another host"
             why = "its checkpoint is damaged, or was replaced" if path.exists() else why
@@ -269,4 +269,6 @@ def finish_writing(state: RunState) -> None:
     try:
         state.stateful.writer.check()
     except Exception as error:
-        warnings.warn(f"The last checkpoint was not saved: {describe(error)}", Notice, stacklevel=2)
+        warnings.warn(
+            f"The last checkpoint was not saved: {describe_error(error)}", Notice, stacklevel=2
+        )

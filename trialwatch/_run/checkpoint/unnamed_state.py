@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from trialwatch._core.errors import StartOver, describe
+from trialwatch._core.errors import StartOver, describe_error
 from trialwatch._run.checkpoint.contents import (
     Contents,
     PendingGradients,
@@ -317,7 +317,7 @@ class UnnamedState:
         try:
             self._parts[name] = Carried(scope, package)
         except Exception as error:  # an odd object must cost the checkpoints, and not the trial
-            self._obstacle = f"its variables could not be looked into ({describe(error)})"
+            self._obstacle = f"its variables could not be looked into ({describe_error(error)})"
 
     def state_dict(self) -> dict[str, Any]:
         if self._obstacle:
@@ -343,7 +343,9 @@ class UnnamedState:
             raise StartOver("it uses a value which a checkpoint cannot hold", on_every_rank=False)
         if isinstance(error, (FileNotFoundError, FileExistsError)):
             # Its variables have gone back to the checkpoint, and its own files have not.
-            raise StartOver(f"it failed after resuming ({describe(error)})", on_every_rank=False)
+            raise StartOver(
+                f"it failed after resuming ({describe_error(error)})", on_every_rank=False
+            )
 
     def close(self, starts_over: bool) -> None:
         while self._parts:

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from trialwatch._core.errors import InputError, Notice
-from trialwatch._core.files import HISTORY, blame_disk, replacing
+from trialwatch._core.files import HISTORY, atomic_write, blame_disk
 from trialwatch._core.ownership import path_to_read, prefixed
 from trialwatch._core.secrets import without_secrets
 
@@ -112,7 +112,7 @@ class HistoryFile:
         if len(self._in_file) == (width := len(self._columns)):
             return
         started = perf_counter()
-        with replacing(self._path) as file:
+        with atomic_write(self._path) as file:
             file.write(csv_line(self._columns).encode(errors="replace"))
             file.writelines(line[:-1] + b"," * (width - had) + b"\n" for line, had in self._lines)
             size = file.tell()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-from trialwatch._core.ranking import usual_direction
+from trialwatch._core.ranking import higher_is_better_by_name
 from trialwatch._run.distributed import unwrapped
 from trialwatch._run.metrics.rows import HigherIsBetter
 
@@ -94,7 +94,9 @@ def own_step(model: Any, batch: Any) -> dict[str, Any]:
         for name, value in found.items():
             bare = name not in ("batch_size", "output", "loss") and not isinstance(value, Mapping)
             result[name] = (
-                {"value": value, "higher_is_better": usual_direction(name)} if bare else value
+                {"value": value, "higher_is_better": higher_is_better_by_name(name)}
+                if bare
+                else value
             )
     if "batch_size" not in result and (size := count_samples(batch)) is not None:
         result["batch_size"] = size

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from trialwatch._core.libraries import is_users_class
 from trialwatch._core.names import in_snake_case
-from trialwatch._core.ranking import usual_direction
+from trialwatch._core.ranking import higher_is_better_by_name
 from trialwatch._run.introspection import read_locals, returned_words
 from trialwatch._run.metrics.rows import is_tensor
 from trialwatch._run.stateful.snapshot import checksums_of_last_parameters, copied
@@ -279,7 +279,9 @@ class OtherBests:
             return {}
         keys = [key for key in logged if not key.startswith("train")]
         named = [key for key in keys if {key, key.rpartition("/")[2]} & self._words]
-        directions = {key: maximize.get(key, usual_direction(key)) for key in named[:MOST_KEYS]}
+        directions = {
+            key: maximize.get(key, higher_is_better_by_name(key)) for key in named[:MOST_KEYS]
+        }
         by_the_code = "min" not in self._words  # for a name that tells nothing
         return {key: by_the_code if up is None else up for key, up in directions.items()}
 

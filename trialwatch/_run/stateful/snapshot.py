@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from trialwatch._core.files import replacing
+from trialwatch._core.files import atomic_write
 from trialwatch._core.ownership import mark_as_ours, path_to_write
 from trialwatch._run.metrics.rows import is_tensor
 
@@ -162,7 +162,7 @@ def savable_part(content: Any, left_out: list[str], where: str = "") -> Any:
 def save_file(content: Any, path: Path, guard: Callable[[], None]) -> None:
     import torch
 
-    with replacing(path, durable=True, guard=guard, choose=path_to_write) as file:
+    with atomic_write(path, durable=True, guard=guard, choose=path_to_write) as file:
         torch.save(content, file)
         mark_as_ours(file)
 

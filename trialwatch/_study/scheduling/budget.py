@@ -8,14 +8,14 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._config.settings import Budget
 from trialwatch._core import keys
-from trialwatch._storage.mirror import Mirror
+from trialwatch._storage.cache import TrialCache
 
 
 class Ledger:
     """It reads only what is stored, so epochs that are trained again count once."""
 
-    def __init__(self, budget: Budget, mirror: Mirror) -> None:
-        self._budget, self._mirror = budget, mirror
+    def __init__(self, budget: Budget, cache: TrialCache) -> None:
+        self._budget, self._cache = budget, cache
         self._finished, self._counted = 0.0, 0
         self._whole: deque[float] = deque(maxlen=9)  # what the latest complete trials cost
         self._steps_an_epoch = 1.0
@@ -35,7 +35,7 @@ class Ledger:
         return float(max(closed, trial.state == TrialState.PRUNED))
 
     def left(self) -> float:
-        for trial in self._mirror.finished[self._counted :]:
+        for trial in self._cache.finished[self._counted :]:
             if trial.state == TrialState.COMPLETE:
                 self._whole.append(self.spent_on(trial))
                 last, epochs = (
@@ -45,13 +45,13 @@ class Ledger:
                 if keys.LAST_STEP in trial.system_attrs and epochs:
                     self._steps_an_epoch = last / epochs
             self._finished += self.spent_on(trial)
-        self._counted = len(self._mirror.finished)
-        unfinished = sum(map(self.spent_on, self._mirror.unfinished.values()))
+        self._counted = len(self._cache.finished)
+        unfinished = sum(map(self.spent_on, self._cache.unfinished.values()))
         return self._budget.amount - self._finished - unfinished
 
     def unpromised(self, besides: FrozenTrial | None = None) -> float:
         """What is left if every running trial goes on to its end."""
-        left, running = self.left(), self._mirror.select([TrialState.RUNNING])
+        left, running = self.left(), self._cache.select([TrialState.RUNNING])
         ours = [t for t in running if t is not besides and keys.LEASE in t.system_attrs]
         return left - sum(max(0.0, self._a_training - self.spent_on(trial)) for trial in ours)
 

@@ -8,8 +8,8 @@ from optuna.trial import FrozenTrial
 
 from trialwatch._core import optuna_private
 from trialwatch._core.ranking import is_feasible
-from trialwatch._core.text import short
-from trialwatch._run.outcome import GO_ON, Verdict, prune
+from trialwatch._core.text import format_value
+from trialwatch._run.outcome import GO_ON, Decision, prune
 from trialwatch.pruning import OutlookPruner
 
 _KNOWN: WeakKeyDictionary[optuna.Study, tuple[object, int, set[int]]] = WeakKeyDictionary()
@@ -30,7 +30,7 @@ def should_prune(trial: optuna.Trial) -> bool:
     if not isinstance(pruner, (OutlookPruner, NopPruner)):
         trials = study.get_trials(deepcopy=False)
         if out := _infeasible(study, trials) - {trial.number}:
-            study = optuna_private.seen_as(
+            study = optuna_private.study_view(
                 study, lambda _: [t for t in trials if t.number not in out]
             )
     return pruner.prune(study, optuna_private.frozen(trial))
@@ -38,7 +38,7 @@ def should_prune(trial: optuna.Trial) -> bool:
 
 def _infeasible(study: optuna.Study, trials: list[FrozenTrial]) -> set[int]:
     """Those before the first unfinished trial are looked at once, and not at every report."""
-    identity = optuna_private.identity(study)
+    identity = optuna_private.study_identity(study)
     whose, settled, found = _KNOWN.get(study, (None, 0, set()))
     settled, found = (settled, found) if whose == identity else (0, set())
     found = {number for number in found if number < settled}
@@ -49,10 +49,10 @@ def _infeasible(study: optuna.Study, trials: list[FrozenTrial]) -> set[int]:
     return found
 
 
-def ask_pruner(trial: optuna.Trial, values: list[float]) -> Verdict:
+def ask_pruner(trial: optuna.Trial, values: list[float]) -> Decision:
     pruner, why = trial.study.pruner, None
     if len(values) > 1 or type(pruner).prune is OutlookPruner.prune:
         why = explanation(trial)
     elif should_prune(trial):
-        why = f"{type(pruner).__name__} judged {short(values[0])} not good enough"
+        why = f"{type(pruner).__name__} judged {format_value(values[0])} not good enough"
     return prune("pruned", why) if why else GO_ON

@@ -16,9 +16,9 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._config.space import Space
 from trialwatch._core import optuna_private
 from trialwatch._core.seeds import derive_seed
-from trialwatch._core.unit_cube import from_place
+from trialwatch._core.unit_cube import from_unit
 from trialwatch.pruning import ForecastSampler, OutlookSampler
-from trialwatch.pruning._context import Circumstances
+from trialwatch.pruning._context import SearchContext
 from trialwatch.pruning._hindsight import Hindsight, InformedSampler, Reframe
 
 # All that these remember is in the study, so each trial can have its own.
@@ -41,16 +41,16 @@ class Samplers:
         self._hindsight = Hindsight(pruned_by_best=for_auto and kind is not TPESampler)
 
     def for_trial(
-        self, study_seed: int, number: int, circumstances: Circumstances, reframe: Reframe
+        self, study_seed: int, number: int, context: SearchContext, reframe: Reframe
     ) -> BaseSampler:
         sampler = self.first
         if self._seeded:
             base = study_seed if self._options.get("seed") is None else self._options["seed"]
-            seed = derive_seed(base, "sampler", number, circumstances.attempt)
+            seed = derive_seed(base, "sampler", number, context.attempt)
             options = self._options | {"seed": seed}
             with warnings.catch_warnings(action="ignore"):
                 if isinstance(sampler, ForecastSampler):
-                    sampler.brief(base, circumstances, self._tpe({"seed": seed}, self._for_auto))
+                    sampler.brief(base, context, self._tpe({"seed": seed}, self._for_auto))
                     return sampler
                 if self._kind is TPESampler:
                     return self._tpe(options, outlook=False)
@@ -119,7 +119,7 @@ def _reframed(
     kept = {n: v for n, v in trial.params.items() if n in kinds and _holds(kinds[n], v)}
     twin = copy.copy(trial)
     twin.distributions = kinds
-    twin.params = {name: from_place(0.5, kind) for name, kind in kinds.items()} | kept
+    twin.params = {name: from_unit(0.5, kind) for name, kind in kinds.items()} | kept
     twin.system_attrs = {k: v for k, v in twin.system_attrs.items() if not k.startswith(_CMA_STATE)}
     if len(kept) < len(kinds):  # it has no place in today's space
         twin.state = TrialState.FAIL

@@ -16,13 +16,13 @@ from trialwatch._config.space import Space
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
-from trialwatch._run.outcome import Verdict
+from trialwatch._run.outcome import Decision
 from trialwatch._storage.leases import Next, Running
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.code.source_file import SourceFile
 from trialwatch._study.scheduling.pruners import ask_pruner
 from trialwatch._study.scheduling.samplers import Reframing, Samplers
-from trialwatch.pruning._context import Circumstances, Earlier
+from trialwatch.pruning._context import EarlierStudy, SearchContext
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Plan:
     ranking: Ranking
     keep_best: int
     failed_before: frozenset[int] = frozenset()  # their points may be tried again
-    since: int = 0  # the first trial of today's space and code
+    first_trial_since_change: int = 0  # the first trial of today's space and code
     former_names: frozenset[str] = frozenset()  # the parameters of the launch before
     budget: Budget | None = None
-    earlier: tuple[Earlier, ...] = ()  # the studies of `warm_start`
-    repeats: frozenset[int] = frozenset()  # the trials that a rerun has asked for
+    earlier: tuple[EarlierStudy, ...] = ()  # the studies of `warm_start`
+    reruns: frozenset[int] = frozenset()  # the trials that a rerun has asked for
     code: tuple[SourceFile, ...] = ()  # no trial begins once one of these is edited
     code_version: int = 0  # a trial resumes only under the version that it began with
 
@@ -62,7 +62,7 @@ class Strategy:
     is_grid: bool
 
 
-class Start(NamedTuple):
+class TrialStart(NamedTuple):
     trial: optuna.Trial
     params: dict[str, Any]
     seed: int
@@ -82,28 +82,26 @@ class Scheduler(ABC):
         """A waiting trial to go on with, or else what to do. It is asked inside the claim."""
 
     @abstractmethod
-    def start(self, held: HeldTrial) -> Start:
+    def start(self, held: HeldTrial) -> TrialStart:
         """Give a claimed trial its parameters and its seed."""
 
     def is_stopped(self) -> bool:
         """Whether the objective or the sampler has called `study.stop()`."""
         return optuna_private.stop_requested(self.study)
 
-    def judge(self, trial: optuna.Trial, values: list[float]) -> Verdict:
+    def judge(self, trial: optuna.Trial, values: list[float]) -> Decision:
         """Whether a trial goes on after this report."""
         with self.off_the_clock():
             return ask_pruner(trial, values)
 
-    def _open(self, held: HeldTrial, circumstances: Circumstances) -> optuna.Trial:
+    def _open(self, held: HeldTrial, context: SearchContext) -> optuna.Trial:
         plan, samplers = self._plan, self._strategy.samplers
-        reframe = Reframing(self._strategy.space, plan.since)
-        self.study.sampler = samplers.for_trial(
-            plan.seed, held.trial.number, circumstances, reframe
-        )
+        reframe = Reframing(self._strategy.space, plan.first_trial_since_change)
+        self.study.sampler = samplers.for_trial(plan.seed, held.trial.number, context, reframe)
         return optuna_private.open_trial(self.study, held.id)
 
     def _seed(self, held: HeldTrial, which: object) -> int:
         """Stored, as the study's seed may change before the trial resumes."""
         if keys.RUN_SEED not in held.trial.system_attrs:
-            held.set_hidden(keys.RUN_SEED, derive_seed(self._plan.seed, which))
+            held.set_system_attr(keys.RUN_SEED, derive_seed(self._plan.seed, which))
         return int(held.trial.system_attrs[keys.RUN_SEED])

@@ -18,8 +18,8 @@ from trialwatch._config.space import Point
 from trialwatch._core import keys
 from trialwatch._core.errors import is_out_of_memory
 from trialwatch._core.seeds import derive_seed
-from trialwatch._core.unit_cube import from_place, index_of, size_of, to_places, value_at
-from trialwatch._storage.mirror import Mirror
+from trialwatch._core.unit_cube import from_unit, index_of, size_of, to_unit, value_at
+from trialwatch._storage.cache import TrialCache
 from trialwatch._storage.worker_storage import HeldTrial
 from trialwatch._study.scheduling.scheduler import Plan, Strategy
 
@@ -27,9 +27,11 @@ RANDOM_TRIES = 100
 
 
 class Points:
-    def __init__(self, study: optuna.Study, mirror: Mirror, strategy: Strategy, plan: Plan) -> None:
+    def __init__(
+        self, study: optuna.Study, cache: TrialCache, strategy: Strategy, plan: Plan
+    ) -> None:
         space, is_grid = strategy.space, strategy.is_grid
-        self._study, self._mirror, self._space, self._is_grid = study, mirror, space, is_grid
+        self._study, self._cache, self._space, self._is_grid = study, cache, space, is_grid
         self._seed, self._failed_before = plan.seed, plan.failed_before
         self._searched = space.searched
         self._kinds = {name: kind.distribution() for name, kind in self._searched.items()}
@@ -68,7 +70,7 @@ class Points:
 
     def _grid_points(self) -> Iterator[Point]:
         """Those that failed before come last, or a run of them would stop every launch."""
-        trials = self._mirror.trials
+        trials = self._cache.trials
         failed = {self._point(trial) for trial in trials if trial.number in self._failed_before}
         yield from (point for point in self._space.points() if point not in failed)
         yield from (point for point in self._space.points() if point in failed)
@@ -105,13 +107,13 @@ class Points:
 
     def _taken(self, besides: FrozenTrial | None = None) -> tuple[set[Point], int]:
         """Update the tried points. Return the unfinished trials' points, and how many have none."""
-        mirror = self._mirror
-        for trial in mirror.finished[self._counted :]:
+        cache = self._cache
+        for trial in cache.finished[self._counted :]:
             may_retry = trial.state == TrialState.FAIL and trial.number in self._failed_before
             if not may_retry and (point := self._point(trial)) is not None:
                 self._tried.add(point)
-        self._counted = len(mirror.finished)
-        others = [trial for trial in mirror.unfinished.values() if trial is not besides]
+        self._counted = len(cache.finished)
+        others = [trial for trial in cache.unfinished.values() if trial is not besides]
         points = [self._point(trial) for trial in others]
         undrawn = sum(
             point is None and not trial.params and keys.LEASE in trial.system_attrs
@@ -141,8 +143,8 @@ class _Fork:
 
 
 class Paths:
-    def __init__(self, mirror: Mirror, declared: set[str], plan: Plan) -> None:
-        self._mirror, self._declared, self._plan = mirror, declared, plan
+    def __init__(self, cache: TrialCache, declared: set[str], plan: Plan) -> None:
+        self._cache, self._declared, self._plan = cache, declared, plan
         self._forks: dict[Path, _Fork] = {}
         self._ends: set[Path] = set()
         self._counted, self._draws_its_own = 0, False
@@ -185,12 +187,15 @@ class Paths:
         return left
 
     def _open_paths(self, besides: FrozenTrial | None) -> list[Path]:
-        running = self._mirror.select([TrialState.RUNNING])
+        running = self._cache.select([TrialState.RUNNING])
         return [_path(trial) for trial in running if trial is not besides]
 
     def _learn(self) -> None:
-        for trial in self._mirror.finished[self._counted :]:
-            if trial.number < self._plan.since or trial.number in self._plan.failed_before:
+        for trial in self._cache.finished[self._counted :]:
+            if (
+                trial.number < self._plan.first_trial_since_change
+                or trial.number in self._plan.failed_before
+            ):
                 continue  # other code may have drawn it, or it deserves another try
             varied = {name for name, kind in trial.distributions.items() if not kind.single()}
             self._draws_its_own |= not varied <= self._declared
@@ -205,7 +210,7 @@ class Paths:
                 else:
                     fork.taken.add(path[depth][1])
             self._ends.add(path)
-        self._counted = len(self._mirror.finished)
+        self._counted = len(self._cache.finished)
 
 
 def _path(trial: FrozenTrial) -> Path:
@@ -242,6 +247,6 @@ def backed_off(streak: list[FrozenTrial], name: str, kind: BaseDistribution, pro
     if isinstance(kind, CategoricalDistribution):
         sizes: list[Any] = [choice for choice in kind.choices if type(choice) in (int, float)]
         return min(sizes) if sizes and turn < 2 else min(kind.choices, key=tried.count)
-    places, options = to_places(tried, kind), np.linspace(0, 1, 21)
+    places, options = to_unit(tried, kind), np.linspace(0, 1, 21)
     farthest = options[np.abs(options[:, None] - places).min(axis=1).argmax()]
-    return from_place((places.min() / 2, 0, farthest)[turn], kind)
+    return from_unit((places.min() / 2, 0, farthest)[turn], kind)

@@ -15,12 +15,12 @@ from trialwatch._storage.records import StoredTrial
 _distribution = lru_cache(maxsize=4096)(json_to_distribution)  # one object for all trials
 
 
-class Mirror:
+class TrialCache:
     def __init__(self, study_id: int) -> None:
         self.trials: list[FrozenTrial] = []  # by number
         self.unfinished: dict[int, FrozenTrial] = {}  # by id
         self.finished: list[FrozenTrial] = []  # in the order that they were seen
-        self.spent = 0  # complete and pruned trials
+        self.n_complete_or_pruned = 0  # complete and pruned trials
         self.distributions: dict[str, BaseDistribution] = {}
         self.excluded: frozenset[int] = frozenset()
         self._feed = TrialFeed(study_id)
@@ -46,7 +46,7 @@ class Mirror:
         if trial.state.is_finished():
             self.unfinished.pop(trial_id, None)
             self.finished.append(trial)
-            self.spent += trial.state != TrialState.FAIL
+            self.n_complete_or_pruned += trial.state != TrialState.FAIL
             self._selections.clear()
         else:
             self.unfinished[trial_id] = trial
@@ -85,7 +85,7 @@ def freeze(stored: StoredTrial) -> FrozenTrial:
         distributions=distributions,
         user_attrs=stored.user_attrs,
         system_attrs=stored.system_attrs,
-        intermediate_values=stored.reports,
+        intermediate_values=stored.intermediate_values,
         trial_id=stored.id,
     )
 
