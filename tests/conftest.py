@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 import re
@@ -34,6 +35,11 @@ def pytest_collection_modifyitems(items):
         )
         if starts or HEAVY & set(item.fixturenames) or (params or {}).get("location") == "postgres":
             item.add_marker("processes")
+
+
+def pytest_collection_finish():
+    """A trial that fails collects garbage, which would else go through all that torch has made."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

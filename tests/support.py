@@ -48,10 +48,10 @@ def wait_for(condition, seconds=90):
     return found
 
 
-def plain_storage(location):
+def plain_storage(location, **options):
     """Optuna's own storage on one of our databases."""
     url = sqlalchemy_url(location).render_as_string(hide_password=False)
-    return optuna.storages.RDBStorage(url.replace("{", "{{").replace("}", "}}"))
+    return optuna.storages.RDBStorage(url.replace("{", "{{").replace("}", "}}"), **options)
 
 
 def one_trial(function, direction="minimize", pruner=None, catch=(), **options):
@@ -151,8 +151,11 @@ class Project:
             process.wait()
 
     def study(self, name="study"):
-        """As plain Optuna reads it."""
-        return optuna.load_study(study_name=name, storage=plain_storage(self.location))
+        """As plain Optuna reads it. Its check of the schema is slow, and has its own tests."""
+        storage = plain_storage(
+            self.location, skip_compatibility_check=True, skip_table_creation=True
+        )
+        return optuna.load_study(study_name=name, storage=storage)
 
     def trials(self, name="study"):
         return self.study(name).trials

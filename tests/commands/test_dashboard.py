@@ -109,7 +109,7 @@ def test_constraints_notes_and_a_trial_failed_by_hand(project, location):
         for epoch in run.epochs(6):
             run.log("val", loss=x + 1 / (epoch + 1))
         if run.trial.number == 3:
-            from trialwatch._errors import Interrupted
+            from trialwatch._core.errors import Interrupted
             raise Interrupted
     """
     queue, limits = [{"x": x} for x in (0.1, 0.5, 1.0, 0.4)], {"size": {"max": -0.3}}

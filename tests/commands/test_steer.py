@@ -9,7 +9,7 @@ from tests.support import wait_for
 
 STEERED = """
 import os, sys
-from trialwatch._cli.main import main
+from trialwatch._commands.main import main
 def train(run, x):
     if x == 9 and not os.path.exists("mended"):
         raise ValueError("broken")

@@ -39,7 +39,7 @@ def test_a_functions_own_files_under_our_names(project, when):
 def test_a_trial_resumes_beside_a_checkpoint_of_its_own(project):
     code = """
     import os
-    from trialwatch._errors import Interrupted
+    from trialwatch._core.errors import Interrupted
     def train(run, x):
         for epoch in run.epochs(3, state={}):
             print(epoch, file=open("epochs", "a"))
@@ -91,7 +91,7 @@ def test_a_busy_gpu_costs_a_program_no_checkpoint(project, resume):
 
 INTERRUPTED = """
 import os
-from trialwatch._errors import Interrupted
+from trialwatch._core.errors import Interrupted
 def train(run, x):
     assert not os.path.exists("busy")
     assert NAMED or not list(run.directory.rglob("*.ckpt"))

@@ -78,7 +78,7 @@ def test_the_samplers_and_the_pruners_time_is_not_the_trials(project):
 def test_workers_that_crash_between_trials_stop_the_launch(project):
     code = """
     import os
-    from trialwatch._worker.process import OwnProcess
+    from trialwatch._launch.isolation import OwnProcess
     OwnProcess.tidy_up = lambda *_: os.abort()
     def train(run, x): return x
     """

@@ -16,7 +16,7 @@ from trialwatch.pruning._acquisition import log_improvement
 RANGE = {"low": 0.0, "high": 1.0}
 BOWL = """
 import os
-from trialwatch._errors import Interrupted
+from trialwatch._core.errors import Interrupted
 def train(run, x, y):
     for epoch in run.epochs(10, state={}):
         if f"{run.trial.number} {epoch}" == os.environ.get("STOP"):

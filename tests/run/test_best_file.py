@@ -312,7 +312,7 @@ def test_weights_that_were_not_kept_are_not_passed_off(tmp_path):
 def test_the_weights_of_a_returned_best_survive_a_kill(project):
     code = """
     import os, torch
-    from trialwatch._errors import Interrupted
+    from trialwatch._core.errors import Interrupted
     def train(run, x):
         model, best = torch.nn.Linear(1, 1), 0
         for epoch in run.epochs(5, model=model):

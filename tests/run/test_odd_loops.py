@@ -160,8 +160,8 @@ def test_the_users_attributes_change_none_of_ours(project):
 def test_new_keys_cost_no_more_than_the_file_grows(tmp_path, monkeypatch):
     from trialwatch._run.metrics import history_file
 
-    rewrites, replacing = [], history_file.replacing
-    monkeypatch.setattr(history_file, "replacing", lambda p: rewrites.append(p) or replacing(p))
+    rewrites, replacing = [], history_file.atomic_write
+    monkeypatch.setattr(history_file, "atomic_write", lambda p: rewrites.append(p) or replacing(p))
     monkeypatch.setattr(history_file, "MOST_TIME_REWRITING", 1 / math.factorial(20))
     with trialwatch.Run(directory=tmp_path) as run:
         for epoch in run.epochs(600):

@@ -15,7 +15,7 @@ from trialwatch._storage import writes
 CODE = """
 import os, time
 import data
-from trialwatch._errors import Interrupted
+from trialwatch._core.errors import Interrupted
 
 def train(run, x, epochs=2, token=None, log_dir=None, folder=None):
     model = {"trained": 0}

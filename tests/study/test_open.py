@@ -10,7 +10,7 @@ from tests.support import SIMPLE
 
 LOGGED = """
 import optuna, os, shutil
-from trialwatch._errors import Interrupted
+from trialwatch._core.errors import Interrupted
 def train(run, x, y=0):
     for epoch in run.epochs(3, state={}):
         run.log("val", loss=x, other=x)

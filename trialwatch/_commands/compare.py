@@ -11,8 +11,8 @@ from trialwatch._commands.formatting import STATES, counts_text, value_text
 from trialwatch._core import keys
 from trialwatch._core.masking import masked
 from trialwatch._core.text import format_duration, format_value, printable
-from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
+from trialwatch._study.scheduling.budget import seconds_trained
 
 _SHOWN_OTHERWISE = ("name", "output", "storage", "metric", "direction", "changed")
 NARROWEST = 12
@@ -54,14 +54,9 @@ def _result(results: Results) -> tuple[dict[str, str], dict[str, str]]:
         "best trial": best.uid if best else "-",
         "trials": counts_text(results),
         "epochs": f"{results.epochs_spent_and_saved()[0]:,}",
-        "time": format_duration(sum(map(_seconds, results.trials))),
+        "time": format_duration(sum(map(seconds_trained, results.trials))),
     }
     return found, {n: value_text(v) for n, v in results.searched(best).items()} if best else {}
-
-
-def _seconds(trial: StoredTrial) -> float:
-    between = (trial.ended - trial.started).total_seconds() if trial.started and trial.ended else 0
-    return float(trial.system_attrs.get(keys.SECONDS, between))
 
 
 def _setup(results: Results) -> dict[str, str]:

@@ -12,12 +12,13 @@ from typing import Any
 
 from optuna.trial import TrialState
 
+from trialwatch._core.keys import planned_epochs
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import is_excluded, is_feasible, nearest_to_feasible
 from trialwatch._core.text import counted, format_value, printable
 from trialwatch._run.outcome import breaches
 from trialwatch._storage.records import StoredTrial
-from trialwatch._study.results import Results, cause_of, planned_epochs
+from trialwatch._study.results import Results, cause_of
 
 STATES = {
     TrialState.COMPLETE: "complete",

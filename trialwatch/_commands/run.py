@@ -23,7 +23,7 @@ from trialwatch._core.errors import InputError, SearchError, users_traceback
 from trialwatch._core.serialization import as_stored
 from trialwatch._core.text import printable, printable_lines
 from trialwatch._launch.foreground import try_one
-from trialwatch._launch.launch import Opener, launch
+from trialwatch._launch.launch import Phase, launch
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.open import open_study
 from trialwatch._study.results import Results
@@ -62,10 +62,10 @@ def rerun(study: StudyFile, arguments: Namespace) -> int:
     return 0 if any(ranked[0].values) else 1
 
 
-def _launch(study: StudyFile, arguments: Namespace, opener: Opener) -> tuple[Results, Plan] | int:
+def _launch(study: StudyFile, arguments: Namespace, opener: Phase) -> tuple[Results, Plan] | int:
     """The results and the plan, or else the exit status."""
     view = progress_view(study, arguments.verbose)
-    result = launch(study, view, opener)
+    result = launch(study, view, [opener])
     if result.signal is not None:
         view.note("Interrupted. Run the same command to go on.")
         return 128 + result.signal

@@ -15,11 +15,12 @@ from trialwatch._commands.formatting import (
     values_text,
 )
 from trialwatch._core import keys
+from trialwatch._core.keys import planned_epochs
 from trialwatch._core.text import counted, format_value, printable
 from trialwatch._storage import leases
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.open import first_trial_since_change
-from trialwatch._study.results import Results, cause_of, planned_epochs, with_prefix
+from trialwatch._study.results import Results, cause_of, with_prefix
 
 # Notices a leader from before a change of the space or the code, which no new trial gets past.
 

@@ -14,6 +14,7 @@ from trialwatch._core.text import counted, format_size, printable
 from trialwatch._storage import reads
 from trialwatch._study import steering
 from trialwatch._study.results import Results
+from trialwatch._study.scheduling import starting_points
 
 
 def stop(study: StudyLocation, arguments: Namespace) -> int:
@@ -22,7 +23,7 @@ def stop(study: StudyLocation, arguments: Namespace) -> int:
 
 def retry(study: StudyLocation, arguments: Namespace) -> int:
     results = Results(study)
-    return _change(results, arguments, steering.retry, results.trials)
+    return _change(results, arguments, starting_points.retry, results.trials)
 
 
 def exclude(study: StudyLocation, arguments: Namespace) -> int:

@@ -53,11 +53,6 @@ ARTIFACT = "artifacts:"
 NOTE = ("dashboard:{}:note_ver", "dashboard:{}:note_str:0")  # of a study; {} is a trial's id
 
 
-def curve_in(system_attrs: Mapping[str, Any]) -> dict[int, list[float]]:
-    found = [(key, value) for key, value in system_attrs.items() if key.startswith(CURVE)]
-    return dict(sorted((int(key.removeprefix(CURVE)), value) for key, value in found))
-
-
 def constraints_in(system_attrs: Mapping[str, Any]) -> dict[str, float]:
     """As `FrozenTrial.constraints`."""
     found = {str(index): v for index, v in enumerate(system_attrs.get(CONSTRAINTS) or ())}
@@ -83,3 +78,22 @@ def is_uid(text: object, number: int) -> bool:
     """Whether it is a uid of ours for this trial, and so safe as a folder's name."""
     start, _, suffix = str(text).partition("-")
     return start == f"{number:04d}" and re.fullmatch("[0-9a-f]{8}", suffix) is not None
+
+
+def own_attrs(trial: ranking.AnyTrial) -> dict[str, Any]:
+    """A trial's user attributes, if trialwatch ran it. Those of others may only look like ours."""
+    is_ours = PARAMS in trial.system_attrs or is_uid(trial.user_attrs.get("uid"), trial.number)
+    return trial.user_attrs if is_ours else {}
+
+
+def closed_epochs(trial: ranking.AnyTrial) -> int:
+    """The epochs that a trial has closed. For one that plain Optuna ran, its reports."""
+    attrs = own_attrs(trial)
+    closed = attrs.get("epochs", 0) if attrs else None
+    return closed if type(closed) is int else len(trial.intermediate_values)
+
+
+def planned_epochs(trial: ranking.AnyTrial) -> int | None:
+    """The epochs after which a trial's loop was to end, once its first epoch has told."""
+    planned: int | None = trial.system_attrs.get(PACE, [None])[0]
+    return planned

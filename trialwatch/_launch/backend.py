@@ -57,6 +57,6 @@ class LaunchMonitor:
         if self._failures >= self.max_failures + BACKING_OFF * is_out_of_memory(outcome.reason):
             raise SearchError(
                 f"Stopped after {counted(self._failures, 'failed trial')} in a row. The last: "
-                f"{outcome.reason}\nFrom {plan.folder / uid / LOG}:\n"
-                f"{log_excerpt(plan.folder / uid)}"
+                f"{outcome.reason}\nFrom {plan.trial_folder(uid) / LOG}:\n"
+                f"{log_excerpt(plan.trial_folder(uid))}"
             )

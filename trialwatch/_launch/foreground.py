@@ -53,9 +53,10 @@ def try_one(study: StudyFile, original: StoredTrial | None, began: Began, shown:
             params = params_of_rerun(space, freeze(original).params, original.params, changed)
         began(params, seed)
         seed_everything(seed)
-        spec = RunSpec(uid := keys.new_uid(trial.number), seed, objective.goal, Record(trial))
+        uid = keys.new_uid(trial.number)
+        spec = RunSpec(uid, seed, Path(scratch, uid), objective.goal, Record(trial))
         with fresh_torch():
-            return objective.run(spec, params, Path(scratch, uid))
+            return objective.run(spec, params)
 
 
 def _trial_in_memory(

@@ -3,7 +3,7 @@
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +29,7 @@ from trialwatch._study.finish import clean_finished_trials
 from trialwatch._study.open import open_study, refuse_edits
 from trialwatch._study.scheduling.scheduler import Plan
 
-Opener = Callable[[CurrentSetup, Database], tuple[Plan, list[str]]]
+Phase = Callable[[CurrentSetup, Database], tuple[Plan, list[str]]]
 NewBackend = Callable[[StudyFile, LaunchMonitor], Backend]
 
 
@@ -45,22 +45,33 @@ class View(Listener, Protocol):
     def end(self) -> None: ...
 
 
-def launch(study: StudyFile, view: View, opener: Opener = open_study) -> LaunchResult:
+def launch(study: StudyFile, view: View, phases: Sequence[Phase] = (open_study,)) -> LaunchResult:
     if not torchrun.under_torchrun():
-        return launch_on(backend_for, study, view, opener)
+        return launch_on(backend_for, study, view, phases)
     study, mailbox = torchrun.adapted(study), torchrun.Mailbox()
     if mailbox.rank:
         torchrun.follow(mailbox, study, pickled(study))
         raise SystemExit(0)  # rank 0 has the result
     try:
         spread = partial(backend_for, new_processes=partial(torchrun.SpreadProcesses, mailbox))
-        return launch_on(spread, study, view, opener)
+        return launch_on(spread, study, view, phases)
     finally:
         mailbox.dismiss()
 
 
 def launch_on(
-    new_workers: NewBackend, study: StudyFile, view: View, opener: Opener = open_study
+    new_workers: NewBackend, study: StudyFile, view: View, phases: Sequence[Phase] = (open_study,)
+) -> LaunchResult:
+    result = LaunchResult()
+    for phase in phases:
+        result = _run_phase(new_workers, study, view, phase)
+        if result.signal is not None or result.error is not None:
+            break
+    return result
+
+
+def _run_phase(
+    new_workers: NewBackend, study: StudyFile, view: View, opener: Phase
 ) -> LaunchResult:
     database, result, plan, ending = Database(study.location), LaunchResult(), None, None
     monitor = LaunchMonitor(view, lambda: result.signal is not None, study.settings.max_failures)

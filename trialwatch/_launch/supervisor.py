@@ -54,15 +54,15 @@ def settle_lost_trial(
     with suppress(LeaseLost):
         if (held := HeldTrial.of_worker(database, plan.study_id, worker)) is not None:
             for name in (LOG, *SPOOLS):  # their last lines, if it was killed
-                mask_file(plan.folder / held.uid / name)
+                mask_file(plan.trial_folder(held.uid) / name)
             if cause.reason:
                 held.write()  # the folder is ours only if the lease still is
-                remove_secret_config(plan.folder / held.uid)
+                remove_secret_config(plan.trial_folder(held.uid))
                 if cause == RANKS_START_OVER:
-                    remove_if_ours(plan.folder / held.uid / CHECKPOINT)
+                    remove_if_ours(plan.trial_folder(held.uid) / CHECKPOINT)
                 killed = cause.state == TrialState.WAITING
                 cause = _count_death(held, cause, plan) if killed else cause
-                append_to_log(plan.folder / held.uid, f"{cause.reason}\n")
+                append_to_log(plan.trial_folder(held.uid), f"{cause.reason}\n")
             if cause.state.is_finished():
                 finish(held, cause, plan)
             else:
@@ -75,7 +75,8 @@ def _count_death(held: HeldTrial, cause: Outcome, plan: Plan) -> Outcome:
     lease, reached = dict(held.lease), held.trial.user_attrs.get("epochs", 0)
     with suppress(OSError):  # the file may be ahead of the database, by less than a second
         reached = max(
-            reached, path_to_read(plan.folder / held.uid / HISTORY).read_bytes().count(b"\n") - 1
+            reached,
+            path_to_read(plan.trial_folder(held.uid) / HISTORY).read_bytes().count(b"\n") - 1,
         )
     deaths = 1 if reached > lease.get("reached", -1) else lease.get("deaths", 0) + 1
     counted = {"deaths": deaths, "reached": max(reached, lease.get("reached", 0))}

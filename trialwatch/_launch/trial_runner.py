@@ -72,8 +72,8 @@ class TrialRunner:
         job: Job | Order
         while (job := self.ranks.share(Order.GO_ON)) is not Order.STOP:
             if isinstance(job, Job):
-                (self.plan.folder / job.uid).mkdir(parents=True, exist_ok=True)
-                with self.logging_to(self.plan.folder / job.uid):
+                (self.plan.trial_folder(job.uid)).mkdir(parents=True, exist_ok=True)
+                with self.logging_to(self.plan.trial_folder(job.uid)):
                     self.train(job, Record())
 
     @contextmanager
@@ -157,15 +157,17 @@ class TrialRunner:
     def _attempt(
         self, job: Job, record: Record, judge: Judge | None, start_over: str | None = None
     ) -> Outcome:
-        directory = self.plan.folder / job.uid
+        directory = self.plan.trial_folder(job.uid)
         usual = Checkpoints(directory, self._settings.checkpoint_every)
         why = start_over or record.changed
         checkpoints = self._objective.checkpoints(usual, record, self.ranks, why)
         if self.plan.code_version:  # only now: what other code had written is out of the way
             record.set_system_attr(keys.CODE, self.plan.code_version)
         seed_everything(job.seed)
-        spec = RunSpec(job.uid, job.seed, self._objective.goal, record, judge, checkpoints)
-        return self._objective.run(spec, job.params, directory, self._void_if_disturbed)
+        spec = RunSpec(
+            job.uid, job.seed, directory, self._objective.goal, record, judge, checkpoints
+        )
+        return self._objective.run(spec, job.params, self._void_if_disturbed)
 
     def _void_if_disturbed(self) -> None:
         """What a function returns or raises after swallowing an interruption is no result."""

@@ -115,7 +115,7 @@ class Worker:
             raise SystemExit(0)  # the supervisor starts a fresh worker
 
     def _train_and_finish(self, held: HeldTrial) -> Outcome:
-        directory = self._plan.folder / held.uid
+        directory = self._plan.trial_folder(held.uid)
         _check_still_there(self._plan.folder)
         for folder in (directory, self._plan.artifacts):
             folder.mkdir(exist_ok=True)

@@ -54,14 +54,13 @@ class Objective(ABC):
         self,
         spec: RunSpec,
         params: dict[str, Any],
-        directory: Path | None,
         afterwards: Callable[[], None] = lambda: None,
     ) -> Outcome:
         """`afterwards` is called however the training ends, and may raise to void its result."""
         params, process = {name: own_copy(value) for name, value in params.items()}, os.getpid()
         spec.groups = {n: path for n, path in self.space.groups.items() if n in params}
         run = Run(
-            spec, params=params, observers=self.observers, best=self.best, directory=directory
+            spec, params=params, observers=self.observers, best=self.best, directory=spec.directory
         )
 
         def train() -> Any:

@@ -39,8 +39,8 @@ class Watched:
         objective = self._for_study(trial.study)
         uid = keys.new_uid(trial.number)
         directory = self.directory and self.directory / uid
-        spec = RunSpec(uid, derive_seed(uid), objective.goal, Record(trial), ask_pruner)
-        outcome = objective.run(spec, objective.space.draw(trial), directory)
+        spec = RunSpec(uid, derive_seed(uid), directory, objective.goal, Record(trial), ask_pruner)
+        outcome = objective.run(spec, objective.space.draw(trial))
         for key, value in outcome.ending_attrs(optuna_private.frozen(trial)).items():
             spec.record.set_user_attr(key, value)
         if outcome.error is not None:

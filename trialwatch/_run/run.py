@@ -46,10 +46,14 @@ DEFAULT_OBSERVERS = (Parameters, Throughput, Best, Pruning, History, Progress)
 
 @dataclass
 class RunSpec:
-    """What a study gives a run."""
+    """What a study gives one run: the folder, the seed and the record are the run's own.
+
+    A trial is a point of the space with a row in the database. A run is one training of it.
+    """
 
     uid: str
     seed: int
+    directory: Path | None = None
     goal: Goal = field(default_factory=Goal)
     record: Record = field(default_factory=Record)
     judge: Judge | None = None

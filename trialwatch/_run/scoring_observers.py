@@ -120,11 +120,25 @@ class Pruning(ReportReader):
             state.record.set_system_attr(f"{keys.CURVE}{step}", values)
         if not decision.prunes:
             decision = self._patience(-values[0] if state.goal.maximize[0] else values[0])
-        if report.last or step == self._planned or (decision | state.asked) != GO_ON:
+        if decision != GO_ON or state.judge is None or not self._may_be_pruned(report):
             return decision
-        decision = state.judge(trial, values) if state.judge else GO_ON
-        why = f"{state.at_step(step)}, {decision.detail}"
-        return replace(decision, detail=why) if decision.prunes else decision
+        decision = state.judge(trial, values)
+        if not decision.prunes:
+            return decision
+        if not self._may_be_pruned(report):  # a program has trained on while the pruner thought
+            return GO_ON
+        return replace(decision, detail=f"{state.at_step(step)}, {decision.detail}")
+
+    def _may_be_pruned(self, report: Report) -> bool:
+        """Whether the study's pruner may stop the trial at this report. Only this decides that.
+
+        It may not where that would save no training, or where the trial is ending anyway.
+        Divergence, constraints and `trialwatch stop` end a trial whatever this says.
+        """
+        state = self._run_state
+        is_the_last_report = report.last or report.step == self._planned
+        is_ending = state.asked != GO_ON
+        return not (is_the_last_report or is_ending or state.has_finished_training())
 
     def _plan(self, last_step: int) -> None:
         if last_step != self._planned:

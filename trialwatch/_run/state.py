@@ -96,6 +96,8 @@ class RunState:
 
     span: Span | None = None
     length: int | None = None  # of a program's whole training, where the study file gives it
+    # A program trains on while we read it, so it may have finished beyond the row that is closing.
+    has_finished_training: Callable[[], bool] = lambda: False
     own_count: str = ""  # a program's name for the epoch that is closing, such as "epoch 3"
     span_starts: list[int] = field(default_factory=list)
     open: OpenEpoch = field(default_factory=OpenEpoch)

@@ -199,9 +199,13 @@ def read_reports(sql: Sql, trials: Iterable[StoredTrial]) -> None:
             by_id[trial_id].intermediate_values[step] = NON_FINITE[kind] if value is None else value
 
 
-def last_steps(sql: Sql, study_id: int) -> dict[int, int]:
-    query = "SELECT trial_id, max(step) FROM trial_intermediate_values JOIN trials USING (trial_id)"
-    return dict(map(tuple, sql.rows(f"{query} WHERE study_id = ? GROUP BY trial_id", study_id)))
+def last_steps(sql: Sql, trial_ids: Collection[int]) -> dict[int, int]:
+    """The step of each trial's last report, by its id; 0 for one that has none."""
+    rows = sql.rows(
+        "SELECT trial_id, max(step) FROM trial_intermediate_values "
+        f"WHERE trial_id IN ({id_list(trial_ids)}) GROUP BY trial_id"
+    )
+    return dict.fromkeys(trial_ids, 0) | dict(map(tuple, rows))
 
 
 def numbers_in(sql: Sql, study_id: int, *states: TrialState) -> list[int]:

@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any
 
 from optuna.trial import TrialState
 
 from trialwatch._core import keys
+from trialwatch._core.curves import curve_of
 from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked
 from trialwatch._core.names import nested
@@ -77,9 +78,7 @@ class StoredTrial:
     @property
     def curve(self) -> dict[int, list[float]]:
         """Its reports by step, for one objective or several."""
-        if self.intermediate_values:
-            return {step: [value] for step, value in self.intermediate_values.items()}
-        return keys.curve_in(self.system_attrs)
+        return curve_of(self)
 
     @property
     def constraints(self) -> dict[str, float]:
@@ -88,16 +87,17 @@ class StoredTrial:
     @property
     def own_attrs(self) -> dict[str, Any]:
         """Its user attributes, if trialwatch ran it: those of others may only look like ours."""
-        ran = keys.PARAMS in self.system_attrs or keys.is_uid(
-            self.user_attrs.get("uid"), self.number
-        )
-        return self.user_attrs if ran else {}
+        return keys.own_attrs(self)
+
+    @property
+    def duration(self) -> timedelta | None:
+        """From its start to its end, as `FrozenTrial.duration`."""
+        return self.ended - self.started if self.started and self.ended else None
 
     @property
     def epochs(self) -> int:
         """Those closed. Of plain Optuna's trials, the reports."""
-        closed = self.own_attrs.get("epochs", 0) if self.own_attrs else None
-        return closed if type(closed) is int else len(self.intermediate_values)
+        return keys.closed_epochs(self)
 
     @property
     def uid(self) -> str:

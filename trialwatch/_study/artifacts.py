@@ -119,7 +119,7 @@ def publish(plan: Plan, uid: str, outcome: Outcome) -> dict[str, str]:
         id_ = str(uuid.UUID(bytes=hashlib.sha256(f"{uid}/{name}".encode()).digest()[:16]))
         with suppress(OSError):  # a picture must not cost a trial
             if text is None:
-                _link_or_copy(path_to_read(plan.folder / uid / name), store + id_)
+                _link_or_copy(path_to_read(plan.trial_folder(uid) / name), store + id_)
             else:
                 with open(store + id_, "wb") as file:
                     file.write(text.encode())
@@ -128,12 +128,12 @@ def publish(plan: Plan, uid: str, outcome: Outcome) -> dict[str, str]:
 
     rows = outcome.rows
     with suppress(OSError, ValueError):
-        rows = read_history(plan.folder / uid) if rows is None else rows
+        rows = read_history(plan.trial_folder(uid)) if rows is None else rows
     if picture := chart(rows or (), plan.metrics):
         add("curves.svg", "image/svg+xml", picture)
     add(HISTORY, "text/csv")
     if outcome.state == TrialState.FAIL:
-        add(LOG, "text/plain", log_excerpt(plan.folder / uid, LONGEST_LOG))
+        add(LOG, "text/plain", log_excerpt(plan.trial_folder(uid), LONGEST_LOG))
     return listed
 
 
@@ -144,7 +144,7 @@ def note(plan: Plan, uid: str, outcome: Outcome, detail: str) -> str:
         said = printable(detail).replace("`", "'")
         title = "Pruned" if outcome.state == TrialState.PRUNED else "Infeasible"
         return said and f"**{title}:** {said if _ONLY_WORDS.fullmatch(said) else f'`{said}`'}"
-    log = log_excerpt(plan.folder / uid, LONGEST_NOTE)
+    log = log_excerpt(plan.trial_folder(uid), LONGEST_NOTE)
     log = re.sub("(?<=~~)~", " ~", log)  # so that it cannot close the fence
     return log and f"~~~text\n{log}\n~~~"
 

@@ -61,7 +61,7 @@ def clear_after(ended: FrozenTrial, others: Sequence[FrozenTrial], plan: Plan) -
 
 def clean_finished_trials(database: Database, plan: Plan) -> None:
     """Remove what a worker would have removed, had it not died."""
-    untidy = {uid for uid in _listed(plan.folder) if _spare_files(plan.folder / uid)}
+    untidy = {uid for uid in _listed(plan.folder) if _spare_files(plan.trial_folder(uid))}
     trials = database.read(TrialFeed(plan.study_id, reports=()).read) if untidy else []
     kept = keepers(plan.ranking, trials, plan.keep_best)
     for trial in trials:

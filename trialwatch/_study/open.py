@@ -1,13 +1,10 @@
 """Creates the study or joins it, in one transaction, and puts the launch on record."""
 
-import json
-import math
 import os
 import platform
 import secrets
 import socket
 import subprocess
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
@@ -27,7 +24,6 @@ from trialwatch._core.version import __version__
 from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Database, Sql, ensure_schema, has_schema, is_for_one_host
 from trialwatch._storage.records import StoredStudy
-from trialwatch._storage.writes import Changes, to_json
 from trialwatch._study import changes
 from trialwatch._study.changes import (
     CurrentSetup,
@@ -38,6 +34,7 @@ from trialwatch._study.changes import (
 from trialwatch._study.code.source_file import Edits
 from trialwatch._study.compatibility import Compatibility, Incompatible
 from trialwatch._study.locate import earlier_studies, study_set_aside
+from trialwatch._study.scheduling import starting_points
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler
 from trialwatch._study.scheduling.search import SearchScheduler
 
@@ -155,12 +152,13 @@ def open_study(today: CurrentSetup, database: Database) -> tuple[Plan, list[str]
             new_plan(SearchScheduler, today, stored, study.trials_folder),
             failed_before=frozenset(reads.numbers_in(sql, study_id, TrialState.FAIL)),
             budget=study.settings.budget,
+            reports_by_step=bool(study.settings.report_every),
             earlier=(*study_set_aside(sql, stored, study), *earlier),
             first_trial_since_change=first_trial_since_change(sql, stored),
             former_names=frozenset(n for launch in stored.launches[-2:-1] for n in launch["space"]),
             code_version=changed.version,
         )
-        _enqueue(sql, plan, definition.queue)
+        starting_points.enqueue(sql, plan, definition.queue)
         return plan
 
     return make_folders(database.write(transaction)), warnings
@@ -219,22 +217,6 @@ def _trains_alike(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
     else:  # both are from an earlier release
         same_code = all(earlier.get(key) == later.get(key) for key in ("source", "code"))
     return bool(same_code and masked(earlier["space"]) == masked(later["space"]))
-
-
-def _enqueue(sql: Sql, plan: Plan, queue: list[dict[str, Any]]) -> None:
-    """A point that failed is tried again, but only once until the code or the space changes."""
-    tried = defaultdict(list)
-    for number, params in reads.queued_points(sql, plan.study_id) if queue else ():
-        tried[json.dumps(params, sort_keys=True)].append(number)
-    spent = len(reads.numbers_in(sql, plan.study_id, *set(TrialState) - {TrialState.FAIL}))
-    for text, params in {json.dumps(params, sort_keys=True): params for params in queue}.items():
-        numbers = tried[text]
-        again = plan.failed_before.issuperset(numbers) and spent < (plan.total or math.inf)
-        if not numbers or (
-            again and sum(number >= plan.first_trial_since_change for number in numbers) < 2
-        ):
-            trial_id = writes.insert_trial(sql, plan.study_id, TrialState.WAITING)
-            writes.apply(sql, trial_id, Changes(system_attrs={keys.FIXED_PARAMS: to_json(params)}))
 
 
 def _launch_record(today: CurrentSetup) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from statistics import median
 from typing import Any, Literal, cast
 
 from optuna.trial import TrialState
@@ -18,12 +17,14 @@ from trialwatch._config.study_file import StudyFile, StudyLocation
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.files import HISTORY
+from trialwatch._core.keys import planned_epochs
 from trialwatch._core.ownership import holds_weights, path_to_read
 from trialwatch._core.ranking import Ranking, is_excluded, is_feasible
 from trialwatch._run.metrics.history_file import read_cells
 from trialwatch._storage import reads
 from trialwatch._storage.database import Database, has_schema
 from trialwatch._storage.records import StoredTrial
+from trialwatch._study.scheduling.budget import TrainingCounter
 
 
 class NoStudy(InputError):
@@ -65,6 +66,9 @@ class Results:
         self.counts: Counter[TrialState] = Counter()
         self._infeasible: set[int] = set()
         self.excluded: frozenset[int] = frozenset()
+        self._last_steps: dict[int, int] = {}  # by a finished trial's id
+        reports_by_step = bool(self.settings.get("report_every"))
+        self._counter = TrainingCounter[StoredTrial](reports_by_step, self._last_step_of)
         self.refresh()
         if not folder and keys.RERUN in getattr(self.by_number.get(0), "system_attrs", ()):
             self.folder = study.output / "reruns"
@@ -79,6 +83,9 @@ class Results:
             self.by_number[trial.number] = trial
             if trial.state in (TrialState.COMPLETE, TrialState.PRUNED) and not is_feasible(trial):
                 self._infeasible.add(trial.number)
+        for trial in changed:
+            if trial.state == TrialState.COMPLETE:
+                self._counter.observe_complete(trial)
         if self._feed.excluded != self.excluded:
             self.excluded = self._feed.excluded
             reads.mark_excluded(self.by_number.values(), self.excluded)
@@ -144,10 +151,10 @@ class Results:
         return read_budget(written) if (written := self.settings.get("budget")) else None
 
     def spent(self) -> float:
-        """Of the budget."""
-        if self.budget and self.budget.in_seconds:
-            return float(sum(trial.system_attrs.get(keys.SECONDS, 0) for trial in self.trials))
-        return sum(map(self.trained, self.trials))
+        """What the trials have taken from the budget, as the scheduler counts it."""
+        if self.budget is None:
+            return 0.0
+        return sum(self._counter.cost(trial, self.budget) for trial in self.trials)
 
     def read_reports(self, trials: list[StoredTrial]) -> None:
         self.database.read(lambda sql: reads.read_reports(sql, trials))
@@ -175,21 +182,15 @@ class Results:
 
     def trained(self, trial: StoredTrial) -> float:
         """Its epochs, with an estimate of the part of one in which `report_every` pruned it."""
-        if not self.settings.get("report_every") or trial.state != TrialState.PRUNED:
-            return trial.epochs
-        steps, planned = trial.system_attrs.get(keys.LAST_STEP), planned_epochs(trial)
-        an_epoch = steps / planned if steps and planned else self._usual_steps
-        reached = self._last_steps.get(trial.id, 0) / an_epoch if an_epoch else 0
-        return float(min(max(trial.epochs, reached), trial.epochs + 1))
+        return self._counter.epochs(trial)
 
-    @cached_property
-    def _last_steps(self) -> dict[int, int]:
-        return self.database.read(lambda sql: reads.last_steps(sql, self.stored.id))
-
-    @cached_property
-    def _usual_steps(self) -> float:
-        complete = [trial for trial in self.in_state(TrialState.COMPLETE) if trial.epochs]
-        return median([self._last_steps.get(t.id, 0) / t.epochs for t in complete] or [0])
+    def _last_step_of(self, trial: StoredTrial) -> int:
+        """A finished trial's last reported step. One query serves all that have finished so far."""
+        if trial.id not in self._last_steps:
+            finished = [other.id for other in self.trials if other.state.is_finished()]
+            new = [trial_id for trial_id in finished if trial_id not in self._last_steps]
+            self._last_steps |= self.database.read(lambda sql: reads.last_steps(sql, new))
+        return self._last_steps[trial.id]
 
     def full_length(self, trial: StoredTrial) -> float:
         """The epochs that the trial would have run with no pruner."""
@@ -246,11 +247,6 @@ class Results:
             "best": with_prefix(trial, "best/"),
             "directory": directory and str(directory),
         }
-
-
-def planned_epochs(trial: StoredTrial) -> int | None:
-    planned: int | None = trial.system_attrs.get(keys.PACE, [None])[0]
-    return planned
 
 
 def cause_of(failed: StoredTrial) -> str:

@@ -1,6 +1,5 @@
-"""Stops, retries and excludes trials, through the database alone. Each is one transaction."""
+"""Stops and excludes trials, through the database alone. Each is one transaction."""
 
-import json
 from collections.abc import Sequence
 
 from optuna.trial import TrialState
@@ -9,7 +8,6 @@ from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._run.outcome import STOPPED_BY_HAND, last_report
 from trialwatch._storage import leases, reads, writes
-from trialwatch._storage.cache import freeze
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.writes import Changes, to_json
@@ -40,39 +38,6 @@ def stop(sql: Sql, study_id: int, trials: Sequence[StoredTrial]) -> list[str]:
     return said
 
 
-def retry(
-    sql: Sql, study_id: int, trials: Sequence[StoredTrial], every: Sequence[StoredTrial]
-) -> list[str]:
-    """With no `trials`: each point of which `every` trial has failed."""
-    writes.lock_study(sql, study_id)
-    for trial in trials:
-        if not trial.state.is_finished():
-            raise InputError(f"Trial {trial.uid} has not ended, so it cannot be tried again.")
-    queued = dict(reads.queued_points(sql, study_id))
-    taken = {
-        _text(queued[n]) for n in reads.numbers_in(sql, study_id, TrialState.WAITING) if n in queued
-    }
-    if not trials:
-        taken |= {_text(freeze(t).params) for t in every if t.state != TrialState.FAIL}
-    retried = {t.system_attrs.get(keys.RETRY) for t in every if t.drawn}  # its retry stands for it
-    failed = [
-        t for t in every if t.state == TrialState.FAIL and t.drawn and t.number not in retried
-    ]
-    said = []
-    for trial in trials or failed:
-        if _text(point := freeze(trial).params) not in taken:
-            taken.add(_text(point))
-            system_attrs = {keys.FIXED_PARAMS: to_json(point), keys.RETRY: to_json(trial.number)}
-            changes = Changes(
-                user_attrs={"retry_of": to_json(trial.uid)}, system_attrs=dict(system_attrs)
-            )
-            writes.apply(sql, writes.insert_trial(sql, study_id, TrialState.WAITING), changes)
-            said.append(f"The point of trial {trial.uid} is queued.")
-        elif trials:
-            said.append(f"The point of trial {trial.uid} is queued already.")
-    return said or ["No failed point is left to try again."]
-
-
 def exclude(sql: Sql, study_id: int, trials: Sequence[StoredTrial], undo: bool) -> list[str]:
     writes.lock_study(sql, study_id)
     excluded = reads.excluded(sql, study_id)
@@ -84,7 +49,3 @@ def exclude(sql: Sql, study_id: int, trials: Sequence[StoredTrial], undo: bool) 
     numbers = sorted(excluded ^ {trial.number for trial in trials})
     writes.set_study_attrs(sql, study_id, "user", {keys.EXCLUDED: numbers})
     return [f"Trial {trial.uid} is {'back' if undo else 'excluded'}." for trial in trials]
-
-
-def _text(point: object) -> str:
-    return json.dumps(point, sort_keys=True)

@@ -11,6 +11,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys
+from trialwatch._core.curves import reports_of
 from trialwatch._core.ranking import Losses, Ranking, as_losses, is_feasible
 
 Reports = Mapping[int, float | Sequence[float]]
@@ -39,10 +40,7 @@ class Curve:
         self._latest: tuple[int, object] | None = None
 
     def follow(self, trial: FrozenTrial) -> None:
-        several = len(self._maximize) > 1
-        reports: Reports = (
-            keys.curve_in(trial.system_attrs) if several else trial.intermediate_values
-        )
+        reports = reports_of(trial)
         self.planned: int | None = trial.system_attrs.get(keys.LAST_STEP)
         new = sorted(islice(reversed(reports.items()), max(0, len(reports) - self._count)))  # type: ignore[call-overload]
         if self._latest is not None:

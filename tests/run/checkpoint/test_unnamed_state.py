@@ -312,7 +312,7 @@ def test_an_observer_with_no_state_dict(tmp_path):
 def test_a_trial_that_is_interrupted_twice(project):
     code = """
     import os
-    from trialwatch._errors import Interrupted
+    from trialwatch._core.errors import Interrupted
     steps = 0
     def count():
         global steps

@@ -34,7 +34,7 @@ def test_the_first_limit_that_is_reached_ends_the_search(project):
 def test_an_interrupted_trial_is_finished_and_its_epochs_count_once(project):
     code = """
     import os
-    from trialwatch._errors import Interrupted
+    from trialwatch._core.errors import Interrupted
     def train(run, x):
         for epoch in run.epochs(10):
             if run.trial.number == 1 and epoch == 8 and not os.path.exists("once"):

@@ -132,7 +132,7 @@ class Attempt:
     def follow(self, process: RunningProgram[ProgramRow]) -> None:
         """Return when the trial completes. The caller must end the process, whatever happens."""
         try:
-            self._epochs.spare_when_done(lambda: process.status is not None)
+            self._epochs.watch_for_the_end(lambda: process.status is not None)
             process.listen(self._digest)
             if self._until_it_ends(process):
                 status = process.status or 0

@@ -146,16 +146,11 @@ class Epochs:
     def is_at_its_length(self) -> bool:
         return self._is_whole(self.rows_read)
 
-    def spare_when_done(self, has_ended: Callable[[], bool]) -> None:
-        """The program goes on while the pruner thinks, and may have finished by the decision."""
-        judge = self._state.judge
-
-        def judge_unless_done(trial: optuna.Trial, values: list[float]) -> Decision:
-            decision = judge(trial, values) if judge else GO_ON
-            is_done = decision.prunes and (has_ended() or self._is_whole(self._journal.rows))
-            return GO_ON if is_done else decision
-
-        self._state.judge = judge_unless_done
+    def watch_for_the_end(self, has_exited: Callable[[], bool]) -> None:
+        """Let the run know when the program has finished its training, so that it is not pruned."""
+        self._state.has_finished_training = lambda: (
+            has_exited() or self._is_whole(self._journal.rows)
+        )
 
     def close(self, rows: list[ProgramRow], has_ended: bool = False) -> None:
         """Raise `TrialPruned` if the last of these rows prunes the trial."""

@@ -1,64 +1,128 @@
-"""A study's total of training, and what has been spent of it."""
+"""Counts the training that trials have spent, and what is left of a study's budget.
+
+The scheduler and every view count with `TrainingCounter`, so they give the same figures. It reads
+only what is stored, so an epoch that is trained again after a kill counts once.
+"""
 
 import math
 from collections import deque
+from collections.abc import Callable
 from statistics import median
+from typing import Generic, TypeVar
 
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._config.settings import Budget
 from trialwatch._core import keys
 from trialwatch._storage.cache import TrialCache
+from trialwatch._storage.records import StoredTrial
+
+# The latest complete trials that say what is usual. An odd number, so that the median is one's own.
+RECENT_TRIALS = 9
+
+Trial = TypeVar("Trial", FrozenTrial, StoredTrial)
 
 
-class Ledger:
-    """It reads only what is stored, so epochs that are trained again count once."""
+def seconds_trained(trial: FrozenTrial | StoredTrial) -> float:
+    """A trial's time of training, over all its attempts. For plain Optuna's, its duration."""
+    if keys.SECONDS in trial.system_attrs:
+        return float(trial.system_attrs[keys.SECONDS])
+    return trial.duration.total_seconds() if trial.duration else 0.0
 
-    def __init__(self, budget: Budget, cache: TrialCache) -> None:
-        self._budget, self._cache = budget, cache
-        self._finished, self._counted = 0.0, 0
-        self._whole: deque[float] = deque(maxlen=9)  # what the latest complete trials cost
-        self._steps_an_epoch = 1.0
 
-    def spent_on(self, trial: FrozenTrial) -> float:
-        if self._budget.in_seconds:
-            started, ended = trial.datetime_start, trial.datetime_complete
-            elsewhere = (ended - started).total_seconds() if started and ended else 0.0
-            return float(trial.system_attrs.get(keys.SECONDS, elsewhere))
-        reports = trial.intermediate_values
-        if keys.LEASE not in trial.system_attrs:  # plain Optuna ran it
-            return len(reports)
-        closed = trial.user_attrs.get("epochs", 0)
-        if self._steps_an_epoch > 1 and reports and trial.state == TrialState.PRUNED:
-            return float(min(max(closed, max(reports) / self._steps_an_epoch), closed + 1))
-        # Else a study whose trials all end before their first epoch would go on for ever.
-        return float(max(closed, trial.state == TrialState.PRUNED))
+def _last_reported_step(trial: FrozenTrial | StoredTrial) -> int:
+    return max(trial.intermediate_values, default=0)
+
+
+class TrainingCounter(Generic[Trial]):
+    """Counts the epochs that a trial has trained, and what it takes from a budget.
+
+    Under `report_every` (`reports_by_step`), a trial may be pruned part of the way through an
+    epoch, and that part is estimated from its last report. A view, which does not load the
+    reports, gives its own `last_step_of`.
+    """
+
+    def __init__(
+        self, reports_by_step: bool, last_step_of: Callable[[Trial], int] = _last_reported_step
+    ) -> None:
+        self._reports_by_step = reports_by_step
+        self._last_step_of: Callable[[Trial], int] = last_step_of
+        self._steps_per_epoch: deque[float] = deque(maxlen=RECENT_TRIALS)
+
+    def observe_complete(self, trial: Trial) -> None:
+        """Learn how many steps an epoch has, for trials that are pruned within their first."""
+        if self._reports_by_step and (epochs := keys.closed_epochs(trial)):
+            self._steps_per_epoch.append(self._last_step_of(trial) / epochs)
+
+    def epochs(self, trial: Trial) -> float:
+        """The epochs that a trial has closed, and the part of one in which it was pruned."""
+        closed = keys.closed_epochs(trial)
+        if not self._reports_by_step or trial.state != TrialState.PRUNED:
+            return closed
+        steps_per_epoch = self._steps_per_epoch_of(trial)
+        if not steps_per_epoch:
+            return closed
+        reached = self._last_step_of(trial) / steps_per_epoch
+        return float(min(max(closed, reached), closed + 1))
+
+    def cost(self, trial: Trial, budget: Budget) -> float:
+        """What a trial takes from a budget, in that budget's unit."""
+        if budget.in_seconds:
+            return seconds_trained(trial)
+        epochs = self.epochs(trial)
+        if not epochs and trial.state == TrialState.PRUNED:
+            return 1.0  # or a study whose trials all end before their first epoch would never end
+        return epochs
+
+    def _steps_per_epoch_of(self, trial: Trial) -> float:
+        planned_steps = trial.system_attrs.get(keys.LAST_STEP)
+        planned_epochs = keys.planned_epochs(trial)
+        if planned_steps and planned_epochs:
+            return float(planned_steps / planned_epochs)
+        return median(self._steps_per_epoch) if self._steps_per_epoch else 0.0
+
+
+class BudgetTracker:
+    """Tells a worker's scheduler what is left of the budget. It counts a finished trial once."""
+
+    def __init__(self, budget: Budget, cache: TrialCache, reports_by_step: bool) -> None:
+        self.budget = budget
+        self._cache = cache
+        self._counter = TrainingCounter[FrozenTrial](reports_by_step)
+        self._n_counted = 0
+        self._spent_by_finished = 0.0
+        self._complete_costs: deque[float] = deque(maxlen=RECENT_TRIALS)
+
+    def cost(self, trial: FrozenTrial) -> float:
+        """What a trial has taken from the budget so far."""
+        return self._counter.cost(trial, self.budget)
 
     def left(self) -> float:
-        for trial in self._cache.finished[self._counted :]:
+        """The budget, less what all trials have spent so far."""
+        for trial in self._cache.finished[self._n_counted :]:
             if trial.state == TrialState.COMPLETE:
-                self._whole.append(self.spent_on(trial))
-                last, epochs = (
-                    max(trial.intermediate_values, default=0),
-                    trial.user_attrs.get("epochs"),
-                )
-                if keys.LAST_STEP in trial.system_attrs and epochs:
-                    self._steps_an_epoch = last / epochs
-            self._finished += self.spent_on(trial)
-        self._counted = len(self._cache.finished)
-        unfinished = sum(map(self.spent_on, self._cache.unfinished.values()))
-        return self._budget.amount - self._finished - unfinished
+                self._counter.observe_complete(trial)
+                self._complete_costs.append(self.cost(trial))
+            self._spent_by_finished += self.cost(trial)
+        self._n_counted = len(self._cache.finished)
+        spent_by_unfinished = sum(map(self.cost, self._cache.unfinished.values()))
+        return self.budget.amount - self._spent_by_finished - spent_by_unfinished
 
-    def unpromised(self, besides: FrozenTrial | None = None) -> float:
-        """What is left if every running trial goes on to its end."""
-        left, running = self.left(), self._cache.select([TrialState.RUNNING])
-        ours = [t for t in running if t is not besides and keys.LEASE in t.system_attrs]
-        return left - sum(max(0.0, self._a_training - self.spent_on(trial)) for trial in ours)
+    def uncommitted(self, besides: FrozenTrial | None = None) -> float:
+        """What will be left if every running trial, `besides` one, goes on to its end."""
+        left = self.left()
+        committed = 0.0
+        for trial in self._cache.select([TrialState.RUNNING]):
+            if trial is not besides and keys.LEASE in trial.system_attrs:
+                committed += max(0.0, self._cost_of_a_training - self.cost(trial))
+        return left - committed
 
     def trainings_left(self, starting: FrozenTrial) -> float:
-        left = self.unpromised(starting) + self.spent_on(starting)
-        return left / self._a_training if self._a_training else math.inf
+        """How many whole trainings still fit, counting the trial that is starting."""
+        left = self.uncommitted(besides=starting) + self.cost(starting)
+        return left / self._cost_of_a_training if self._cost_of_a_training else math.inf
 
     @property
-    def _a_training(self) -> float:
-        return median(self._whole) if self._whole else 0.0
+    def _cost_of_a_training(self) -> float:
+        """0 until a trial has completed."""
+        return median(self._complete_costs) if self._complete_costs else 0.0

@@ -42,10 +42,14 @@ class Plan:
     first_trial_since_change: int = 0  # the first trial of today's space and code
     former_names: frozenset[str] = frozenset()  # the parameters of the launch before
     budget: Budget | None = None
+    reports_by_step: bool = False  # whether `report_every` is set
     earlier: tuple[EarlierStudy, ...] = ()  # the studies of `warm_start`
     reruns: frozenset[int] = frozenset()  # the trials that a rerun has asked for
     code: tuple[SourceFile, ...] = ()  # no trial begins once one of these is edited
     code_version: int = 0  # a trial resumes only under the version that it began with
+
+    def trial_folder(self, uid: str) -> Path:
+        return self.folder / uid
 
     @property
     def artifacts(self) -> Path:

@@ -14,9 +14,9 @@ from trialwatch._config.parameters import suggested
 from trialwatch._core import keys, optuna_private
 from trialwatch._storage.leases import Next, Running
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
-from trialwatch._study.scheduling.budget import Ledger
-from trialwatch._study.scheduling.queue import WarmPoints
+from trialwatch._study.scheduling.budget import BudgetTracker
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler, Strategy, TrialStart
+from trialwatch._study.scheduling.starting_points import WarmPoints
 from trialwatch._study.scheduling.untried import Paths, Points, backed_off, out_of_memory_streak
 from trialwatch.pruning._context import SearchContext
 
@@ -30,7 +30,9 @@ class SearchScheduler(Scheduler):
         self._points = Points(self.study, storage.cache, strategy, plan)
         self._paths = Paths(storage.cache, set(strategy.space.searched), plan)
         self._warm_points = WarmPoints(() if strategy.is_grid else plan.earlier, storage.cache)
-        self._ledger = plan.budget and Ledger(plan.budget, storage.cache)
+        self._ledger = plan.budget and BudgetTracker(
+            plan.budget, storage.cache, plan.reports_by_step
+        )
         kinds = {name: kind.distribution() for name, kind in strategy.space.searched.items()}
         self._usual = SearchContext(kinds, plan.first_trial_since_change, plan.earlier)
 
@@ -43,7 +45,7 @@ class SearchScheduler(Scheduler):
             return (
                 Next.WAIT if running.elsewhere and cache.n_complete_or_pruned < total else Next.DONE
             )
-        if self._ledger and self._ledger.unpromised() <= 0:
+        if self._ledger and self._ledger.uncommitted() <= 0:
             # The budget cuts off no trial.
             waiting, wanted = [t for t in waiting if keys.LEASE in t.system_attrs], Next.DONE
         else:
@@ -95,10 +97,8 @@ class SearchScheduler(Scheduler):
         if not ledger or not plan.budget or by_trials < (left := ledger.trainings_left(claimed)):
             return replace(self._usual, trials_are_scarce=bool(plan.total))
         # Cheap points teach the most for their cost; the last ones only have to be good.
-        thrift = min(
-            1.0, 3 * max(0.0, ledger.left() + ledger.spent_on(claimed)) / plan.budget.amount
-        )
-        return replace(self._usual, trainings_left=left, thrift=thrift, spent_on=ledger.spent_on)
+        thrift = min(1.0, 3 * max(0.0, ledger.left() + ledger.cost(claimed)) / plan.budget.amount)
+        return replace(self._usual, trainings_left=left, thrift=thrift, spent_on=ledger.cost)
 
     def _suggest(
         self, held: HeldTrial, trial: optuna.Trial, name: str, kind: BaseDistribution

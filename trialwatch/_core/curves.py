@@ -1,0 +1,85 @@
+"""Reads a trial's learning curve, and tells which of its reports gave the trial its value.
+
+A curve is what a trial has reported of the study's metrics, by step. A step is an epoch, or under
+`report_every` a train batch.
+"""
+
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trialwatch._core import keys
+from trialwatch._core.ranking import AnyTrial
+
+# Relative. It allows for a value that has been through float32, or was summed in another order.
+SAME_VALUE_TOLERANCE = 1e-4
+
+
+def reports_of(trial: AnyTrial) -> Mapping[int, Any]:
+    """A trial's reports by step: each a float, or with several objectives a list of them.
+
+    Optuna takes no reports from a trial with several objectives, so those are system attributes.
+    With one objective this is the trial's own dict, and costs nothing to get.
+    """
+    if trial.intermediate_values:
+        return trial.intermediate_values
+    stored = {
+        int(key.removeprefix(keys.CURVE)): values
+        for key, values in trial.system_attrs.items()
+        if key.startswith(keys.CURVE)
+    }
+    return dict(sorted(stored.items()))
+
+
+def values_in(report: float | Sequence[float]) -> list[float]:
+    """One entry of `reports_of`, as a value for each objective."""
+    return list(report) if isinstance(report, Sequence) else [report]
+
+
+def curve_of(trial: AnyTrial) -> dict[int, list[float]]:
+    """A trial's whole curve: for each step, a value for each objective."""
+    return {step: values_in(report) for step, report in reports_of(trial).items()}
+
+
+class ValueRule(enum.Enum):
+    """How a trial's value follows from its curve."""
+
+    BEST = "its best report, as for any function that returns nothing"
+    LAST = "its last report"
+    MEAN = "the mean of its reports, as over the folds of a cross-validation"
+
+    def apply(self, losses: Sequence[float]) -> float:
+        """The value that this rule gives a curve on which lower is better."""
+        if self is ValueRule.BEST:
+            return min(losses)
+        if self is ValueRule.LAST:
+            return losses[-1]
+        return sum(losses) / len(losses)
+
+
+class ValueRules:
+    """The rules that agree with every complete trial so far.
+
+    A function may return any value, and does not say how it came by it. A pruner has to know, as
+    a best report can only improve and a last one can also get worse. So it starts with all the
+    rules, and each complete trial may rule some out.
+    """
+
+    def __init__(self) -> None:
+        self._possible = set(ValueRule)
+
+    def __contains__(self, rule: ValueRule) -> bool:
+        return rule in self._possible
+
+    def is_certainly(self, rule: ValueRule) -> bool:
+        """Whether all the other rules have been ruled out, and this one has not."""
+        return self._possible == {rule}
+
+    def observe(self, value: float, losses: Sequence[float]) -> None:
+        """Rule out what does not give a complete trial's value. Lower is better in both."""
+        self._possible = {
+            rule
+            for rule in self._possible
+            if math.isclose(value, rule.apply(losses), rel_tol=SAME_VALUE_TOLERANCE)
+        }
