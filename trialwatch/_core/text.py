@@ -17,13 +17,24 @@ _CODES = re.compile(
 )
 
 
+def closest_match(word: object, choices: Iterable[object]) -> str | None:
+    """The choice that is spelt most like `word`, in any case, or None if none is near."""
+    by_lower_case = _by_lower_case(choices)
+    near = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1, cutoff=0.5)
+    return by_lower_case[near[0]] if near else None
+
+
 def did_you_mean(word: object, known: Iterable[object]) -> str:
     """A sentence that names the nearest known word, or all of them if none is near."""
-    names = {str(name).lower(): str(name) for name in known}
-    near = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
-    if near:
-        return f"Did you mean '{names[near[0]]}'?"
-    return f"Choose from: {', '.join(names.values())}." if names else ""
+    names = list(_by_lower_case(known).values())
+    match = closest_match(word, names)
+    if match is not None:
+        return f"Did you mean '{match}'?"
+    return f"Choose from: {', '.join(names)}." if names else ""
+
+
+def _by_lower_case(names: Iterable[object]) -> dict[str, str]:
+    return {str(name).lower(): str(name) for name in names}
 
 
 def printable(text: object) -> str:
