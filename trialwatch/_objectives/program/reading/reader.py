@@ -14,11 +14,12 @@ from trialwatch._core.files import HISTORY, PARAMS, READINGS, SPOOLS
 from trialwatch._core.ownership import prefixed
 from trialwatch._core.text import did_you_mean, printable
 from trialwatch._objectives.program.reading import refusals
-from trialwatch._objectives.program.reading.bars import Bars, Heading
 from trialwatch._objectives.program.reading.counts import count_in
+from trialwatch._objectives.program.reading.explanations import Samples, counts_batches
 from trialwatch._objectives.program.reading.forms import FileForm, Forms
+from trialwatch._objectives.program.reading.inputs import PrintedLines
 from trialwatch._objectives.program.reading.parsing import Fields, Line, Values, number, numbers_in
-from trialwatch._objectives.program.reading.printed import PrintedLines
+from trialwatch._objectives.program.reading.progress_bars import Bars, Heading
 from trialwatch._objectives.program.reading.readings import (
     Conflict,
     FileReader,
@@ -34,7 +35,6 @@ from trialwatch._objectives.program.reading.sources import (
     last_phase_in,
     source_of_record,
 )
-from trialwatch._objectives.program.reading.suggestions import Samples, counts_batches
 from trialwatch._run.metrics.meters import Meter
 
 # Makes readings of the records in the files that a program writes in its trial's folder.

@@ -4,11 +4,7 @@ from dataclasses import replace
 
 from trialwatch._core.errors import SearchError
 from trialwatch._core.text import printable
-from trialwatch._objectives.program.reading.forms import Forms
-from trialwatch._objectives.program.reading.inner_loops import told_apart
-from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading
-from trialwatch._objectives.program.reading.sources import Source
-from trialwatch._objectives.program.reading.suggestions import (
+from trialwatch._objectives.program.reading.explanations import (
     Form,
     Samples,
     as_yaml,
@@ -17,6 +13,10 @@ from trialwatch._objectives.program.reading.suggestions import (
     form_for,
     with_its_step,
 )
+from trialwatch._objectives.program.reading.forms import Forms
+from trialwatch._objectives.program.reading.inner_loops import told_apart
+from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading
+from trialwatch._objectives.program.reading.sources import Source
 
 LONGEST_QUOTE = 200
 

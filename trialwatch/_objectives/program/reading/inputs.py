@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from trialwatch._core.text import printable
-from trialwatch._objectives.program.reading.bars import Bars
 from trialwatch._objectives.program.reading.counts import NO_COUNT, Count, count_in
 from trialwatch._objectives.program.reading.forms import Forms
 from trialwatch._objectives.program.reading.parsing import (
@@ -15,6 +14,7 @@ from trialwatch._objectives.program.reading.parsing import (
     Line,
     numbers_in,
 )
+from trialwatch._objectives.program.reading.progress_bars import Bars
 from trialwatch._objectives.program.reading.readings import (
     Found,
     LineMatch,
