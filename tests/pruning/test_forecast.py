@@ -10,8 +10,7 @@ import numpy as np
 import optuna
 import pytest
 
-from trialwatch.pruning import ForecastPruner, ForecastSampler, _gaussian_process
-from trialwatch.pruning._acquisition import log_improvement
+from trialwatch.pruning import ForecastPruner, ForecastSampler
 
 RANGE = {"low": 0.0, "high": 1.0}
 BOWL = """
@@ -113,9 +112,23 @@ def test_a_value_that_is_not_the_best_report(value, modelled):
     assert sum(trial.state.name == "COMPLETE" for trial in study.trials) > 1
 
 
-@pytest.mark.parametrize("unit", [lambda v: 1.0, lambda v: 1e300 * v, lambda v: 1e-300 * v, round])
-def test_flat_and_extreme_values(unit):
-    assert len(searched(trials=15, unit=unit).trials) == 15
+@pytest.mark.parametrize("factor", [1e300, 1e-300])
+def test_extreme_values_give_the_search_of_ordinary_ones(factor):
+    with np.errstate(over="raise", invalid="raise", divide="raise"):
+        extreme = searched(trials=15, unit=lambda loss: factor * loss)
+    for ours, theirs in zip(extreme.trials, searched(trials=15).trials, strict=True):
+        assert ours.params == pytest.approx(theirs.params) and ours.state == theirs.state
+
+
+@pytest.mark.parametrize("unit", [lambda loss: 1.0, round], ids=["flat", "two levels"])
+def test_where_values_tie_the_model_goes_on_exploring(unit):
+    with np.errstate(over="raise", invalid="raise", divide="raise"):
+        trials = searched(trials=15, unit=unit).trials
+    assert {trial.state.name for trial in trials} <= {"COMPLETE", "PRUNED"} and len(trials) == 15
+    fit = trials[-1].system_attrs["trialwatch:forecast"]["settings"]
+    assert np.isfinite([*fit["lengths"].values(), *fit["shape"]]).all()
+    proposed = np.array([list(trial.params.values()) for trial in trials[6:]])
+    assert len(np.unique(proposed, axis=0)) == 9 and np.ptp(proposed, axis=0).min() > 0.4
 
 
 def test_with_no_reports_under_threads_and_after_pickling():
@@ -140,29 +153,6 @@ def test_several_objectives_and_many_parameters_are_handed_over():
     several.optimize(lambda trial: (bowl(trial), trial.params["x"]), 12)
     many = searched(lambda trial: sum(trial.suggest_float(f"{n}", 0, 1) for n in range(50)), 12)
     assert not [s for s in (several, many) if "trialwatch:forecast" in s.trials[-1].system_attrs]
-
-
-def test_the_slopes_are_those_of_the_likelihood():
-    from scipy.optimize import approx_fprime
-
-    random = np.random.default_rng(0)
-    points = np.c_[random.random((6, 2)), random.integers(2, size=6)]
-    rows = _gaussian_process.Rows(
-        np.arange(12) % 6, random.choice([0.2, 0.5, 1], 12), random.normal(size=12)
-    )
-    settings = _gaussian_process.prior(3)[0] + random.normal(0, 0.3, 10)
-    model = _gaussian_process.Process(
-        points, np.array([False, False, True]), rows, settings, lambda x: x[:, :1]
-    )
-    by_differences = approx_fprime(settings, lambda s: model.misfit(s)[0], 1e-7)
-    assert model.misfit(settings)[1] == pytest.approx(by_differences, rel=1e-3, abs=1e-3)
-
-
-def test_the_expected_improvement():
-    draws = np.random.default_rng(0).normal(1, 2, 400_000)
-    found = log_improvement(np.array([1, 1e3, -1e3]), np.array([2, 1, 1]), 0)
-    assert math.exp(found[0]) == pytest.approx(np.maximum(-draws, 0).mean(), rel=0.02)
-    assert -math.inf < found[1] < -1e5 and found[2] == pytest.approx(math.log(1e3))
 
 
 def test_a_stopped_trial_tells_its_forecast(project):

@@ -7,7 +7,7 @@ from optuna.samplers import RandomSampler, TPESampler
 from optuna.trial import TrialState
 
 from trialwatch.pruning import OutlookSampler
-from trialwatch.pruning._hindsight import Hindsight, InformedSampler
+from trialwatch.pruning._hindsight import Hindsight, HindsightSampler
 
 
 def trial(state, curve, value=None):
@@ -73,7 +73,7 @@ def test_it_explores_where_refining_gains_nothing():
             raise optuna.TrialPruned
         return loss
 
-    samplers = OutlookSampler(seed=0), InformedSampler(TPESampler(seed=0), Hindsight(True))
+    samplers = OutlookSampler(seed=0), HindsightSampler(TPESampler(seed=0), Hindsight(True))
     ours, tpe = (distance_from_earlier_trials(searched(s, flat_bottomed)) for s in samplers)
     assert ours > 1.3 * tpe
 

@@ -1,6 +1,24 @@
-"""Pruning and sampling that save epochs, for any Optuna study.
+"""Samplers and pruners that save epochs, for any Optuna study.
 
-study = optuna.create_study(sampler=ForecastSampler(), pruner=ForecastPruner())
+    study = optuna.create_study(sampler=ForecastSampler(), pruner=ForecastPruner())
+
+The forecast pair is `sampler: auto` and `pruner: auto`. It is Bayesian optimization over learning
+curves. From the top down:
+
+    _forecast           the two classes that Optuna calls
+    _forecaster         the method: `propose` a point, and raise an `objection` to a trial
+    _initial_design     the first points, which are drawn before there is a model
+    _acquisition        how good a point is to train next, and the search for the best one
+    _model              turns trials into the Gaussian process's data, and its answers into losses
+    _gaussian_process   the equations
+    _evidence           what the study's trials have shown
+    _context            what a launch knows beyond that, such as its budget
+
+The outlook pair, in `_outlook`, is TPE with a rule of thumb for pruning. It takes over where the
+model does not apply. `_hindsight` shows failed and pruned trials to TPE or any other sampler. Both
+pairs read a trial's reports through `_curves`.
+
+Everything here works on losses: a metric that is maximized is negated, so lower is better.
 """
 
 from trialwatch.pruning._forecast import ForecastPruner, ForecastSampler

@@ -1,84 +1,246 @@
-"""What training a point may gain: its expected improvement, for its risk and its cost."""
+"""The acquisition function, which says how good a point is to train, and the search for its peak.
+
+In logs, the acquisition of a point x is
+
+    log EI(x) + log P(x neither fails nor breaks a constraint) - cost_weight · log cost(x)
+
+EI is the expected improvement: how far the final score of x is expected to fall below a target.
+The other two terms are `RiskAndCost`. A new point is also marked down near the edges of the cube.
+"""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from optuna.trial import FrozenTrial
 
-from trialwatch._core.unit_cube import Coordinates
-from trialwatch.pruning._context import EarlierStudy
-from trialwatch.pruning._curves import Evidence, Trace
-from trialwatch.pruning._gaussian_process import Array, Hints, regression
+from trialwatch._core.unit_cube import UnitCube
+from trialwatch.pruning._evidence import TrialSummary
+from trialwatch.pruning._gaussian_process import Array, GaussianProcess, Prediction
 from trialwatch.pruning._model import Model
 
-Adjustment = Callable[[Array], Array]  # to the log of each point's worth
+REGRESSION_FIT_STEPS = 12  # for risk and cost, which are fitted afresh after every trial
+# With fewer trials than this, or costs whose logs vary less, all points are taken to cost the same.
+LEAST_COSTS = 3
+LEAST_LOG_COST_STD = 0.2
+# Added to a constraint's excess on its own side of 0, so that "only just" is still clear.
+CONSTRAINT_GAP = 0.1
+
+# The first candidates are some random points, and some near the best trials.
+N_RANDOM_CANDIDATES = 40
+N_LEADERS = 5
+N_CANDIDATES_NEAR_LEADERS = 70
+STEP_FROM_LEADERS = 0.2
+# Each round of refinement keeps the best few, and moves half their coordinates by a smaller step.
+N_KEPT = 4
+N_CANDIDATES_PER_ROUND = 50
+FIRST_REFINING_STEP = 0.12
+
+# The target is eased until some candidate is within this many standard deviations of it.
+# A target that no point can reach would only favour the most uncertain one.
+TARGET_WITHIN_STDS = 2.0
+# A model that knows little overrates the ends of a range, since it is least sure there. The
+# penalty is EDGE_WEIGHT · log(1 - EDGE_CURVATURE · (x - 1/2)²), which is 0 in the middle.
+EDGE_WEIGHT = 0.11
+EDGE_CURVATURE = 3.24  # under 4, so that an end is still possible
+REPEAT_PENALTY = 1e6  # a point that was tried wins only if no other is left
 
 
-def log_improvement(mean: Array, spread: Array, target: float) -> Array:
-    """The log of how far a normal value is expected to fall below the target."""
+def log_expected_improvement(prediction: Prediction, target: float) -> Array:
+    """The log of how far a normal value is expected to fall below the target.
+
+    With z = (target - mean) / std, EI = std · (z + φ(z) / Φ(z)) · Φ(z). In this form its log stays
+    exact far from the target, where φ and Φ both underflow.
+    """
     from scipy.special import erfcx, log_ndtr
 
-    lead = (target - mean) / spread
-    # The density over the tail, by erfcx, which stays exact where both of those vanish.
-    hazard = math.sqrt(2 / math.pi) / erfcx(-np.minimum(lead, 20) / math.sqrt(2))
-    return np.asarray(np.log(spread * np.maximum(lead + hazard, 1e-12)) + log_ndtr(lead))
+    z = (target - prediction.mean) / prediction.std
+    # φ(z) / Φ(z). Above 20 it is 0 to any precision, and erfcx would soon overflow.
+    ratio = math.sqrt(2 / math.pi) / erfcx(-np.minimum(z, 20) / math.sqrt(2))
+    return np.asarray(np.log(prediction.std * np.maximum(z + ratio, 1e-12)) + log_ndtr(z))
 
 
-def chance_of_ranking(traces: Sequence[Trace], coordinates: Coordinates) -> Adjustment | None:
-    """That a point neither breaks a constraint, nor fails or diverges."""
-    from scipy.special import log_ndtr
+class Risk:
+    """Predicts whether a point will fail or break a constraint.
 
-    known = [trace for trace in traces if trace.excesses]
-    sizes = {
-        name: np.median([abs(t.excesses[name]) for t in known if name in t.excesses]) or 1.0
-        for name in {name for trace in known for name in trace.excesses}
-    }
-    worst = np.array([max(v / sizes[name] for name, v in t.excesses.items()) for t in known])
-    worst = np.arcsinh(np.clip(worst, -1e3, 1e3)) + np.where(worst > 0, 0.1, -0.1)
-    broke = np.array([1.0 if trace.broke else -1.0 for trace in traces])
-    processes = [
-        regression(_points(some, coordinates), coordinates.is_choice, y / np.sqrt(np.mean(y**2)))
-        for some, y in ((known, worst), (traces, broke))
-        if (y > 0).any()
-    ]
+    Each of the two has a regression, once it has happened, whose value is above 0 where it does.
+    """
 
-    def chance(points: Array) -> Array:
-        return np.asarray(sum(log_ndtr(-np.divide(*each.predict(points))) for each in processes))
+    def __init__(self, trials: Sequence[TrialSummary], cube: UnitCube) -> None:
+        constrained = [trial for trial in trials if trial.constraints]
+        failures = np.array([1.0 if trial.is_failure else -1.0 for trial in trials])
+        self._processes = [
+            _regression(some, cube, values / np.sqrt(np.mean(values**2)))
+            for some, values in [(constrained, _worst_excesses(constrained)), (trials, failures)]
+            if (values > 0).any()
+        ]
 
-    return chance if processes else None
+    @property
+    def has_seen_trouble(self) -> bool:
+        return bool(self._processes)
 
+    def log_probability_of_success(self, points: Array) -> Array:
+        from scipy.special import log_ndtr
 
-def cheapness(
-    traces: Sequence[Trace], costs: Sequence[float], coordinates: Coordinates
-) -> Adjustment | None:
-    """`costs` are of whole trainings."""
-    logs = np.log(costs)
-    if len(logs) < 3 or logs.std() < 0.2:
-        return None
-    scores = (logs - logs.mean()) / logs.std()
-    process = regression(_points(traces, coordinates), coordinates.is_choice, scores)
-    return lambda others: -logs.std() * process.predict(others)[0]
+        total = np.zeros(len(points))
+        for process in self._processes:
+            mean, std = process.predict(points)
+            total += log_ndtr(-mean / std)
+        return total
 
 
-def hints_from(earlier: Sequence[EarlierStudy], kinds: Coordinates) -> Hints | None:
-    """What each earlier study expects of a point, on a scale of its own."""
-    processes = []
-    for study in earlier:
-        if len(study.ranking.maximize) > 1:
-            continue
-        evidence = Evidence(study.ranking)
-        evidence.update(study.trials)
-        if evidence.leader and evidence.count > 2 and evidence.kinds.keys() & kinds.axes.keys():
-            process = Model(evidence.modelled(), evidence, Coordinates(kinds.kinds), {}).process
-            process.fit(30)
-            processes.append((process, process.predict(process.points)[0].mean()))
+def _worst_excesses(trials: Sequence[TrialSummary]) -> Array:
+    """By how much each trial broke its worst constraint: below 0 if it met them all.
 
-    def hints(points: Array) -> Array:
-        found = [process.predict(points)[0] - middle for process, middle in processes]
-        return np.asarray(np.column_stack(found) / len(found))
+    Constraints have different units, so each is divided by its median size, and outliers are tamed.
+    """
+    sizes = {}
+    for name in {name for trial in trials for name in trial.constraints}:
+        excesses = [abs(trial.constraints[name]) for trial in trials if name in trial.constraints]
+        sizes[name] = np.median(excesses) or 1.0
 
-    return hints if processes else None
+    def worst_of(trial: TrialSummary) -> float:
+        return float(max(excess / sizes[name] for name, excess in trial.constraints.items()))
+
+    worst = np.array([worst_of(trial) for trial in trials])
+    gaps = np.where(worst > 0, CONSTRAINT_GAP, -CONSTRAINT_GAP)
+    return np.asarray(np.arcsinh(np.clip(worst, -1e3, 1e3)) + gaps)
 
 
-def _points(traces: Sequence[Trace], coordinates: Coordinates) -> Array:
-    return coordinates.filled(np.array([coordinates.places(t.number, t.params) for t in traces]))
+class Cost:
+    """Predicts what a whole training of a point costs, in the unit of the budget."""
+
+    def __init__(
+        self,
+        trials: Sequence[TrialSummary],
+        cube: UnitCube,
+        usual_length: int,
+        cost_of: Callable[[FrozenTrial], float] | None,
+    ) -> None:
+        self._process: GaussianProcess | None = None
+        if cost_of is None:
+            return
+        known, costs = [], []
+        for trial in trials:
+            fraction = trial.fraction_trained(usual_length)
+            if fraction and (cost := cost_of(trial.trial)) > 0:
+                known.append(trial)
+                costs.append(cost / fraction)
+
+        log_costs = np.log(costs)
+        if len(log_costs) >= LEAST_COSTS and log_costs.std() >= LEAST_LOG_COST_STD:
+            self._std = log_costs.std()
+            self._process = _regression(known, cube, (log_costs - log_costs.mean()) / self._std)
+
+    def log_relative_cost(self, points: Array) -> Array:
+        """The log of each point's cost over that of a typical trial."""
+        if self._process is None:
+            return np.zeros(len(points))
+        return np.asarray(self._std * self._process.predict(points).mean)
+
+
+def _regression(trials: Sequence[TrialSummary], cube: UnitCube, values: Array) -> GaussianProcess:
+    points = cube.impute(np.array([cube.encode(trial.number, trial.params) for trial in trials]))
+    return GaussianProcess.regression(points, cube.is_categorical, values, REGRESSION_FIT_STEPS)
+
+
+class RiskAndCost(NamedTuple):
+    """The terms of the acquisition that are not about the objective."""
+
+    risk: Risk
+    cost: Cost
+    cost_weight: float
+
+    def log_weight(self, points: Array) -> Array:
+        success = self.risk.log_probability_of_success(points)
+        return np.asarray(success - self.cost_weight * self.cost.log_relative_cost(points))
+
+
+class NewPoint(NamedTuple):
+    point: Array
+    log_acquisition: float
+
+
+class Acquisition:
+    """The acquisition function for one decision, by which new points and a running trial compare.
+
+    The target is `margin` below `score_to_beat`, or as near to that as some candidate can come.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        risk_and_cost: RiskAndCost,
+        score_to_beat: float,
+        margin: float,
+        random: np.random.Generator,
+    ) -> None:
+        self._model = model
+        self._cube = model.cube
+        self._risk_and_cost = risk_and_cost
+        self._random = random
+        self._conditions = self._cube.infer_conditions(model.encoded_points)
+        self._candidates = self._first_candidates()
+
+        mean, std = model.process.predict(self._cube.as_trained(self._candidates, self._conditions))
+        within_reach = min(mean - TARGET_WITHIN_STDS * std)
+        self._target = float(np.clip(within_reach, score_to_beat - margin, score_to_beat))
+
+    def of_trial(self, index: int, forecast: Prediction) -> float:
+        """The log acquisition of training one of the model's trials to its end."""
+        point = self._model.process.points[[index]]
+        improvement = log_expected_improvement(forecast, self._target)
+        return float((improvement + self._risk_and_cost.log_weight(point))[0])
+
+    def best_new_point(self, rounds: int) -> NewPoint:
+        """The best of the candidates, after this many rounds of a random local search."""
+        best, log_acquisition = self._best_of(self._candidates)
+        for done in range(rounds):
+            step = FIRST_REFINING_STEP / (1 + done)
+            nearby = self._near(best, N_CANDIDATES_PER_ROUND, step, fraction_moved=0.5)
+            best, log_acquisition = self._best_of(np.concatenate([best, nearby]))
+        return NewPoint(best[0], log_acquisition)
+
+    def _first_candidates(self) -> Array:
+        tried = self._model.process.points
+        feasible = [
+            index
+            for index, trial in enumerate(self._model.trials)  # the best come first
+            if not any(excess > 0 for excess in trial.constraints.values())
+        ]
+        leaders = tried[feasible[:N_LEADERS]] if feasible else tried[:N_LEADERS]
+        anywhere = self._random.random((N_RANDOM_CANDIDATES, len(self._cube.axes)))
+        nearby = self._near(leaders, N_CANDIDATES_NEAR_LEADERS, STEP_FROM_LEADERS, fraction_moved=1)
+        return np.concatenate([anywhere, nearby])
+
+    def _near(self, centres: Array, count: int, step: float, fraction_moved: float) -> Array:
+        """Random points of the cube near the centres.
+
+        An ordered coordinate moves by a normal step. A choice is drawn again, with `step` as the
+        probability of that, and always if the centre had not drawn it.
+        """
+        random, is_categorical = self._random, self._cube.is_categorical
+        points = centres[random.integers(len(centres), size=count)]
+        steps = random.normal(0, step, points.shape)
+        is_moved = (random.random(points.shape) < fraction_moved) & ~is_categorical
+        is_redrawn = is_categorical & ((random.random(points.shape) < step) | (points < 0))
+        moved = np.where(is_redrawn, random.random(points.shape), points + steps * is_moved)
+        return np.asarray(moved.clip(0, 1))
+
+    def _best_of(self, candidates: Array) -> tuple[Array, float]:
+        """The N_KEPT best candidates in order, and the log acquisition of the first."""
+        values = self._of_new_points(self._cube.as_trained(candidates, self._conditions))
+        return candidates[np.argsort(-values)[:N_KEPT]], float(values.max())
+
+    def _of_new_points(self, points: Array) -> Array:
+        process = self._model.process
+        values = log_expected_improvement(process.predict(points), self._target)
+        values += self._risk_and_cost.log_weight(points)
+
+        from_the_middle = points[:, ~self._cube.is_categorical] - 0.5
+        values += EDGE_WEIGHT * np.log(1 - EDGE_CURVATURE * np.square(from_the_middle)).sum(axis=1)
+
+        is_same = np.isclose(points[:, None], process.points, rtol=0, atol=1e-9).all(axis=2)
+        values[is_same.any(axis=1)] -= REPEAT_PENALTY
+        return values

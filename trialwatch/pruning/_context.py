@@ -1,4 +1,4 @@
-"""What a launch knows that a plain Optuna study does not."""
+"""What a launch knows about a search that a plain Optuna study does not."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from trialwatch._core.ranking import Ranking
 
 @dataclass(frozen=True)
 class EarlierStudy:
-    """A study to learn from."""
+    """A study that `warm_start` names. It is only read."""
 
     ranking: Ranking
     trials: Sequence[FrozenTrial]
@@ -20,11 +20,20 @@ class EarlierStudy:
 
 @dataclass(frozen=True)
 class SearchContext:
-    kinds: Mapping[str, BaseDistribution] = field(default_factory=dict)  # the declared space
-    since: int = 0  # the first trial of today's space and code
-    earlier: Sequence[EarlierStudy] = ()
-    trainings_left: float = math.inf  # counting this one
-    trials_are_scarce: bool = False  # and not epochs or time
-    thrift: float = 0.0  # how much a point's cost counts against it, from 0 to 1
-    spent_on: Callable[[FrozenTrial], float] | None = None
-    attempt: int = 0  # an earlier draw for this trial was a repeat
+    """What the scheduler tells the sampler before each trial. The defaults suit plain Optuna."""
+
+    # The space that the study file declares. A function may draw more parameters by itself.
+    distributions: Mapping[str, BaseDistribution] = field(default_factory=dict)
+    # The number of the first trial that had today's space and code.
+    first_trial_since_change: int = 0
+    earlier_studies: Sequence[EarlierStudy] = ()
+    # How many whole trainings still fit in the budget, counting this trial's.
+    trainings_left: float = math.inf
+    # Whether the search will run out of trials before it runs out of epochs or time.
+    trials_are_scarce: bool = False
+    # How much a point's expected cost counts against it, from 0 to 1.
+    cost_weight: float = 0.0
+    # What a trial has taken from the budget, if there is one.
+    cost_of: Callable[[FrozenTrial], float] | None = None
+    # How many points were drawn for this trial already, and rejected as repeats.
+    redraws: int = 0

@@ -1,11 +1,10 @@
-"""`sampler: auto` and `pruner: auto`, as Optuna's classes."""
+"""`sampler: auto` and `pruner: auto`: the two classes through which Optuna asks a `Forecaster`."""
 
 import math
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,67 +18,81 @@ from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
 from trialwatch._core.unit_cube import Axis
 from trialwatch.pruning._context import SearchContext
-from trialwatch.pruning._curves import LOOKS, step_of
-from trialwatch.pruning._forecaster import FIRST_POINTS, Forecaster
+from trialwatch.pruning._evidence import RUNGS, step_at
+from trialwatch.pruning._forecaster import Forecaster
+from trialwatch.pruning._initial_design import INITIAL_DESIGN_SIZE, initial_coordinate
 from trialwatch.pruning._outlook import OutlookPruner, OutlookSampler
 
-Space = dict[str, BaseDistribution]
+# The fractions of its length at which a trial is judged. Asking the model at every report would
+# cost more than a short epoch. Those above 1 are for a trial of unknown length that runs on.
+JUDGED_AT = (*RUNGS, 0.75, 1.5, 3, 6)
+
+SearchSpace = dict[str, BaseDistribution]
 
 
 class ForecastSampler(BaseSampler):
-    """Proposes points by a model of the study's curves. `OutlookSampler` stands in for it."""
+    """Proposes each point by a Gaussian process over the study's learning curves.
+
+    Use it with `ForecastPruner`. `OutlookSampler` takes over where the model does not apply: with
+    several objectives, very many parameters, or a value that is neither the best nor the last
+    report. With a `seed`, a search on one worker repeats exactly.
+    """
 
     def __init__(self, *, seed: int | None = None) -> None:
         self._seed = secrets.randbits(31) if seed is None else seed
         self._context = SearchContext()
-        self._stand_in: BaseSampler = OutlookSampler(seed=self._seed % 2**32)
-        self._known: tuple[object, Forecaster] | None = None
+        self._fallback: BaseSampler = OutlookSampler(seed=self._seed % 2**32)
+        self._forecaster: Forecaster | None = None
+        self._study_identity: object = None  # of the study that the forecaster has read
         self._lock = threading.Lock()  # for study.optimize(n_jobs=…)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_known": None, "_lock": None}
+        return vars(self) | {"_forecaster": None, "_study_identity": None, "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state)
+        self._lock = threading.Lock()
 
-    def brief(self, seed: int, context: SearchContext, stand_in: BaseSampler) -> None:
-        """For a launch, before each trial."""
-        self._seed, self._context, self._stand_in = seed, context, stand_in
+    def prepare_for_trial(self, seed: int, context: SearchContext, fallback: BaseSampler) -> None:
+        """Take what a launch knows. Its scheduler calls this before each trial."""
+        self._seed = seed
+        self._context = context
+        self._fallback = fallback
 
     @contextmanager
     def forecaster(self, study: Study, trial: FrozenTrial) -> Iterator[Forecaster | None]:
-        """Up to date; or None, where the model does not suit."""
+        """Lock the study's forecaster and bring it up to date. It is None if it does not apply."""
         if len(study.directions) > 1:
             yield None
             return
         with self._lock:
-            trials = optuna_private.whole_study(study).get_trials(deepcopy=False)
             identity = optuna_private.study_identity(study)
-            if self._known is None or self._known[0] != identity:
-                self._known = (
-                    identity,
-                    Forecaster(Ranking.of(study.directions), self._context),
-                )
-            found = self._known[1]
-            found.context = self._context
-            found.evidence.update(trials, trial.number)
-            yield found if found.suits else None
+            if self._forecaster is None or self._study_identity != identity:
+                self._forecaster = Forecaster(Ranking.of(study.directions), self._context)
+                self._study_identity = identity
+            forecaster = self._forecaster
+            forecaster.context = self._context
+            trials = optuna_private.whole_study(study).get_trials(deepcopy=False)
+            forecaster.evidence.update(trials, besides=trial.number)
+            yield forecaster if forecaster.is_applicable() else None
 
-    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Space:
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> SearchSpace:
         with self.forecaster(study, trial) as forecaster:
             if forecaster is not None:
-                return forecaster.coordinates.kinds
-        return self._stand_in.infer_relative_search_space(study, trial)
+                return forecaster.cube.distributions
+        return self._fallback.infer_relative_search_space(study, trial)
 
     def sample_relative(
-        self, study: Study, trial: FrozenTrial, search_space: Space
+        self, study: Study, trial: FrozenTrial, search_space: SearchSpace
     ) -> dict[str, Any]:
+        """Propose the trial's point, and store the note by which the pruner will judge it."""
         with self.forecaster(study, trial) as forecaster:
             if forecaster is not None:
                 params, note = forecaster.propose(trial.number, self._random(trial.number))
-                optuna_private.set_system_attr_from_sampler(study, trial, keys.FORECAST, note)
+                stored = note.to_json()
+                optuna_private.set_system_attr_from_sampler(study, trial, keys.FORECAST, stored)
                 return {name: value for name, value in params.items() if name in search_space}
-        return self._stand_in.sample_relative(study, trial, search_space)
+        return self._fallback.sample_relative(study, trial, search_space)
 
     def sample_independent(
         self,
@@ -88,49 +101,70 @@ class ForecastSampler(BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Any:
+        """Draw a parameter that the proposal lacks: by the initial design, or else at random."""
         with self.forecaster(study, trial) as forecaster:
             if forecaster is None:
-                return self._stand_in.sample_independent(
+                return self._fallback.sample_independent(
                     study, trial, param_name, param_distribution
                 )
-        axis, place = Axis(param_distribution), self._random(trial.number, param_name).random()
-        if trial.number < FIRST_POINTS and not self._context.attempt:
-            # Near the middle; and then once in each part of the range, short of its ends.
-            parts = self._random(param_name).permutation(FIRST_POINTS - 1)
-            place = (parts[trial.number - 1] + place) / len(parts) if trial.number else place
-            reach = 0.7 if trial.number else 0.1
-            few = axis.places is not None and len(axis.places) < FIRST_POINTS and trial.number
-            place = place if axis.is_choice or few else 0.5 + reach * (place - 0.5)
-        return axis.value(place)
+        axis = Axis(param_distribution)
+        uniform = self._random(trial.number, param_name).random()
+        if trial.number >= INITIAL_DESIGN_SIZE or self._context.redraws:
+            return axis.decode(uniform)
+        coordinate = initial_coordinate(trial.number, axis, uniform, self._random(param_name))
+        return axis.decode(coordinate)
 
     def before_trial(self, study: Study, trial: FrozenTrial) -> None:
-        self._stand_in.before_trial(study, trial)
+        self._fallback.before_trial(study, trial)
 
     def after_trial(
         self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
     ) -> None:
-        self._stand_in.after_trial(study, trial, state, values)
+        self._fallback.after_trial(study, trial, state, values)
 
     def reseed_rng(self) -> None:
-        self._stand_in.reseed_rng()
+        self._fallback.reseed_rng()
 
-    def _random(self, *about: object) -> np.random.Generator:
-        return np.random.default_rng(derive_seed(self._seed, self._context.attempt, *about))
+    def _random(self, *purpose: object) -> np.random.Generator:
+        """A generator that depends on the seed and its purpose alone, and on no earlier draw."""
+        return np.random.default_rng(derive_seed(self._seed, self._context.redraws, *purpose))
 
 
 class ForecastPruner(OutlookPruner):
-    """Judges the trials of a `ForecastSampler` by its model, and others by their outlook."""
+    """Stops a trial when its forecast makes a new point the better use of the epochs.
+
+    It shares the model of the study's `ForecastSampler`. Any trial that the model cannot judge is
+    judged as `OutlookPruner` would: one that was enqueued or drawn by another sampler, one that
+    reports folds or has diverged, and all of them in a small space.
+    """
 
     def explain(self, study: Study, trial: FrozenTrial) -> str | None:
-        sampler, reports = study.sampler, trial.intermediate_values
-        is_modelled = keys.FORECAST in trial.system_attrs and keys.FOLDS not in trial.system_attrs
-        if isinstance(sampler, ForecastSampler) and is_modelled and reports:
-            step, before = [*islice(reversed(reports), 2), -1][:2]
+        """Why the trial should stop, in one line; `None` if it should go on."""
+        sampler = study.sampler
+        if isinstance(sampler, ForecastSampler) and _can_be_forecast(trial):
             with sampler.forecaster(study, trial) as forecaster:
-                if forecaster and math.isfinite(reports[step]) and not forecaster.has_few_points():
-                    planned = trial.system_attrs.get(keys.LAST_STEP)
-                    length = forecaster.evidence.usual_length if planned is None else planned + 1
-                    looks = [step_of(look, length) for look in (*LOOKS, 1.5, 3, 6)]
-                    is_due = length and any(before < look <= step for look in looks)
-                    return forecaster.objection(trial) if is_due else None
+                if forecaster is not None and not forecaster.has_small_space():
+                    if not _is_due(trial, forecaster.evidence.usual_length):
+                        return None
+                    return forecaster.objection(trial)
         return super().explain(study, trial)
+
+
+def _can_be_forecast(trial: FrozenTrial) -> bool:
+    """Whether the sampler has left the trial a note, and its reports are a finite curve."""
+    if keys.FORECAST not in trial.system_attrs or keys.FOLDS in trial.system_attrs:
+        return False
+    latest_report = next(reversed(trial.intermediate_values.values()), math.nan)
+    return math.isfinite(latest_report)
+
+
+def _is_due(trial: FrozenTrial, usual_length: int) -> bool:
+    """Whether the trial's latest report has taken it to one of JUDGED_AT, or past one."""
+    planned_last_step = trial.system_attrs.get(keys.LAST_STEP)
+    length = usual_length if planned_last_step is None else planned_last_step + 1
+    if not length:
+        return False
+    latest_first = reversed(trial.intermediate_values)
+    step = next(latest_first)
+    step_before = next(latest_first, -1)
+    return any(step_before < step_at(fraction, length) <= step for fraction in JUDGED_AT)

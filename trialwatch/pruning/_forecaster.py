@@ -1,229 +1,301 @@
-"""Proposes the point that is worth most, and stops a trial that is worth less than a new one.
+"""The method of the default search: which point to train next, and when to stop a trial.
 
-Each answer follows from what is stored, and from the note that a trial got with its point. So
-workers agree, and an interrupted search goes on as it would have.
+Both questions get one answer, from one model. The sampler proposes the point with the highest
+acquisition. The pruner stops a trial when the rest of its training has a much lower acquisition
+than a new point has, for what each would cost.
+
+Each decision follows from what is stored: the trials, and the `ForecastNote` that each got with its
+point. So all workers agree, and an interrupted search goes on as it would have.
+
+The constants were tuned on the tasks of `benchmarks/search.py`.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from optuna.trial import FrozenTrial
 
+from trialwatch._core.curves import ValueRule
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.text import format_value
-from trialwatch._core.unit_cube import Coordinates, size_of
-from trialwatch.pruning import _acquisition
+from trialwatch._core.unit_cube import UnitCube, size_of
+from trialwatch.pruning._acquisition import Acquisition, Cost, Risk, RiskAndCost
 from trialwatch.pruning._context import SearchContext
-from trialwatch.pruning._curves import Evidence, Trace
-from trialwatch.pruning._gaussian_process import Array
-from trialwatch.pruning._model import Model
+from trialwatch.pruning._evidence import Evidence, ForecastNote, TrialSummary
+from trialwatch.pruning._gaussian_process import Array, Basis, Prediction
+from trialwatch.pruning._initial_design import INITIAL_DESIGN_SIZE, WARM_INITIAL_DESIGN_SIZE
+from trialwatch.pruning._model import Model, warm_start_basis
 
-FIRST_POINTS = 6  # are spread evenly, before the model proposes any
-MOST_PARAMETERS = 40
-FEW_POINTS = 50  # in a space this small, a stopped point has no neighbour to take its place
-MARGIN, FINE_MARGIN = 0.7, 0.15  # by which a point should beat the leader; and when refining
-REFINE_EVERY = 3  # trials; and all of them as the budget ends
-REACH = 2.0  # spreads below its mean, by which some point must be able to meet the target
-INSIDE = 0.11  # against a range's ends, which a model that knows little overrates
-BAR, PATIENT_BAR = -1.5, -2.5  # the log of a trial's worth over a new point's, at which it stops
-# Of the epochs, for trials that reach half their length.
-LONG_SHARE, PATIENT_SHARE = 0.3, 0.45
-SURE_UNTIL = 0.6  # of its length, for such a trial
-REFIT = 1.08  # the settings are fitted again when the trials have grown by this factor
+MOST_PARAMETERS = 40  # a hundred trials cannot fit more length scales
+SMALL_SPACE = 50  # with so few points, a pruned one has no neighbour to take its place
 
-Thing = TypeVar("Thing")
-Note = dict[str, Any]
+# By how much a point should beat the leader, in standard deviations of the scores. A wide margin
+# explores, and a narrow one refines. Every third trial refines, as do all at the end of a budget.
+EXPLORING_MARGIN = 0.7
+REFINING_MARGIN = 0.15
+REFINE_EVERY = 3
+TRAININGS_TO_NARROW_OVER = 3
+
+# The log of a trial's acquisition over a new point's, below which the trial is pruned. Where trials
+# are scarce and epochs are not, pruning saves little, so the search is patient.
+PRUNE_THRESHOLD = -1.5
+PATIENT_PRUNE_THRESHOLD = -2.5
+
+# A long trial reaches half its length. Long trials get at least this share of the epochs, since
+# they are how the model learns what an early report says of the last.
+LONG_TRIAL_FRACTION = 0.5
+LONG_TRIAL_SHARE = 0.3
+PATIENT_LONG_TRIAL_SHARE = 0.45
+PROTECTED_FRACTION = 0.6  # of its length, for a trial that is chosen to be long
+
+# A fit is the costliest step. It goes on from the last, once the study has grown by this factor.
+REFIT_GROWTH = 1.08
+REFIT_STEPS = 8
+
+PROPOSAL_ROUNDS = 2  # of local search. The pruner, which is asked more often, does with none.
+N_CANDIDATES_WITHOUT_A_MODEL = 100
+EDGE_JITTER = 1e-4  # or workers that draw at the same time could all get a range's very end
+Z_OF_80_PERCENT = 1.28  # a normal value is within this many standard deviations 80% of the time
+
+T = TypeVar("T")
 
 
 class Proposal(NamedTuple):
-    point: Array
-    worth: float  # as a log
-    target: float
+    params: dict[str, Any]  # the sampler draws any that are missing on their own
+    note: ForecastNote
 
 
 class Forecaster:
+    """Decides for one study. `ForecastSampler` updates `evidence` and `context` before it asks."""
+
     def __init__(self, ranking: Ranking, context: SearchContext) -> None:
-        self.evidence, self.context = Evidence(ranking, context.since), context
-        self._kept: dict[str, tuple[object, Any]] = {}
+        self.context = context
+        self.evidence = Evidence(ranking, context.first_trial_since_change)
+        self._cube = _Memo[UnitCube]()
+        self._basis = _Memo[Basis | None]()
+        self._risk = _Memo[Risk]()
+        self._cost = _Memo[Cost]()
 
     @property
-    def coordinates(self) -> Coordinates:
-        kinds = sorted({**self.evidence.kinds, **self.context.kinds}.items())
-        kinds = [(name, kind) for name, kind in kinds if not kind.single()]
-        return self._once("coordinates", kinds, lambda: Coordinates(dict(kinds)))
+    def cube(self) -> UnitCube:
+        """The search space: what is declared and what trials have drawn, without constants."""
+        known = {**self.evidence.distributions, **self.context.distributions}
+        varying = {name: known[name] for name in sorted(known) if not known[name].single()}
+        return self._cube.get(varying, lambda: UnitCube(varying))
 
-    @property
-    def suits(self) -> bool:
-        evidence = self.evidence
-        is_curve = evidence.by_best or evidence.by_last
-        return is_curve and len(self.coordinates.axes) <= MOST_PARAMETERS
+    def is_applicable(self) -> bool:
+        """Whether the model suits the study: values follow from curves, and it is not too wide."""
+        rules = self.evidence.value_rules
+        follows_from_curve = ValueRule.BEST in rules or ValueRule.LAST in rules
+        return follows_from_curve and len(self.cube.axes) <= MOST_PARAMETERS
 
-    def propose(
-        self, number: int, random: np.random.Generator
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The parameters, of which any may be missing, and the trial's note."""
-        evidence, limits, running = self.evidence, self.context, self._running()
-        earlier = [t.note for t in evidence.recent + running if t.number < number and t.note]
-        latest = max(earlier, key=lambda note: note.get("fitted", 0), default={})
-        boldness = min(1.0, max(0.0, limits.trainings_left - 1) / 3) if number % REFINE_EVERY else 0
-        first_points = FIRST_POINTS // 2 if limits.earlier else FIRST_POINTS
-        note = {
-            "sure": self._sure_until(running, is_spread=number < first_points),
-            "margin": FINE_MARGIN + (MARGIN - FINE_MARGIN) * boldness,
-            "bar": PATIENT_BAR if limits.trials_are_scarce else BAR,
-            "thrift": limits.thrift,
-            "fitted": latest.get("fitted", 0),
-            "settings": latest.get("settings", {}),
-        }
-        if number < first_points:
-            return {}, note
-        if (model := self._model(running, note)) is None:
-            return self._likeliest_to_rank(random), note
-        if evidence.count >= REFIT * note["fitted"] + 1:
-            model.process.fit(8)
-            note |= {"fitted": evidence.count, "settings": model.settings}
-        best = self._score_to_beat(model, running)
+    def has_small_space(self) -> bool:
+        sizes = [size_of(each) or math.inf for each in self.cube.distributions.values()]
+        return math.prod(sizes) <= SMALL_SPACE
+
+    # The sampler's question.
+
+    def propose(self, trial_number: int, random: np.random.Generator) -> Proposal:
+        """Choose a new trial's point, and the terms on which the pruner will judge it."""
+        running = self.evidence.running()
+        note = self._note_for(trial_number, running)
+
+        # 1. Leave the first points to the initial design.
+        if self._is_in_initial_design(trial_number):
+            return Proposal({}, note)
+
+        # 2. Model the finished and the running trials.
+        model = self._model(running, note)
+        if model is None:
+            return Proposal(self._safest_params(random), note)
+        if self.evidence.n_finished >= REFIT_GROWTH * note.n_trials_at_fit + 1:
+            model.process.fit(REFIT_STEPS)
+            n_finished = self.evidence.n_finished
+            note = replace(note, theta=model.stored_theta(), n_trials_at_fit=n_finished)
+
+        # 3. Take the running trials to end as forecast, so that workers do not crowd one spot.
+        rival = self._rival(running)
+        score_to_beat = model.score_of(rival.loss) if rival else 0.0  # else, an average trial's
         if running:
-            count = len(model.traces)
-            model.expect(range(count - len(running), count), best)
-        point = self._best_new_point(model, best, note, random, rounds=2).point
-        edge = 1e-4 * random.random()  # or workers that draw at once could all get a range's end
-        point = np.where(self.coordinates.is_choice, point, point.clip(edge, 1 - edge))
-        return self.coordinates.params(point), note
+            model.assume_forecasts(len(running), score_to_beat)
 
-    def objection(self, trial: FrozenTrial) -> str | None:
-        """Why the trial should stop, if it should."""
-        evidence, running = self.evidence, self._running()
-        own = Trace(trial, evidence.ranking)
-        done, rival = own.done(evidence.usual_length), self._rival(running)
-        so_far = own.best if evidence.by_best else own.curve.values[-1][0]
-        if rival is None or so_far < rival.best or done < own.note["sure"] or done >= 1:
-            return None
-        if (model := self._model([*running, own], own.note)) is None:
-            return None
-        best, at = self._score_to_beat(model, running), len(model.traces) - 1
-        random = np.random.default_rng([trial.number, len(own.curve.steps)])
-        _, new_points, target = self._best_new_point(model, best, own.note, random, rounds=0)
-        mean, spread = model.process.predict(point := model.process.points[[at]], at)
-        its = _acquisition.log_improvement(mean, spread, target) + self._adjustment(own.note)(point)
-        if its[0] >= new_points + own.note["bar"] + math.log(1 - done):  # the rest of it costs less
-            return None
-        sign, most = (
-            -1 if evidence.ranking.maximize[0] else 1,
-            so_far if evidence.by_best else math.inf,
+        # 4. Maximize the acquisition.
+        acquisition = self._acquisition(model, score_to_beat, note, random)
+        point = acquisition.best_new_point(PROPOSAL_ROUNDS).point
+        return Proposal(self.cube.decode(self._off_the_edge(point, random)), note)
+
+    def _is_in_initial_design(self, trial_number: int) -> bool:
+        is_warm = bool(self.context.earlier_studies)
+        return trial_number < (WARM_INITIAL_DESIGN_SIZE if is_warm else INITIAL_DESIGN_SIZE)
+
+    def _note_for(self, trial_number: int, running: list[TrialSummary]) -> ForecastNote:
+        """A new trial's note, with the latest fit that an earlier trial's note holds."""
+        is_patient = self.context.trials_are_scarce
+        note = ForecastNote(
+            protected_fraction=self._protected_fraction(trial_number, running),
+            margin=self._margin(trial_number),
+            prune_threshold=PATIENT_PRUNE_THRESHOLD if is_patient else PRUNE_THRESHOLD,
+            cost_weight=self.context.cost_weight,
         )
-        ends = (model.loss_of(mean[0] + z * spread[0]) for z in (0, -1.28 * sign, 1.28 * sign))
-        middle, low, high = (format_value(sign * min(end, most)) for end in ends)
-        return (
-            f"it has reached {format_value(sign * so_far)}, and its forecast is {middle} "
-            f"({low} to {high}). A new point is likelier to beat trial {rival.number}'s "
-            f"{format_value(sign * rival.best)}"
-        )
+        others = self.evidence.recent() + running
+        earlier = [other.note for other in others if other.note and other.number < trial_number]
+        latest = max(earlier, key=lambda each: each.n_trials_at_fit, default=note)
+        return replace(note, theta=latest.theta, n_trials_at_fit=latest.n_trials_at_fit)
 
-    def has_few_points(self) -> bool:
-        sizes = [size_of(kind) or math.inf for kind in self.coordinates.kinds.values()]
-        return math.prod(sizes) <= FEW_POINTS
+    def _margin(self, trial_number: int) -> float:
+        """By how much the new point should beat the leader."""
+        if trial_number % REFINE_EVERY == 0:
+            return REFINING_MARGIN
+        trainings_after_this = max(0.0, self.context.trainings_left - 1)
+        exploration = min(1.0, trainings_after_this / TRAININGS_TO_NARROW_OVER)
+        return REFINING_MARGIN + (EXPLORING_MARGIN - REFINING_MARGIN) * exploration
 
-    def _likeliest_to_rank(self, random: np.random.Generator) -> dict[str, Any]:
-        coordinates = self.coordinates
-        chance = coordinates.axes and _acquisition.chance_of_ranking(
-            self.evidence.modelled(), coordinates
-        )
-        if not chance:
-            return {}
-        points = random.random((100, len(coordinates.axes)))
-        return coordinates.params(points[chance(coordinates.as_trained(points, ())).argmax()])
+    def _protected_fraction(self, trial_number: int, running: Sequence[TrialSummary]) -> float:
+        """The fraction of the new trial's training during which the pruner may not stop it.
 
-    def _running(self) -> list[Trace]:
-        return [Trace(trial, self.evidence.ranking) for trial in self.evidence.running]
-
-    def _rival(self, running: Sequence[Trace]) -> Trace | None:
-        """A running trial counts only if it is sure to end as well as it stands."""
-        evidence = self.evidence
-        sure = running if evidence.by_best and not evidence.constrained else ()
-        rivals = [trace for trace in (evidence.leader, *sure) if trace and trace.best < math.inf]
-        return min(rivals, key=lambda trace: trace.best, default=None)
-
-    def _sure_until(self, running: Sequence[Trace], is_spread: bool) -> float:
-        """Some trials run on whatever their start, or a start that misleads is never found out."""
-        evidence, limits = self.evidence, self.context
-        if evidence.leader is None and not any(t.note.get("sure") == 1 for t in running):
+        Until a study has a leader, one trial at a time is protected to its end. After that, if
+        every slow starter were stopped, the model could never learn that slow starters win. So a
+        trial is protected whenever long trials have had less than their share of the epochs.
+        """
+        one_will_complete = any(trial.protected_fraction == 1 for trial in running)
+        if self.evidence.leader is None and not one_will_complete:
             return 1.0
-        if is_spread:
+        if self._is_in_initial_design(trial_number):
             return 0.0
-        shares = [trace.done(evidence.usual_length) for trace in evidence.recent]
-        shares += [max(t.done(evidence.usual_length), t.note.get("sure", 0)) for t in running]
-        wanted = PATIENT_SHARE if limits.trials_are_scarce else LONG_SHARE
-        too_few = sum(share for share in shares if share >= 0.5) < wanted * sum(shares)
-        return SURE_UNTIL if too_few else 0.0
 
-    def _model(self, unfinished: Sequence[Trace], note: Note) -> Model | None:
-        traces, coordinates = [*self.evidence.modelled(), *unfinished], self.coordinates
-        if not coordinates.axes or not any(trace.best < math.inf for trace in traces):
+        usual_length = self.evidence.usual_length
+        fractions = [trial.fraction_trained(usual_length) for trial in self.evidence.recent()]
+        for trial in running:
+            fractions.append(max(trial.fraction_trained(usual_length), trial.protected_fraction))
+        spent_on_long = sum(fraction for fraction in fractions if fraction >= LONG_TRIAL_FRACTION)
+        share = PATIENT_LONG_TRIAL_SHARE if self.context.trials_are_scarce else LONG_TRIAL_SHARE
+        return PROTECTED_FRACTION if spent_on_long < share * sum(fractions) else 0.0
+
+    def _safest_params(self, random: np.random.Generator) -> dict[str, Any]:
+        """The point that is least likely to fail, for a study in which no trial has a result."""
+        cube = self.cube
+        if not cube.axes:
+            return {}
+        risk = self._fitted_risk()
+        if not risk.has_seen_trouble:
+            return {}
+        candidates = random.random((N_CANDIDATES_WITHOUT_A_MODEL, len(cube.axes)))
+        success = risk.log_probability_of_success(cube.as_trained(candidates, conditions=()))
+        return cube.decode(candidates[success.argmax()])
+
+    def _off_the_edge(self, point: Array, random: np.random.Generator) -> Array:
+        gap = EDGE_JITTER * random.random()
+        return np.where(self.cube.is_categorical, point, point.clip(gap, 1 - gap))
+
+    # The pruner's question.
+
+    def objection(self, frozen: FrozenTrial) -> str | None:
+        """Why a running trial should be pruned now, or None if it should go on."""
+        evidence = self.evidence
+        trial = TrialSummary(frozen, evidence.ranking)
+        note = trial.note
+        assert note is not None, "only a trial that `propose` has seen is judged"
+        running = evidence.running()
+
+        # 1. Never stop a trial that is protected, has trained to its end, or leads.
+        fraction_trained = trial.fraction_trained(evidence.usual_length)
+        if fraction_trained < note.protected_fraction or fraction_trained >= 1:
             return None
-        earlier = self.context.earlier
-        hints = self._once(
-            "hints", coordinates, lambda: _acquisition.hints_from(earlier, coordinates)
+        loss_so_far = trial.loss if evidence.value_is_best else trial.curve.losses[-1][0]
+        rival = self._rival(running)
+        if rival is None or loss_so_far < rival.loss:
+            return None
+
+        # 2. Forecast where the trial will end.
+        model = self._model([*running, trial], note)
+        if model is None:
+            return None
+        index = len(model.trials) - 1
+        forecast = model.process.predict_trial(index)
+
+        # 3. Compare its acquisition with a new point's, each divided by the training that it needs.
+        random = np.random.default_rng([trial.number, len(trial.curve.steps)])
+        acquisition = self._acquisition(model, model.score_of(rival.loss), note, random)
+        of_new_point = acquisition.best_new_point(rounds=0).log_acquisition
+        needed = of_new_point + note.prune_threshold + math.log(1 - fraction_trained)
+        if acquisition.of_trial(index, forecast) >= needed:
+            return None
+
+        # 4. Tell the user, in the metric's own unit.
+        return self._explain(loss_so_far, forecast, rival, model)
+
+    def _explain(
+        self, loss_so_far: float, forecast: Prediction, rival: TrialSummary, model: Model
+    ) -> str:
+        """The line that a pruned trial keeps as its `detail`, with the forecast's 80% range."""
+        sign = -1 if self.evidence.ranking.maximize[0] else 1
+
+        def value_at(z: float) -> str:
+            loss = model.loss_of(forecast.mean[0] + sign * z * forecast.std[0])
+            if self.evidence.value_is_best:
+                loss = min(loss, loss_so_far)  # a best report cannot get worse
+            return format_value(sign * loss)
+
+        return (
+            f"it has reached {format_value(sign * loss_so_far)}, and its forecast is {value_at(0)} "
+            f"({value_at(-Z_OF_80_PERCENT)} to {value_at(Z_OF_80_PERCENT)}). A new point is "
+            f"likelier to beat trial {rival.number}'s {format_value(sign * rival.loss)}"
         )
-        return Model(traces, self.evidence, coordinates, note["settings"], hints)
 
-    def _score_to_beat(self, model: Model, running: Sequence[Trace]) -> float:
-        return model.score_of(rival.best) if (rival := self._rival(running)) else 0.0
+    # What both need.
 
-    def _adjustment(self, note: Note) -> _acquisition.Adjustment:
-        coordinates, spent_on = self.coordinates, self.context.spent_on
-        traces, usual = self.evidence.modelled(), self.evidence.usual_length
+    def _rival(self, running: Sequence[TrialSummary]) -> TrialSummary | None:
+        """The trial to beat: the leader, or a better one that is still running.
 
-        def fit() -> tuple[_acquisition.Adjustment | None, _acquisition.Adjustment | None]:
-            timed = [t for t in traces if spent_on and t.done(usual) and spent_on(t.trial) > 0]
-            costs = [spent_on(t.trial) / t.done(usual) for t in timed if spent_on]
-            chance = _acquisition.chance_of_ranking(traces, coordinates)
-            return chance, _acquisition.cheapness(timed, costs, coordinates)
+        A running trial counts only if it is sure to end as well as it stands. That is so when its
+        value will be its best report, and no constraint can rule it out.
+        """
+        evidence = self.evidence
+        candidates = [evidence.leader] if evidence.leader else []
+        if evidence.value_is_best and not evidence.has_constraints:
+            candidates += [trial for trial in running if trial.has_result]
+        return min(candidates, key=lambda trial: trial.loss, default=None)
 
-        chance, cheapness = self._once("adjustment", (coordinates, self.evidence.count), fit)
-        return lambda points: (
-            (chance(points) if chance else 0)
-            + (note["thrift"] * cheapness(points) if cheapness else np.zeros(len(points)))
-        )
+    def _model(self, unfinished: Sequence[TrialSummary], note: ForecastNote) -> Model | None:
+        """The model of the finished trials and then these, or None if there is nothing to model."""
+        cube = self.cube
+        trials = [*self.evidence.trials_to_model(), *unfinished]
+        if not cube.axes or not any(trial.has_result for trial in trials):
+            return None
+        basis = self._basis.get(cube, lambda: warm_start_basis(self.context.earlier_studies, cube))
+        return Model(trials, self.evidence, cube, note.theta, basis)
 
-    def _best_new_point(
-        self, model: Model, to_beat: float, note: Note, random: np.random.Generator, rounds: int
-    ) -> Proposal:
-        coordinates, tried = self.coordinates, model.process.points
-        conditions, adjustment = coordinates.conditions(model.tried), self._adjustment(note)
-        size, ranges = len(coordinates.axes), ~coordinates.is_choice
+    def _acquisition(
+        self, model: Model, score_to_beat: float, note: ForecastNote, random: np.random.Generator
+    ) -> Acquisition:
+        risk_and_cost = RiskAndCost(self._fitted_risk(), self._fitted_cost(), note.cost_weight)
+        return Acquisition(model, risk_and_cost, score_to_beat, note.margin, random)
 
-        def best_of(*groups: Array) -> tuple[Array, float]:
-            points = np.clip(np.concatenate(groups), 0, 1)
-            trained = coordinates.as_trained(points, conditions)
-            found = _acquisition.log_improvement(
-                *model.process.predict(trained), target
-            ) + adjustment(trained)
-            found += INSIDE * np.log(1 - 3.24 * np.square(trained[:, ranges] - 0.5)).sum(axis=1)
-            found[np.isclose(trained[:, None], tried, 0, 1e-9).all(axis=2).any(axis=1)] -= 1e6
-            return points[np.argsort(-found)[:4]], float(found.max())
+    def _fitted_risk(self) -> Risk:
+        evidence, cube = self.evidence, self.cube
+        key = (cube, evidence.n_finished)
+        return self._risk.get(key, lambda: Risk(evidence.trials_to_model(), cube))
 
-        def around(centres: Array, count: int, reach: float, moved: float) -> Array:
-            points = centres[random.integers(len(centres), size=count)]
-            steps = random.normal(0, reach, points.shape) * (random.random(points.shape) < moved)
-            redrawn = ~ranges & ((random.random(points.shape) < reach) | (points < 0))
-            return np.where(redrawn, random.random(points.shape), points + steps * ranges)
+    def _fitted_cost(self) -> Cost:
+        evidence, cube = self.evidence, self.cube
 
-        feasible = [i for i, t in enumerate(model.traces) if max([0, *t.excesses.values()]) <= 0]
-        leaders = tried[feasible[:5] or slice(5)]
-        first = np.r_[random.random((40, size)), around(leaders, 70, 0.2, 1)].clip(0, 1)
-        # A target that no point can reach would only favour the most doubtful one.
-        mean, spread = model.process.predict(coordinates.as_trained(first, conditions))
-        target = float(np.clip(min(mean - REACH * spread), to_beat - note["margin"], to_beat))
-        best, found = best_of(first)
-        for turn in range(rounds):
-            best, found = best_of(best, around(best, 50, 0.12 / (1 + turn), 0.5))
-        return Proposal(best[0], found, target)
+        def fit() -> Cost:
+            trials = evidence.trials_to_model()
+            return Cost(trials, cube, evidence.usual_length, self.context.cost_of)
 
-    def _once(self, name: str, key: object, make: Callable[[], Thing]) -> Thing:
-        """What `make` gives, kept until the key changes."""
-        if name not in self._kept or self._kept[name][0] != key:
-            self._kept[name] = (key, make())
-        return self._kept[name][1]  # type: ignore[no-any-return]
+        return self._cost.get((cube, evidence.n_finished), fit)
+
+
+class _Memo(Generic[T]):
+    """Keeps one costly value for as long as its key stays equal."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[object, T] | None = None
+
+    def get(self, key: object, make: Callable[[], T]) -> T:
+        if self._kept is None or self._kept[0] != key:
+            self._kept = (key, make())
+        return self._kept[1]

@@ -1,99 +1,219 @@
-"""The process, fitted to a study's trials: what each point is worth, against the leader."""
+"""Fits the Gaussian process to a study's trials.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+The process does not see losses, but scores: a monotonic transform of the losses that is close to a
+standard normal. So no unit or offset of the metric matters, and one huge loss does no harm. Nor
+does it see the fraction of a trial's length, but a progress that stretches the early epochs.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from trialwatch._core.unit_cube import Coordinates
-from trialwatch.pruning._curves import Evidence, Trace
-from trialwatch.pruning._gaussian_process import SHAPE, Array, Hints, Process, Rows, prior
+from trialwatch._core.unit_cube import UnitCube
+from trialwatch.pruning._context import EarlierStudy
+from trialwatch.pruning._evidence import CurvePoint, Evidence, StoredTheta, TrialSummary
+from trialwatch.pruning._gaussian_process import (
+    N_SHAPE,
+    Array,
+    Basis,
+    GaussianProcess,
+    Observations,
+    prior,
+    split,
+)
 
-MOST_ROWS = 160
-PACE = 0.15  # progress is a share of the length to this power: early epochs change most
-START = (1 / 30) ** PACE
-OF_RANKS = 0.6  # of the scale of values. The rest is a log.
+MOST_OBSERVATIONS = 160  # a fit's time is cubic in them
+FAILURE_QUANTILE = 0.9  # of the other trials' losses, at which a failed trial is taken to end
+
+# Progress is the fraction of a length to this power, since the early epochs change a curve most.
+PROGRESS_POWER = 0.15
+FRACTION_AT_NO_PROGRESS = 1 / 30
+LEAST_PROGRESS = -0.5  # for the very first reports of a long training
+
+# A score is this much a rank, which ignores outliers, and otherwise a log, which keeps distances.
+RANK_WEIGHT = 0.6
+
+# An earlier study is fitted once, so it can have more steps than a refit. Two trials show nothing.
+EARLIER_STUDY_FIT_STEPS = 30
+LEAST_TRIALS_OF_AN_EARLIER_STUDY = 3
 
 
 class Model:
-    """`traces` must hold a finite loss. Those that broke stand as bad results."""
+    """The Gaussian process over some trials, with the scale between their losses and its scores.
+
+    The process knows a trial by its index in `trials`. At least one must have a result.
+    """
 
     def __init__(
         self,
-        traces: Sequence[Trace],
+        trials: Sequence[TrialSummary],
         evidence: Evidence,
-        coordinates: Coordinates,
-        settings: Mapping[str, Any],
-        hints: Hints | None = None,
+        cube: UnitCube,
+        theta: StoredTheta,
+        basis: Basis | None = None,
     ) -> None:
-        self.traces, self._coordinates, self._hints = traces, coordinates, hints
-        bests = np.array([trace.best for trace in traces if trace.best < np.inf])
-        bad = float(np.quantile(bests, 0.9, method="higher"))
-        rows: list[tuple[int, float, float]] = []
-        for index, trace in enumerate(traces):
-            if trace.broke:
-                rows.append((index, 1.0, bad))
-            elif trace.best < np.inf:
-                readings = trace.readings(evidence.usual_length, evidence.by_best)
-                room = MOST_ROWS - len(rows) - len(traces) + index
-                rows += [(index, *reading) for reading in readings[: max(1, room)]]
-        trials, shares, self._losses = np.array(rows).T
-        self._scores = _scores(self._losses, shares, bests)
-        progress = np.maximum((shares**PACE - START) / (1 - START), -0.5)
-        self._rows = Rows(trials.astype(int), progress, self._scores)
-        self.tried = np.array([coordinates.places(t.number, t.params) for t in traces])
-        self.process = self._process(self._rows, _as_array(settings, coordinates))
+        self.trials = trials
+        self.cube = cube
+        # With NaN where a trial did not draw a parameter. The process has those imputed.
+        self.encoded_points = np.array([cube.encode(each.number, each.params) for each in trials])
+        self._basis = basis
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """By name, as a later trial may have other parameters."""
-        found, names = self.process.settings.tolist(), self._coordinates.axes
-        return {"lengths": dict(zip(names, found, strict=False)), "shape": found[len(names) :]}
+        results = np.array([trial.loss for trial in trials if trial.has_result])
+        indexes, fractions, losses = np.array(_curve_points(trials, results, evidence)).T
+        self._losses = losses
+        self._scores = _scores(losses, fractions, results)
+        self._observations = Observations(indexes.astype(int), _progress(fractions), self._scores)
+        self.process = self._make_process(self._observations, _theta_from_stored(theta, cube))
+
+    def stored_theta(self) -> StoredTheta:
+        """The process's `theta`, as a trial's note keeps it."""
+        log_lengths, shape = split(self.process.theta)
+        lengths = dict(zip(self.cube.axes, log_lengths.tolist(), strict=True))
+        return StoredTheta(lengths=lengths, shape=[float(entry) for entry in shape])
 
     def score_of(self, loss: float) -> float:
+        """A loss on the process's scale, interpolated between those that were observed."""
         order = np.argsort(self._losses)
         return float(np.interp(loss, self._losses[order], self._scores[order]))
 
     def loss_of(self, score: float) -> float:
-        """Below the lowest that was seen, the scale goes on as it ended."""
-        losses, first = np.unique(self._losses, return_index=True)
-        scores, near = self._scores[first], min(len(losses) - 1, 3)
+        """The inverse of `score_of`. Below the best score, it keeps the slope of the best few."""
+        losses, first_indexes = np.unique(self._losses, return_index=True)
+        scores = self._scores[first_indexes]
+        near = min(len(losses) - 1, 3)
         slope = (losses[near] - losses[0]) / (scores[near] - scores[0] or 1)
         return float(np.interp(score, scores, losses) + slope * min(0, score - scores[0]))
 
-    def expect(self, running: Sequence[int], floor: float) -> None:
-        """Take these trials to end as forecast, so that the next does not go where they are."""
-        points = self.process.points
-        ends = [max(self.process.predict(points[[at]], at)[0][0], floor) for at in running]
-        trial, progress, value = self._rows
-        rows = Rows(np.r_[trial, running], np.r_[progress, np.ones(len(ends))], np.r_[value, ends])
-        self.process = self._process(rows, self.process.settings)
+    def assume_forecasts(self, n_running: int, best_score: float) -> None:
+        """Pretend that the last `n_running` trials have ended as forecast, at best at `best_score`.
 
-    def _process(self, rows: Rows, settings: Array) -> Process:
-        points = self._coordinates.filled(self.tried)
-        return Process(points, self._coordinates.is_choice, rows, settings, self._hints)
+        The process is then sure of their points, so the next proposal goes elsewhere. This is the
+        heuristic that is known as the kriging believer.
+        """
+        running = range(len(self.trials) - n_running, len(self.trials))
+        ends = [max(self.process.predict_trial(index).mean[0], best_score) for index in running]
+        observed = self._observations
+        with_ends = Observations(
+            trial=np.concatenate([observed.trial, running]),
+            progress=np.concatenate([observed.progress, np.ones(n_running)]),
+            value=np.concatenate([observed.value, ends]),
+        )
+        self.process = self._make_process(with_ends, self.process.theta)
+
+    def _make_process(self, observations: Observations, theta: Array) -> GaussianProcess:
+        points = self.cube.impute(self.encoded_points)
+        return GaussianProcess(points, self.cube.is_categorical, observations, theta, self._basis)
 
 
-def _as_array(settings: Mapping[str, Any], coordinates: Coordinates) -> Array:
-    usual, known = prior(len(coordinates.axes))[0], settings.get("lengths", {})
-    lengths = [known.get(name, usual[0]) for name in coordinates.axes]
-    shape = settings.get("shape", ())
-    return np.array([*lengths, *(shape if len(shape) == len(SHAPE) else usual[len(lengths) :])])
+def warm_start_basis(studies: Sequence[EarlierStudy], cube: UnitCube) -> Basis | None:
+    """What each earlier study predicts for a point, as basis functions for today's process.
+
+    Each study has a model and a scale of its own, and today's trials tell how far to trust it. The
+    result is None if no study can say anything about today's parameters.
+    """
+    fitted = [_fit_earlier_study(study, cube) for study in studies]
+    processes = [process for process in fitted if process is not None]
+    if not processes:
+        return None
+    centres = [process.predict(process.points).mean.mean() for process in processes]
+
+    def basis(points: Array) -> Array:
+        columns = [
+            process.predict(points).mean - centre
+            for process, centre in zip(processes, centres, strict=True)
+        ]
+        return np.asarray(np.column_stack(columns) / len(columns))
+
+    return basis
 
 
-def _scores(losses: Array, shares: Array, bests: Array) -> Array:
-    """A scale on which no unit or offset matters, and the good end has the most room."""
+def _fit_earlier_study(study: EarlierStudy, cube: UnitCube) -> GaussianProcess | None:
+    if len(study.ranking.maximize) > 1:
+        return None
+    evidence = Evidence(study.ranking)
+    evidence.update(study.trials)
+    if evidence.leader is None or evidence.n_finished < LEAST_TRIALS_OF_AN_EARLIER_STUDY:
+        return None
+    if evidence.distributions.keys().isdisjoint(cube.axes):
+        return None
+    own_cube = UnitCube(cube.distributions)  # a cube keeps points by their trials' numbers
+    process = Model(evidence.trials_to_model(), evidence, own_cube, StoredTheta()).process
+    process.fit(EARLIER_STUDY_FIT_STEPS)
+    return process
+
+
+def _curve_points(
+    trials: Sequence[TrialSummary], results: Array, evidence: Evidence
+) -> list[tuple[int, float, float]]:
+    """The process's data: a trial's index, a fraction of its length, and its loss there.
+
+    Each trial gives its latest loss. The first trials give their earlier ones too, while there is
+    room under MOST_OBSERVATIONS.
+    """
+    bad_loss = float(np.quantile(results, FAILURE_QUANTILE, method="higher"))
+    data: list[tuple[int, float, float]] = []
+    for index, trial in enumerate(trials):
+        points = []
+        if trial.is_failure:
+            points = [CurvePoint(1.0, bad_loss)]
+        elif trial.has_result:
+            points = trial.curve_points(evidence.usual_length, evidence.value_is_best)
+        trials_left = len(trials) - index
+        room = max(1, MOST_OBSERVATIONS - len(data) - trials_left)
+        data += [(index, point.fraction, point.loss) for point in points[:room]]
+    return data
+
+
+def _progress(fractions: Array) -> Array:
+    """The process's t: 0 at FRACTION_AT_NO_PROGRESS of a trial's length, and 1 at its end."""
+    start = FRACTION_AT_NO_PROGRESS**PROGRESS_POWER
+    progress = (fractions**PROGRESS_POWER - start) / (1 - start)
+    return np.asarray(np.maximum(progress, LEAST_PROGRESS))
+
+
+def _scores(losses: Array, fractions: Array, results: Array) -> Array:
+    """The score of each loss: a standardized blend of its rank and its log."""
+    ranks = _standardize(_normal_ranks(losses, fractions))
+    logs = _standardize(_shifted_logs(losses, results))
+    return _standardize(RANK_WEIGHT * ranks + (1 - RANK_WEIGHT) * logs)
+
+
+def _normal_ranks(losses: Array, fractions: Array) -> Array:
+    """Each loss's quantile, as that of a standard normal. Early losses take less of the scale."""
     from scipy.special import ndtri
 
-    places = np.unique(losses, return_inverse=True)[1]
-    mass = np.bincount(places, np.sqrt(shares))  # so that early epochs take little of it
-    ranks = ndtri((np.cumsum(mass) - mass / 2) / mass.sum())[places]
-    above, bests = losses / 2 - losses.min() / 2, bests / 2 - losses.min() / 2  # cannot overflow
-    good, bad = np.quantile(bests, [0.3, 0.9])
-    shift = max(0.7 * good, 1e-3 * bad) or above.max() or 1.0
-    logs = np.log(np.minimum(above, max(bad, np.quantile(above, 0.9))) + shift)
-    return _standard(OF_RANKS * _standard(ranks) + (1 - OF_RANKS) * _standard(logs))
+    _, ranks = np.unique(losses, return_inverse=True)
+    weight_of_rank = np.bincount(ranks, np.sqrt(fractions))
+    quantiles = (np.cumsum(weight_of_rank) - weight_of_rank / 2) / weight_of_rank.sum()
+    return np.asarray(ndtri(quantiles)[ranks])
 
 
-def _standard(values: Array) -> Array:
-    return np.asarray((values - values.mean()) / (values.std() + 1e-9))
+def _shifted_logs(losses: Array, results: Array) -> Array:
+    """The log of each loss's excess over the lowest, which gives the good end the most room."""
+    # Halved first, so that the difference of two huge losses cannot overflow.
+    excesses = losses / 2 - losses.min() / 2
+    good_excess, bad_excess = np.quantile(results / 2 - losses.min() / 2, [0.3, 0.9])
+
+    # The shift keeps the lowest loss's log finite, and near to those of the other good trials.
+    shift = max(0.7 * good_excess, 1e-3 * bad_excess)
+    if shift == 0:
+        shift = excesses.max() or 1.0
+    # How bad the worst tenth are says nothing of where the best point is.
+    ceiling = max(bad_excess, np.quantile(excesses, 0.9))
+    return np.asarray(np.log(np.minimum(excesses, ceiling) + shift))
+
+
+def _standardize(values: Array) -> Array:
+    return np.asarray((values - values.mean()) / (values.std() + 1e-9))  # all may be equal
+
+
+def _theta_from_stored(stored: StoredTheta, cube: UnitCube) -> Array:
+    """The stored fit for today's parameters, with the prior's mean for whatever it lacks."""
+    means, _ = prior(len(cube.axes))
+    prior_log_lengths, prior_shape = split(means)
+    known = stored.get("lengths", {})
+    log_lengths = [known.get(name, prior_log_lengths[0]) for name in cube.axes]
+    shape = stored.get("shape", [])
+    if len(shape) != N_SHAPE:
+        shape = list(prior_shape)
+    return np.array([*log_lengths, *shape])

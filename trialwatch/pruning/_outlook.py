@@ -1,10 +1,17 @@
-"""Stops a trial when even a hopeful outlook would not beat the best so far."""
+"""The outlook pair: a pruner that follows a rule of thumb, and TPE adjusted to go with it.
 
-import math
+A trial's outlook is a hopeful estimate of the loss at which it will end:
+
+    outlook = best so far - max(gain at its own slope, the leader's gain from here on) - noise
+
+The pruner stops a trial when even its outlook would not beat the leader. The rule needs no model,
+so it also serves for several objectives, under any sampler. Its constants were tuned on recorded
+curves.
+"""
+
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,86 +22,29 @@ from optuna.samplers import RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys, optuna_private
+from trialwatch._core.curves import ValueRule, ValueRules
 from trialwatch._core.ranking import Losses, Ranking, as_losses, weakly_dominates
 from trialwatch._core.text import format_value
 from trialwatch._core.unit_cube import to_unit
 from trialwatch.pruning._curves import Curve
-from trialwatch.pruning._hindsight import Hindsight, InformedSampler
+from trialwatch.pruning._hindsight import Hindsight, HindsightSampler
 
-# The trials that a running trial has to beat. Each finished trial is looked at once.
+# A trial is judged from its second report, and from this fraction of its steps.
+EARLIEST_FRACTION = 0.03
+# The weights of the outlook's terms.
+SLOPE_WEIGHT = 0.22  # well under 1, since curves flatten
+LEADERS_GAIN_WEIGHT = 1.02  # over 1, so that a flat start, as in a warm-up, decides nothing
+JITTER_WEIGHT = 0.5  # the trial's own next report may be a lucky one
+SPIKE_WEIGHT = 4.5  # on noisy curves, so may each of the steps that are left
 
 MOST_FOLDS = 20  # the mean of more reports is more likely the area under a learning curve
-
-
-class Rivals:
-    def __init__(self, ranking: Ranking) -> None:
-        self.ranking, self.maximize = ranking, ranking.maximize
-        self.front: list[Curve] = []  # of complete trials: with one objective, the best alone
-        self.scored_by_best = True  # whether a trial's value is its best report
-        self.reports_are_folds = False  # whether it is their mean, as in a cross-validation
-        self._values: dict[int, Losses] = {}  # of the trials that reached the front
-        self.longest = 0  # the last step of the longest complete trial
-        self.running: dict[int, Curve] = {}
-        self.constrained = False
-        self._open: set[int] = set()
-        self._seen = 0
-
-    def update(self, trials: Sequence[FrozenTrial], asking: FrozenTrial) -> Curve:
-        """Take in the study's trials. Return the curve of the one that is asking."""
-        self._open.update(range(self._seen, len(trials)))
-        self._seen = len(trials)
-        for position in sorted(self._open):
-            trial = trials[position]
-            self.constrained |= keys.CONSTRAINED in trial.system_attrs or bool(trial.constraints)
-            if trial.number == asking.number:
-                continue
-            if trial.state == TrialState.RUNNING:
-                self._followed(trial)
-                continue
-            self.running.pop(trial.number, None)
-            if trial.state.is_finished():
-                self._open.remove(position)
-            if self.ranking.ranks(trial):
-                self._complete(Curve(trial, self.maximize), self.ranking.losses(trial))
-        return self._followed(asking)
-
-    def _followed(self, trial: FrozenTrial) -> Curve:
-        if trial.number in self.running:
-            self.running[trial.number].follow(trial)
-        else:
-            self.running[trial.number] = Curve(trial, self.maximize)
-        return self.running[trial.number]
-
-    def _complete(self, curve: Curve, value: Losses) -> None:
-        if not curve.steps:
-            return
-        self.longest = max(self.longest, curve.steps[-1])
-        self.scored_by_best &= math.isclose(value[0], curve.point[0], rel_tol=1e-6)
-        if not self.scored_by_best and len(curve.values) <= MOST_FOLDS:
-            mean = fmean(point[0] for point in curve.values)
-            self.reports_are_folds |= math.isclose(value[0], mean, rel_tol=1e-6)
-        # A function may return worse than its best report, such as its last, or a mean over folds.
-        curve.point = tuple(map(max, value, curve.point))
-        if not any(weakly_dominates(self._values[rival.number], value) for rival in self.front):
-            self._values[curve.number] = value
-            self.front = [
-                r for r in self.front if not weakly_dominates(value, self._values[r.number])
-            ]
-            self.front.append(curve)
-
-
-EARLIEST = 0.03  # of a trial's steps, and two reports, before it is judged
-OF_ITS_SLOPE = 0.22
-OF_THE_LEADERS_GAIN = 1.02  # over 1, so that a flat start, as in a warm-up, decides nothing
-OF_ITS_JITTER = 0.5
-OF_THE_LEADERS_SPIKES = 4.5  # on noisy curves, each step that is left may be a lucky one
 
 
 class OutlookPruner(BasePruner):
     """Stops a trial whose outlook cannot beat the study's leader. It has no settings."""
 
     def __init__(self) -> None:
-        self._rivals: WeakKeyDictionary[Study, tuple[object, Rivals]] = WeakKeyDictionary()
+        self._rivals: WeakKeyDictionary[Study, _Rivals] = WeakKeyDictionary()
         self._lock = threading.Lock()  # for study.optimize(n_jobs=…)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -110,85 +60,185 @@ class OutlookPruner(BasePruner):
     def explain(self, study: Study, trial: FrozenTrial) -> str | None:
         """Why the trial should stop, in one line; `None` if it should go on."""
         with self._lock:
-            trials, identity = (
-                study.get_trials(deepcopy=False),
-                optuna_private.study_identity(study),
-            )
-            if study not in self._rivals or self._rivals[study][0] != identity:
-                self._rivals[study] = identity, Rivals(Ranking.of(study.directions))
-            rivals = self._rivals[study][1]
-            curve = rivals.update(trials, trial)
-            # A poor first fold says little of the mean, and no later fold improves on it.
-            are_folds = rivals.reports_are_folds or keys.FOLDS in trial.system_attrs
-            return None if are_folds and not curve.diverged else _decision(curve, rivals)
+            rivals = self._rivals_in(study)
+            rivals.update(study.get_trials(deepcopy=False), besides=trial.number)
+            curve = rivals.running_curve(trial)
+            if curve.diverged:
+                return "its latest report is not finite"
+            if rivals.reports_are_folds or keys.FOLDS in trial.system_attrs:
+                return None  # a poor first fold says little of the mean
+            return _objection(curve, rivals)
+
+    def _rivals_in(self, study: Study) -> "_Rivals":
+        identity = optuna_private.study_identity(study)
+        if study not in self._rivals or self._rivals[study].study_identity != identity:
+            self._rivals[study] = _Rivals(Ranking.of(study.directions), identity)
+        return self._rivals[study]
 
 
-def _decision(curve: Curve, rivals: Rivals) -> str | None:
-    def shown(point: Losses) -> str:
-        return ", ".join(map(format_value, as_losses(point, rivals.maximize)))
+class _Comparison(NamedTuple):
+    """One test that a running trial has to pass."""
 
-    if curve.diverged:
-        return "its latest report is not finite"
+    trial_number: int  # of the rival
+    to_beat: Losses
+    guide: Curve  # shows how much a trial may yet gain
+
+
+class _Leader(NamedTuple):
+    """A complete trial that no other dominates."""
+
+    curve: Curve
+    value: Losses
+
+    @property
+    def to_beat(self) -> Losses:
+        """A function may return worse than its best report, such as its last. That is the bar."""
+        return tuple(map(max, self.value, self.curve.best_report))
+
+
+class _Rivals:
+    """The trials that a running trial has to beat. `update` reads each finished trial only once."""
+
+    def __init__(self, ranking: Ranking, study_identity: object) -> None:
+        self.ranking = ranking
+        self.study_identity = study_identity
+        self.longest_last_step = 0  # of any complete trial
+        self._front: list[_Leader] = []  # with one objective, the best trial alone
+        self._running: dict[int, Curve] = {}
+        self._value_rules = ValueRules()
+        self._most_reports = 0
+        self._has_constraints = False
+        self._unfinished_positions: set[int] = set()
+        self._n_seen = 0
+
+    @property
+    def reports_are_folds(self) -> bool:
+        """Whether a trial's value is the mean of a few reports, as in a cross-validation."""
+        return self._value_rules.is_certainly(ValueRule.MEAN) and self._most_reports <= MOST_FOLDS
+
+    def update(self, trials: Sequence[FrozenTrial], besides: int) -> None:
+        """Take in all of the study's trials. `besides` is the number of the one that is asking."""
+        self._unfinished_positions.update(range(self._n_seen, len(trials)))
+        self._n_seen = len(trials)
+        for position in sorted(self._unfinished_positions):
+            trial = trials[position]
+            if keys.CONSTRAINED in trial.system_attrs or trial.constraints:
+                self._has_constraints = True
+            if trial.number == besides:
+                continue
+            if trial.state == TrialState.RUNNING:
+                self.running_curve(trial)
+                continue
+            self._running.pop(trial.number, None)
+            if trial.state.is_finished():
+                self._unfinished_positions.remove(position)
+            if self.ranking.ranks(trial):
+                self._add_complete(trial)
+
+    def running_curve(self, trial: FrozenTrial) -> Curve:
+        """Bring a running trial's curve up to date, and return it."""
+        if trial.number in self._running:
+            self._running[trial.number].update(trial)
+        else:
+            self._running[trial.number] = Curve(trial, self.ranking.maximize)
+        return self._running[trial.number]
+
+    def comparisons_for(self, curve: Curve) -> list[_Comparison]:
+        """What the running trial with this curve has to beat.
+
+        Another running trial counts only if it is sure to end as well as it stands: where there is
+        one objective, a trial's value is its best report, and no constraint can rule it out.
+        """
+        complete = [
+            _Comparison(leader.curve.trial_number, leader.to_beat, leader.curve)
+            for leader in self._front
+        ]
+        if len(self.ranking.maximize) > 1 or ValueRule.BEST not in self._value_rules:
+            return complete
+
+        curves = [curve] if self._has_constraints else self._running.values()
+        running = [
+            _Comparison(each.trial_number, each.best_report, each)
+            for each in sorted(curves, key=lambda each: each.trial_number)
+            if each.steps and not each.diverged
+        ]
+        best = min(complete + running, key=lambda each: each.to_beat)
+        if best.guide is curve:
+            return []
+        if complete:
+            return [best._replace(guide=complete[0].guide)]
+        # An unfinished curve shows too little of what may be gained, until it is a third through.
+        planned = best.guide.planned_last_step
+        return [best] if planned and best.guide.steps[-1] >= planned / 3 else []
+
+    def _add_complete(self, trial: FrozenTrial) -> None:
+        curve = Curve(trial, self.ranking.maximize)
+        if not curve.steps:
+            return
+        value = self.ranking.losses(trial)
+        self.longest_last_step = max(self.longest_last_step, curve.steps[-1])
+        self._most_reports = max(self._most_reports, len(curve.steps))
+        self._value_rules.observe(value[0], curve.first_objective())
+        if not any(weakly_dominates(leader.value, value) for leader in self._front):
+            self._front = [each for each in self._front if not weakly_dominates(value, each.value)]
+            self._front.append(_Leader(curve, value))
+
+
+def _objection(curve: Curve, rivals: _Rivals) -> str | None:
+    """Why the trial with this curve should stop: some rival dominates its outlook."""
+
+    def formatted(losses: Losses) -> str:
+        values = as_losses(losses, rivals.ranking.maximize)  # the sign changes back
+        return ", ".join(map(format_value, values))
+
     if len(curve.steps) < 2:
         return None
     step = curve.steps[-1]
-    for rival, guide in _to_beat(curve, rivals):
-        end = max(curve.planned or rivals.longest, guide.end)
-        if step == end or step + 1 < EARLIEST * (end + 1):
+    for rival in rivals.comparisons_for(curve):
+        last_step = max(curve.planned_last_step or rivals.longest_last_step, rival.guide.last_step)
+        if step == last_step or step + 1 < EARLIEST_FRACTION * (last_step + 1):
             continue
-        hope = _outlook(curve, guide, end if step < end else 2 * step)
-        if weakly_dominates(rival.point, hope):
+        if step > last_step:
+            last_step = 2 * step  # it is longer than any other, so take it to be half way
+        outlook = _outlook(curve, rival.guide, last_step)
+        if weakly_dominates(rival.to_beat, outlook):
             return (
-                f"its best is {shown(curve.bests[-1])} and its outlook {shown(hope)}, which does "
-                f"not beat trial {rival.number}'s {shown(rival.point)}"
+                f"its best is {formatted(curve.best_so_far[-1])} and its outlook "
+                f"{formatted(outlook)}, which does not beat trial {rival.trial_number}'s "
+                f"{formatted(rival.to_beat)}"
             )
     return None
 
 
-def _to_beat(curve: Curve, rivals: Rivals) -> Iterator[tuple[Curve, Curve]]:
-    """Each rival, with the curve that shows how much may yet be gained."""
-    if len(rivals.maximize) > 1 or not rivals.scored_by_best:
-        yield from ((rival, rival) for rival in rivals.front)
-        return
-    running = [other for other in rivals.running.values() if other.steps and not other.diverged]
-    running = [curve] if rivals.constrained else running  # another may yet prove infeasible
-    leader = min(rivals.front + sorted(running, key=lambda c: c.number), key=lambda c: c.point)
-    if leader is curve:
-        return
-    if rivals.front:
-        yield leader, rivals.front[0]
-    elif leader.planned and leader.steps[-1] >= leader.planned / 3:  # else it shows too little
-        yield leader, leader
-
-
-def _outlook(curve: Curve, guide: Curve, end: int) -> Losses:
+def _outlook(curve: Curve, guide: Curve, last_step: int) -> Losses:
+    """A hopeful estimate of each objective's best loss by `last_step`."""
     step = curve.steps[-1]
-    same_point = (step + 1) * min(1, (guide.end + 1) / (end + 1)) - 1  # in a shorter training
-    return tuple(
-        best
-        - max(
-            OF_ITS_SLOPE * curve.slope(objective) * (end - step),
-            OF_THE_LEADERS_GAIN * guide.gain_after(same_point, objective),
-        )
-        - OF_ITS_JITTER * curve.jitter(objective)
-        - OF_THE_LEADERS_SPIKES * guide.spikes(objective) * (end - step) / (end + 1)
-        for objective, best in enumerate(curve.bests[-1])
-    )
+    steps_left = last_step - step
+    # If the guide's training is shorter, it is read at the same fraction of its length.
+    step_of_guide = (step + 1) * min(1, (guide.last_step + 1) / (last_step + 1)) - 1
+
+    outlook = []
+    for objective, best in enumerate(curve.best_so_far[-1]):
+        own_gain = SLOPE_WEIGHT * curve.recent_slope(objective) * steps_left
+        guides_gain = LEADERS_GAIN_WEIGHT * guide.gain_after(step_of_guide, objective)
+        own_noise = JITTER_WEIGHT * curve.jitter(objective)
+        guides_noise = SPIKE_WEIGHT * guide.mean_spike(objective) * steps_left / (last_step + 1)
+        outlook.append(best - max(own_gain, guides_gain) - own_noise - guides_noise)
+    return tuple(outlook)
 
 
-# The sampler that goes with `OutlookPruner`: TPE, kept from closing in on one spot.
-
-NEAR = 0.7  # of the distance that a random point has from its nearest trial
-PROBES = 8
-PROPOSALS = 2
-LARGE_STUDY = 1000  # trials, from which one proposal costs more than a short trial
+# The sampler. A point is crowded when its nearest trial is nearer than this share of the distance
+# that a random point has from its own nearest.
+CROWDED_SHARE = 0.7
+N_RANDOM_POINTS = 8  # that measure that distance, and stand by to replace a crowded proposal
+LARGE_STUDY = 1000  # trials, from which a second proposal costs more than a short trial
 REFINE_EVERY = 4  # these trials are plain TPE, so that the best spot is still refined
 REFINE_FOR = 8  # and so are this many, after refining has given a new best
 
-Space = dict[str, BaseDistribution]
+SearchSpace = dict[str, BaseDistribution]
 
 
-class OutlookSampler(InformedSampler):
+class OutlookSampler(HindsightSampler):
     """TPE that sees pruned trials by their best value, and avoids the spots already tried.
 
     `options` are those of `optuna.samplers.TPESampler`.
@@ -199,65 +249,79 @@ class OutlookSampler(InformedSampler):
         self._random = RandomSampler(None if seed is None else (seed + 1) % 2**32)
 
     def sample_relative(
-        self, study: Study, trial: FrozenTrial, search_space: Space
+        self, study: Study, trial: FrozenTrial, search_space: SearchSpace
     ) -> dict[str, Any]:
+        """TPE's proposal, unless that is crowded: then its second, or else a random point."""
         proposal = super().sample_relative(study, trial, search_space)
         # Exploring is cheap only where bad trials are stopped early.
         if not proposal or trial.number % REFINE_EVERY == 0 or not self.hindsight.saw_pruning:
             return proposal
         space = {name: search_space[name] for name in proposal}
-        tried = [
-            other
-            for other in self._seen(study, trial).get_trials(deepcopy=False)
-            if all(other.distributions.get(name) == kind for name, kind in space.items())
-        ]
-        if not tried:
+        trials = self._view_of(study, trial).get_trials(deepcopy=False)
+        tried = _TriedPoints(trials, space)
+        if not tried.trials:
             return proposal
-        probes = [
-            {n: self._random.sample_independent(study, trial, n, kind) for n, kind in space.items()}
-            for _ in range(PROBES)
-        ]
-        places = _Places([other.params for other in tried], space)
-        around = [places.distances(probe) for probe in probes]
-        near = NEAR * np.mean([distances.min() for distances in around])
-        if (best := _recent_best(study, tried, trial)) and (
-            places.distances(tried[best].params)[:best].min() < near
-        ):
+
+        random_points = [self._random_point(study, trial, space) for _ in range(N_RANDOM_POINTS)]
+        distances = [tried.distances_to(point) for point in random_points]
+        crowded_within = CROWDED_SHARE * float(np.mean([each.min() for each in distances]))
+
+        if _refining_has_paid(study, trial, tried, crowded_within):
             return proposal
-        for attempt in range(PROPOSALS if len(tried) < LARGE_STUDY else 1):
-            if attempt:
-                proposal = super().sample_relative(study, trial, search_space)
-            if places.distances(proposal).min() >= near:
+        if tried.distances_to(proposal).min() >= crowded_within:
+            return proposal
+        if len(tried.trials) < LARGE_STUDY:
+            proposal = super().sample_relative(study, trial, search_space)
+            if tried.distances_to(proposal).min() >= crowded_within:
                 return proposal
-        for probe, distances in zip(probes, around, strict=True):
-            if not any(self.hindsight.is_failure(tried[i]) for i in distances.argsort()[:2]):
-                return probe
+        for point, to_trials in zip(random_points, distances, strict=True):
+            nearest_two = [tried.trials[index] for index in to_trials.argsort()[:2]]
+            if not any(map(self.hindsight.is_failure, nearest_two)):
+                return point
         return proposal
 
     def reseed_rng(self) -> None:
         super().reseed_rng()
         self._random.reseed_rng()
 
-
-def _recent_best(study: Study, tried: list[FrozenTrial], trial: FrozenTrial) -> int | None:
-    """Its place in `tried`, if the best trial is one of the last few."""
-    ranking = Ranking.of(study.directions)
-    ranked = [i for i, other in enumerate(tried) if ranking.ranks(other)]
-    best = min(ranked, key=lambda i: ranking.losses(tried[i])[0], default=None)
-    return best if best and trial.number - tried[best].number <= REFINE_FOR else None
+    def _random_point(self, study: Study, trial: FrozenTrial, space: SearchSpace) -> dict[str, Any]:
+        return {
+            name: self._random.sample_independent(study, trial, name, distribution)
+            for name, distribution in space.items()
+        }
 
 
-class _Places:
-    """Parameter sets as points of the unit cube. Two choices are 0 or 1 apart."""
+class _TriedPoints:
+    """The trials that drew all of a space, in the unit cube. Two choices are 0 or 1 apart."""
 
-    def __init__(self, tried: Sequence[Mapping[str, Any]], space: Space) -> None:
+    def __init__(self, trials: Sequence[FrozenTrial], space: SearchSpace) -> None:
+        self.trials = [trial for trial in trials if space.items() <= trial.distributions.items()]
         self._space = space
-        self._is_choice = [isinstance(kind, CategoricalDistribution) for kind in space.values()]
-        self._points = self._in_cube(tried)
+        self._is_categorical = [isinstance(d, CategoricalDistribution) for d in space.values()]
+        self._points = self._encode([trial.params for trial in self.trials])
 
-    def distances(self, params: Mapping[str, Any]) -> np.ndarray:
-        gaps = self._points - self._in_cube([params])
-        return np.asarray(np.sqrt(np.where(self._is_choice, gaps != 0, gaps**2).sum(axis=1)))
+    def distances_to(self, params: Mapping[str, Any]) -> np.ndarray:
+        """The Euclidean distance of each trial from these parameters."""
+        gaps = self._points - self._encode([params])
+        squares = np.where(self._is_categorical, gaps != 0, gaps**2)
+        return np.asarray(np.sqrt(squares.sum(axis=1)))
 
-    def _in_cube(self, sets: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        return np.column_stack([to_unit([s[n] for s in sets], k) for n, k in self._space.items()])
+    def _encode(self, points: Sequence[Mapping[str, Any]]) -> np.ndarray:
+        columns = [
+            to_unit([params[name] for params in points], distribution)
+            for name, distribution in self._space.items()
+        ]
+        return np.column_stack(columns)
+
+
+def _refining_has_paid(
+    study: Study, trial: FrozenTrial, tried: _TriedPoints, crowded_within: float
+) -> bool:
+    """Whether the best trial is one of the last few, and was found near an earlier one."""
+    ranking = Ranking.of(study.directions)
+    ranked = [index for index, other in enumerate(tried.trials) if ranking.ranks(other)]
+    best_index = min(ranked, key=lambda index: ranking.losses(tried.trials[index])[0], default=0)
+    best = tried.trials[best_index]
+    if best_index == 0 or trial.number - best.number > REFINE_FOR:
+        return False
+    return bool(tried.distances_to(best.params)[:best_index].min() < crowded_within)

@@ -1,5 +1,6 @@
-"""Asks a study's pruner, and puts its answer into words."""
+"""Asks a study's Optuna pruner whether a trial goes on, and puts its answer into words."""
 
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import optuna
@@ -12,47 +13,70 @@ from trialwatch._core.text import format_value
 from trialwatch._run.outcome import GO_ON, Decision, prune
 from trialwatch.pruning import OutlookPruner
 
-_KNOWN: WeakKeyDictionary[optuna.Study, tuple[object, int, set[int]]] = WeakKeyDictionary()
+
+def ask_pruner(trial: optuna.Trial, values: list[float]) -> Decision:
+    """Whether the trial goes on, now that it has reported `values`.
+
+    Our own pruners say why they stop a trial, and are the only ones that judge several objectives.
+    """
+    pruner = trial.study.pruner
+    explains_itself = type(pruner).prune is OutlookPruner.prune  # a subclass may override it
+    why = None
+    if explains_itself or len(values) > 1:
+        why = explanation(trial)
+    elif should_prune(trial):
+        why = f"{type(pruner).__name__} judged {format_value(values[0])} not good enough"
+    return prune("pruned", why) if why else GO_ON
 
 
 def explanation(trial: optuna.Trial) -> str | None:
     """Why the study's pruner stops the trial, if it does and can say."""
-    if not isinstance(pruner := trial.study.pruner, OutlookPruner):
+    pruner = trial.study.pruner
+    if not isinstance(pruner, OutlookPruner):
         return None
     return pruner.explain(trial.study, optuna_private.frozen(trial))
 
 
 def should_prune(trial: optuna.Trial) -> bool:
-    """`trial.should_prune()`, with no infeasible trial to set the bar."""
+    """`trial.should_prune()`, with the trials that broke a constraint hidden from the pruner.
+
+    Optuna's pruners know no constraints, and would stop a trial for trailing one that cannot win.
+    """
     study, pruner = trial.study, trial.study.pruner
     if len(study.directions) > 1:
-        return optuna.Trial.should_prune(trial)
+        return optuna.Trial.should_prune(trial)  # which raises Optuna's own error
     if not isinstance(pruner, (OutlookPruner, NopPruner)):
         trials = study.get_trials(deepcopy=False)
-        if out := _infeasible(study, trials) - {trial.number}:
-            study = optuna_private.study_view(
-                study, lambda _: [t for t in trials if t.number not in out]
-            )
+        hidden = _infeasible_numbers(study, trials) - {trial.number}
+        if hidden:
+            shown = [other for other in trials if other.number not in hidden]
+            study = optuna_private.study_view(study, lambda _: shown)
     return pruner.prune(study, optuna_private.frozen(trial))
 
 
-def _infeasible(study: optuna.Study, trials: list[FrozenTrial]) -> set[int]:
-    """Those before the first unfinished trial are looked at once, and not at every report."""
+@dataclass
+class _SettledTrials:
+    """What is known of the trials before a study's first unfinished one, which cannot change."""
+
+    study_identity: object
+    count: int = 0
+    infeasible: set[int] = field(default_factory=set)
+
+
+_SETTLED: WeakKeyDictionary[optuna.Study, _SettledTrials] = WeakKeyDictionary()
+
+
+def _infeasible_numbers(study: optuna.Study, trials: list[FrozenTrial]) -> set[int]:
+    """The trials that have broken a constraint. A settled one is not read again at each report."""
     identity = optuna_private.study_identity(study)
-    whose, settled, found = _KNOWN.get(study, (None, 0, set()))
-    settled, found = (settled, found) if whose == identity else (0, set())
-    found = {number for number in found if number < settled}
-    found |= {other.number for other in trials[settled:] if not is_feasible(other)}
-    while settled < len(trials) and trials[settled].state.is_finished():
-        settled += 1
-    _KNOWN[study] = (identity, settled, found)
-    return found
+    settled = _SETTLED.get(study)
+    if settled is None or settled.study_identity != identity:
+        settled = _SETTLED[study] = _SettledTrials(identity)
 
-
-def ask_pruner(trial: optuna.Trial, values: list[float]) -> Decision:
-    pruner, why = trial.study.pruner, None
-    if len(values) > 1 or type(pruner).prune is OutlookPruner.prune:
-        why = explanation(trial)
-    elif should_prune(trial):
-        why = f"{type(pruner).__name__} judged {format_value(values[0])} not good enough"
-    return prune("pruned", why) if why else GO_ON
+    count = settled.count  # a local, as `study.optimize(n_jobs=…)` asks from several threads
+    while count < len(trials) and trials[count].state.is_finished():
+        if not is_feasible(trials[count]):
+            settled.infeasible.add(trials[count].number)
+        count += 1
+    settled.count = count
+    return settled.infeasible | {other.number for other in trials[count:] if not is_feasible(other)}

@@ -1,4 +1,8 @@
-"""Seeds the study's sampler afresh for each trial, by the trial's number alone."""
+"""Makes the Optuna sampler for each trial, seeded by the study's seed and the trial's number.
+
+A sampler that is seeded once draws other points after an interruption, and the same points in every
+worker. One that is seeded for each trial does neither.
+"""
 
 import copy
 import inspect
@@ -19,114 +23,182 @@ from trialwatch._core.seeds import derive_seed
 from trialwatch._core.unit_cube import from_unit
 from trialwatch.pruning import ForecastSampler, OutlookSampler
 from trialwatch.pruning._context import SearchContext
-from trialwatch.pruning._hindsight import Hindsight, InformedSampler, Reframe
+from trialwatch.pruning._hindsight import ChangeTrials, Hindsight, HindsightSampler
 
-# All that these remember is in the study, so each trial can have its own.
-_FORGETFUL = (
-    *(RandomSampler, QMCSampler, OutlookSampler, samplers.CmaEsSampler, samplers.GPSampler),
-    *(samplers.NSGAIISampler, samplers.NSGAIIISampler, samplers.BruteForceSampler),
+# All that these remember is in the study, so each trial can have a new one.
+_STATELESS = (
+    OutlookSampler,
+    QMCSampler,
+    RandomSampler,
+    TPESampler,
+    samplers.BruteForceSampler,
+    samplers.CmaEsSampler,
+    samplers.GPSampler,
+    samplers.NSGAIIISampler,
+    samplers.NSGAIISampler,
 )
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, BaseSampler)
+# The attributes of any other sampler that are replaced, to seed it again.
+_GENERATORS = (
+    random.Random,
+    np.random.RandomState,
+    np.random.Generator,
+    optuna_private.LazyRandomState,
+    BaseSampler,
+)
+# The system attributes in which CMA-ES keeps its state, in the coordinates of its own space.
+_CMA_STATE = ("cma:", "sepcma:", "cmawm:")
 
 
 class Samplers:
-    def __init__(self, kind: Any, options: dict[str, Any], first: Any, for_auto: bool) -> None:
-        self._kind, self._options, self._for_auto = kind, options, for_auto
-        self.first: BaseSampler = first
+    """Gives each trial the sampler that the study file names.
+
+    `factory(**options)` makes one, and `prototype` is one that it has made. If the factory takes no
+    `seed`, or the user gave an object, the prototype serves every trial with whatever state it has.
+    """
+
+    def __init__(
+        self, factory: Any, options: dict[str, Any], prototype: BaseSampler, for_auto: bool
+    ) -> None:
+        self.prototype = prototype
         self.sets_constraints = options.get("constraints_func") is not None
-        # One that cannot be seeded is kept, with whatever state it has.
-        self._seeded = callable(kind) and "seed" in inspect.signature(kind).parameters
-        self._lasting: BaseSampler | None = None
-        self._first_tpe = first if isinstance(first, TPESampler) else TPESampler()
-        self._hindsight = Hindsight(pruned_by_best=for_auto and kind is not TPESampler)
+        self._factory = factory
+        self._options = options
+        self._pruner_is_auto = for_auto
+        self._takes_seed = callable(factory) and "seed" in inspect.signature(factory).parameters
+        self._stateful: BaseSampler | None = None
+        # These two outlive each trial's sampler, which would else read the whole study again.
+        self._first_tpe = prototype if isinstance(prototype, TPESampler) else TPESampler()
+        self._hindsight = Hindsight(pruned_by_best=for_auto and factory is not TPESampler)
 
     def for_trial(
-        self, study_seed: int, number: int, context: SearchContext, reframe: Reframe
+        self, study_seed: int, number: int, context: SearchContext, projection: ChangeTrials
     ) -> BaseSampler:
-        sampler = self.first
-        if self._seeded:
-            base = study_seed if self._options.get("seed") is None else self._options["seed"]
-            seed = derive_seed(base, "sampler", number, context.attempt)
-            options = self._options | {"seed": seed}
-            with warnings.catch_warnings(action="ignore"):
-                if isinstance(sampler, ForecastSampler):
-                    sampler.brief(base, context, self._tpe({"seed": seed}, self._for_auto))
-                    return sampler
-                if self._kind is TPESampler:
-                    return self._tpe(options, outlook=False)
-                sampler = self._kind(**options)
-                if not isinstance(sampler, (*_FORGETFUL, TPESampler)):
-                    sampler = self._lasting_with_generators_of(sampler, base)
-            if isinstance(sampler, QMCSampler):
-                optuna_private.pin_qmc(sampler, derive_seed(base, "qmc"), number)
-        if type(sampler) is RandomSampler or isinstance(sampler, InformedSampler):
+        """The sampler for the trial with this number, reading the study through `Hindsight`."""
+        sampler = self.prototype
+        if self._takes_seed:
+            with warnings.catch_warnings(action="ignore"):  # the prototype has given them once
+                sampler = self._seeded(study_seed, number, context)
+            if isinstance(sampler, ForecastSampler):
+                return sampler  # its model reads the true trials
+        if type(sampler) is RandomSampler or isinstance(sampler, HindsightSampler):
             return sampler  # it reads no trials, or with hindsight already
-        return InformedSampler(sampler, self._hindsight, reframe)
+        return HindsightSampler(sampler, self._hindsight, projection)
 
-    def _lasting_with_generators_of(self, fresh: BaseSampler, seed: int) -> BaseSampler:
-        """A sampler may fix an order when it is built, as GridSampler does. All must share it."""
-        lasting = self._lasting = self._lasting or self._kind(**self._options | {"seed": seed})
-        for name, part in vars(fresh).items():
-            if isinstance(part, (*_GENERATORS, optuna_private.LazyRandomState)):
-                setattr(lasting, name, part)
-        return lasting
+    def _seeded(self, study_seed: int, number: int, context: SearchContext) -> BaseSampler:
+        base_seed = self._options.get("seed")
+        if base_seed is None:
+            base_seed = study_seed
+        seed = derive_seed(base_seed, "sampler", number, context.redraws)
+        options = self._options | {"seed": seed}
 
-    def _tpe(self, options: dict[str, Any], outlook: bool) -> BaseSampler:
-        """What the earlier trials' samplers learnt of the study is handed on."""
-        informed: Any = (
-            OutlookSampler(**options)
-            if outlook
-            else InformedSampler(TPESampler(**options), self._hindsight)
-        )
-        informed.hindsight = self._hindsight
-        optuna_private.share_search_space(informed.inner, self._first_tpe)
-        return informed  # type: ignore[no-any-return]
+        if isinstance(self.prototype, ForecastSampler):
+            self.prototype.prepare_for_trial(base_seed, context, self._fallback_of_auto(seed))
+            return self.prototype
+        if self._factory is TPESampler:
+            return self._sharing_caches(HindsightSampler(TPESampler(**options), self._hindsight))
 
+        sampler: BaseSampler = self._factory(**options)
+        if not isinstance(sampler, _STATELESS):
+            sampler = self._stateful_with_generators_of(sampler, base_seed)
+        if isinstance(sampler, QMCSampler):
+            optuna_private.pin_qmc(sampler, derive_seed(base_seed, "qmc"), number)
+        return sampler
 
-# Shows a sampler the trials of an earlier space as if they were of today's.
+    def _fallback_of_auto(self, seed: int) -> HindsightSampler:
+        """The TPE that draws where the model of `sampler: auto` does not apply."""
+        if self._pruner_is_auto:
+            return self._sharing_caches(OutlookSampler(seed=seed))
+        return self._sharing_caches(HindsightSampler(TPESampler(seed=seed), self._hindsight))
 
-_CMA_STATE = ("cma:", "sepcma:", "cmawm:")  # it is in the coordinates of its own space
+    def _sharing_caches(self, tpe: HindsightSampler) -> HindsightSampler:
+        """Hand a new TPE sampler what those of earlier trials have learnt of the study."""
+        assert isinstance(tpe.inner, TPESampler)
+        tpe.hindsight = self._hindsight
+        optuna_private.share_search_space(tpe.inner, self._first_tpe)
+        return tpe
+
+    def _stateful_with_generators_of(self, fresh: BaseSampler, base_seed: int) -> BaseSampler:
+        """The one sampler that all trials share, with the random generators of `fresh`.
+
+        A sampler may fix an order when it is built, as GridSampler does. Every trial and every
+        worker must then see the same order.
+        """
+        if self._stateful is None:
+            self._stateful = self._factory(**self._options | {"seed": base_seed})
+        for name, attribute in vars(fresh).items():
+            if isinstance(attribute, _GENERATORS):
+                setattr(self._stateful, name, attribute)
+        return self._stateful
 
 
 @dataclass(frozen=True)
-class Reframing:
-    """Most samplers search only what all trials share, or what the first one had."""
+class SpaceProjection:
+    """Shows a sampler the trials of an earlier search space as if they were of today's.
+
+    Most samplers search only the parameters that all trials share, or that the first one had. So
+    without this they would draw a new parameter, or one with a new range, at random for ever.
+    """
 
     space: Space
-    since: int  # the first trial of today's space and code
+    first_trial_since_change: int
 
     def __call__(self, trials: list[FrozenTrial]) -> list[FrozenTrial]:
-        if not self.since:
+        if not self.first_trial_since_change:
             return trials
         complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
-        # Only the latest trials show what the function draws by itself.
-        today = {name: kind for trial in complete for name, kind in trial.distributions.items()}
-        today |= {name: kind.distribution() for name, kind in self.space.searched.items()}
-        earlier = {name for trial in trials if trial.number < self.since for name in trial.params}
-        recent = [trial.params for trial in complete if trial.number >= self.since]
-        always = {n for n in today.keys() - earlier if all(n in params for params in recent)}
-        always = (always | self.space.searched.keys()) - self.space.conditions.keys()
-        return [_reframed(t, today, always) if t.number < self.since else t for t in trials]
+        distributions: dict[str, BaseDistribution] = {}
+        for trial in complete:
+            distributions |= trial.distributions
+        distributions |= {name: each.distribution() for name, each in self.space.searched.items()}
+
+        # What the function has begun to draw by itself shows only in the latest trials.
+        old_names = {name for trial in trials if self._is_old(trial) for name in trial.params}
+        new_names = distributions.keys() - old_names
+        for trial in complete:
+            if not self._is_old(trial):
+                new_names &= trial.params.keys()
+        required = (new_names | self.space.searched.keys()) - self.space.conditions.keys()
+
+        return [
+            _projected(trial, distributions, required) if self._is_old(trial) else trial
+            for trial in trials
+        ]
+
+    def _is_old(self, trial: FrozenTrial) -> bool:
+        return trial.number < self.first_trial_since_change
 
 
-def _reframed(
-    trial: FrozenTrial, today: dict[str, BaseDistribution], always: set[str]
+def _projected(
+    trial: FrozenTrial, today: dict[str, BaseDistribution], required: set[str]
 ) -> FrozenTrial:
-    kinds = {name: today.get(name, kind) for name, kind in trial.distributions.items()}
-    kinds |= {name: kind for name, kind in today.items() if name in always}
-    if kinds == trial.distributions or not trial.state.is_finished():
+    """A copy of an old trial with today's distributions, and every parameter that is required.
+
+    If it lacks one, or has a value that is no longer allowed, the copy is a failed trial, which
+    samplers ignore.
+    """
+    distributions = {name: today.get(name, old) for name, old in trial.distributions.items()}
+    distributions |= {name: each for name, each in today.items() if name in required}
+    if distributions == trial.distributions or not trial.state.is_finished():
         return trial
-    kept = {n: v for n, v in trial.params.items() if n in kinds and _holds(kinds[n], v)}
-    twin = copy.copy(trial)
-    twin.distributions = kinds
-    twin.params = {name: from_unit(0.5, kind) for name, kind in kinds.items()} | kept
-    twin.system_attrs = {k: v for k, v in twin.system_attrs.items() if not k.startswith(_CMA_STATE)}
-    if len(kept) < len(kinds):  # it has no place in today's space
-        twin.state = TrialState.FAIL
-    return twin
+
+    allowed = {
+        name: value
+        for name, value in trial.params.items()
+        if name in distributions and _contains(distributions[name], value)
+    }
+    placeholders = {name: from_unit(0.5, each) for name, each in distributions.items()}
+    copied = copy.copy(trial)
+    copied.distributions = distributions
+    copied.params = placeholders | allowed
+    copied.system_attrs = {
+        key: value for key, value in trial.system_attrs.items() if not key.startswith(_CMA_STATE)
+    }
+    if len(allowed) < len(distributions):
+        copied.state = TrialState.FAIL
+    return copied
 
 
-def _holds(kind: Any, value: Any) -> bool:
-    if isinstance(kind, CategoricalDistribution):
-        return value in kind.choices
-    return isinstance(value, (int, float)) and kind.low <= value <= kind.high
+def _contains(distribution: Any, value: Any) -> bool:
+    if isinstance(distribution, CategoricalDistribution):
+        return value in distribution.choices
+    return isinstance(value, (int, float)) and distribution.low <= value <= distribution.high

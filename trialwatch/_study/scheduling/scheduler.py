@@ -1,4 +1,4 @@
-"""The seam at which it is decided what runs next, and whether a trial goes on."""
+"""The interface through which a worker learns what to train, and whether a trial goes on."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -21,25 +21,27 @@ from trialwatch._storage.leases import Next, Running
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.code.source_file import SourceFile
 from trialwatch._study.scheduling.pruners import ask_pruner
-from trialwatch._study.scheduling.samplers import Reframing, Samplers
+from trialwatch._study.scheduling.samplers import Samplers, SpaceProjection
 from trialwatch.pruning._context import EarlierStudy, SearchContext
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What a launch is to do, once its study is open."""
+    """What a launch is to do, once its study is open. Every worker gets a copy."""
 
     scheduler: type["Scheduler"]
     study_id: int
     study_name: str
     seed: int
-    total: int | None
-    folder: Path
+    total: int | None  # the `trials` setting: complete and pruned trials, over all launches
+    folder: Path  # that holds the trials' folders
     metrics: tuple[str, ...]
     ranking: Ranking
     keep_best: int
-    failed_before: frozenset[int] = frozenset()  # their points may be tried again
-    first_trial_since_change: int = 0  # the first trial of today's space and code
+    # The trials that had failed before this launch. Their points may be tried again.
+    failed_before: frozenset[int] = frozenset()
+    # The number of the first trial that had today's space and code.
+    first_trial_since_change: int = 0
     former_names: frozenset[str] = frozenset()  # the parameters of the launch before
     budget: Budget | None = None
     reports_by_step: bool = False  # whether `report_every` is set
@@ -53,12 +55,13 @@ class Plan:
 
     @property
     def artifacts(self) -> Path:
+        """The folder of the files that optuna-dashboard shows."""
         return self.folder.with_name("artifacts")
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """What the study file says of how to search."""
+    """How the study file says to search. It holds live objects, so each worker builds its own."""
 
     space: Space
     samplers: Samplers
@@ -67,31 +70,45 @@ class Strategy:
 
 
 class TrialStart(NamedTuple):
+    """What a worker needs to train a trial that it has claimed."""
+
     trial: optuna.Trial
-    params: dict[str, Any]
+    params: dict[str, Any]  # as the function gets them, constants too
     seed: int
     changed: str | None = None  # what has changed since an earlier attempt, which cannot go on
 
 
 class Scheduler(ABC):
-    """Each worker has its own, which decides from what is stored. So workers stay peers."""
+    """Decides what one worker trains. The worker calls, for each trial:
+
+    1. `is_stopped`, to learn whether to ask at all.
+    2. `next`, inside the transaction that claims a trial.
+    3. `start`, once it holds that trial's lease.
+    4. `judge`, after each of the trial's reports.
+
+    Every worker has a scheduler of its own, which decides from what is stored. So there is no
+    central process, and a worker can join or die at any time.
+    """
 
     def __init__(self, plan: Plan, strategy: Strategy, storage: WorkerStorage) -> None:
-        self._plan, self._strategy, self._storage = plan, strategy, storage
+        self._plan = plan
+        self._strategy = strategy
+        self._storage = storage
         self.study = optuna.Study(plan.study_name, storage, pruner=strategy.pruner)
+        # The worker replaces this, so that the search's own time is not counted as training.
         self.off_the_clock: Callable[[], AbstractContextManager[None]] = nullcontext
-
-    @abstractmethod
-    def next(self, running: Running) -> FrozenTrial | Next:
-        """A waiting trial to go on with, or else what to do. It is asked inside the claim."""
-
-    @abstractmethod
-    def start(self, held: HeldTrial) -> TrialStart:
-        """Give a claimed trial its parameters and its seed."""
 
     def is_stopped(self) -> bool:
         """Whether the objective or the sampler has called `study.stop()`."""
         return optuna_private.stop_requested(self.study)
+
+    @abstractmethod
+    def next(self, running: Running) -> FrozenTrial | Next:
+        """The waiting trial to claim, or else whether to make a new one, wait or end."""
+
+    @abstractmethod
+    def start(self, held: HeldTrial) -> TrialStart:
+        """Give a claimed trial its parameters and its seed. A resumed trial keeps those it has."""
 
     def judge(self, trial: optuna.Trial, values: list[float]) -> Decision:
         """Whether a trial goes on after this report."""
@@ -99,13 +116,18 @@ class Scheduler(ABC):
             return ask_pruner(trial, values)
 
     def _open(self, held: HeldTrial, context: SearchContext) -> optuna.Trial:
-        plan, samplers = self._plan, self._strategy.samplers
-        reframe = Reframing(self._strategy.space, plan.first_trial_since_change)
-        self.study.sampler = samplers.for_trial(plan.seed, held.trial.number, context, reframe)
+        """The claimed trial as Optuna's `Trial`, under a sampler that is seeded for it."""
+        plan = self._plan
+        projection = SpaceProjection(self._strategy.space, plan.first_trial_since_change)
+        samplers = self._strategy.samplers
+        self.study.sampler = samplers.for_trial(plan.seed, held.trial.number, context, projection)
         return optuna_private.open_trial(self.study, held.id)
 
     def _seed(self, held: HeldTrial, which: object) -> int:
-        """Stored, as the study's seed may change before the trial resumes."""
+        """The seed of the trial's run, which follows from the study's seed and `which`.
+
+        It is stored, since the study's seed may change before the trial resumes.
+        """
         if keys.RUN_SEED not in held.trial.system_attrs:
             held.set_system_attr(keys.RUN_SEED, derive_seed(self._plan.seed, which))
         return int(held.trial.system_attrs[keys.RUN_SEED])

@@ -1,4 +1,9 @@
-"""The scheduler of a search: it draws new points until the total or the budget is reached."""
+"""The scheduler of a search: it draws new points until the total or the budget is reached.
+
+The study's sampler proposes each parameter. Before the value is stored, three things may replace
+it: a warm start's point, a step back from running out of memory, and the rule that no discrete
+point is trained twice.
+"""
 
 import math
 from dataclasses import replace
@@ -17,108 +22,161 @@ from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.scheduling.budget import BudgetTracker
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler, Strategy, TrialStart
 from trialwatch._study.scheduling.starting_points import WarmPoints
-from trialwatch._study.scheduling.untried import Paths, Points, backed_off, out_of_memory_streak
+from trialwatch._study.scheduling.untried import (
+    DeclaredPoints,
+    DrawTree,
+    back_off,
+    out_of_memory_streak,
+)
 from trialwatch.pruning._context import SearchContext
 
-SAMPLER_TRIES = 3  # then a repeat is replaced by a point drawn at random
-A_TRIAL = 0.4  # of a whole training, on average, when trials are scarce
+MOST_REDRAWS = 3  # by the sampler. After those, a repeat is replaced by a point drawn at random.
+# What a trial trains on average when trials are scarce, as a share of a whole training.
+TRAININGS_PER_TRIAL = 0.4
+# Cheap points teach the most for their cost, but the last ones only have to be good. So the weight
+# of a point's cost falls from 1 to 0 over the last of this many parts of the budget.
+PARTS_OF_BUDGET = 3
 
 
 class SearchScheduler(Scheduler):
+    """Takes up the waiting trials first, and then makes new ones while the limits allow."""
+
     def __init__(self, plan: Plan, strategy: Strategy, storage: WorkerStorage) -> None:
         super().__init__(plan, strategy, storage)
-        self._points = Points(self.study, storage.cache, strategy, plan)
-        self._paths = Paths(storage.cache, set(strategy.space.searched), plan)
-        self._warm_points = WarmPoints(() if strategy.is_grid else plan.earlier, storage.cache)
-        self._ledger = plan.budget and BudgetTracker(
-            plan.budget, storage.cache, plan.reports_by_step
+        cache, searched = storage.cache, strategy.space.searched
+        self._declared_points = DeclaredPoints(self.study, cache, strategy, plan)
+        self._draw_tree = DrawTree(cache, set(searched), plan)
+        self._warm_points = WarmPoints(() if strategy.is_grid else plan.earlier, cache)
+        self._budget: BudgetTracker | None = None
+        if plan.budget:
+            self._budget = BudgetTracker(plan.budget, cache, plan.reports_by_step)
+        self._base_context = SearchContext(
+            distributions={name: parameter.distribution() for name, parameter in searched.items()},
+            first_trial_since_change=plan.first_trial_since_change,
+            earlier_studies=plan.earlier,
         )
-        kinds = {name: kind.distribution() for name, kind in strategy.space.searched.items()}
-        self._usual = SearchContext(kinds, plan.first_trial_since_change, plan.earlier)
 
     def next(self, running: Running) -> FrozenTrial | Next:
+        """A waiting trial is one that was enqueued, or interrupted and released."""
         cache, total = self._storage.cache, self._plan.total
         waiting = cache.select([TrialState.WAITING])
-        if retried := [trial for trial in waiting if keys.RETRY in trial.system_attrs]:
-            return retried[0]  # someone asked for it, whatever the limits
+        for trial in waiting:
+            if keys.RETRY in trial.system_attrs:
+                return trial  # someone asked for it, whatever the limits
+
+        # Where a limit is reached, a running trial may yet fail, and free its place or its point.
         if total is not None and cache.n_complete_or_pruned + running.trials >= total:
-            return (
-                Next.WAIT if running.elsewhere and cache.n_complete_or_pruned < total else Next.DONE
-            )
-        if self._ledger and self._ledger.uncommitted() <= 0:
-            # The budget cuts off no trial.
-            waiting, wanted = [t for t in waiting if keys.LEASE in t.system_attrs], Next.DONE
-        else:
-            wanted = Next.NEW if waiting or self._has_points() else Next.USED_UP
+            may_free_a_place = running.elsewhere and cache.n_complete_or_pruned < total
+            return Next.WAIT if may_free_a_place else Next.DONE
+
+        if self._budget and self._budget.uncommitted() <= 0:
+            for trial in waiting:
+                if keys.LEASE in trial.system_attrs:
+                    return trial  # it has begun, and the budget cuts off no trial
+            return Next.WAIT if running.trials else Next.DONE
+
         if waiting:
             return waiting[0]
-        # A running trial may yet free its point, or its share of the budget.
-        return Next.WAIT if running.trials and wanted is not Next.NEW else wanted
+        if self._has_untried_points():
+            return Next.NEW
+        return Next.WAIT if running.trials else Next.USED_UP
 
     def start(self, held: HeldTrial) -> TrialStart:
-        claimed, points, space = held.trial, self._points, self._strategy.space
-        drawn_earlier = set(claimed.params)
-        streak = out_of_memory_streak(self._storage.cache.finished)
-        context = self._context(claimed)
-        steer, trial = partial(self._steered, held), self._open(held, context)
-        if points.may_repeat(claimed):
-            for attempt in range(1, 0 if self._strategy.is_grid else SAMPLER_TRIES + 1):
-                if not points.is_repeat(space.draw(trial, steer), claimed):
-                    break
-                held.replace_params({}, {})
-                trial = self._open(held, replace(context, attempt=attempt))
-            self._storage.decide_under_lock(
-                held, lambda: points.replace_repeat(held, in_order=not streak)
-            )
-        drawn = space.draw(trial, steer)
-        # The space may have changed since an earlier attempt.
-        unused = (space.parameters.keys() | self._plan.former_names) - (
-            drawn.keys() & space.searched
-        )
-        held.remove_params(unused & claimed.params.keys())
+        """Draw the declared parameters, and prepare for those that the function draws itself."""
+        names_before = set(held.trial.params)  # of an earlier attempt
+        trial = self._open_on_untried_point(held)
+        params = self._strategy.space.draw(trial, partial(self._adjust_proposal, held))
+        self._remove_unused_params(held, params)
         if self._strategy.samplers.sets_constraints:
             held.set_system_attr(keys.CONSTRAINED, True)
         optuna_private.route_suggestions(trial, partial(self._suggest, held, trial))
+
         changed = None
-        if claimed.system_attrs.get(keys.CODE, 0) != self._plan.code_version:
+        if held.trial.system_attrs.get(keys.CODE, 0) != self._plan.code_version:
             changed = "the code or a constant has changed"
-        elif drawn_earlier != claimed.params.keys():
+        elif names_before != held.trial.params.keys():
             changed = "the search space has changed"
-        return TrialStart(trial, drawn, self._seed(held, claimed.number), changed)
+        return TrialStart(trial, params, self._seed(held, held.trial.number), changed)
 
-    def _has_points(self) -> bool:
-        return self._points.any_left() and (self._strategy.is_grid or self._paths.any_left())
+    def _has_untried_points(self) -> bool:
+        if not self._declared_points.any_left():
+            return False
+        return self._strategy.is_grid or self._draw_tree.any_left()
 
-    def _context(self, claimed: FrozenTrial) -> SearchContext:
-        """The search plans for whichever limit comes first."""
-        cache, plan, ledger = self._storage.cache, self._plan, self._ledger
+    def _open_on_untried_point(self, held: HeldTrial) -> optuna.Trial:
+        """Open the trial. In a discrete space, also give it a point that no other trial has."""
+        points = self._declared_points
+        is_backing_off = bool(out_of_memory_streak(self._storage.cache.finished))
+        context = self._context_for(held.trial)
+        trial = self._open(held, context)
+        if not points.may_repeat(held.trial):
+            return trial
+
+        if not self._strategy.is_grid:  # whose points `replace_repeat` hands out
+            for redraws in range(1, MOST_REDRAWS + 1):
+                params = self._strategy.space.draw(trial, partial(self._adjust_proposal, held))
+                if not points.is_repeat(params, held.trial):
+                    break
+                held.replace_params({}, {})
+                trial = self._open(held, replace(context, redraws=redraws))
+
+        # Another worker may have taken the point meanwhile, so the last check is under the lock.
+        replace_repeat = partial(points.replace_repeat, held, in_order=not is_backing_off)
+        self._storage.decide_under_lock(held, replace_repeat)
+        return trial
+
+    def _remove_unused_params(self, held: HeldTrial, params: dict[str, Any]) -> None:
+        """Drop what an earlier attempt drew, if the study file no longer searches it."""
+        space = self._strategy.space
+        ever_declared = space.parameters.keys() | self._plan.former_names
+        in_use = params.keys() & space.searched
+        held.remove_params((ever_declared - in_use) & held.trial.params.keys())
+
+    def _context_for(self, starting: FrozenTrial) -> SearchContext:
+        """What the sampler should know of the limit that the search will reach first."""
+        total, budget = self._plan.total, self._budget
         # The total itself must not count: a search to 20 and then to 40 trials is one to 40.
-        by_trials = A_TRIAL * ((plan.total or math.inf) - cache.n_complete_or_pruned)
-        if not ledger or not plan.budget or by_trials < (left := ledger.trainings_left(claimed)):
-            return replace(self._usual, trials_are_scarce=bool(plan.total))
-        # Cheap points teach the most for their cost; the last ones only have to be good.
-        thrift = min(1.0, 3 * max(0.0, ledger.left() + ledger.cost(claimed)) / plan.budget.amount)
-        return replace(self._usual, trainings_left=left, thrift=thrift, spent_on=ledger.cost)
+        limited_by_trials = replace(self._base_context, trials_are_scarce=bool(total))
+        if budget is None:
+            return limited_by_trials
+
+        trials_left = (total or math.inf) - self._storage.cache.n_complete_or_pruned
+        trainings_left = budget.trainings_left(starting)
+        if TRAININGS_PER_TRIAL * trials_left < trainings_left:
+            return limited_by_trials
+
+        left = max(0.0, budget.left() + budget.cost(starting))
+        return replace(
+            self._base_context,
+            trainings_left=trainings_left,
+            cost_weight=min(1.0, PARTS_OF_BUDGET * left / budget.budget.amount),
+            cost_of=budget.cost,
+        )
 
     def _suggest(
-        self, held: HeldTrial, trial: optuna.Trial, name: str, kind: BaseDistribution
+        self, held: HeldTrial, trial: optuna.Trial, name: str, distribution: BaseDistribution
     ) -> Any:
+        """Answer a `trial.suggest_*` call that the training function makes itself."""
         with self.off_the_clock():
-            return suggested(trial, name, kind, partial(self._steered, held))
+            return suggested(trial, name, distribution, partial(self._adjust_proposal, held))
 
-    def _steered(self, held: HeldTrial, name: str, kind: BaseDistribution, proposal: Any) -> Any:
-        if isinstance(self._strategy.samplers.first, (GridSampler, BruteForceSampler)):
+    def _adjust_proposal(
+        self, held: HeldTrial, name: str, distribution: BaseDistribution, proposal: Any
+    ) -> Any:
+        """The value that a parameter gets, given the one that the sampler has proposed."""
+        if isinstance(self._strategy.samplers.prototype, (GridSampler, BruteForceSampler)):
             return proposal  # they keep their own account of what is tried
-        proposal = self._warm_points.value(held.trial, name, kind, proposal)
+
+        proposal = self._warm_points.value(held.trial, name, distribution, proposal)
         if streak := out_of_memory_streak(self._storage.cache.finished):
-            proposal = backed_off(streak, name, kind, proposal)
-        if not self._paths.may_repeat(held.trial, name, kind):
+            proposal = back_off(streak, name, distribution, proposal)
+        if not self._draw_tree.may_repeat(held.trial, name, distribution):
             return proposal
 
-        def decide() -> None:
+        def store_untried_value() -> None:
             held.remove_params(held.trial.params.keys() & {name})  # a transaction may run again
-            value = self._paths.untried(held.trial, name, kind, proposal)
-            held.set_param(name, kind.to_internal_repr(value), kind)
+            value = self._draw_tree.untried_value(held.trial, name, distribution, proposal)
+            held.set_param(name, distribution.to_internal_repr(value), distribution)
 
-        self._storage.decide_under_lock(held, decide)
+        self._storage.decide_under_lock(held, store_untried_value)
         return held.trial.params[name]

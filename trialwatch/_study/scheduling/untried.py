@@ -1,11 +1,16 @@
-"""Keeps a search from training the same discrete point twice."""
+"""Keeps a search from wasting trials on points whose result is known.
+
+Optuna's samplers may propose the same discrete point again and again. `DeclaredPoints` prevents
+that in the space of the study file, and `DrawTree` in what the function draws by itself. Both also
+tell when no point is left. `back_off` moves away from points that keep running out of memory.
+"""
 
 import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import optuna
@@ -23,230 +28,314 @@ from trialwatch._storage.cache import TrialCache
 from trialwatch._storage.worker_storage import HeldTrial
 from trialwatch._study.scheduling.scheduler import Plan, Strategy
 
+# If so many random points are all taken, the space is small or nearly used up, and is listed.
 RANDOM_TRIES = 100
+# After this many trials in a row have run out of memory, it is not just one unlucky point.
+OUT_OF_MEMORY_STREAK = 3
 
 
-class Points:
+class _Unfinished(NamedTuple):
+    """What the running and the waiting trials have taken of a space."""
+
+    points: set[Point]
+    n_undrawn: int  # trials that are claimed, and have yet to draw
+
+
+class DeclaredPoints:
+    """Keeps track of which points of the study file's space are taken."""
+
     def __init__(
         self, study: optuna.Study, cache: TrialCache, strategy: Strategy, plan: Plan
     ) -> None:
-        space, is_grid = strategy.space, strategy.is_grid
-        self._study, self._cache, self._space, self._is_grid = study, cache, space, is_grid
-        self._seed, self._failed_before = plan.seed, plan.failed_before
-        self._searched = space.searched
-        self._kinds = {name: kind.distribution() for name, kind in self._searched.items()}
-        self._size = space.size() if self._searched or is_grid else None
-        self._grid = self._grid_points()
-        self._grid_at: Point | None = None
-        self._tried: set[Point] = set()
-        self._counted = 0
+        self._study = study
+        self._cache = cache
+        self._plan = plan
+        self._space = strategy.space
+        self._is_grid = strategy.is_grid
+        self._searched = self._space.searched
+        self._distributions = {name: each.distribution() for name, each in self._searched.items()}
+        # None if there is no end to the points, or if the function draws them all by itself.
+        self._size = self._space.size() if self._searched or self._is_grid else None
+        # A continuous parameter makes every point new, unless a condition can leave it out.
         self._can_repeat = bool(self._searched) and all(
-            kind.size is not None or name in space.conditions
-            for name, kind in self._searched.items()
+            parameter.size is not None or name in self._space.conditions
+            for name, parameter in self._searched.items()
         )
+        self._grid = self._grid_points()
+        self._next_grid_point: Point | None = None
+        self._tried: set[Point] = set()
+        self._n_read = 0
 
     def any_left(self) -> bool:
         if self._size is None:
             return True
-        open_points, undrawn = self._taken()
-        return len(self._tried) + len(open_points - self._tried) + undrawn < self._size
+        self._read_finished()
+        unfinished = self._unfinished()
+        n_taken = len(self._tried) + len(unfinished.points - self._tried) + unfinished.n_undrawn
+        return n_taken < self._size
 
     def may_repeat(self, claimed: FrozenTrial) -> bool:
-        """Whether its point is still to be chosen, in a space in which points recur."""
-        fixed = claimed.system_attrs.get(keys.FIXED_PARAMS) and self._point(claimed) is not None
-        return self._can_repeat and not claimed.params and not fixed
+        """Whether the trial's point is still to be chosen, in a space in which points recur."""
+        if not self._can_repeat or claimed.params:
+            return False
+        is_enqueued = bool(claimed.system_attrs.get(keys.FIXED_PARAMS))
+        return not is_enqueued or self._point_of(claimed) is None  # or only in part
 
     def is_repeat(self, params: dict[str, Any], claimed: FrozenTrial) -> bool:
-        point, (open_points, _) = self._space.point(params), self._taken(claimed)
-        return point in self._tried or point in open_points
+        """Whether any trial but `claimed` has these parameters."""
+        self._read_finished()
+        point = self._space.point(params)
+        return point in self._tried or point in self._unfinished(besides=claimed).points
 
     def replace_repeat(self, held: HeldTrial, in_order: bool) -> None:
+        """Give the trial an untried point, if it has a repeat or none. Call it under the lock.
+
+        With `in_order`, a grid gives its next point. Otherwise the point is random.
+        """
         claimed = held.trial
         if claimed.params and not self.is_repeat(self._space.as_written(claimed.params), claimed):
             return
-        if (params := self._untried(claimed, in_order)) is not None:
+        params = self._untried_params(claimed, in_order)
+        if params is not None:
             stored = {name: self._searched[name].stored(value) for name, value in params.items()}
-            held.replace_params(stored, self._kinds)
+            held.replace_params(stored, self._distributions)
 
-    def _grid_points(self) -> Iterator[Point]:
-        """Those that failed before come last, or a run of them would stop every launch."""
-        trials = self._cache.trials
-        failed = {self._point(trial) for trial in trials if trial.number in self._failed_before}
-        yield from (point for point in self._space.points() if point not in failed)
-        yield from (point for point in self._space.points() if point in failed)
+    def _untried_params(self, claimed: FrozenTrial, in_order: bool) -> dict[str, Any] | None:
+        """A point that no other trial has, or None if none is found."""
+        self._read_finished()
+        in_progress = self._unfinished(besides=claimed).points
 
-    def _untried(self, claimed: FrozenTrial, in_order: bool) -> dict[str, Any] | None:
-        open_points, _ = self._taken(claimed)
-
-        def is_new(point: Point | None) -> bool:
-            return point not in self._tried and point not in open_points
+        def is_untried(point: Point | None) -> bool:
+            return point not in self._tried and point not in in_progress
 
         fixed = self._space.as_written(claimed.system_attrs.get(keys.FIXED_PARAMS, {}))
         if self._is_grid and in_order and not fixed:
-            if self._grid_at is None or not is_new(self._grid_at):
-                self._grid_at = next(filter(is_new, self._grid), None)
-            return None if self._grid_at is None else self._space.at(self._grid_at)
-        seed = derive_seed(self._seed, "redraw", claimed.number)
+            # The same point is offered until a trial has it, since a transaction may run again.
+            if self._next_grid_point is None or not is_untried(self._next_grid_point):
+                self._next_grid_point = next(filter(is_untried, self._grid), None)
+            return None if self._next_grid_point is None else self._space.at(self._next_grid_point)
+
+        seed = derive_seed(self._plan.seed, "redraw", claimed.number)
         sampler = RandomSampler(seed)
         for _ in range(RANDOM_TRIES):
-            params = self._space.as_written(
-                {
-                    name: sampler.sample_independent(self._study, claimed, name, kind)
-                    for name, kind in self._kinds.items()
-                }
-            )
-            for name, kind in self._searched.items():
-                params[name] = (
-                    kind.on_a_step(params[name]) if isinstance(kind, Range) else params[name]
-                )
+            params = self._random_params(sampler, claimed)
             params |= {name: value for name, value in fixed.items() if name in params}
-            if is_new(self._space.point(params)):
+            if is_untried(self._space.point(params)):
                 return self._space.active_part(params)
-        left = list(filter(is_new, self._space.points())) if self._size and not fixed else []
-        return self._space.at(random.Random(seed).choice(left)) if left else None
 
-    def _taken(self, besides: FrozenTrial | None = None) -> tuple[set[Point], int]:
-        """Update the tried points. Return the unfinished trials' points, and how many have none."""
-        cache = self._cache
-        for trial in cache.finished[self._counted :]:
-            may_retry = trial.state == TrialState.FAIL and trial.number in self._failed_before
-            if not may_retry and (point := self._point(trial)) is not None:
+        if fixed or not self._size:
+            return None
+        untried = list(filter(is_untried, self._space.points()))
+        return self._space.at(random.Random(seed).choice(untried)) if untried else None
+
+    def _random_params(self, sampler: RandomSampler, claimed: FrozenTrial) -> dict[str, Any]:
+        drawn = {
+            name: sampler.sample_independent(self._study, claimed, name, distribution)
+            for name, distribution in self._distributions.items()
+        }
+        params = self._space.as_written(drawn)
+        for name, parameter in self._searched.items():
+            if isinstance(parameter, Range):
+                params[name] = parameter.on_a_step(params[name])
+        return params
+
+    def _grid_points(self) -> Iterator[Point]:
+        """All points in order. Earlier failures come last, or they would stop each launch."""
+        failures = [t for t in self._cache.trials if t.number in self._plan.failed_before]
+        failed = {self._point_of(trial) for trial in failures}
+        yield from (point for point in self._space.points() if point not in failed)
+        yield from (point for point in self._space.points() if point in failed)
+
+    def _read_finished(self) -> None:
+        """Add the points of the trials that have finished since the last call."""
+        for trial in self._cache.finished[self._n_read :]:
+            if trial.state == TrialState.FAIL and trial.number in self._plan.failed_before:
+                continue  # it deserves another try
+            point = self._point_of(trial)
+            if point is not None:
                 self._tried.add(point)
-        self._counted = len(cache.finished)
-        others = [trial for trial in cache.unfinished.values() if trial is not besides]
-        points = [self._point(trial) for trial in others]
-        undrawn = sum(
-            point is None and not trial.params and keys.LEASE in trial.system_attrs
-            for point, trial in zip(points, others, strict=True)
-        )
-        return {point for point in points if point is not None}, undrawn
+        self._n_read = len(self._cache.finished)
 
-    def _point(self, trial: FrozenTrial) -> Point | None:
+    def _unfinished(self, besides: FrozenTrial | None = None) -> _Unfinished:
+        points = set()
+        n_undrawn = 0
+        for trial in self._cache.unfinished.values():
+            if trial is besides:
+                continue
+            point = self._point_of(trial)
+            if point is not None:
+                points.add(point)
+            elif not trial.params and keys.LEASE in trial.system_attrs:
+                n_undrawn += 1
+        return _Unfinished(points, n_undrawn)
+
+    def _point_of(self, trial: FrozenTrial) -> Point | None:
+        """The point of today's space that a trial uses up, if any."""
         stored = trial.params or trial.system_attrs.get(keys.FIXED_PARAMS, {})
         if not self._is_grid and not stored.keys() <= self._searched.keys():
             return None  # the function draws more by itself, so this point is not used up
         return self._space.point(self._space.as_written(stored))
 
 
-# Keeps a function that draws its own discrete parameters from training a point twice.
-#
-# Nobody knows its space beforehand, so it is learnt as a tree: each draw is a fork.
+class _Draw(NamedTuple):
+    """One discrete parameter of a trial, with the index of its value."""
 
-Path = tuple[tuple[str, int], ...]  # each parameter that was drawn, with its value's index
+    name: str
+    value_index: int
+
+
+_Path = tuple[_Draw, ...]  # a trial's draws, in their order
 
 
 @dataclass
 class _Fork:
+    """The draw that comes after some path."""
+
     name: str
-    size: float
+    size: float  # its number of values: infinite if it is continuous, or not always the same draw
     taken: set[int] = field(default_factory=set)
 
 
-class Paths:
+class DrawTree:
+    """Keeps track of the discrete points of a function that calls `trial.suggest_*` itself.
+
+    Nobody knows such a space beforehand, so it is learnt from the trials, as a tree. Each draw is a
+    fork, and each finished trial is a path from the root to a leaf.
+    """
+
     def __init__(self, cache: TrialCache, declared: set[str], plan: Plan) -> None:
-        self._cache, self._declared, self._plan = cache, declared, plan
-        self._forks: dict[Path, _Fork] = {}
-        self._ends: set[Path] = set()
-        self._counted, self._draws_its_own = 0, False
+        self._cache = cache
+        self._declared = declared
+        self._plan = plan
+        self._forks: dict[_Path, _Fork] = {}
+        self._leaves: set[_Path] = set()
+        self._function_draws = False  # whether a trial has drawn more than is declared
+        self._n_read = 0
 
     def any_left(self) -> bool:
-        self._learn()
-        return not self._draws_its_own or self._has_room((), self._open_paths(None))
+        self._read_finished()
+        return not self._function_draws or self._has_room((), self._running_paths())
 
-    def may_repeat(self, trial: FrozenTrial, name: str, kind: BaseDistribution) -> bool:
-        self._learn()
-        beyond = self._draws_its_own or name not in self._declared
-        return beyond and bool(size_of(kind)) and len(_path(trial)) == len(trial.params)
+    def may_repeat(self, trial: FrozenTrial, name: str, distribution: BaseDistribution) -> bool:
+        """Whether this draw could lead to a tried point: it is discrete, as all before it were."""
+        self._read_finished()
+        if name in self._declared and not self._function_draws:
+            return False  # `DeclaredPoints` sees to it
+        return bool(size_of(distribution)) and len(_path_of(trial)) == len(trial.params)
 
-    def untried(self, trial: FrozenTrial, name: str, kind: BaseDistribution, proposal: Any) -> Any:
-        """The proposal if a new point lies that way, and else a value behind which one does."""
-        self._learn()
-        here, others, size = _path(trial), self._open_paths(trial), size_of(kind) or 1
-        if self._has_room((*here, (name, index_of(proposal, kind))), others):
+    def untried_value(
+        self, trial: FrozenTrial, name: str, distribution: BaseDistribution, proposal: Any
+    ) -> Any:
+        """The proposal if an untried point lies that way, and else a value for which one does."""
+        self._read_finished()
+        path = _path_of(trial)
+        running = self._running_paths(besides=trial)
+
+        def has_room(index: int) -> bool:
+            return self._has_room((*path, _Draw(name, index)), running)
+
+        if has_room(index_of(proposal, distribution)):
             return proposal
+        size = size_of(distribution) or 1
         first = random.Random(f"{self._plan.seed} {trial.number} {name}").randrange(size)
-        for index in ((first + offset) % size for offset in range(size)):
-            if self._has_room((*here, (name, index)), others):
-                return value_at(index, kind)
+        for offset in range(size):
+            index = (first + offset) % size
+            if has_room(index):
+                return value_at(index, distribution)
         return proposal
 
-    def _has_room(self, path: Path, others: list[Path]) -> bool:
-        """Each running trial that has come this way will take one point."""
-        wanted = 1 + sum(other[: len(path)] == path for other in others)
-        return self._left(path, wanted) >= wanted
+    def _has_room(self, path: _Path, running: list[_Path]) -> bool:
+        """Whether a leaf is left below the path, after one for each running trial that took it."""
+        needed = 1 + len([other for other in running if other[: len(path)] == path])
+        return self._count_untried(path, enough=needed) >= needed
 
-    def _left(self, path: Path, enough: float) -> float:
-        """The points that are sure to be left behind it, counted until there are enough."""
-        if (fork := self._forks.get(path)) is None:
-            return path not in self._ends
-        left = fork.size - len(fork.taken)
+    def _count_untried(self, path: _Path, enough: float) -> float:
+        """The points that are sure to be left below the path, counted until there are enough."""
+        fork = self._forks.get(path)
+        if fork is None:
+            return 0 if path in self._leaves else 1
+        count = fork.size - len(fork.taken)
         for index in fork.taken:
-            if left >= enough:
+            if count >= enough:
                 break
-            left += self._left((*path, (fork.name, index)), enough - left)
-        return left
+            count += self._count_untried((*path, _Draw(fork.name, index)), enough - count)
+        return count
 
-    def _open_paths(self, besides: FrozenTrial | None) -> list[Path]:
+    def _running_paths(self, besides: FrozenTrial | None = None) -> list[_Path]:
         running = self._cache.select([TrialState.RUNNING])
-        return [_path(trial) for trial in running if trial is not besides]
+        return [_path_of(trial) for trial in running if trial is not besides]
 
-    def _learn(self) -> None:
-        for trial in self._cache.finished[self._counted :]:
-            if (
-                trial.number < self._plan.first_trial_since_change
-                or trial.number in self._plan.failed_before
-            ):
-                continue  # other code may have drawn it, or it deserves another try
-            varied = {name for name, kind in trial.distributions.items() if not kind.single()}
-            self._draws_its_own |= not varied <= self._declared
-            path = _path(trial)
-            for depth, (name, kind) in enumerate(
-                list(trial.distributions.items())[: len(path) + 1]
-            ):
-                size = size_of(kind) or math.inf
-                fork = self._forks.setdefault(path[:depth], _Fork(name, size))
-                if (fork.name, fork.size) != (name, size) or depth == len(path):
-                    fork.size = math.inf
-                else:
-                    fork.taken.add(path[depth][1])
-            self._ends.add(path)
-        self._counted = len(self._cache.finished)
+    def _read_finished(self) -> None:
+        """Add the trials that have finished since the last call."""
+        for trial in self._cache.finished[self._n_read :]:
+            may_be_of_other_code = trial.number < self._plan.first_trial_since_change
+            if not may_be_of_other_code and trial.number not in self._plan.failed_before:
+                self._add(trial)
+        self._n_read = len(self._cache.finished)
+
+    def _add(self, trial: FrozenTrial) -> None:
+        varied = {name for name, each in trial.distributions.items() if not each.single()}
+        if not varied <= self._declared:
+            self._function_draws = True
+
+        path = _path_of(trial)
+        self._leaves.add(path)
+        for depth, (name, distribution) in enumerate(trial.distributions.items()):
+            size = size_of(distribution) or math.inf
+            fork = self._forks.setdefault(path[:depth], _Fork(name, size))
+            if depth == len(path):  # the first continuous parameter
+                fork.size = math.inf
+                break
+            if fork.name == name and fork.size == size:
+                fork.taken.add(path[depth].value_index)
+            else:
+                fork.size = math.inf
 
 
-def _path(trial: FrozenTrial) -> Path:
-    """Up to its first continuous parameter."""
+def _path_of(trial: FrozenTrial) -> _Path:
+    """A trial's draws, up to its first continuous parameter."""
     path = []
-    for name, kind in trial.distributions.items():
-        if not size_of(kind):
+    for name, distribution in trial.distributions.items():
+        if not size_of(distribution):
             break
-        path.append((name, index_of(trial.params[name], kind)))
+        path.append(_Draw(name, index_of(trial.params[name], distribution)))
     return tuple(path)
 
 
-# Steers a search away from points that keep running out of memory.
-
-AFTER = 3  # in a row
-
-
 def out_of_memory_streak(finished: Sequence[FrozenTrial]) -> list[FrozenTrial]:
-    """The latest trials, if enough of them ran out of memory."""
+    """The latest trials that all ran out of memory, or none if they are too few to act on."""
 
     def ran_out(trial: FrozenTrial) -> bool:
         return trial.state == TrialState.FAIL and is_out_of_memory(trial.user_attrs.get("reason"))
 
     streak = list(takewhile(ran_out, reversed(finished)))
-    return streak if len(streak) >= AFTER else []
+    return streak if len(streak) >= OUT_OF_MEMORY_STREAK else []
 
 
-def backed_off(streak: list[FrozenTrial], name: str, kind: BaseDistribution, proposal: Any) -> Any:
-    """By turns: smaller than any that failed, the smallest, and the farthest from them."""
-    tried = [trial.params[name] for trial in streak if trial.distributions.get(name) == kind]
-    if not tried:
+def back_off(
+    streak: list[FrozenTrial], name: str, distribution: BaseDistribution, proposal: Any
+) -> Any:
+    """A value for one parameter that is less likely to run out of memory than the streak's were.
+
+    Nothing says which parameter takes the memory, or at which end. So successive trials take turns:
+    smaller than any that failed, the smallest of all, and the farthest from those that failed.
+    """
+    failed = [t.params[name] for t in streak if t.distributions.get(name) == distribution]
+    if not failed:
         return proposal
-    turn = (len(streak) - AFTER) % 3
-    if isinstance(kind, CategoricalDistribution):
-        sizes: list[Any] = [choice for choice in kind.choices if type(choice) in (int, float)]
-        return min(sizes) if sizes and turn < 2 else min(kind.choices, key=tried.count)
-    places, options = to_unit(tried, kind), np.linspace(0, 1, 21)
-    farthest = options[np.abs(options[:, None] - places).min(axis=1).argmax()]
-    return from_unit((places.min() / 2, 0, farthest)[turn], kind)
+    turn = ("smaller", "smallest", "farthest")[(len(streak) - OUT_OF_MEMORY_STREAK) % 3]
+
+    if isinstance(distribution, CategoricalDistribution):
+        numbers: list[Any] = [each for each in distribution.choices if type(each) in (int, float)]
+        if numbers and turn != "farthest":
+            return min(numbers)
+        return min(distribution.choices, key=failed.count)
+
+    coordinates = to_unit(failed, distribution)
+    if turn == "smaller":
+        return from_unit(coordinates.min() / 2, distribution)
+    if turn == "smallest":
+        return from_unit(0, distribution)
+    candidates = np.linspace(0, 1, 21)
+    to_nearest_failure = np.abs(candidates[:, None] - coordinates).min(axis=1)
+    return from_unit(candidates[to_nearest_failure.argmax()], distribution)

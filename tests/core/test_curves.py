@@ -1,0 +1,26 @@
+import pytest
+
+from trialwatch._core.curves import ValueRule, ValueRules
+
+BEST, LAST, MEAN = ValueRule
+
+
+@pytest.mark.parametrize(
+    ("trials", "possible"),
+    [
+        ([], {BEST, LAST, MEAN}),
+        ([(1, [4, 1])], {BEST, LAST}),
+        ([(1, [4, 1]), (2, [2, 3])], {BEST}),
+        ([(1, [4, 1]), (3, [2, 3])], {LAST}),
+        ([(3, [4, 1, 4]), (2, [1, 3])], {MEAN}),
+        ([(3, [4, 1, 4]), (2.5, [1, 3])], set()),  # the first was a coincidence
+        ([(0.10000000149, [0.3, 0.1, 0.2])], {BEST}),  # through float32
+    ],
+)
+def test_complete_trials_rule_out_what_does_not_give_their_value(trials, possible):
+    rules = ValueRules()
+    for value, losses in trials:
+        rules.observe(value, losses)
+    assert {rule for rule in ValueRule if rule in rules} == possible
+    certain = {rule for rule in ValueRule if rules.is_certainly(rule)}
+    assert certain == (possible if len(possible) == 1 else set())

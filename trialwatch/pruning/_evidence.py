@@ -1,0 +1,251 @@
+"""What a study's trials have shown, in the form that the model and the forecaster need.
+
+A trial's length is the number of steps that it would train if nothing stopped it. Trials may differ
+in length, so they are compared at the same fraction of it.
+"""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict
+
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from trialwatch._core import keys
+from trialwatch._core.curves import ValueRule, ValueRules
+from trialwatch._core.ranking import Ranking, is_feasible
+from trialwatch.pruning._curves import Curve
+
+# The fractions of its length at which the model reads a curve, besides its latest report.
+# Reports before the first say too little.
+RUNGS = (0.1, 0.25, 0.5)
+
+# The model's cost is cubic in its data, so in a large study it reads only these trials.
+MOST_BEST_TRIALS = 60
+MOST_RECENT_TRIALS = 40
+
+
+class StoredTheta(TypedDict, total=False):
+    """A fitted `theta` of the Gaussian process. It is empty before the first fit."""
+
+    lengths: dict[str, float]  # by name, since a later trial may have other parameters
+    shape: list[float]
+
+
+@dataclass(frozen=True)
+class ForecastNote:
+    """What the sampler decided with a trial's point. It is stored with the trial.
+
+    The pruner judges by the note and not by the state of a process. So it gives the same answer in
+    any worker, and after an interruption.
+    """
+
+    # The fraction of its length before which the trial may not be pruned.
+    protected_fraction: float
+    # By how much a point should beat the leader, on the model's scale.
+    margin: float
+    # The trial is pruned when the log of its acquisition over a new point's is below this.
+    prune_threshold: float
+    # `SearchContext.cost_weight`, as it was for this trial.
+    cost_weight: float
+    # The latest fit, and how many trials had finished when it was made.
+    theta: StoredTheta = field(default_factory=StoredTheta)
+    n_trials_at_fit: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "sure": self.protected_fraction,
+            "margin": self.margin,
+            "bar": self.prune_threshold,
+            "thrift": self.cost_weight,
+            "fitted": self.n_trials_at_fit,
+            "settings": self.theta,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "ForecastNote":
+        return cls(
+            protected_fraction=stored["sure"],
+            margin=stored["margin"],
+            prune_threshold=stored["bar"],
+            cost_weight=stored["thrift"],
+            theta=stored["settings"],
+            n_trials_at_fit=stored["fitted"],
+        )
+
+
+class CurvePoint(NamedTuple):
+    fraction: float  # of the trial's length
+    loss: float
+
+
+def step_at(fraction: float, length: int) -> int:
+    """The step, counted from 0, with which this fraction of a length is reached."""
+    return max(0, round(fraction * length) - 1)
+
+
+class TrialSummary:
+    """One trial of a study with a single objective, finished or not."""
+
+    def __init__(self, trial: FrozenTrial, ranking: Ranking) -> None:
+        self.trial = trial
+        self.number = trial.number
+        self.params = trial.params
+        self.curve = Curve(trial, ranking.maximize)
+        self.is_complete = trial.state == TrialState.COMPLETE
+
+        stored_note = trial.system_attrs.get(keys.FORECAST)
+        # A trial that was enqueued, or drawn by another sampler, has no note.
+        self.note = ForecastNote.from_json(stored_note) if stored_note else None
+
+        # Its value if it is complete, and else its best report. Infinite if it has no result.
+        self.loss = math.inf
+        if self.is_complete:
+            self.loss = ranking.losses(trial)[0]
+        elif self.curve.steps:
+            self.loss = self.curve.best_report[0]
+        self.is_failure = self._is_failure()
+        if self.is_failure:
+            self.loss = math.inf
+        self.can_lead = ranking.ranks(trial) and not self.is_failure
+
+        # A bound on a score says nothing against a trial that was stopped before it could meet it.
+        was_cut_short = bool(self.curve.steps) and not self.is_complete
+        self.constraints = {} if was_cut_short and not is_feasible(trial) else trial.constraints
+
+    def _is_failure(self) -> bool:
+        """Whether the trial raised, diverged, timed out or gave up before its first report."""
+        trial = self.trial
+        if trial.state == TrialState.FAIL:
+            return True
+        if trial.user_attrs.get("reason") in ("diverged", "timeout"):
+            return True
+        if self.is_complete:
+            return not math.isfinite(self.loss)
+        gave_up = trial.state == TrialState.PRUNED and not self.curve.steps and is_feasible(trial)
+        return gave_up or self.curve.diverged
+
+    @property
+    def has_result(self) -> bool:
+        return self.loss < math.inf
+
+    @property
+    def protected_fraction(self) -> float:
+        return self.note.protected_fraction if self.note else 0.0
+
+    def length(self, usual_length: int) -> int:
+        """The trial's length in steps: as it has planned, or else the study's usual one."""
+        reached = self.curve.steps[-1] + 1 if self.curve.steps else 1
+        if self.curve.planned_last_step is not None:
+            return max(self.curve.planned_last_step + 1, reached)
+        if self.is_complete:
+            return reached
+        if reached < usual_length:
+            return usual_length
+        return 2 * reached  # it has passed the usual length, so take it to be half way
+
+    def fraction_trained(self, usual_length: int) -> float:
+        if self.is_complete:
+            return 1.0
+        if not self.curve.steps:
+            return 0.0
+        return (self.curve.steps[-1] + 1) / self.length(usual_length)
+
+    def curve_points(self, usual_length: int, value_is_best: bool) -> list[CurvePoint]:
+        """The trial's loss now and at each rung that it has passed, the latest first.
+
+        Where a trial's value is its best report, the loss at a step is the best up to that step.
+        """
+        steps = self.curve.steps
+        losses = self.curve.best_so_far if value_is_best else self.curve.losses
+        latest_loss = self.loss if self.is_complete else losses[-1][0]
+        points = [CurvePoint(self.fraction_trained(usual_length), latest_loss)]
+
+        length = self.length(usual_length)
+        at_rungs = {bisect_left(steps, step_at(rung, length)) for rung in RUNGS}
+        for index in sorted(at_rungs, reverse=True):
+            if index < len(steps) - 1:
+                points.append(CurvePoint((steps[index] + 1) / length, losses[index][0]))
+        return points
+
+
+class Evidence:
+    """The summaries of a study's trials. `update` reads each finished trial only once."""
+
+    def __init__(self, ranking: Ranking, first_trial_since_change: int = 0) -> None:
+        self.ranking = ranking
+        self.leader: TrialSummary | None = None  # the best complete, feasible trial
+        self.usual_length = 0  # that of the longest complete trial
+        self.has_constraints = False
+        self.value_rules = ValueRules()
+        self.distributions: dict[str, BaseDistribution] = {}  # of all that trials have drawn
+        self.n_finished = 0
+        self._first_trial_since_change = first_trial_since_change
+        self._last_usable_number = 0
+        self._by_loss: list[TrialSummary] = []
+        self._by_number: list[TrialSummary] = []
+        self._running: list[FrozenTrial] = []
+        self._unfinished_positions: set[int] = set()
+        self._n_seen = 0
+
+    def update(self, trials: Sequence[FrozenTrial], besides: int = -1) -> None:
+        """Take in all of the study's trials. `besides` is the number of the one that is asking."""
+        self._unfinished_positions.update(range(self._n_seen, len(trials)))
+        self._n_seen = len(trials)
+        self._running = []
+        for position in sorted(self._unfinished_positions):
+            trial = trials[position]
+            if keys.CONSTRAINED in trial.system_attrs or trial.constraints:
+                self.has_constraints = True
+            if trial.state.is_finished():
+                self._unfinished_positions.remove(position)
+                self._add_finished(trial)
+            elif trial.params and trial.number != besides:
+                self._running.append(trial)
+
+    @property
+    def value_is_best(self) -> bool:
+        """Whether each complete trial's value has been its best report."""
+        return ValueRule.BEST in self.value_rules
+
+    def running(self) -> list[TrialSummary]:
+        """The other unfinished trials that have a point."""
+        return [TrialSummary(trial, self.ranking) for trial in self._running]
+
+    def recent(self) -> list[TrialSummary]:
+        """The finished trials with the highest numbers."""
+        return self._by_number[-MOST_RECENT_TRIALS:]
+
+    def trials_to_model(self) -> list[TrialSummary]:
+        """The best finished trials in order, and then the latest, which show where not to look."""
+        chosen = {trial.number: trial for trial in self._by_loss[:MOST_BEST_TRIALS]}
+        for trial in self.recent():
+            chosen.setdefault(trial.number, trial)
+        if self.leader:
+            chosen.setdefault(self.leader.number, self.leader)
+        return list(chosen.values())
+
+    def _add_finished(self, frozen: FrozenTrial) -> None:
+        if frozen.state == TrialState.FAIL and frozen.number < self._first_trial_since_change:
+            return  # what failed under other code may run now
+        trial = TrialSummary(frozen, self.ranking)
+        if trial.params:
+            self.n_finished += 1
+            insort(self._by_loss, trial, key=lambda each: (each.loss, each.number))
+            insort(self._by_number, trial, key=lambda each: each.number)
+        self._add_distributions(trial)
+        if trial.can_lead and (self.leader is None or trial.loss < self.leader.loss):
+            self.leader = trial
+        if trial.is_complete and not trial.is_failure and trial.curve.steps:
+            self.usual_length = max(self.usual_length, trial.curve.steps[-1] + 1)
+            self.value_rules.observe(trial.loss, trial.curve.first_objective())
+
+    def _add_distributions(self, trial: TrialSummary) -> None:
+        """The first usable trial after a change starts them anew: some may have left the space."""
+        if not trial.is_failure:
+            if self._last_usable_number < self._first_trial_since_change <= trial.number:
+                self.distributions = {}
+            self._last_usable_number = trial.number
+        self.distributions |= trial.trial.distributions
