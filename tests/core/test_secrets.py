@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from trialwatch._core.masking import PIECE, mask_file, masked, masking, remember_secrets
+from trialwatch._core.masking import CHUNK_BYTES, mask_file, masked, masking, remember_secrets
 from trialwatch._core.secrets import without_secrets
 
 
@@ -106,7 +106,7 @@ def test_a_password_that_is_one_of_our_words_does_not_garble_our_keys():
 
 
 def test_a_log_is_masked_in_place_while_it_grows(tmp_path, monkeypatch):
-    monkeypatch.setattr("trialwatch._core.masking.PAUSE", 0.01)
+    monkeypatch.setattr("trialwatch._core.masking.POLL_SECONDS", 0.01)
     log = tmp_path / "output.log"
     with masking(log), log.open("ab", buffering=0) as file:
         file.write(b"\xff pass 1\nnow 7cc5d1e9\npassword=\xc3\xa4b\n")
@@ -123,6 +123,6 @@ def test_a_log_is_masked_in_place_while_it_grows(tmp_path, monkeypatch):
 
 
 def test_a_secret_across_two_pieces_of_a_log(tmp_path):
-    (log := tmp_path / "log").write_bytes(b"x\n" * (PIECE // 2 - 5) + b"password=abcdefgh\n")
+    (log := tmp_path / "log").write_bytes(b"x\n" * (CHUNK_BYTES // 2 - 5) + b"password=abcdefgh\n")
     mask_file(log)
     assert log.read_bytes().endswith(b"\npassword=********\n")

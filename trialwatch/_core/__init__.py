@@ -1,1 +1,27 @@
-"""The rules that all layers share. Nothing here imports the rest of trialwatch."""
+"""The rules that all layers share. Nothing here imports the rest of trialwatch.
+
+What is stored:
+    keys            The index of the attributes that trialwatch adds to an Optuna study.
+    serialization   Turns any value into the JSON that is stored.
+    files           The files in a trial's folder: their names, safe writes, and reading its log.
+    ownership       Tells our files in that folder from the user's.
+
+Trials and their results:
+    ranking         Which trials count, and which of two is better.
+    curves          A trial's learning curve, and the report that gave it its value.
+    unit_cube       Maps parameters to the coordinates in which they are sampled and modelled.
+    seeds           Derives each trial's seed, and seeds the global generators.
+
+What people read:
+    errors          The exceptions that cross layers, and how one is put into words.
+    text            Formats numbers, suggests spellings, and makes text safe for a terminal.
+    secrets         Finds passwords and API keys in a text.
+    masking         Uses `secrets` to mask nested data, log files and streams.
+    names           Converts between the spellings of a name.
+
+What is around us:
+    optuna_private  Every use of Optuna's private API.
+    libraries       Tells the user's code from installed code.
+    process_tree    Child processes that die with their owner.
+    version         The release's number.
+"""

@@ -1,4 +1,9 @@
-"""The errors that cross layers, and how an error is put into words."""
+"""The exceptions that cross layers, and the functions that describe and classify any exception.
+
+Users see `InputError` (something they wrote is wrong) and `SearchError` (the search had to stop).
+The subclasses of `Abort`, and `TrialTimeout`, are raised through the user's training function to
+unwind it, and are caught by the code that runs the trial.
+"""
 
 import errno
 import os
@@ -11,8 +16,12 @@ from trialwatch._core.libraries import PACKAGE_FOLDER
 from trialwatch._core.secrets import without_secrets
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-OBSERVER_NOTE = "in observer "
-DISK_NOTE = "The study's own disk is full."
+
+# Notes (`add_note`) that mark an exception of any class on its way up.
+OBSERVER_NOTE = "in observer "  # + the observer and hook that raised it
+DISK_NOTE = "The study's own disk is full."  # added by `files.blame_disk`
+
+MAX_REASON_LENGTH = 500  # characters. A reason is stored with its trial, and shown in tables.
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|out.of.memory|(cannot|can't|failed to|unable to) allocate", re.IGNORECASE
 )
@@ -31,15 +40,21 @@ class DatabaseError(SearchError):
 
 
 class ProgramFailed(Exception):
-    """Its message is the program's own last error."""
+    """A trial's program has failed. The message is the last error that the program printed."""
 
 
 class Notice(UserWarning):
-    """A warning of ours. A worker passes it on, so that it is not only in `output.log`."""
+    """A warning from trialwatch.
+
+    A worker passes it on to the launch, so that the user sees it without opening `output.log`.
+    """
 
 
 class Abort(BaseException):
-    """Leaves the training function without ending the trial; `except Exception` lets it by."""
+    """Unwinds the training function and leaves the trial unfinished.
+
+    It is not an `Exception`, so that the user's `except Exception` does not swallow it.
+    """
 
 
 class Interrupted(Abort):
@@ -47,7 +62,7 @@ class Interrupted(Abort):
 
 
 class Killed(Abort):
-    """The trial's program was killed from outside."""
+    """The trial's program was killed from outside, by `signal`."""
 
     def __init__(self, signal: int) -> None:
         self.signal = signal
@@ -58,7 +73,10 @@ class LeaseLost(Abort):
 
 
 class StartOver(Abort):
-    """What an earlier attempt left will not do, so the trial must run again from its start."""
+    """The trial cannot resume from what an earlier attempt left, and must run from its start.
+
+    `on_every_rank` is False where only this rank may have found that out.
+    """
 
     def __init__(self, why: str, on_every_rank: bool = True) -> None:
         super().__init__(why)
@@ -71,7 +89,7 @@ class TrialTimeout(BaseException):
 
 @contextmanager
 def optional_import(packages: str) -> Iterator[None]:
-    """Around the import of an optional package."""
+    """Add `pip install <packages>` to the error if an import in this block finds no module."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -79,41 +97,63 @@ def optional_import(packages: str) -> Iterator[None]:
 
 
 def describe_error(error: BaseException) -> str:
-    """The error in one short line: a failed trial's `reason`."""
+    """The error in one short line without secrets, as a failed trial's `reason` has it."""
+    message = _one_line_message(error)
+    if isinstance(error, ProgramFailed):
+        line = message
+    elif message:
+        line = f"{type(error).__name__}: {message}"
+    else:
+        line = type(error).__name__
+    for note in getattr(error, "__notes__", ()):
+        if note.startswith(OBSERVER_NOTE):
+            return f"{line} ({note})"
+    return line
+
+
+def _one_line_message(error: BaseException) -> str:
     text = without_secrets(str(error))
-    if isinstance(error, SearchError):  # it stops the launch, which prints it whole
+    if isinstance(error, SearchError):  # it stops the launch, which prints all of it
         text = text.partition("\n")[0]
     message = " ".join(text.split())
-    if len(message) > 500:
-        message = message[:499] + "…"
-    line = f"{type(error).__name__}: {message}" if message else type(error).__name__
-    line = message if isinstance(error, ProgramFailed) else line
-    places = [note for note in getattr(error, "__notes__", ()) if note.startswith(OBSERVER_NOTE)]
-    return f"{line} ({places[0]})" if places else line
+    if len(message) > MAX_REASON_LENGTH:
+        return message[: MAX_REASON_LENGTH - 1] + "…"
+    return message
 
 
 def users_traceback(error: BaseException) -> str:
-    """From the user's function on: the frames of ours that led to it explain nothing."""
+    """The error's traceback from the user's function on.
+
+    The frames of ours that lead to that function explain nothing, and are shown only if there are
+    no others.
+    """
     if isinstance(error, ProgramFailed):
-        return ""  # it has printed its own
-    ours, frames = PACKAGE_FOLDER + os.sep, error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
+        return ""  # the program has printed its own
+    our_folder = PACKAGE_FOLDER + os.sep
+    first = error.__traceback__
+    while first and first.tb_frame.f_code.co_filename.startswith(our_folder):
+        first = first.tb_next
+    return "".join(traceback.format_exception(type(error), error, first or error.__traceback__))
 
 
 def is_out_of_memory(reason: object) -> bool:
+    """Whether an error, or a failed trial's reason, says that host or GPU memory ran out."""
     return _OUT_OF_MEMORY.search(str(reason)) is not None
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """On some disk: it may be /dev/shm, and not the study's."""
-    return any(isinstance(cause, OSError) and cause.errno in DISK_FULL for cause in _chain(error))
+    """Whether the error came from a full disk. That may be any disk, such as /dev/shm."""
+    return any(
+        isinstance(cause, OSError) and cause.errno in DISK_FULL for cause in _with_causes(error)
+    )
 
 
 def outage_cause(error: BaseException) -> str | None:
-    """The cause, if the machine is at fault and not the trial: a full disk, a lost database."""
-    for cause in _chain(error):
+    """Describe the outage behind an error, or return None if the trial itself is at fault.
+
+    An outage is a fault of the machine: the database is lost, or the study's disk is full.
+    """
+    for cause in _with_causes(error):
         if isinstance(cause, DatabaseError):
             return str(cause)
         if DISK_NOTE in getattr(cause, "__notes__", ()):
@@ -121,8 +161,9 @@ def outage_cause(error: BaseException) -> str | None:
     return None
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, then the one that it was raised from or while handling, and so on."""
+    seen = set()  # a chain may loop
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error

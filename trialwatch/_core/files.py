@@ -1,4 +1,4 @@
-"""The names of a trial's files, and how a file is replaced in one step."""
+"""The files in a trial's folder: their names, how one is replaced safely, and the trial's log."""
 
 import os
 import re
@@ -13,17 +13,33 @@ from trialwatch._core.libraries import PACKAGE_FOLDER
 from trialwatch._core.secrets import without_secrets
 from trialwatch._core.text import counted, printable
 
-PARAMS = "params.json"
-HISTORY = "history.csv"
-LOG = "output.log"
-CHECKPOINT = "checkpoint.pt"
-READINGS = "readings.jsonl"  # a program's rows, while its trial is unfinished
-SPOOLS = ("stdout.spool", "stderr.spool")  # and its output, if it can resume
-GIVEN_CONFIG = "given-config"  # + a suffix: a program's {config}
+PARAMS = "params.json"  # the trial's uid, number, parameters and seed
+HISTORY = "history.csv"  # a row of metrics for each epoch
+LOG = "output.log"  # all that the trial has printed
+CHECKPOINT = "checkpoint.pt"  # what an interrupted trial resumes from
+BEST = "best.pt"  # the weights of the trial's best epoch
+
+# Only for a trial that runs a program.
+READINGS = "readings.jsonl"  # the rows read from the program, while the trial is unfinished
+SPOOLS = ("stdout.spool", "stderr.spool")  # the program's raw output, if it can resume
+GIVEN_CONFIG = "given-config"  # + a suffix: the file that `{config}` stands for
 SECRET_CONFIG = "secret-config"  # likewise, if that holds a secret, and only while the program runs
-BEST = "best.pt"
-PARTIAL = ".partial"
-NO_ROOM = 1 << 20  # bytes: a disk with less is full
+
+PARTIAL = ".partial"  # the suffix of a file that `atomic_write` has not finished
+
+MIN_FREE_BYTES = 1 << 20  # a disk with less counts as full
+MAX_TAIL_BYTES = 1 << 22  # of a log, which may be huge, only so much is read from the end
+
+_EXCERPT_TAIL_LINES = 200  # the last lines of a log, which fill the room that a traceback leaves
+_EXCERPT_USER_FRAMES = 4  # the innermost of the user's frames, which come before those lines
+_EXCERPT_LINE_SHARE = 9  # a line may take a ninth of an excerpt, so that a long one leaves room
+_MAX_LINE_LENGTH = 1000  # characters that are escaped of a line, before it is cut to its share
+_FOOTER_LENGTH = 100  # characters kept for "[The whole log is …]"
+_GAP_MARK_LENGTH = 24  # and for each "[… 12 lines …]"
+
+_TRACEBACK_STARTS = ("Traceback (most recent call last)", "Fatal Python error")
+_FRAME = re.compile(r'\s+File "(.*)", line \d+')
+_LIBRARY_FILE = re.compile(rf"(site|dist)-packages|/lib/python|^<|^{re.escape(PACKAGE_FOLDER)}/")
 
 
 @contextmanager
@@ -34,9 +50,11 @@ def atomic_write(
     guard: Callable[[], None] | None = None,
     choose: Callable[[Path], Path] | None = None,
 ) -> Iterator[BinaryIO]:
-    """Write a file so that readers see the old one or the whole new one.
+    """Write a file so that readers see either the old one or the whole new one.
 
-    At the last moment, `guard` may raise to keep the old one, and `choose` may name another path.
+    The block writes to a temporary file, which is then renamed. With `durable`, it is synced to
+    the disk first. Just before the renaming, `guard` may raise to keep the old file, and `choose`
+    may give another destination in place of `path`.
     """
     partial = f"{path}.{os.urandom(4).hex()}{PARTIAL}"
     try:
@@ -47,7 +65,8 @@ def atomic_write(
                 os.fsync(file.fileno())
         if guard:
             guard()
-        os.replace(partial, choose(path) if choose else path)
+        destination = choose(path) if choose else path
+        os.replace(partial, destination)
     except BaseException as error:
         Path(partial).unlink(missing_ok=True)
         blame_disk(error)
@@ -55,65 +74,109 @@ def atomic_write(
 
 
 def blame_disk(error: BaseException, if_full: Path | None = None) -> None:
-    """Mark a want of space as an outage: in a write of ours, or in any if this folder is full."""
+    """Mark a "no space left" error as an outage, so that the trial is not held to have failed.
+
+    An error from a write of ours is always marked. One from the user's code may be about another
+    disk, so it is marked only if the disk of the folder `if_full` is full.
+    """
+    if not is_disk_full(error):
+        return
     with suppress(OSError):
-        if is_disk_full(error) and (not if_full or shutil.disk_usage(if_full).free < NO_ROOM):
+        if if_full is None or shutil.disk_usage(if_full).free < MIN_FREE_BYTES:
             error.add_note(DISK_NOTE)
 
 
 def append_to_log(directory: Path, text: str) -> None:
+    """Add text to a trial's log, without its secrets. A log that cannot be written is skipped."""
     with suppress(OSError), (directory / LOG).open("ab") as log:
         log.write(without_secrets(text).encode(errors="replace"))
 
 
-# What matters of a failed trial's log.
-
-MOST_READ = 1 << 22  # bytes, from the end
-_STARTS = ("Traceback (most recent call last)", "Fatal Python error")
-_FRAME = re.compile(r'\s+File "(.*)", line \d+')
-_LIBRARY = re.compile(rf"(site|dist)-packages|/lib/python|^<|^{re.escape(PACKAGE_FOLDER)}/")
-
-
-def log_excerpt(directory: Path, most: int = 1800) -> str:
-    """Its last traceback in about `most` characters, with the user's frames and the message."""
-    lines = last_lines(directory / LOG)
-    starts = [at for at, line in enumerate(lines) if line.startswith(_STARTS)]
-    start = starts[-1] if starts else 0
-    shown, room = dict[int, str](), most - 100
-    for at in _by_importance(lines, start):
-        line = printable(without_secrets(lines[at])[:1000].expandtabs(4))
-        line = line if len(line) <= most // 9 else f"{line[: most // 9]}…"
-        apart = not shown.keys() & {at - 1, at + 1}  # so it brings a mark of what is left out
-        if (room := room - len(line) - 1 - 24 * apart) < 0:
-            break
-        shown[at] = line
-    parts, expected = [], 0
-    for at in sorted(shown):
-        parts += [f"[… {counted(at - expected, 'line')} …]"] * (at > expected) + [shown[at]]
-        expected = at + 1
-    if len(shown) < len(lines) or any(line.endswith("…") for line in shown.values()):
-        parts.append(
-            printable(f"[The whole log is {directory.parent.name}/{directory.name}/{LOG}]")
-        )
-    return "\n".join(parts)
-
-
-def _by_importance(lines: list[str], start: int) -> list[int]:
-    frames = {at: m[1] for at in range(start, len(lines)) if (m := _FRAME.match(lines[at]))}
-    theirs = [at for at, file in frames.items() if not _LIBRARY.search(file)]
-    after = range(min(frames, default=len(lines)), len(lines))
-    message = next((at for at in after if not lines[at].startswith(" ")), len(lines) - 1)
-    first = [message, *(at + i for at in theirs[-1:] + theirs[:1] for i in (0, 1)), start]
-    then = [len(lines) - 1, message + 1, message + 2]
-    then += [at + i for at in theirs[:-5:-1] for i in (0, 1)]
-    rest = range(len(lines) - 1, max(0, len(lines) - 200) - 1, -1)
-    return [at for at in dict.fromkeys([*first, *then, *rest]) if 0 <= at < len(lines)]
-
-
 def last_lines(path: Path) -> list[str]:
+    """The lines in the last MAX_TAIL_BYTES of a file, or none if it cannot be read."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - MOST_READ))
+            size = os.fstat(file.fileno()).st_size
+            file.seek(max(0, size - MAX_TAIL_BYTES))
             return file.read().decode(errors="replace").splitlines()
     except OSError:
         return []
+
+
+def log_excerpt(directory: Path, most: int = 1800) -> str:
+    """The part of a failed trial's log that explains the failure, in about `most` characters.
+
+    Those are the message and the user's own frames of the last traceback, and then as much of the
+    log's end as fits. What is left out is marked.
+    """
+    lines = last_lines(directory / LOG)
+    shown = _lines_that_fit(lines, most)
+    parts = []
+    next_index = 0
+    for index in sorted(shown):
+        if index > next_index:
+            parts.append(f"[… {counted(index - next_index, 'line')} …]")
+        parts.append(shown[index])
+        next_index = index + 1
+    has_cut_lines = any(line.endswith("…") for line in shown.values())
+    if len(shown) < len(lines) or has_cut_lines:
+        footer = f"[The whole log is {directory.parent.name}/{directory.name}/{LOG}]"
+        parts.append(printable(footer))
+    return "\n".join(parts)
+
+
+def _lines_that_fit(lines: list[str], max_characters: int) -> dict[int, str]:
+    """The most important lines by their index, each made printable and cut to its share."""
+    max_width = max_characters // _EXCERPT_LINE_SHARE
+    room = max_characters - _FOOTER_LENGTH
+    shown: dict[int, str] = {}
+    for index in _indexes_by_importance(lines):
+        # Secrets go first, as one that is cut in two would not be recognised.
+        line = without_secrets(lines[index])[:_MAX_LINE_LENGTH]
+        line = printable(line.expandtabs(4))
+        if len(line) > max_width:
+            line = f"{line[:max_width]}…"
+        room -= len(line) + 1
+        has_neighbour = index - 1 in shown or index + 1 in shown
+        if not has_neighbour:
+            room -= _GAP_MARK_LENGTH
+        if room < 0:
+            break
+        shown[index] = line
+    return shown
+
+
+def _indexes_by_importance(lines: list[str]) -> list[int]:
+    """The indexes of the lines that an excerpt may show, the most telling first."""
+    starts = [index for index, line in enumerate(lines) if line.startswith(_TRACEBACK_STARTS)]
+    start = starts[-1] if starts else 0
+    frames = _frames_from(start, lines)
+    users_frames = [index for index, file in frames.items() if not _LIBRARY_FILE.search(file)]
+    message = _message_index(lines, first_frame=min(frames, default=len(lines)))
+    last = len(lines) - 1
+
+    wanted = [message]
+    for frame in users_frames[-1:] + users_frames[:1]:  # the innermost, and the outermost
+        wanted += [frame, frame + 1]  # a frame is followed by its line of source
+    wanted += [start, last, message + 1, message + 2]
+    for frame in reversed(users_frames[-_EXCERPT_USER_FRAMES:]):
+        wanted += [frame, frame + 1]
+    wanted += range(last, last - _EXCERPT_TAIL_LINES, -1)
+    return [index for index in dict.fromkeys(wanted) if 0 <= index <= last]
+
+
+def _frames_from(start: int, lines: list[str]) -> dict[int, str]:
+    """The file of each traceback frame from line `start` on, by the index of its line."""
+    frames = {}
+    for index in range(start, len(lines)):
+        if frame := _FRAME.match(lines[index]):
+            frames[index] = frame[1]
+    return frames
+
+
+def _message_index(lines: list[str], first_frame: int) -> int:
+    """The index of a traceback's message: the first line after its frames, or else the last."""
+    for index in range(first_frame, len(lines)):
+        if not lines[index].startswith(" "):
+            return index
+    return len(lines) - 1

@@ -1,4 +1,8 @@
-"""The attributes that trialwatch adds to Optuna's. They are part of the stored format."""
+"""The index of the attributes that trialwatch stores in an Optuna study, and readers for some.
+
+Each key says what it holds, and then who writes it. Keys and the form of their values are the
+stored format: every later release must go on reading them. For a trial's files, see `files`.
+"""
 
 import json
 import os
@@ -8,92 +12,201 @@ from typing import Any
 
 from trialwatch._core import ranking
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # a release refuses a study whose FORMAT is higher than this
 
-# A study's user attributes: the dashboard's rename drops system attributes.
+RERUNS_SUFFIX = ".rerun"  # the reruns of the study `a` are the trials of the study `a.rerun`
+
+# --- A study's user attributes -------------------------------------------------------------------
+# They are not system attributes, because optuna-dashboard drops those when it renames a study.
+
+# The FORMAT_VERSION of the release that last opened the study. Written by `_study.open`, and by
+# `_study.reruns` for a study of reruns.
 FORMAT = "trialwatch:format"
+
+# The seed from which those of the sampler and of each trial are derived. Written by `_study.open`.
 SEED = "trialwatch:seed"
-LAUNCH = "trialwatch:launch:"  # + the launch's number
-EXCLUDED = ranking.EXCLUDED  # their numbers
-CODE = "trialwatch:code"  # what trains it. On a trial: the version of that under which it began.
-SET_ASIDE = "trialwatch:set_aside"  # the name that it had before `changed: fresh`
-WARM_FROM = "trialwatch:warm_from"  # the study that was set aside for this one
 
-RERUNS_SUFFIX = ".rerun"  # after a study's name, it names the study of its reruns
+# + a launch's number, from 0. The record of that launch: its time, host, settings, space, package
+# versions and git commit. Written by `_study.open`.
+LAUNCH = "trialwatch:launch:"
 
-# A trial's system attributes.
+# The numbers of the trials that `trialwatch exclude` has taken out. Written by `_study.steering`.
+# On reading, `_storage.reads` gives each such trial a system attribute of this name, in memory.
+EXCLUDED = ranking.EXCLUDED
+
+# The code that trains the study: {version, digests, entry, settings, folder}. The version goes up
+# at each change. Written by `_study.open` and `_study.reruns`.
+# A trial has a system attribute of this name too: the version under which it began. Written by
+# `_launch.trial_runner`.
+CODE = "trialwatch:code"
+
+# On a study that `changed: fresh` has renamed: the name that it had. Written by `_study.changes`.
+SET_ASIDE = "trialwatch:set_aside"
+
+# On the study that took its place: the name of the one set aside. Written by `_study.open`.
+WARM_FROM = "trialwatch:warm_from"
+
+# --- A trial's system attributes -----------------------------------------------------------------
+
+# The worker that holds the trial, and the number of its attempt. Written by `_storage.leases` at
+# each claim. `_launch.supervisor` adds its count of the workers that were lost on the trial.
 LEASE = "trialwatch:lease"
-PARAMS = "trialwatch:params"  # as the function got them, constants too
-GROUPS = "trialwatch:groups"  # the path of each parameter that is in a group
-RUN_SEED = "trialwatch:seed"
-LAST_STEP = "trialwatch:last_step"  # the step at which the current loop plans to end
-PACE = "trialwatch:pace"  # [epochs planned, samples a second], for the live view
-CURVE = "trialwatch:curve:"  # + step: the reports of a multi-objective trial
-RERUN = "trialwatch:rerun"  # {uid, params} of its original; {repeat, constants, seconds, code}
-RETRY = "trialwatch:retry"  # the number of the trial whose point it tries again
-HAD_WEIGHTS = "trialwatch:had_weights"  # it completed with a best.pt, which may be gone by now
-DOUBTED = "trialwatch:doubted"  # the file that was edited before it had surely read it
-FOLDS = "trialwatch:folds"  # its reports are folds of a cross-validation, and no learning curve
-STOP = "trialwatch:stop"  # someone has asked for its end
-SECONDS = "trialwatch:seconds"  # of training, over all attempts
-FORECAST = "trialwatch:forecast"  # what the sampler leaves for the pruner
-CONSTRAINED = "trialwatch:constrained"  # it has constraints, whose values are not known yet
 
-# A trial's user attributes. What the user sets under one of these names goes to THEIRS + name.
+# The parameters by their flat names, as the function got them and with the constants. Optuna's
+# `params` has only what was drawn, and a label for some choices. Written by the `Parameters`
+# observer.
+PARAMS = "trialwatch:params"
+
+# The path of each parameter that is in a group: see `names.Groups`. Written by `Parameters`.
+GROUPS = "trialwatch:groups"
+
+# The trial's `run.seed`. Written by the scheduler when the trial is first claimed.
+RUN_SEED = "trialwatch:seed"
+
+# The step at which the current loop plans to end, for the pruner. Written by the `Pruning`
+# observer.
+LAST_STEP = "trialwatch:last_step"
+
+# [epochs planned, samples a second], for the live view and the budget. Either may be None.
+# Written by `_launch.trial_runner`.
+PACE = "trialwatch:pace"
+
+# + a step. What a trial with several objectives reported at that step, as a list: Optuna takes no
+# reports from such a trial. Written by the `Pruning` observer, and read through `curves`.
+CURVE = "trialwatch:curve:"
+
+# On a rerun: the {uid, params} of its original, and its own {repeat, constants, seconds, code}.
+# Written by `_study.reruns`.
+RERUN = "trialwatch:rerun"
+
+# The number of the trial whose parameters this one tries again. Written by
+# `_study.scheduling.starting_points`.
+RETRY = "trialwatch:retry"
+
+# True if the trial completed with a best.pt, which may have been deleted since. Written by
+# `_study.finish`.
+HAD_WEIGHTS = "trialwatch:had_weights"
+
+# The name of a file that was edited while the trial started, so that the trial may have read
+# either version. Written by `_launch.worker`, and removed by `changed=same`.
+DOUBTED = "trialwatch:doubted"
+
+# True if the reports are the folds of a cross-validation, and not a learning curve. Written by
+# `_run.value`.
+FOLDS = "trialwatch:folds"
+
+# True once `trialwatch stop` has asked for the trial's end. Written by `_study.steering`.
+STOP = "trialwatch:stop"
+
+# The seconds that the trial has trained, over all its attempts. Written by `_launch.trial_runner`.
+SECONDS = "trialwatch:seconds"
+
+# The sampler's forecast for the trial, which `ForecastPruner` reads. Written by `ForecastSampler`.
+FORECAST = "trialwatch:forecast"
+
+# True if the trial has constraints, which tells the pruner so before their values are known.
+# Written by `_study.scheduling.search` and `_run.value`.
+CONSTRAINED = "trialwatch:constrained"
+
+# --- A trial's user attributes -------------------------------------------------------------------
+# People read these in Optuna's own tools, so they have no prefix.
+#
+#   uid               The name of the trial's folder: see `new_uid`. Written at the first claim,
+#                     or under `watch` by `Parameters`.
+#   epochs            How many epochs the trial has closed. Written by `_run.loop`.
+#   reason            Why it was pruned, failed or ended early. Written by whatever ends it.
+#   best/<key>        The best value of a logged key. Written by the `Best` observer, as are:
+#   best_epoch/<key>  the epoch of that value, and
+#   at_best/<key>     the key's value at the best epoch of the study's metric.
+#   final/<key>       What was logged after the last epoch. Written by `_run.ending`.
+#
+# Two more are not reserved: `detail`, which says more than `reason`, and on a rerun `rerun_of`,
+# the uid of its original.
 RESERVED = ("uid", "epochs", "reason")
 RESERVED_PREFIXES = ("best/", "best_epoch/", "at_best/", "final/")
+
+# + a reserved name. What the user sets under a reserved name is stored here, by `_run.record`.
 USERS_PREFIX = "user/"
 
-# Optuna's own. Their names are private to it, so a test holds them to its behaviour.
+# --- Optuna's own system attributes --------------------------------------------------------------
+# Optuna keeps these names private. tests/core/test_optuna_private.py checks most against it.
+
+# On a waiting trial: the parameters that it must take. Written when a trial is enqueued.
 FIXED_PARAMS = "fixed_params"
+
+# On the study: the name of each objective. Written by `_study.open`, `_study.reruns` and `watch`.
 METRIC_NAMES = "study:metric_names"
-CONSTRAINTS = "constraints"  # a list; or, with ":" and a name, one value
+
+# A trial's constraint values, of which one above 0 is broken. Optuna's samplers write a list under
+# this key, and `_run.value` writes each value under `constraints:<name>`.
+CONSTRAINTS = "constraints"
+
+# + a rung's number. The trial's value at that rung. Written by Optuna's ASHA and Hyperband pruners.
 RUNG = "completed_rung_"
+
+# + an artifact's id. The name and type of a file for the dashboard. Written by `_study.artifacts`.
 ARTIFACT = "artifacts:"
-NOTE = ("dashboard:{}:note_ver", "dashboard:{}:note_str:0")  # of a study; {} is a trial's id
+
+# On the study: the version and the text of the dashboard's note on a trial, whose id goes in place
+# of the braces. Written by `_storage.writes`.
+NOTE = ("dashboard:{}:note_ver", "dashboard:{}:note_str:0")
 
 
 def constraints_in(system_attrs: Mapping[str, Any]) -> dict[str, float]:
-    """As `FrozenTrial.constraints`."""
-    found = {str(index): v for index, v in enumerate(system_attrs.get(CONSTRAINTS) or ())}
-    named = f"{CONSTRAINTS}:"
-    return found | {k[len(named) :]: v for k, v in system_attrs.items() if k.startswith(named)}
+    """A trial's constraint values by name, as `FrozenTrial.constraints` gives them."""
+    listed = system_attrs.get(CONSTRAINTS) or ()
+    constraints = {str(index): value for index, value in enumerate(listed)}
+    prefix = f"{CONSTRAINTS}:"
+    for key, value in system_attrs.items():
+        if key.startswith(prefix):
+            constraints[key.removeprefix(prefix)] = value
+    return constraints
 
 
-def kind_of_rerun(about: Mapping[str, Any]) -> str:
-    """Equal for repeats that may be compared."""
-    kind = [about.get("constants", {}), about.get("seconds"), about.get("code")]
-    return json.dumps(kind, sort_keys=True)
+def kind_of_rerun(rerun: Mapping[str, Any]) -> str:
+    """From a RERUN attribute, a text that is equal for reruns which may be compared.
+
+    Those have the same constants, the same `time_per_trial` and the same code.
+    """
+    conditions = [rerun.get("constants", {}), rerun.get("seconds"), rerun.get("code")]
+    return json.dumps(conditions, sort_keys=True)
 
 
 def is_reserved(key: str) -> bool:
+    """Whether trialwatch itself writes a trial's user attribute of this name."""
     return key in RESERVED or str(key).startswith(RESERVED_PREFIXES)
 
 
 def new_uid(number: int) -> str:
+    """A unique name for a trial, such as `0007-3fa9c210`: its number, and a random suffix."""
     return f"{number:04d}-{os.urandom(4).hex()}"  # not `random`, which the run's seed fixes
 
 
 def is_uid(text: object, number: int) -> bool:
-    """Whether it is a uid of ours for this trial, and so safe as a folder's name."""
+    """Whether `new_uid` could have given this to the trial, which makes it a safe folder name."""
     start, _, suffix = str(text).partition("-")
     return start == f"{number:04d}" and re.fullmatch("[0-9a-f]{8}", suffix) is not None
 
 
 def own_attrs(trial: ranking.AnyTrial) -> dict[str, Any]:
-    """A trial's user attributes, if trialwatch ran it. Those of others may only look like ours."""
+    """A trial's user attributes if trialwatch ran it, and otherwise none.
+
+    A trial that plain Optuna ran may use a name such as `epochs` for something else.
+    """
     is_ours = PARAMS in trial.system_attrs or is_uid(trial.user_attrs.get("uid"), trial.number)
     return trial.user_attrs if is_ours else {}
 
 
 def closed_epochs(trial: ranking.AnyTrial) -> int:
-    """The epochs that a trial has closed. For one that plain Optuna ran, its reports."""
+    """How many epochs a trial has closed. For one that plain Optuna ran, its reports count."""
     attrs = own_attrs(trial)
-    closed = attrs.get("epochs", 0) if attrs else None
-    return closed if type(closed) is int else len(trial.intermediate_values)
+    epochs = attrs.get("epochs", 0)
+    if attrs and type(epochs) is int:
+        return epochs
+    return len(trial.intermediate_values)
 
 
 def planned_epochs(trial: ranking.AnyTrial) -> int | None:
-    """The epochs after which a trial's loop was to end, once its first epoch has told."""
+    """How many epochs a trial's loop was to run. It is None until its first epoch has closed."""
     planned: int | None = trial.system_attrs.get(PACE, [None])[0]
     return planned

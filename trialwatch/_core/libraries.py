@@ -1,12 +1,15 @@
-"""Tells the user's own code from the libraries that it uses."""
+"""Tells the user's own code from Python, trialwatch and the installed packages."""
 
 import os
 import sys
 import sysconfig
 from functools import lru_cache
 
+# Asked of the package, so that it does not depend on how deep this file lies.
 PACKAGE_FOLDER = sys.modules["trialwatch"].__path__[0]
-_FOLDERS = tuple(
+
+_INSTALL_FOLDER_NAMES = frozenset({"site-packages", "dist-packages"})
+_LIBRARY_FOLDERS = tuple(
     os.path.realpath(folder) + os.sep
     for folder in (PACKAGE_FOLDER, sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
 )
@@ -18,12 +21,16 @@ def is_library(file: str | os.PathLike[str]) -> bool:
     if str(file).startswith("<frozen"):
         return True
     path = os.path.realpath(file)
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
-    return is_installed or path.startswith(_FOLDERS)
+    is_installed = not _INSTALL_FOLDER_NAMES.isdisjoint(path.split(os.sep))
+    return is_installed or path.startswith(_LIBRARY_FOLDERS)
 
 
-def is_users_class(kind: type) -> bool:
+def is_users_class(cls: type) -> bool:
     """Whether a class comes from a local module, a script or a notebook."""
-    module = sys.modules.get(kind.__module__)
+    module = sys.modules.get(cls.__module__)
+    if module is None or cls.__module__ == "__main__":
+        return True
     file = getattr(module, "__file__", None)
-    return kind.__module__ == "__main__" or module is None or bool(file and not is_library(file))
+    if not file:  # a module that is built into Python
+        return False
+    return not is_library(file)

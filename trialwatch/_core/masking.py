@@ -1,13 +1,19 @@
-"""Masks the secrets in nested data: parameters, settings, attributes and command lines.
+"""Masks the secrets in nested data, and in what a trial prints. `secrets` says what is one.
 
-masked({"db": {"password": "x"}, "args": ["--token", "abcdef"]})
-# {"db": {"password": "***"}, "args": ["--token", "***"]}
+Nested data is parameters, settings, attributes and command lines. There, a value is judged by the
+name that it stands under:
+
+    masked({"db": {"password": "x"}, "args": ["--token", "abcdef"]})
+    # {"db": {"password": "***"}, "args": ["--token", "***"]}
+
+A trial's output goes straight to its log, so that a crash loses none of it. `masking` then
+overwrites each secret in place with as many asterisks, which is safe while processes append.
 """
 
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -15,9 +21,10 @@ from typing import Any, TextIO
 
 from trialwatch._core.names import in_snake_case
 from trialwatch._core.secrets import (
-    MASK,
+    Mask,
     Meaning,
     count_known,
+    fixed_mask,
     is_secret,
     meaning_of,
     remember,
@@ -25,130 +32,152 @@ from trialwatch._core.secrets import (
     without_secrets,
 )
 
-Mask = Callable[[str], str]
+POLL_SECONDS = 0.5  # between two scans of a growing log: about how long a secret stays readable
+CHUNK_BYTES = 1 << 20  # how much of a log is in memory at a time
 
 _OPTION = re.compile(r"--?[A-Za-z][\w.-]*")
-_WORD_WITH_A_VALUE = re.compile(r"([-+]*[\w.-]+)=(.*)", re.DOTALL)
-_FORMS = ("value", "choices")  # in the long form of a parameter, these hold the parameter's values
+_ASSIGNMENT = re.compile(r"(?P<name>[-+]*[\w.-]+)=(?P<value>.*)", re.DOTALL)
+_VALUE_KEYS = ("value", "choices")  # in the long form of a parameter, these hold its values
 
 
 def masked(value: Any, name: str = "") -> Any:
     """A copy with each secret masked. `name` is the name that the value stands under."""
-    return _replaced(value, name, lambda secret: MASK)
+    return _replace_secrets(value, name, fixed_mask)
 
 
 def remember_secrets(value: Any, name: str = "") -> None:
-    """From now on, mask the secrets that this value holds wherever they stand, as in an error."""
+    """Remember the secrets in a value, so that they are masked anywhere, such as in an error."""
 
-    def note(secret: str) -> str:
+    def remember_and_keep(secret: str) -> str:
         remember(secret)
         return secret
 
-    _replaced(value, name, note)
+    _replace_secrets(value, name, remember_and_keep)
 
 
 @lru_cache(maxsize=4096)
 def name_within(outer: str, key: object) -> str:
-    """The name that an entry of a mapping stands under, where the mapping's name is `outer`."""
+    """The name that an entry of a mapping stands under, where the mapping's name is `outer`.
+
+    That is usually both names: `wandb: {key: …}` is `wandb.key`. But the values of a parameter,
+    and the entries of a mapping such as `credentials`, go by the mapping's own name.
+    """
     holds_secrets = in_snake_case(outer).endswith(("secrets", "credentials"))
-    if key in _FORMS or holds_secrets:
-        return outer if meaning_of(str(key)) is not Meaning.PASSWORD else str(key)
-    return f"{outer.rpartition('.')[2]}.{key}"  # `wandb: {key: …}` is `wandb.key`
+    if key not in _VALUE_KEYS and not holds_secrets:
+        return f"{outer.rpartition('.')[2]}.{key}"
+    if meaning_of(str(key)) is Meaning.PASSWORD:  # which is masked however short it is
+        return str(key)
+    return outer
 
 
 def name_of_word(outer: str, before: object, word: str) -> str:
     """The name that an item of a list stands under: the option before it, or else the list's."""
-    follows_an_option = isinstance(before, str) and _OPTION.fullmatch(before)
-    return str(before) if follows_an_option and not word.startswith("--") else outer
+    if isinstance(before, str) and _OPTION.fullmatch(before) and not word.startswith("--"):
+        return before
+    return outer
 
 
-def _replaced(value: Any, name: str, mask: Mask) -> Any:
+def _replace_secrets(value: Any, name: str, mask: Mask) -> Any:
+    """A copy of nested data with `mask(secret)` in place of each secret, in keys too."""
     if type(value) is float:  # the common case, for every attribute of every epoch
         return value
     if isinstance(value, dict):
-        if value.keys() == {"name", "value"}:  # as Kubernetes lists an environment
+        if value.keys() == {"name", "value"}:  # as Kubernetes lists an environment variable
             name = str(value["name"])
         return {
-            _replaced(key, "", mask): _replaced(inner, name_within(name, key), mask)
+            _replace_secrets(key, "", mask): _replace_secrets(inner, name_within(name, key), mask)
             for key, inner in value.items()
         }
     if type(value) in (list, tuple):
-        pairs = zip([None, *value], value, strict=False)
-        return type(value)(_replaced_item(item, before, name, mask) for before, item in pairs)
+        with_previous = zip([None, *value], value, strict=False)
+        items = [_replace_in_item(item, before, name, mask) for before, item in with_previous]
+        return type(value)(items)
     if is_secret(name, value):
         return mask(str(value))
-    return without_secrets(value, mask) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return without_secrets(value, mask)
+    return value
 
 
-def _replaced_item(item: Any, before: Any, name: str, mask: Mask) -> Any:
-    """A list may be a command line, in which a word is named by the option before it."""
+def _replace_in_item(item: Any, before: Any, list_name: str, mask: Mask) -> Any:
+    """As `_replace_secrets`, for an item of a list.
+
+    The list may be a command line, where a value is named as in `--token x` or in `token=x`.
+    """
     if not isinstance(item, str):
-        return _replaced(item, name, mask)
-    name = name_of_word(name, before, item)
-    word = _WORD_WITH_A_VALUE.fullmatch(item)
-    if word and not is_secret(name, item) and is_secret(word[1], word[2]):
-        return f"{word[1]}={mask(word[2])}"
-    return _replaced(item, name, mask)
-
-
-# Masks the secrets in what a trial prints.
-#
-# A trial's output goes straight to its log, so that a crash loses none of it. Secrets are then
-# overwritten in place with as many asterisks, which is safe beside processes that append.
-
-PAUSE = 0.5  # seconds between two looks at a log that is being written
-PIECE = 1 << 20  # bytes
+        return _replace_secrets(item, list_name, mask)
+    name = name_of_word(list_name, before, item)
+    assignment = _ASSIGNMENT.fullmatch(item)
+    if assignment and not is_secret(name, item):
+        own_name, value = assignment.groups()
+        if is_secret(own_name, value):
+            return f"{own_name}={mask(value)}"
+    return _replace_secrets(item, name, mask)
 
 
 def mask_file(path: Path, start: int = 0, growing: bool = False) -> int:
-    """Mask the file from `start` on, and return the offset that was reached.
+    """Overwrite the secrets in a file from offset `start` on, and return the offset reached.
 
     In a file that is `growing`, a last line that has no end yet is left for the next call.
     """
+    offset = start
     with suppress(OSError), path.open("r+b", buffering=0) as file:
-        while piece := os.pread(file.fileno(), PIECE, start):
-            is_full = len(piece) == PIECE
-            whole_lines = piece[: max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1]
-            if growing or is_full:
-                piece = whole_lines or (piece if is_full else b"")
-            if not piece:
-                break
-            text = piece.decode(errors="surrogateescape")
-            if (clean := without_secrets(text, _asterisks)) != text:
-                os.pwrite(file.fileno(), clean.encode(errors="surrogateescape"), start)
-            start += len(piece)
-    return start
+        while chunk := _read_chunk(file.fileno(), offset, growing):
+            text = chunk.decode(errors="surrogateescape")
+            clean = without_secrets(text, _same_length_mask)
+            if clean != text:
+                os.pwrite(file.fileno(), clean.encode(errors="surrogateescape"), offset)
+            offset += len(chunk)
+    return offset
+
+
+def _read_chunk(fd: int, offset: int, growing: bool) -> bytes:
+    """The next bytes to scan. They end with a line where possible, so that no secret is split."""
+    chunk = os.pread(fd, CHUNK_BYTES, offset)
+    reaches_the_end = len(chunk) < CHUNK_BYTES
+    if reaches_the_end and not growing:
+        return chunk
+    last_line_break = max(chunk.rfind(b"\n"), chunk.rfind(b"\r"))
+    if last_line_break < 0 and not reaches_the_end:
+        return chunk  # one line that is longer than a chunk
+    return chunk[: last_line_break + 1]
+
+
+def _same_length_mask(secret: str) -> str:
+    return "*" * len(secret.encode(errors="surrogateescape"))
 
 
 @contextmanager
 def masking(log: Path) -> Iterator[None]:
-    """Mask the log while it is written, and once more at the end."""
-    ended = threading.Event()
-    reached, known = 0, count_known()
+    """Mask a log from a thread while the block runs, and once more at its end."""
+    has_ended = threading.Event()
+    offset = 0
+    n_known = count_known()
 
     def catch_up(growing: bool) -> None:
-        nonlocal reached, known
+        nonlocal offset, n_known
         remember_the_environment()  # the trial may have loaded a .env file
-        if count_known() != known:
-            reached, known = 0, count_known()
-        reached = mask_file(log, reached, growing)
+        if count_known() != n_known:  # a new secret may stand in what has been scanned
+            n_known = count_known()
+            offset = 0
+        offset = mask_file(log, offset, growing)
 
-    def watch() -> None:
-        while not ended.wait(PAUSE):
+    def poll() -> None:
+        while not has_ended.wait(POLL_SECONDS):
             catch_up(growing=True)
 
-    watcher = threading.Thread(target=watch, name="trialwatch-masking", daemon=True)
-    watcher.start()
+    thread = threading.Thread(target=poll, name="trialwatch-masking", daemon=True)
+    thread.start()
     try:
         yield
     finally:
-        ended.set()
-        watcher.join()
+        has_ended.set()
+        thread.join()
         catch_up(growing=False)
 
 
 class MaskedStream:
-    """Stands in for standard output or error, where a trial prints to the terminal."""
+    """Wraps standard output or error and masks each write, for a trial that has the terminal."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -159,7 +188,3 @@ class MaskedStream:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
-
-
-def _asterisks(secret: str) -> str:
-    return "*" * len(secret.encode(errors="surrogateescape"))

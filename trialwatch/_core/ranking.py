@@ -1,4 +1,13 @@
-"""The one rule for which trials rank, and in what order, for one objective or several."""
+"""Decides which trials count as results, and in what order, for one objective or several.
+
+A trial ranks if it is complete, meets its constraints and is not excluded. Its values are compared
+as losses: those to be maximized are negated, so that lower is always better.
+
+    ranking = Ranking.of(study.directions)
+    best = ranking.winners(study.trials)[0]
+
+This module also reads a direction, from the word for it or from the name of a metric.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,11 +20,32 @@ from trialwatch._core.names import in_snake_case
 from trialwatch._core.text import did_you_mean
 
 Losses = tuple[float, ...]  # a trial's values, signed so that lower is better
-EXCLUDED = "trialwatch:excluded"  # the study lists these trials, and reading marks them
+EXCLUDED = "trialwatch:excluded"  # described in `keys`, which imports this module
+
+_DIRECTION_BY_SPELLING = {
+    "min": "minimize",
+    "minimize": "minimize",
+    "minimise": "minimize",
+    "max": "maximize",
+    "maximize": "maximize",
+    "maximise": "maximize",
+}
+# Each of these matches one word of a metric's name.
+_LOWER_IS_BETTER = re.compile(
+    "loss(es)?|err(or)?s?|r?msl?e|mae|medae|s?mape|l1|l2|nll|ce|bce|kld?|ppl|perplexity|bp[bcd]|"
+    "wer|cer|eer|ece|brier|fid|lpips|epe|dist(ance)?|divergence|regret|cost|latency|logloss"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"acc(uracy)?\d*|top\d*|correct|hits?|match(es)?|em|f1|fbeta|precision|recall|sensitivity|"
+    r"specificity|auc|auroc|auprc|ap\d*|map\d*|mrr|ndcg|m?iou|dice|jaccard|bleu\d*|rouge\w*|"
+    r"meteor|cider|psnr|ssim|r2|mcc|kappa|pearsonr?|spearmanr?|corr(elation)?|sim(ilarity)?|"
+    r"agreement|scores?|success|rewards?|returns?|quality"
+)
+_NEGATIONS = frozenset({"neg", "negative", "minus", "inv", "inverse"})
 
 
 class AnyTrial(Protocol):
-    """Optuna's `FrozenTrial`, or our `StoredTrial`."""
+    """What Optuna's `FrozenTrial` and our `StoredTrial` have in common."""
 
     @property
     def number(self) -> int: ...
@@ -27,10 +57,8 @@ class AnyTrial(Protocol):
     def constraints(self) -> Mapping[str, float]: ...
     @property
     def intermediate_values(self) -> Mapping[int, float]: ...
-
     @property
     def user_attrs(self) -> dict[str, Any]: ...
-
     @property
     def system_attrs(self) -> Mapping[str, Any]: ...
 
@@ -39,106 +67,121 @@ Trial = TypeVar("Trial", bound=AnyTrial)
 
 
 def is_feasible(trial: AnyTrial) -> bool:
-    """As in Optuna, a constraint above 0 is broken."""
-    return not any(excess > 0 for excess in trial.constraints.values())
+    """Whether a trial meets all its constraints. As in Optuna, a value above 0 is a violation."""
+    return not any(violation > 0 for violation in trial.constraints.values())
 
 
 def is_excluded(trial: AnyTrial) -> bool:
+    """Whether `trialwatch exclude` has taken the trial out of the results."""
     return EXCLUDED in trial.system_attrs
 
 
 def nearest_to_feasible(trials: Sequence[Trial]) -> Trial:
-    """Each constraint counts by the share that it has of its worst breach: their units differ."""
+    """The trial that violates its constraints least.
+
+    Constraints differ in their units, so each violation counts as a fraction of the worst
+    violation of that constraint among the trials.
+    """
     worst: dict[str, float] = {}
     for trial in trials:
-        worst |= {key: max(v, worst.get(key, 0.0)) for key, v in trial.constraints.items()}
-    return min(
-        trials, key=lambda t: sum(min(1, v / worst[k]) for k, v in t.constraints.items() if v > 0)
-    )
+        for name, violation in trial.constraints.items():
+            worst[name] = max(violation, worst.get(name, 0.0))
+
+    def total_violation(trial: Trial) -> float:
+        return sum(
+            min(1, violation / worst[name])  # the quotient is NaN for an infinite violation
+            for name, violation in trial.constraints.items()
+            if violation > 0
+        )
+
+    return min(trials, key=total_violation)
 
 
 def as_losses(values: Sequence[float], maximize: Sequence[bool]) -> Losses:
-    return tuple([-v if up else v for v, up in zip(values, maximize, strict=True)])
+    """The values with those to be maximized negated, so that lower is better in each."""
+    pairs = zip(values, maximize, strict=True)
+    return tuple([-value if is_maximized else value for value, is_maximized in pairs])
 
 
 def weakly_dominates(one: Sequence[float], other: Sequence[float]) -> bool:
-    """Whether `one` is at least as good in every objective."""
-    return all(ours <= theirs for ours, theirs in zip(one, other, strict=True))
+    """Whether the losses `one` are at least as good as `other` in every objective."""
+    return all(loss <= other_loss for loss, other_loss in zip(one, other, strict=True))
 
 
 @dataclass(frozen=True)
 class Ranking:
-    maximize: tuple[bool, ...]
+    """Orders the trials of a study whose objectives have these directions."""
+
+    maximize: tuple[bool, ...]  # for each objective, whether higher is better
 
     @classmethod
     def of(cls, directions: Iterable[Any]) -> "Ranking":
-        """From Optuna's directions, or their names in any case."""
-        return cls(tuple(getattr(d, "name", d).lower() == "maximize" for d in directions))
+        """Build one from Optuna's `StudyDirection`s, or from their names in any case."""
+        names = [getattr(direction, "name", direction) for direction in directions]
+        return cls(tuple(name.lower() == "maximize" for name in names))
 
     def ranks(self, trial: AnyTrial) -> bool:
-        complete = trial.state == TrialState.COMPLETE and bool(trial.values)
-        return complete and is_feasible(trial) and not is_excluded(trial)
+        """Whether a trial counts as a result: it is complete, feasible and not excluded."""
+        is_complete = trial.state == TrialState.COMPLETE and bool(trial.values)
+        return is_complete and is_feasible(trial) and not is_excluded(trial)
 
     def losses(self, trial: AnyTrial) -> Losses:
         return as_losses(trial.values, self.maximize)
 
     def best_first(self, trials: Iterable[Trial]) -> list[Trial]:
-        return sorted(filter(self.ranks, trials), key=lambda t: (self.losses(t), t.number))
+        """The trials that rank, by the first objective, then by the next, and then by number."""
+        ranked = filter(self.ranks, trials)
+        return sorted(ranked, key=lambda trial: (self.losses(trial), trial.number))
 
     def winners(self, trials: Iterable[Trial]) -> list[Trial]:
-        """Best first; with several objectives, only those that no other beats in all of them."""
+        """As `best_first`, but with several objectives only the trials on the Pareto front."""
+        ordered = self.best_first(trials)
         if len(self.maximize) == 1:
-            return self.best_first(trials)
-        kept: list[tuple[Losses, Trial]] = []
-        for trial in self.best_first(trials):
-            point = self.losses(trial)
-            if not any(
-                other != point and weakly_dominates(other, point) for other, _ in reversed(kept)
-            ):
-                kept.append((point, trial))
-        return [trial for _, trial in kept]
+            return ordered
+        front: list[Trial] = []
+        front_losses: list[Losses] = []
+        for trial in ordered:  # in this order, a trial can be dominated only by an earlier one
+            losses = self.losses(trial)
+            is_dominated = any(
+                other != losses and weakly_dominates(other, losses)
+                for other in reversed(front_losses)
+            )
+            if not is_dominated:
+                front.append(trial)
+                front_losses.append(losses)
+        return front
 
     def leaders(self, trials: Sequence[Trial], most: int) -> set[int]:
-        """The numbers of the `most` best, filled up from behind a front that is smaller."""
-        front = self.winners(trials) if most and len(self.maximize) > 1 else []
-        chosen = {trial.number for trial in front}
-        behind = [t.number for t in self.best_first(trials) if t.number not in chosen]
-        return chosen.union(behind[: max(0, most - len(chosen))])
+        """The numbers of the `most` best trials.
 
-
-# Which way is better: the words for it, and what a metric's name says.
-
-_DIRECTIONS = {
-    spelling: f"{stem}imize"
-    for stem in ("min", "max")
-    for spelling in (stem, f"{stem}imize", f"{stem}imise")
-}
-_LOWER_IS_BETTER = re.compile(
-    "loss(es)?|err(or)?s?|r?msl?e|mae|medae|s?mape|l1|l2|nll|ce|bce|kld?|ppl|perplexity|bp[bcd]|"
-    "wer|cer|eer|ece|brier|fid|lpips|epe|dist(ance)?|divergence|regret|cost|latency|logloss"
-)
-_HIGHER_IS_BETTER = re.compile(
-    r"acc(uracy)?\d*|top\d*|correct|hits?|match(es)?|em|f1|fbeta|precision|recall|sensitivity|"
-    r"specificity|auc|auroc|auprc|ap\d*|map\d*|mrr|ndcg|m?iou|dice|jaccard|bleu\d*|rouge\w*|"
-    r"meteor|cider|psnr|ssim|r2|mcc|kappa|pearsonr?|spearmanr?|corr(elation)?|sim(ilarity)?|"
-    r"agreement|scores?|success|rewards?|returns?|quality"
-)
+        With several objectives those are the whole Pareto front, even if it has more than `most`.
+        A smaller front is filled up with the best of the other trials.
+        """
+        numbers: set[int] = set()
+        if most and len(self.maximize) > 1:
+            numbers = {trial.number for trial in self.winners(trials)}
+        others = [trial.number for trial in self.best_first(trials) if trial.number not in numbers]
+        n_missing = max(0, most - len(numbers))
+        return numbers.union(others[:n_missing])
 
 
 def parse_direction(word: object) -> str:
-    """`minimize` or `maximize`."""
-    spelling = str(getattr(word, "name", word)).strip().lower()  # Optuna's enum has a name
-    if spelling not in _DIRECTIONS:
+    """Read any spelling of a direction, or Optuna's enum, as `minimize` or `maximize`."""
+    spelling = str(getattr(word, "name", word)).strip().lower()
+    if spelling not in _DIRECTION_BY_SPELLING:
         hint = did_you_mean(word, ["minimize", "maximize"])
         raise ValueError(f"{word!r} is not a direction. {hint}")
-    return _DIRECTIONS[spelling]
+    return _DIRECTION_BY_SPELLING[spelling]
 
 
 def higher_is_better_by_name(key: str) -> bool | None:
     """Whether higher is better for a metric of this name, or None if its name does not tell."""
-    words = re.findall(r"[a-z]+\d*", in_snake_case(key.removesuffix("/mean").rpartition("/")[2]))
-    if {"neg", "negative", "minus", "inv", "inverse"} & set(words):
+    name = key.removesuffix("/mean").rpartition("/")[2]
+    words = re.findall(r"[a-z]+\d*", in_snake_case(name))
+    if not _NEGATIONS.isdisjoint(words):
         return None
     if any(map(_LOWER_IS_BETTER.fullmatch, words)):  # first, for top1_error and brier_score
         return False
-    return True if any(map(_HIGHER_IS_BETTER.fullmatch, words)) else None
+    if any(map(_HIGHER_IS_BETTER.fullmatch, words)):
+        return True
+    return None

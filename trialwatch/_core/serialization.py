@@ -1,4 +1,11 @@
-"""The one rule by which a value becomes stored text: no address, and no secret."""
+"""Turns any value into the JSON that is stored for it.
+
+The text is the same in every process, so it can be compared with what an earlier launch stored.
+It holds no memory address and no secret.
+
+    as_text({"act": torch.nn.ReLU, "sizes": np.array([1, 2]), "api_key": "abc123"})
+    # {"act": "torch.nn.modules.activation.ReLU", "sizes": [1, 2], "api_key": "***"}
+"""
 
 import ast
 import json
@@ -9,48 +16,60 @@ from typing import Any
 from trialwatch._core.masking import masked
 from trialwatch._core.secrets import without_secrets
 
-LONGEST_ARRAY = 1000  # items; a longer one is data, and is stored as its summary
+MAX_ARRAY_SIZE = 1000  # items. A larger array is data, and is stored as its abridged repr.
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+# The reprs that version 0.1 stored. In each, the one group that matches is a Python literal.
+_NUMPY_SCALAR_REPR = re.compile(r"np\.\w+\((.*)\)|np\.(True|False)_")
+_ARRAY_OR_SET_REPR = re.compile(r"(?:array|tensor)\((\[.*\])[^\]]*\)|(\{[^:]+\})", re.DOTALL)
 
 
 def as_text(value: Any, name: str = "") -> str:
-    """Equal only for values that are written alike: 1, 1.0 and true are three.
+    """The value as JSON, with its secrets masked.
 
+    Two texts are equal only if the values are written alike, so 1, 1.0 and true all differ.
     `name` is the name that the value stands under, which may show that it is a secret.
     """
-    value = masked(value, name)
-    return json.dumps(value, ensure_ascii=False, default=lambda v: masked(_stand_in(v), name))
+
+    def encode_object(thing: Any) -> Any:
+        return masked(_stand_in(thing), name)
+
+    return json.dumps(masked(value, name), ensure_ascii=False, default=encode_object)
 
 
 def as_stored(value: Any) -> Any:
-    """The value as it is read back."""
+    """The value as it will be read back from storage."""
     return json.loads(as_text(value))
 
 
 def normalize_stored(stored: Any) -> Any:
-    """What version 0.1 stored, as it is stored today. It wrote NumPy's values by their repr."""
+    """Convert a value that any release has stored to the form in which it is stored today.
+
+    Version 0.1 stored NumPy's values, tensors and sets by their repr, and kept addresses and
+    secrets.
+    """
     if isinstance(stored, dict):
         return {key: normalize_stored(inner) for key, inner in stored.items()}
     if isinstance(stored, list):
-        return list(map(normalize_stored, stored))
+        return [normalize_stored(item) for item in stored]
     if not isinstance(stored, str):
         return stored
-    if match := re.fullmatch(r"np\.\w+\((.*)\)|np\.(True|False)_", stored):
+    if match := _NUMPY_SCALAR_REPR.fullmatch(stored):
         with suppress(ValueError, SyntaxError):
             return ast.literal_eval(match[1] or match[2])
-    if match := re.fullmatch(r"(?:array|tensor)\((\[.*\])[^\]]*\)|(\{[^:]+\})", stored, re.DOTALL):
+    if match := _ARRAY_OR_SET_REPR.fullmatch(stored):
         with suppress(ValueError, SyntaxError):
             return as_stored(ast.literal_eval(match[1] or match[2]))
     return without_secrets(_ADDRESS.sub("", stored))
 
 
 def _stand_in(thing: Any) -> Any:
-    """For an object given from Python: something that is the same in every process."""
-    if hasattr(thing, "__qualname__"):
+    """Plain data that stands for an object which JSON cannot hold, the same in every process."""
+    if hasattr(thing, "__qualname__"):  # a class or a function
         return f"{thing.__module__}.{thing.__qualname__}"
     if isinstance(thing, (set, frozenset)):
         return sorted(thing, key=as_text)
     size = thing.numel() if hasattr(thing, "numel") else getattr(thing, "size", 0)
-    if hasattr(thing, "tolist") and size <= LONGEST_ARRAY:
+    if hasattr(thing, "tolist") and size <= MAX_ARRAY_SIZE:  # a tensor or an array
         return thing.tolist()
     return _ADDRESS.sub("", repr(thing))

@@ -1,4 +1,4 @@
-"""Small helpers for what is shown to people."""
+"""Prepares what people read: hints at misspellings, text that is safe to print, and numbers."""
 
 import difflib
 import math
@@ -10,9 +10,14 @@ from trialwatch._core.secrets import without_secrets
 
 Item = TypeVar("Item")
 
+# The least similarity, from 0 to 1, at which a word is suggested. It is below difflib's default, so
+# that more typos get a hint, at the price of some hints that are beside the point.
+_MIN_SIMILARITY = 0.5
+
 # Control characters, bidirectional overrides, and what UTF-8 or XML cannot carry.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_CODES = re.compile(
+# ANSI sequences (colours, cursor moves, window titles, the character set), and backspace.
+_TERMINAL_CODES = re.compile(
     r"\x1b(?:\[[0-?]{0,64}[ -/]?[@-~]|\][^\x07\x1b]{0,512}(?:\x07|\x1b\\)|\(B)|\x08"
 )
 
@@ -20,7 +25,7 @@ _CODES = re.compile(
 def closest_match(word: object, choices: Iterable[object]) -> str | None:
     """The choice that is spelt most like `word`, in any case, or None if none is near."""
     by_lower_case = _by_lower_case(choices)
-    near = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1, cutoff=0.5)
+    near = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1, cutoff=_MIN_SIMILARITY)
     return by_lower_case[near[0]] if near else None
 
 
@@ -38,54 +43,73 @@ def _by_lower_case(names: Iterable[object]) -> dict[str, str]:
 
 
 def printable(text: object) -> str:
-    """One line that cannot steer a terminal, and shows no secret."""
+    """The text as one line that shows no secret and cannot control a terminal."""
     return escaped(without_secrets(str(text)))
 
 
+def printable_lines(text: str) -> str:
+    """As `printable`, but line breaks are kept and tabs become spaces."""
+    lines = [line.rstrip("\r").expandtabs(4) for line in text.split("\n")]
+    return "\n".join(map(printable, lines))
+
+
 def escaped(text: str, keep: str = "") -> str:
-    """With its control characters spelt out, but for those in `keep`."""
+    """The text with its control characters written as Python escapes, except those in `keep`."""
     if text.replace(keep, "").isprintable():  # far quicker than the pattern
         return text
-    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
+
+    def escape(match: re.Match[str]) -> str:
+        character = match[0]
+        return character if character in keep else ascii(character).strip("'")
+
+    return _UNPRINTABLE.sub(escape, text)
 
 
 def without_colours(text: str) -> str:
-    """Or a terminal's other codes."""
-    return _CODES.sub("", text)
-
-
-def printable_lines(text: str) -> str:
-    return "\n".join(printable(line.rstrip("\r").expandtabs(4)) for line in text.split("\n"))
+    """The text without the codes that colour it or otherwise control a terminal."""
+    return _TERMINAL_CODES.sub("", text)
 
 
 def format_value(value: object) -> str:
-    """A value for the eye: floats to four significant digits."""
-    if isinstance(value, float):
-        return f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
-    return printable(value)
-
-
-def thinned(items: Sequence[Item], most: int) -> Sequence[Item]:
-    """At most `most`, evenly spaced, and the last among them."""
-    return items[:: -math.ceil(len(items) / most) or -1][::-1]
+    """A value as it is shown. A float has four significant digits, or all of its whole part."""
+    if not isinstance(value, float):
+        return printable(value)
+    if 1e3 <= abs(value) < 1e9:
+        return f"{value:.0f}"
+    return f"{value:.4g}"
 
 
 def format_duration(seconds: float) -> str:
+    """A duration such as `250ms`, `12.5s`, `3m07s` or `2h05m`."""
     if seconds < 1:
         return f"{seconds * 1000:.3g}ms"
     if seconds < 60:
         return f"{seconds:.3g}s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+    minutes, seconds = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes}m{seconds:02}s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m"
+
+
+def format_size(n_bytes: float) -> str:
+    """A size in decimal units, such as `1.25 MB`."""
+    size = n_bytes
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:  # anything more would be rounded to 1e+03
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """A number with its noun, such as `1 trial` or `1,200 trials`."""
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
-def format_size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
+def thinned(items: Sequence[Item], most: int) -> Sequence[Item]:
+    """At most `most` of the items, evenly spaced and always including the last."""
+    stride = max(1, math.ceil(len(items) / most))
+    last_to_first = items[::-stride]
+    return last_to_first[::-1]
