@@ -35,6 +35,21 @@ def test_a_formula_stays_text(tmp_path):
     assert (tmp_path / "h.csv").read_text() == "'=SUM(A1),note\n-1.5,'@cmd\n"
 
 
+def test_a_value_that_is_no_number_stays_in_its_cell(tmp_path):
+    class Shape(trialwatch.Observer):
+        def on_new_epoch(self, task, epoch, context):
+            context.update(shape=[1, 2], after=3)
+
+    Run(directory=tmp_path, observers=[Shape]).end_epoch()
+    (row,) = read_history(tmp_path)
+    assert (row["shape"], row["after"]) == ("[1, 2]", 3)
+
+
+def test_cells_are_quoted_wherever_a_spreadsheet_might_split_them(tmp_path):
+    HistoryFile(tmp_path / "h.csv", [{"a;b": "c\td", 'e"f': "g\rh", "i": None, "j": "k l"}])
+    assert (tmp_path / "h.csv").read_bytes() == b'"a;b","e""f",i,j\n"c\td","g\rh",,k l\n'
+
+
 def test_a_half_written_line_is_not_read(tmp_path):
     (tmp_path / "h.csv").write_text("epoch,loss\n0,1.5\n1,1.")
     assert read_history(tmp_path / "h.csv") == [{"epoch": 0, "loss": 1.5}]

@@ -1,4 +1,16 @@
-"""CSV that reads back exactly, and in which text never becomes a formula."""
+"""Writes rows as CSV, as in a trial's `history.csv`, and reads them back.
+
+    epoch,step,val/loss,note
+    0,100,0.52,
+    1,200,0.47,'=not a formula
+
+The `csv` module quotes and splits the cells. This module adds three things:
+
+- Rows read back exactly. Floats are written in full, and a missing value is an empty cell.
+- Text stays text. If a spreadsheet would take it for a formula, or `read_history` for a number,
+  it gets a leading apostrophe.
+- A file that a spreadsheet has saved again in another dialect is refused, and never misread.
+"""
 
 import csv
 import io
@@ -8,156 +20,243 @@ import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from trialwatch._core.errors import InputError, Notice
 from trialwatch._core.files import HISTORY, atomic_write, blame_disk
 from trialwatch._core.ownership import path_to_read, prefixed
 from trialwatch._core.secrets import without_secrets
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
-_NEEDS_QUOTES = re.compile('[,;"\t\r\n]')  # some spreadsheets split at ; and tabs
-_RESAVED = re.compile(rb"\xef\xbb\xbf|[^\n]*\r")  # with a byte order mark, or other line ends
-_OTHER_SEPARATOR = re.compile(r'("[^"]*"|[^",\r\n]*)[;\t]')
+# A new column means a rewrite of the whole file. A file of up to this many bytes is rewritten at
+# once. A larger one waits, so that rewriting takes at most this fraction of the training's time.
+SMALL_FILE = 1 << 16
 MOST_TIME_REWRITING = 0.02
-SMALL_FILE = 1 << 16  # bytes
+
+_TEXT_MARK = "'"  # a spreadsheet shows what follows it as text
+_NEEDS_TEXT_MARK = ("=", "+", "-", "@", "\t", "\r", "\n", _TEXT_MARK)  # as a cell's first character
+# A cell with one of these is quoted, as is one with a comma. Some spreadsheets split at ; and tabs.
+_ALSO_QUOTED = ";\t\r\n"
+_NEEDS_QUOTES = re.compile(f'[,"{_ALSO_QUOTED}]')
+
+# Signs that another program has saved the file.
+_BYTE_ORDER_MARK_OR_CR = re.compile(rb"\xef\xbb\xbf|[^\n]*\r")
+_FIRST_CELL_ENDS_WITHOUT_COMMA = re.compile(r'("[^"]*"|[^",\r\n]*)[;\t]')
+_DECIMAL_POINT = re.compile(r"\d\.\d")
+_DECIMAL_COMMA = re.compile(r'"-?\d+,\d+(E.\d+)?"')
+_HOW_TO_SAVE = "Save it as CSV in UTF-8, with commas between cells and points in numbers."
+
+_NO_FILE = -1  # as an expected size, which not even an empty file has
+
+
+# Reading
 
 
 def read_history(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """The rows of a `history.csv`, or of a trial's folder. Empty cells are left out."""
-    file = path_to_read(Path(path) / HISTORY) if Path(path).is_dir() else Path(path)
+    """The rows of a `history.csv`, or of the one in a trial's folder, as dicts.
+
+        losses = [row["val/loss"] for row in trialwatch.read_history(run.directory)]
+
+    Numbers come back as numbers, and empty cells are left out.
+    """
+    file = Path(path)
+    if file.is_dir():
+        file = path_to_read(file / HISTORY)
     columns, lines = read_cells(file)
     return [
-        {name: _parse(cell) for name, cell in zip(columns, cells, strict=False) if cell}
+        {name: _parse_cell(cell) for name, cell in zip(columns, cells, strict=False) if cell}
         for cells in lines
     ]
 
 
 def read_cells(file: Path) -> tuple[list[str], list[list[str]]]:
-    """A history's column names, and each row's cells unparsed."""
+    """A history's column names, and each row's cells as the file spells them."""
     data = file.read_bytes()
-    if not data.endswith((b"\n", b"\r")) and data.count(b"\n") > 1 and not _RESAVED.match(data):
-        data = data[: data.rfind(b"\n") + 1]  # ours, and cut short by a crash or a full disk
+    if _is_cut_short(data):
+        data = data[: data.rfind(b"\n") + 1]
         warnings.warn(f"{file}: its last line has no end, and is left out.", Notice, stacklevel=3)
-    advice = "Save it as CSV in UTF-8, with commas between cells and points in numbers."
     try:
         text = data.decode("utf-8-sig")
-        header, *lines = list(csv.reader(io.StringIO(text, newline=""))) or [[]]
+        reader = csv.reader(io.StringIO(text, newline=""))
+        header = next(reader, [])
+        lines = [cells for cells in reader if any(cells)]
     except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{file} cannot be read ({error}). {advice}") from None
-    if _OTHER_SEPARATOR.match(text):
-        raise InputError(f"{file} has semicolons or tabs between its cells. {advice}")
-    if '"' in text and not re.search(r"\d\.\d", text) and re.search(r'"-?\d+,\d+(E.\d+)?"', text):
-        raise InputError(f"{file} has decimal commas. {advice}")
-    return [name.removeprefix("'") for name in header], list(filter(any, lines))
+        raise InputError(f"{file} cannot be read ({error}). {_HOW_TO_SAVE}") from None
+    _refuse_another_dialect(file, text)
+    return [name.removeprefix(_TEXT_MARK) for name in header], lines
+
+
+def _is_cut_short(data: bytes) -> bool:
+    """Whether a crash or a full disk has left half a line at the end of a file that we wrote.
+
+    A file that another program has saved may well lack its last line end.
+    """
+    if data.endswith((b"\n", b"\r")):
+        return False
+    has_a_whole_row = data.count(b"\n") > 1
+    return has_a_whole_row and not _BYTE_ORDER_MARK_OR_CR.match(data)
+
+
+def _refuse_another_dialect(file: Path, text: str) -> None:
+    if _FIRST_CELL_ENDS_WITHOUT_COMMA.match(text):
+        raise InputError(f"{file} has semicolons or tabs between its cells. {_HOW_TO_SAVE}")
+    has_quotes = '"' in text  # far quicker than the patterns
+    if has_quotes and not _DECIMAL_POINT.search(text) and _DECIMAL_COMMA.search(text):
+        raise InputError(f"{file} has decimal commas. {_HOW_TO_SAVE}")
+
+
+def _parse_cell(cell: str) -> float | str:
+    try:
+        return int(cell) if cell.lstrip("-").isdecimal() else float(cell)
+    except ValueError:
+        return cell.removeprefix(_TEXT_MARK)
+
+
+# Writing
+
+
+def as_csv(rows: list[dict[str, Any]], first: Iterable[str] = ()) -> str:
+    """A whole table: a header with the columns `first` and then every other key, and the rows."""
+    columns = dict.fromkeys(first) | _columns_of(rows)
+    lines = [csv_line(_values_in(row, columns)) for row in rows]
+    return csv_line(columns) + "".join(lines)
+
+
+def csv_line(values: Iterable[Any]) -> str:
+    """One line of a table, with its line end. `None` gives an empty cell."""
+    # Nearly all values are floats, which need none of the checks.
+    cells = [repr(value) if type(value) is float else _format_cell(value) for value in values]
+    return joined(cells) + "\n"
 
 
 def joined(cells: list[str]) -> str:
-    """Cells from `read_cells`, as a line again."""
-    return ",".join(map(_quoted, cells) if _NEEDS_QUOTES.search("".join(cells)) else cells)
+    """Cells as `read_cells` gives them, quoted and joined into a line with no line end."""
+    if not _NEEDS_QUOTES.search("".join(cells)):
+        return ",".join(cells)  # as nearly every line is, and several times quicker than csv
+    line = io.StringIO()
+    # The only way to have csv quote more characters is to put them in the line terminator.
+    csv.writer(line, lineterminator=_ALSO_QUOTED).writerow(cells)
+    return line.getvalue().removesuffix(_ALSO_QUOTED)
+
+
+def _format_cell(value: Any) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        return str(value)
+    text = without_secrets(value)
+    if text.lstrip(" ").startswith(_NEEDS_TEXT_MARK) or not isinstance(_parse_cell(text), str):
+        return _TEXT_MARK + text
+    return text
+
+
+def _columns_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, None]:
+    """Every key of these rows, as an ordered set."""
+    return {name: None for row in rows for name in row}
+
+
+def _values_in(row: dict[str, Any], columns: Iterable[str]) -> list[Any]:
+    # Not `row.get`: a `Row` would fill the column `KEY/mean` with its `KEY`.
+    return [dict.get(row, name) for name in columns]
+
+
+def _encoded_line(values: Iterable[Any]) -> bytes:
+    return csv_line(values).encode(errors="replace")
+
+
+class _Line(NamedTuple):
+    """A row as it is written, kept for the next rewrite."""
+
+    data: bytes
+    width: int  # the number of columns that there were then
+
+    def padded(self, width: int) -> bytes:
+        """The line with an empty cell for each column that came later."""
+        return self.data.removesuffix(b"\n") + b"," * (width - self.width) + b"\n"
 
 
 class HistoryFile:
-    """Appends a row in one write. A new column rewrites the file, atomically.
+    """A CSV file that grows by a row an epoch, and is a valid table at every moment.
 
-    If they keep coming to a large file, they wait for a later rewrite, or for `flush`. Once
-    someone else has written to the file, it is left to them, and the rows go to one beside it.
+    A row is appended in one write. A row with a new column has the file rewritten, atomically. If
+    new columns keep coming to a large file, they wait for a later rewrite, or for `flush`.
+
+    Once someone else has written to the file, it is left to them, and all the rows go to another
+    file beside it.
     """
 
     def __init__(self, path: Path, rows: list[dict[str, Any]]) -> None:
-        """What is at `path` is replaced, so the caller must have made sure that it may be."""
+        """Start the file with `rows`. The caller must have made sure that it may be replaced."""
         self._path = path
-        self._size: int | None = None  # as we have left it
-        self._columns = _columns(rows)
-        self._lines = [self._line(row) for row in rows]
-        self._in_file: list[str] = []  # the columns that its header has
-        self._next_rewrite = 0.0
+        self._columns = _columns_of(rows)
+        self._lines = [self._line_for(row) for row in rows]
+        self._written_columns: list[str] = []  # those that the file's header has
+        self._expected_size: int | None = None  # None if it is not known
+        self._next_rewrite_at = 0.0
         if rows:
             self.flush()
         else:
             path.unlink(missing_ok=True)
-            self._size = -1  # so that even an empty file there is someone else's
+            self._expected_size = _NO_FILE
 
     def is_as_we_left_it(self) -> bool:
+        """Whether nobody else has written to the file, judging by its size."""
+        if self._expected_size is None:
+            return True
         try:
-            return self._size is None or os.stat(self._path).st_size == self._size
+            return os.stat(self._path).st_size == self._expected_size
         except FileNotFoundError:
             return True
 
     def append(self, row: dict[str, Any]) -> None:
         self._columns |= dict.fromkeys(row)
-        self._lines.append(self._line(row))
-        line = self._lines[-1][0]
-        if len(self._columns) > len(self._in_file):
-            if perf_counter() >= self._next_rewrite:
-                return self.flush()
-            line = csv_line(dict.get(row, name) for name in self._in_file).encode(errors="replace")
-        if not self.is_as_we_left_it():
-            return self.flush()
-        try:
-            with open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "wb") as file:
-                file.write(line)
-            self._size = self._size and self._size + len(line)
-        except FileNotFoundError:
-            self._in_file = []
+        line = self._line_for(row)
+        self._lines.append(line)
+
+        has_new_columns = len(self._columns) > len(self._written_columns)
+        is_rewrite_due = has_new_columns and perf_counter() >= self._next_rewrite_at
+        if is_rewrite_due or not self.is_as_we_left_it():
             self.flush()
-        except OSError as error:
-            self._size = None  # a part of the line may be there
-            blame_disk(error)
-            raise
+        elif has_new_columns:
+            self._append_bytes(_encoded_line(_values_in(row, self._written_columns)))
+        else:
+            self._append_bytes(line.data)
 
     def flush(self) -> None:
+        """Make sure that the file has every row and every column."""
         if not self.is_as_we_left_it():
-            self._path, self._in_file = prefixed(self._path), []
-        if len(self._in_file) == (width := len(self._columns)):
-            return
+            self._path = prefixed(self._path)
+            self._written_columns = []
+        if len(self._written_columns) != len(self._columns):
+            self._rewrite()
+
+    def _append_bytes(self, data: bytes) -> None:
+        try:
+            # Mode "ab" would create a file with no header, if ours has been deleted.
+            with open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+                file.write(data)
+        except FileNotFoundError:
+            self._written_columns = []
+            self.flush()
+        except OSError as error:
+            self._expected_size = None  # a part of the line may be there
+            blame_disk(error)
+            raise
+        else:
+            if self._expected_size:
+                self._expected_size += len(data)
+
+    def _rewrite(self) -> None:
         started = perf_counter()
+        width = len(self._columns)
         with atomic_write(self._path) as file:
-            file.write(csv_line(self._columns).encode(errors="replace"))
-            file.writelines(line[:-1] + b"," * (width - had) + b"\n" for line, had in self._lines)
+            file.write(_encoded_line(self._columns))
+            file.writelines(line.padded(width) for line in self._lines)
             size = file.tell()
-        self._size, large = size, size > SMALL_FILE
-        self._in_file = list(self._columns)
-        self._next_rewrite = started + large * (perf_counter() - started) / MOST_TIME_REWRITING
+        self._expected_size = size
+        self._written_columns = list(self._columns)
+        self._next_rewrite_at = started
+        if size > SMALL_FILE:
+            self._next_rewrite_at += (perf_counter() - started) / MOST_TIME_REWRITING
 
-    def _line(self, row: dict[str, Any]) -> tuple[bytes, int]:
-        line = csv_line(dict.get(row, name) for name in self._columns)
-        return line.encode(errors="replace"), len(self._columns)
-
-
-def as_csv(rows: list[dict[str, Any]], first: Iterable[str] = ()) -> str:
-    """A header with every key, then the rows."""
-    columns = dict.fromkeys(first) | _columns(rows)
-    lines = [csv_line(dict.get(row, name) for name in columns) for row in rows]
-    return csv_line(columns) + "".join(lines)
-
-
-def _columns(rows: Iterable[Mapping[str, Any]]) -> dict[str, None]:
-    return {name: None for row in rows for name in row}
-
-
-def csv_line(cells: Iterable[Any]) -> str:
-    return ",".join([repr(cell) if type(cell) is float else _cell(cell) for cell in cells]) + "\n"
-
-
-def _cell(value: Any) -> str:
-    if value is None:
-        return ""
-    if not isinstance(value, str):
-        return str(value)
-    value = without_secrets(value)
-    # A leading apostrophe is how a spreadsheet is told "this is text".
-    if value.lstrip(" ").startswith(_FORMULA_STARTS) or not isinstance(_parse(value), str):
-        value = f"'{value}"
-    return _quoted(value)
-
-
-def _quoted(cell: str) -> str:
-    return '"{}"'.format(cell.replace('"', '""')) if _NEEDS_QUOTES.search(cell) else cell
-
-
-def _parse(cell: str) -> float | str:
-    try:
-        return int(cell) if cell.lstrip("-").isdecimal() else float(cell)
-    except ValueError:
-        return cell.removeprefix("'")
+    def _line_for(self, row: dict[str, Any]) -> _Line:
+        return _Line(_encoded_line(_values_in(row, self._columns)), len(self._columns))
