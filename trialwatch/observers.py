@@ -1,4 +1,10 @@
-"""The observers that make up a run's behaviour. One that you pass replaces its default."""
+"""The built-in observers. One that you pass to a run replaces the default of its class.
+
+    Run(observers=[Progress(logger).every(epoch=10), TensorBoard])
+
+Every run has `Parameters`, `Throughput`, `Best`, `Pruning`, `History` and `Progress`, which are
+called in that order. `TensorBoard` is there only if you pass it.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +18,7 @@ from trialwatch._core.errors import Notice, optional_import
 from trialwatch._core.masking import masked
 from trialwatch._core.serialization import as_text
 from trialwatch._run.logging_observers import History, Parameters, Progress, Throughput
+from trialwatch._run.metrics.rows import EXTREME_SUFFIXES
 from trialwatch._run.observer import BuiltIn
 from trialwatch._run.scoring_observers import Best, Pruning
 
@@ -20,9 +27,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Best", "History", "Parameters", "Progress", "Pruning", "TensorBoard", "Throughput"]
 
+_HPARAM_TYPES = (bool, int, float, str)  # TensorBoard takes these; any other is shown as text
+_POLL_SECONDS = 0.05  # while waiting for the clock's next second
+
 
 class TensorBoard(BuiltIn):
-    """Writes each trial's curves and hyperparameters to `log_dir` in its folder.
+    """Writes each trial's curves, bests and hyperparameters to `log_dir` in its folder.
 
     An absolute `log_dir` gets a subfolder for each uid.
     """
@@ -32,7 +42,7 @@ class TensorBoard(BuiltIn):
     def __init__(self, log_dir: str | os.PathLike[str] = "tensorboard", **settings: Any) -> None:
         super().__init__(**settings)
         self.log_dir = log_dir
-        with optional_import("tensorboard"):
+        with optional_import("tensorboard"):  # fail now, and not after the first epoch
             import tensorboard  # noqa: F401
 
     def begin_run(self, task: Run) -> None:
@@ -52,9 +62,10 @@ class TensorBoard(BuiltIn):
         self._run_state.record.guard()
         bests = {f"best/{key}": value for key, value in task.best.items()}
         if self._writer is None:
-            self._open(task, epoch, bests)
+            self._writer = _open_writer(self._folder, first_epoch=epoch)
+            self._write_hyperparameters(task, epoch, bests)
         for key, value in (dict(context) | bests).items():
-            if not (isinstance(value, str) or key == "epoch" or key.endswith(("/min", "/max"))):
+            if _is_a_curve(key, value):
                 self._writer.add_scalar(key, value, epoch)
         self._writer.flush()
 
@@ -63,22 +74,33 @@ class TensorBoard(BuiltIn):
             self._writer.close()
             self._writer = None
 
-    def rewound(self, task: Run) -> None:
+    def on_rewind(self, task: Run) -> None:
         self.on_end_train(task, task.step)  # the next writer purges what was undone
 
-    def _open(self, task: Run, epoch: int, bests: dict[str, float]) -> None:
-        from torch.utils.tensorboard import SummaryWriter, summary
+    def _write_hyperparameters(self, task: Run, epoch: int, bests: dict[str, float]) -> None:
+        """Give the HParams dashboard the parameters, and the names of the bests to show."""
+        from torch.utils.tensorboard import summary
 
-        # TensorBoard orders a folder's files by their names, which begin with the second.
-        assert self._folder is not None
-        while any(self._folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
-            time.sleep(0.05)
-        # The purge hides what an interrupted attempt wrote after its checkpoint.
-        self._writer = SummaryWriter(str(self._folder), purge_step=epoch)
         params = {
-            name: v if type(v) in (bool, int, float, str) else as_text(v)
-            for name, v in masked(task.params).items()
+            name: value if type(value) in _HPARAM_TYPES else as_text(value)
+            for name, value in masked(task.params).items()
         }
-        shown = bests | {f"best/{key}": 0.0 for key in self._run_state.maximize}
-        for part in summary.hparams(params, shown)[:2]:
-            self._writer.file_writer.add_summary(part, epoch)
+        metrics = bests | {f"best/{key}": 0.0 for key in self._run_state.maximize}
+        experiment, session_start, _session_end = summary.hparams(params, metrics)
+        self._writer.file_writer.add_summary(experiment, epoch)
+        self._writer.file_writer.add_summary(session_start, epoch)
+
+
+def _open_writer(folder: Path, first_epoch: int) -> Any:
+    """A writer whose events replace what an interrupted attempt wrote from `first_epoch` on."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    # TensorBoard orders a folder's files by their names, which begin with the second.
+    while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+        time.sleep(_POLL_SECONDS)
+    return SummaryWriter(str(folder), purge_step=first_epoch)
+
+
+def _is_a_curve(key: str, value: Any) -> bool:
+    """Whether a row's entry is worth a chart. Text, extremes and the epoch itself are not."""
+    return not (isinstance(value, str) or key == "epoch" or key.endswith(EXTREME_SUFFIXES))

@@ -1,4 +1,12 @@
-"""The processes of one trial under torch.distributed. With one process, these do nothing."""
+"""What a run needs in order to train on several ranks, under torch.distributed.
+
+- `Ranks` passes objects between the processes of one trial. With one process it does nothing, so
+  its callers need no special case.
+- `is_sharded`, `without_padding` and `share_running_statistics` make an evaluation that is split
+  between the ranks give the same result as one process would.
+- `unwrapped` finds the model inside DistributedDataParallel and its like.
+- `refuse_relaunching` stops Lightning from starting ranks of its own.
+"""
 
 import os
 import sys
@@ -8,37 +16,7 @@ from typing import Any, TypeVar
 
 from trialwatch._core.errors import SearchError
 
-Thing = TypeVar("Thing")
-
-
-class Ranks:
-    def __init__(self) -> None:
-        self._distributed: Any = sys.modules.get("torch.distributed")
-        self.rank, self.size, self.is_grouped = 0, 1, False
-        if (group := self._distributed) and group.is_available() and group.is_initialized():
-            self.rank, self.size, self.is_grouped = group.get_rank(), group.get_world_size(), True
-
-    def gather(self, own: Thing, occasion: str = "end") -> list[Thing]:
-        """What each rank gave, on every rank."""
-        everyone = [(occasion, own)] * self.size
-        if self.size > 1:
-            self._distributed.all_gather_object(everyone, (occasion, own))
-        if len(occasions := {theirs for theirs, _ in everyone}) > 1:
-            raise RuntimeError(
-                f"The ranks are out of step, at: {', '.join(sorted(occasions))}. Each must run the "
-                "same epochs and evaluations. To end early, call run.stop(), not break."
-            )
-        return [theirs for _, theirs in everyone]
-
-    def share(self, own: Thing) -> Thing:
-        """What rank 0 gave, on every rank."""
-        box = [own]
-        if self.size > 1:
-            self._distributed.broadcast_object_list(box, src=0)
-        return box[0]
-
-
-# Refuses Lightning's way to more devices, which is to run the main script again.
+Payload = TypeVar("Payload")
 
 ADVICE = (
     "Write Trainer(devices=1), or set `ranks` in the study file and write "
@@ -46,66 +24,127 @@ ADVICE = (
 )
 
 
-@cache
-def refuse_relaunching() -> None:
-    """No callback is called before it does so, and a worker has no script to run."""
-    sys.addaudithook(_on_event)
+class Ranks:
+    """This process's place in the default process group, as that is when this object is made.
 
+    `gather` and `share` are collectives: every rank must call them, in the same order.
+    """
 
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "subprocess.Popen" and "LOCAL_RANK" in (arguments[3] or ()):
-        spec = getattr(sys.modules["__main__"], "__spec__", None)
-        again = ["-m", spec.name] if spec else [os.path.abspath(sys.argv[0])]
-        if list(arguments[1][1 : len(again) + 1]) == again:
-            raise SearchError(f"Lightning would start a process for each device. {ADVICE}")
+    def __init__(self) -> None:
+        distributed: Any = sys.modules.get("torch.distributed")  # never imported for this
+        self._distributed = distributed
+        self.is_grouped = bool(  # whether there is a process group, even of one
+            distributed and distributed.is_available() and distributed.is_initialized()
+        )
+        self.rank: int = distributed.get_rank() if self.is_grouped else 0
+        self.size: int = distributed.get_world_size() if self.is_grouped else 1
 
+    def gather(self, own: Payload, occasion: str = "end") -> list[Payload]:
+        """Return what each rank gave, in the order of the ranks, on every rank.
 
-# Loaders that DistributedSampler splits between ranks.
+        `occasion` names the place in the run. Ranks that are at different places get an error, in
+        place of each other's unrelated data.
+        """
+        if self.size == 1:
+            return [own]
+        gathered = [(occasion, own)] * self.size
+        self._distributed.all_gather_object(gathered, (occasion, own))
+        occasions = {their_occasion for their_occasion, _ in gathered}
+        if len(occasions) > 1:
+            raise RuntimeError(
+                f"The ranks are out of step, at: {', '.join(sorted(occasions))}. Each must run the "
+                "same epochs and evaluations. To end early, call run.stop(), not break."
+            )
+        return [payload for _, payload in gathered]
+
+    def share(self, own: Payload) -> Payload:
+        """Return what rank 0 gave, on every rank."""
+        objects = [own]
+        if self.size > 1:
+            self._distributed.broadcast_object_list(objects, src=0)
+        return objects[0]
 
 
 def is_sharded(loader: Any, ranks: Ranks) -> bool:
+    """Whether a DistributedSampler splits the loader's data between exactly these ranks."""
     from torch.utils.data import DistributedSampler
 
-    sampler = _sampler(loader)
+    sampler = _sampler_of(loader)
     return isinstance(sampler, DistributedSampler) and 1 < sampler.num_replicas == ranks.size
 
 
-def share_running_statistics(model: Any, ranks: Ranks) -> None:
-    """As DDP's forward does: the ranks' BatchNorms drift apart, and rank 0's is the one saved."""
-    named = model.named_buffers() if hasattr(model, "named_buffers") else ()
-    if own := [buffer for name, buffer in named if name.endswith(("running_mean", "running_var"))]:
-        for buffer, first in zip(own, ranks.share([b.cpu() for b in own]), strict=True):
-            buffer.data.copy_(first)
-
-
 def without_padding(loader: Any) -> Iterator[Any]:
-    """The loader's batches, less the sample that the sampler repeats to even out the ranks."""
-    sampler = _sampler(loader)
-    real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
-    if len(sampler) <= real:
+    """Yield a sharded loader's batches, less the sample that is repeated to even out the ranks."""
+    sampler = _sampler_of(loader)
+    samples_left = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+    if len(sampler) <= samples_left:
         yield from loader
         return
-    groups = loader.batch_sampler or ([index] for index in sampler)
-    for indices, batch in zip(groups, loader, strict=True):
-        if len(indices) <= real:
+    indices_by_batch = loader.batch_sampler or ([index] for index in sampler)
+    for indices, batch in zip(indices_by_batch, loader, strict=True):
+        if len(indices) <= samples_left:
             yield batch
-        elif real > 0:  # built again, not sliced: only the loader knows how it collates
-            yield loader.collate_fn([loader.dataset[index] for index in indices[:real]])
-        real -= len(indices)
+        elif samples_left > 0:  # built again, not sliced: only the loader knows how it collates
+            yield loader.collate_fn([loader.dataset[index] for index in indices[:samples_left]])
+        samples_left -= len(indices)
 
 
-def _sampler(loader: Any) -> Any:
-    batches = getattr(loader, "batch_sampler", None)
-    return getattr(loader if batches is None else batches, "sampler", None)
+def _sampler_of(loader: Any) -> Any:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    owner = loader if batch_sampler is None else batch_sampler
+    return getattr(owner, "sampler", None)
 
 
-# Looks through the wrappers that torch puts around a model.
+def share_running_statistics(model: Any, ranks: Ranks) -> None:
+    """Give every rank the running statistics of rank 0's BatchNorms, as DDP's forward does.
+
+    The ranks' statistics drift apart in training, and rank 0's are the ones that are saved.
+    """
+    if not hasattr(model, "named_buffers"):
+        return
+    buffers = [
+        buffer
+        for name, buffer in model.named_buffers()
+        if name.endswith(("running_mean", "running_var"))
+    ]
+    if not buffers:
+        return
+    of_rank_zero = ranks.share([buffer.cpu() for buffer in buffers])
+    for buffer, shared in zip(buffers, of_rank_zero, strict=True):
+        buffer.data.copy_(shared)
 
 
-def unwrapped(thing: Any) -> Any:
-    """The model inside DistributedDataParallel, DataParallel and torch.compile."""
-    if (torch := sys.modules.get("torch")) is None or not isinstance(thing, torch.nn.Module):
-        return thing
-    if isinstance(thing, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
-        return unwrapped(thing.module)
-    return thing if (compiled := getattr(thing, "_orig_mod", None)) is None else unwrapped(compiled)
+def unwrapped(model: Any) -> Any:
+    """The model inside DistributedDataParallel, DataParallel and torch.compile.
+
+    Any other object is returned as it is.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(model, torch.nn.Module):
+        return model
+    if isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
+        return unwrapped(model.module)
+    uncompiled = getattr(model, "_orig_mod", None)
+    return model if uncompiled is None else unwrapped(uncompiled)
+
+
+@cache  # an audit hook cannot be removed, so add it only once
+def refuse_relaunching() -> None:
+    """From here on, raise `SearchError` if this process tries to run its main script as a rank.
+
+    That is how Lightning gets a process for each device, and a worker has no script to run. It
+    takes an audit hook, since Lightning calls no callback beforehand.
+    """
+    sys.addaudithook(_refuse_a_relaunch)
+
+
+def _refuse_a_relaunch(event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "subprocess.Popen":
+        return
+    _executable, command, _cwd, environment = arguments
+    if "LOCAL_RANK" not in (environment or ()):
+        return
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    main_script = ["-m", spec.name] if spec else [os.path.abspath(sys.argv[0])]
+    if list(command[1 : len(main_script) + 1]) == main_script:
+        raise SearchError(f"Lightning would start a process for each device. {ADVICE}")

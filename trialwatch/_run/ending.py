@@ -1,4 +1,12 @@
-"""Runs a function as one trial, and says how it ended."""
+"""Runs a training function as one trial, and says how that ended.
+
+    outcome = run_to_outcome(loop, lambda: train(run, lr=0.1))
+
+- If the function returns, the trial is COMPLETE, with the value that `value.py` gives it.
+- If it raises `optuna.TrialPruned` or runs past `trial_timeout`, the trial is PRUNED.
+- If it raises another error, the trial is FAIL.
+- If it is interrupted and can be resumed, the trial has not ended, and the error is raised again.
+"""
 
 import math
 import sys
@@ -25,129 +33,169 @@ from trialwatch._run.loop import Loop
 from trialwatch._run.metrics.meters import Meters, OpenEpoch
 from trialwatch._run.metrics.rows import Row
 from trialwatch._run.outcome import Outcome, last_report
+from trialwatch._run.sanity_checks import refuse_a_loop_that_closed_no_epoch
 from trialwatch._run.state import RunState
-from trialwatch._run.value import check_constraints_at_the_end, refuse_an_unseen_loop, trial_values
+from trialwatch._run.value import check_constraints_at_the_end, trial_values
 
 
 def run_to_outcome(loop: Loop, function: Callable[[], Any]) -> Outcome:
-    """Only what leaves the trial unfinished is raised."""
+    """Call `function` and end its trial. An error is raised only if it leaves that unfinished."""
+    loop.is_managed = True
     try:
-        return _to_the_end(loop, function)
+        return _run_and_end(loop, function)
     finally:
-        loop.state.over = True
+        loop.state.has_ended = True
         finish_writing(loop.state)
-        loop.let_go(starts_over=isinstance(sys.exception(), StartOver))
+        loop.release_the_function(starts_over=isinstance(sys.exception(), StartOver))
 
 
-def _to_the_end(loop: Loop, function: Callable[[], Any]) -> Outcome:
-    state, loop.managed = loop.state, True
+def _run_and_end(loop: Loop, function: Callable[[], Any]) -> Outcome:
     try:
-        if state.params:
+        if loop.state.params:  # else they are drawn within the function, and not yet known
             loop.announce()
         returned = function()
-        if loop.checkpoints:
-            loop.checkpoints.unnamed.check()
-        if returned is None:
-            refuse_an_unseen_loop(state)
-        _close_what_is_open(loop)
-        loop.end_training()
-        final = _store_final(state, state.ranks.gather)
-        values = trial_values(state, returned, final)
-        check_constraints_at_the_end(state, final, complete=True)
-        if values and returned is not None:
-            save_best(state, source_of_returned(state, values[0], final))
-        else:
-            save_best(state, source_of_metric(state, final))
+        values = _score(loop, returned)
     except BaseException as error:
         return end_early(loop, error)
+    return _complete(loop, values)
+
+
+def _score(loop: Loop, returned: Any) -> list[float] | None:
+    """Finish the training of a function that has returned, save `best.pt`, and give the values.
+
+    This may still prune or fail the trial, by raising.
+    """
+    state = loop.state
+    if loop.checkpoints:
+        loop.checkpoints.unnamed.check()
+    if returned is None:
+        refuse_a_loop_that_closed_no_epoch(state)
+    _close_what_is_open(loop)
+    loop.end_training()
+
+    final = _store_final_values(state, from_all_ranks=True)
+    values = trial_values(state, returned, final)
+    check_constraints_at_the_end(state, final, complete=True)
+    if values and returned is not None:
+        save_best(state, source_of_returned(state, values[0], final))
+    else:
+        save_best(state, source_of_metric(state, final))
+    return values
+
+
+def _close_what_is_open(loop: Loop) -> None:
+    """Close the last epoch, and report what is left. A function that closed no epoch gets one."""
+    loop.close_span()
+    loop.prepare()
+    if loop.checkpoints:  # a checkpoint that no loop has used makes the trial start over
+        loop.checkpoints.restore(loop.state, loop.observers, 0)
+    if not loop.state.epoch:
+        loop.close(last=True).enforce()
+    loop.report(loop.reporter.report_of_remainder()).enforce()
+
+
+def _store_final_values(state: RunState, from_all_ranks: bool) -> Row:
+    """Store what was logged after the loops as the attributes `final/<key>`, and return those."""
+    state.after_loops.meters.merge(state.take_open_epoch().combined())
+    own = state.after_loops.combined()
+    state.after_loops = OpenEpoch()
+
+    meters = Meters()
+    for of_one_rank in state.ranks.gather(own) if from_all_ranks else [own]:
+        meters.merge(of_one_rank)
+    final = Row({f"final/{key}": mean for key, mean in meters.means().items()})
+    for key, mean in final.items():
+        if math.isfinite(mean):
+            state.record.set_user_attr(key, mean)
+    return final
+
+
+def _complete(loop: Loop, values: list[float] | None) -> Outcome:
+    """End a trial that has its values. An observer's last hook may still fail it."""
+    state = loop.state
+    value = values[0] if values and len(values) == 1 else values
     try:
-        value = values[0] if values and len(values) == 1 else values
         loop.observers.call("on_end_trial", TrialState.COMPLETE, value)
     except Exception as error:
-        return _ended_by(state, error)
-    if state.decision.reason:
-        state.record.set_user_attr("reason", state.decision.reason)
-    reason, rows = state.decision.reason, state.history
-    return Outcome(TrialState.COMPLETE, reason, values, rows, breaches=state.breaches)
+        return _record_error(state, error)
+    reason = state.decision.reason  # why the loop was stopped, such as "patience"
+    if reason:
+        state.record.set_user_attr("reason", reason)
+    return Outcome(TrialState.COMPLETE, reason, values, state.history, breaches=state.breaches)
 
 
 def end_early(loop: Loop, error: BaseException) -> Outcome:
-    """End a pruned or failed trial. One that is only interrupted does not end."""
+    """End a trial that `error` has pruned or failed. If it is only interrupted, raise `error`."""
     state = loop.state
     if state.directory is not None:
         blame_disk(error, if_full=state.directory)
-    goes_on_later = isinstance(error, KeyboardInterrupt) or outage_cause(error)
-    if isinstance(error, Abort) or (state.record.resumable and goes_on_later):
+    is_an_interruption = isinstance(error, KeyboardInterrupt) or bool(outage_cause(error))
+    if isinstance(error, Abort) or (is_an_interruption and state.record.resumable):
         raise error
     if loop.checkpoints:
         loop.checkpoints.unnamed.check(error)
     state.record.guard()
+
     if state.span is not None:
-        state.span = None  # its open epoch is not whole
+        state.span = None  # its open epoch is not whole, and is dropped
     elif state.span_starts:
-        _store_final(state, lambda own: [own])
+        _store_final_values(state, from_all_ranks=False)  # the others may not have come here
     check_constraints_at_the_end(state, Row(), complete=False)
-    outcome = _ended_by(state, error)
+    outcome = _record_error(state, error)
     if not state.record.resumable:  # a launch keeps only the best complete trials' weights
         save_best(state)
+    return _call_the_last_hooks(loop, outcome, error)
+
+
+def _call_the_last_hooks(loop: Loop, outcome: Outcome, error: BaseException) -> Outcome:
+    """Give the observers each hook that is still due, and return the outcome after that.
+
+    An error in a hook fails a trial that was only pruned. Else it is noted on the first `error`.
+    """
 
     def end_trial() -> None:
-        trial = state.record.trial if outcome.state == TrialState.PRUNED else None
-        value = trial and last_report(optuna_private.frozen(trial).intermediate_values)
+        trial = loop.state.record.trial
+        value = None
+        if trial is not None and outcome.state == TrialState.PRUNED:
+            value = last_report(optuna_private.frozen(trial).intermediate_values)
         loop.observers.call("on_end_trial", outcome.state, value)
 
-    for hook in (loop.announce, loop.end_training, end_trial):
+    for call_hook in (loop.announce, loop.end_training, end_trial):
         try:
-            hook()
+            call_hook()
         except optuna.TrialPruned:
-            pass  # it is ending already
+            pass  # the trial is ending already
         except Exception as another:
             if outcome.state == TrialState.PRUNED:
-                outcome = _ended_by(state, another)
+                outcome = _record_error(loop.state, another)
             else:
                 error.add_note(f"Then, while the trial was ending: {describe_error(another)}")
     return outcome
 
 
 def outcome_of_error(error: BaseException, decision_reason: str | None = None) -> Outcome:
-    """What an error means for its trial."""
+    """The outcome of a trial that `error` has ended. `decision_reason` is why it was pruned."""
     if isinstance(error, optuna.TrialPruned):
-        return Outcome(
-            TrialState.PRUNED, decision_reason or "pruned", error=error, detail=str(error)
-        )
+        reason = decision_reason or "pruned"
+        return Outcome(TrialState.PRUNED, reason, error=error, detail=str(error))
     if isinstance(error, TrialTimeout):
         return Outcome(TrialState.PRUNED, "timeout", error=error, detail=str(error))
     return Outcome(TrialState.FAIL, describe_error(error), error=error)
 
 
-def _ended_by(state: RunState, error: BaseException) -> Outcome:
-    found = outcome_of_error(error, state.decision.reason if state.decision.prunes else None)
-    state.record.set_user_attr("reason", str(found.reason))
-    if state.directory is not None and not isinstance(error, optuna.TrialPruned):
-        append_to_log(state.directory, users_traceback(error))
-    elif state.directory is not None and not state.ranks.rank:
-        append_to_log(state.directory, f"{found.reason}: {error}".removesuffix(": ") + "\n")
-    agreed = state.decision.prunes and isinstance(error, optuna.TrialPruned)
-    return replace(found, rows=state.history, agreed=agreed, breaches=state.breaches)
+def _record_error(state: RunState, error: BaseException) -> Outcome:
+    """Store why `error` ended the trial, write that to its log, and return the outcome."""
+    decision = state.decision
+    outcome = outcome_of_error(error, decision.reason if decision.prunes else None)
+    state.record.set_user_attr("reason", str(outcome.reason))
 
+    is_pruned = isinstance(error, optuna.TrialPruned)
+    if state.directory is not None:
+        if not is_pruned:
+            append_to_log(state.directory, users_traceback(error))
+        elif state.ranks.rank == 0:
+            line = f"{outcome.reason}: {error}".removesuffix(": ")
+            append_to_log(state.directory, line + "\n")
 
-def _close_what_is_open(loop: Loop) -> None:
-    loop.close_span()
-    loop.prepare()
-    if loop.checkpoints:  # one that no loop has used makes the trial start over
-        loop.checkpoints.restore(loop.state, loop.observers, 0)
-    if not loop.state.epoch:
-        loop.close(last=True).enforce()
-    loop.report(loop.reporting.remainder()).enforce()
-
-
-def _store_final(state: RunState, gather: Callable[[Meters], list[Meters]]) -> Row:
-    state.final.meters.merge(state.take_open().combined())
-    own, meters, state.final = state.final.combined(), Meters(), OpenEpoch()
-    for theirs in gather(own):
-        meters.merge(theirs)
-    final = Row({f"final/{key}": mean for key, mean in meters.means().items()})
-    for key, mean in final.items():
-        if math.isfinite(mean):
-            state.record.set_user_attr(key, mean)
-    return final
+    is_on_every_rank = is_pruned and decision.prunes  # the ranks share their decisions
+    return replace(outcome, rows=state.history, agreed=is_on_every_rank, breaches=state.breaches)

@@ -1,9 +1,12 @@
-"""The base class of everything that watches a run.
+"""The base classes of everything that watches a run.
 
-class StopWhenSlow(trialwatch.Observer):
-    def on_new_epoch(self, task, epoch, context):
-        if context["time/epoch"] > 60:
-            task.stop()
+    class StopWhenSlow(trialwatch.Observer):
+        def on_new_epoch(self, task, epoch, context):
+            if context["time/epoch"] > 60:
+                task.stop()
+
+`Observer` is for users. `BuiltIn` and `ReportReader` are for trialwatch's own observers, which also
+see the run's state. `dispatch.py` calls them all.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from dataclasses import KW_ONLY
 from typing import TYPE_CHECKING, Any, Self
 
 from trialwatch._run.metrics.rows import Row
-from trialwatch._run.reporting import ByEpoch, Report
+from trialwatch._run.reporting import Report, Reporter
 from trialwatch._run.state import RunState
 
 if TYPE_CHECKING:
@@ -24,13 +27,18 @@ if TYPE_CHECKING:
 
     from trialwatch._run.run import Run
 
+# The keyword arguments that every observer takes.
 SETTINGS = ("frequency_new_trial", "frequency_new_epoch", "frequency_new_batch", "priority")
 
 
 class Observer:
-    """Override the hooks that you need; the others cost nothing.
+    """Watches a run. Override the hooks that you need; the others cost nothing.
 
-    A frequency of N calls its hook every Nth time, and 0 never. A higher priority goes first.
+    Each hook gets the `Run` as `task`. An error in a hook fails the trial, and raising
+    `optuna.TrialPruned` prunes it. Under several ranks, only rank 0 has observers.
+
+    A frequency of N calls its hook every Nth time, and 0 never. An observer with a higher
+    `priority` is called earlier. Set these four as class attributes or as keyword arguments.
     """
 
     frequency_new_trial: int = 1
@@ -51,103 +59,133 @@ class Observer:
             self.priority = priority
 
     def __init_subclass__(cls, **options: Any) -> None:
-        # Only so does a @dataclass take the four settings, as documented, with its own defaults.
+        """Annotate the four settings in each subclass, as keyword-only fields.
+
+        A `@dataclass` writes its own `__init__` from its annotations. Only so does it take the
+        settings too, with the subclass's own defaults.
+        """
         super().__init_subclass__(**options)
-        fields = dict(inspect.get_annotations(cls))
-        if not any("KW_ONLY" in str(kind) for kind in fields.values()):
-            fields["_"] = KW_ONLY
-        cls.__annotations__ = fields | {name: int for name in SETTINGS if name not in fields}
+        annotations = dict(inspect.get_annotations(cls))
+        has_the_marker = any("KW_ONLY" in str(annotation) for annotation in annotations.values())
+        if not has_the_marker:
+            annotations["_"] = KW_ONLY
+        for name in SETTINGS:
+            annotations.setdefault(name, int)
+        cls.__annotations__ = annotations
 
     def every(
         self, *, epoch: int | None = None, batch: int | None = None, trial: int | None = None
     ) -> Self:
-        """Set the frequencies that are given, and return this observer."""
-        for name, frequency in {"epoch": epoch, "batch": batch, "trial": trial}.items():
+        """Set the frequencies that are given, and return this observer.
+
+        For example, `Progress().every(epoch=10)` writes a line for every tenth epoch.
+        """
+        for unit, frequency in {"epoch": epoch, "batch": batch, "trial": trial}.items():
             if frequency is not None:
-                object.__setattr__(self, f"frequency_new_{name}", frequency)
-                checked_frequency(self, name)
+                # A subclass may be a frozen dataclass.
+                object.__setattr__(self, f"frequency_new_{unit}", frequency)
+                checked_frequency(self, unit)
         return self
 
     def on_new_trial(self, task: Run, step: int, parameters: dict[str, Any], uid: str) -> None:
-        """Called first, and once a trial."""
+        """Called first, and once a trial: not again when the trial resumes."""
 
     def on_start_train(self, task: Run, step: int) -> None:
-        """Called before the first epoch."""
+        """Called before the first epoch, but not on resuming from a checkpoint."""
 
     def on_new_batch(self, task: Run, step: int, input: Any, context: Mapping[str, float]) -> None:
-        """Called after a "train" batch."""
+        """Called after a "train" batch, with `step` counted from 1.
+
+        `context` has the batch's values by key, and reading one waits for its device. `input` is
+        the `size` given to `run.batch`, if that was a tensor or an array.
+        """
 
     def on_new_epoch(self, task: Run, epoch: int, context: dict[str, Any]) -> None:
-        """Called when an epoch closes, with its row so far."""
+        """Called when an epoch closes. `context` is its row, as earlier observers have left it."""
 
     def on_end_train(self, task: Run, step: int) -> None:
         """Called after the last epoch, however the trial ends."""
 
     def on_end_trial(self, task: Run, state: TrialState, value: Any) -> None:
-        """Called last."""
+        """Called last. A trial that is only interrupted has not ended, and gets no such call."""
 
     def value(self) -> Mapping[str, Any]:
-        """Keys that join every row."""
+        """Return keys to add to every row, at this observer's turn. A study can optimise them."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        """What goes into the checkpoint."""
+        """Return what a checkpoint is to keep of this observer.
+
+        Without an override, the observer's attributes are saved as a function's variables are.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave."""
+        """Take back what `state_dict` gave, when the trial resumes."""
 
 
-Metric = Observer
+Metric = Observer  # a second public name, for an observer whose purpose is its `value()`
 
 
-def checked_frequency(observer: Observer, name: str) -> int:
-    frequency = getattr(observer, f"frequency_new_{name}")
+def checked_frequency(observer: Observer, unit: str) -> int:
+    """The observer's frequency for a "trial", "epoch" or "batch". Raises unless it is valid."""
+    frequency = getattr(observer, f"frequency_new_{unit}")
     if isinstance(frequency, bool) or not isinstance(frequency, int) or frequency < 0:
         raise ValueError(
-            f"{type(observer).__name__}: frequency_new_{name} must be a whole number "
+            f"{type(observer).__name__}: frequency_new_{unit} must be a whole number "
             f"(N for every Nth time, 0 for never), not {frequency!r}."
         )
     return frequency
 
 
-# What the built-in observers are offered beside their hooks' arguments.
-
-_JOINING = threading.Lock()
+_ATTACHING = threading.Lock()  # Optuna's `n_jobs` runs trials in threads, with the same observers
 
 
 class BuiltIn(Observer):
-    """It joins each run afresh, so it carries nothing between trials."""
+    """One of trialwatch's own observers, which has the run's state beside its hooks' arguments.
+
+    One instance may serve many trials. It is attached to each run in turn, and resets itself in
+    `begin_run`, so that it carries nothing from one to the next.
+    """
 
     _run_state: RunState
-    _reporting: ByEpoch
+    _reporter: Reporter
     _thread: int
 
-    def join_run(self, state: RunState, reporting: ByEpoch) -> Self:
-        """Return itself; or a copy, while a trial in another thread is using it."""
-        with _JOINING:
-            busy = hasattr(self, "_run_state") and not self._run_state.over
-            joined = copy.copy(self) if busy and self._thread != threading.get_ident() else self
-            vars(joined).update(_run_state=state, _reporting=reporting)
-            vars(joined).update(_thread=threading.get_ident())
-        return joined
-
-    def rewound(self, task: Any) -> None:
-        """The run has gone back to an earlier epoch."""
+    def attach(self, state: RunState, reporter: Reporter) -> Self:
+        """Return this observer, attached to a run; or a copy, while another thread is using it."""
+        thread = threading.get_ident()
+        with _ATTACHING:
+            is_in_use = hasattr(self, "_run_state") and not self._run_state.has_ended
+            attached = copy.copy(self) if is_in_use and self._thread != thread else self
+            # A subclass may be a frozen dataclass.
+            vars(attached).update(_run_state=state, _reporter=reporter, _thread=thread)
+        return attached
 
     def begin_run(self, task: Any) -> None:
-        """A run begins."""
+        """Called before any hook, in every attempt at a trial."""
+
+    def on_rewind(self, task: Any) -> None:
+        """Called when a framework has started its loop again, which undoes that loop's epochs."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_run_state", "_reporting")}
+        """A copy or a pickle leaves the run behind."""
+        of_the_run = ("_run_state", "_reporter")
+        return {name: value for name, value in vars(self).items() if name not in of_the_run}
 
 
 class ReportReader(BuiltIn):
-    """Gets each report at its own turn, whether the study reports by epoch or by step."""
+    """An observer that gets each report, whether the study reports by epoch or by step.
+
+    An epoch's report is made at the reader's own turn, and so has what earlier observers added.
+    """
 
     def on_new_epoch(self, task: Any, epoch: int, context: dict[str, Any]) -> None:
-        if report := self._reporting.of_row(context if type(context) is Row else Row(context)):
+        row = context if type(context) is Row else Row(context)
+        report = self._reporter.report_of_row(row)
+        if report is not None:
             self.read_report(task, report)
 
     def read_report(self, task: Any, report: Report) -> None:
+        """Called with each report: as its epoch closes, or under `report_every` after its batch."""
         raise NotImplementedError

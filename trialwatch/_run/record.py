@@ -1,4 +1,4 @@
-"""Where a run's results are kept: an Optuna trial on any storage, or nowhere."""
+"""Where a run stores its attributes: an Optuna trial on any storage, or nowhere."""
 
 import math
 import warnings
@@ -12,23 +12,28 @@ from trialwatch._core.errors import Notice
 
 
 class Record:
-    """Writes at once. A worker's record overrides the last methods, to write once an epoch."""
+    """A run's entry in its study. This class writes each attribute at once, and cannot resume.
 
-    resumable = False  # whether checkpoints are of use
+    It serves `trialwatch.watch`, and with no trial it serves `Run()`. A launch's worker has a
+    subclass that writes once an epoch, and fills in the methods that do nothing here.
+    """
+
+    resumable = False  # whether an interrupted trial goes on later, so that checkpoints are of use
     resumed = False  # whether an earlier attempt began this trial
-    changed: str | None = None  # what has changed since, so that the trial must start over
-    announced = False  # whether that attempt got through `on_new_trial`
+    changed: str | None = None  # what has changed since then, so that the trial must start over
+    announced = False  # whether that attempt got through the observers' `on_new_trial`
 
     def __init__(self, trial: optuna.Trial | None = None) -> None:
         self.trial = trial
         self._written: dict[str, Any] = {}
         if trial is not None:
-            optuna_private.override(trial, "set_user_attr", partial(_set_theirs, trial))
+            optuna_private.override(trial, "set_user_attr", partial(_set_attr_for_user, trial))
 
     def set_user_attr(self, key: str, value: Any) -> None:
+        """Store one of trialwatch's own user attributes, unless it has this value already."""
         if self.trial is not None and self._written.get(key) != value:
             self._written[key] = value
-            optuna.Trial.set_user_attr(self.trial, key, value)
+            optuna.Trial.set_user_attr(self.trial, key, value)  # the instance's is the user's
 
     def set_system_attr(self, key: str, value: Any) -> None:
         if self.trial is not None:
@@ -38,38 +43,43 @@ class Record:
         self.set_user_attr(key, math.nan)  # Optuna's storages cannot delete an attribute
 
     def set_pace(self, planned: int | None, samples_per_second: float | None) -> None:
-        """For the live view."""
+        """Tell the live view how many epochs are planned, and how fast the training goes."""
 
     def commit(self, *, now: bool = False) -> None:
-        """What has been set belongs together, and is due in the database."""
+        """Write what has been set since the last commit, in one transaction.
+
+        Without `now`, that may wait a moment to share a transaction with the next commit.
+        """
 
     def is_told_to_stop(self) -> bool:
+        """Whether the user has stopped this trial from outside, with `trialwatch stop`."""
         return False
 
     def guard(self) -> None:
-        """Raise if the trial's folder may be another worker's by now."""
+        """Raise if another worker may have taken the trial over. Call this before any write."""
 
     def snapshot(self) -> dict[str, Any]:
-        """What `rewind` needs to put the database back as it is now."""
+        """What `rewind` needs to put the trial's reports and attributes back as they are."""
         return {}
 
     def rewind(self, snapshot: dict[str, Any]) -> None:
-        pass
+        """Undo what the epochs since `snapshot` have stored."""
 
 
-def _set_theirs(trial: optuna.Trial, key: str, value: Any) -> None:
+def _set_attr_for_user(trial: optuna.Trial, key: str, value: Any) -> None:
+    """Stands in for `trial.set_user_attr`, so that the user's attributes never replace ours."""
     if keys.is_reserved(key):
-        moved = keys.USERS_PREFIX + key
-        said = f"The attribute '{key}' is trialwatch's, so yours is stored as '{moved}'."
-        warnings.warn(said, Notice, stacklevel=3)
-        key = moved
-    optuna.Trial.set_user_attr(trial, key, _plain(value))
+        prefixed = keys.USERS_PREFIX + key
+        message = f"The attribute '{key}' is trialwatch's, so yours is stored as '{prefixed}'."
+        warnings.warn(message, Notice, stacklevel=3)
+        key = prefixed
+    optuna.Trial.set_user_attr(trial, key, _without_arrays(value))
 
 
-def _plain(value: Any) -> Any:
-    """Optuna's own storages cannot take a NumPy or torch value as an attribute."""
+def _without_arrays(value: Any) -> Any:
+    """`value` with lists and numbers in place of NumPy's and torch's, which Optuna cannot store."""
     if type(value) is dict:
-        return {key: _plain(inner) for key, inner in value.items()}
+        return {key: _without_arrays(inner) for key, inner in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
+        return type(value)(map(_without_arrays, value))
     return value.tolist() if hasattr(value, "tolist") else value

@@ -1,264 +1,224 @@
-"""All that a run knows. The loop changes it, and the built-in observers are offered it."""
+"""The data of one run, which the loop changes and the built-in observers share.
+
+`Goal` is what the study wants of the run, and never changes. `RunState` is all the rest.
+"""
 
 import json
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import optuna
 
-from trialwatch._core.errors import Notice
 from trialwatch._core.names import Groups
 from trialwatch._core.ownership import SET_ASIDE, SetAside
 from trialwatch._core.ranking import parse_direction
 from trialwatch._run.distributed import Ranks
 from trialwatch._run.introspection import Folds, FunctionFacts
-from trialwatch._run.metrics.meters import Meter, Meters, OpenEpoch
-from trialwatch._run.metrics.rows import Row
+from trialwatch._run.metrics.meters import Meter, OpenEpoch
+from trialwatch._run.metrics.rows import Row, bare_key
 from trialwatch._run.outcome import GO_ON, Decision
 from trialwatch._run.record import Record
 from trialwatch._run.stateful.best_weights import OtherBests
 from trialwatch._run.stateful.objects import Stateful
 
-# What a study wants of a run.
+# Asks the study's pruner about a trial, given the values that the trial has just reported.
+Judge = Callable[[optuna.Trial, list[float]], Decision]
 
 
 @dataclass(frozen=True)
 class Goal:
-    metrics: tuple[str, ...] = ()
-    maximize: tuple[bool, ...] = ()
-    report_every: int | None = None
-    patience: int | None = None
+    """What a study wants of each of its runs. The defaults are those of a run with no study."""
+
+    metrics: tuple[str, ...] = ()  # the keys to optimise; none if the function must return a value
+    maximize: tuple[bool, ...] = ()  # for each objective
+    report_every: int | None = None  # train batches between reports; None for a report an epoch
+    patience: int | None = None  # reports without a new best, after which the loop ends
     is_optuna_style: bool = False  # a plain Optuna objective, which reports and prunes by itself
     constraints: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # min, max by key
-    skips_nan: bool = False
-    time_per_trial: float | None = None  # of training, after which the loop ends
+    skips_nan: bool = False  # whether a NaN metric is no report, in place of a divergence
+    time_per_trial: float | None = None  # seconds of training, after which the loop ends
     function: FunctionFacts = field(default_factory=FunctionFacts)
 
-    def summary(self) -> list[object]:
-        """What a curve means. A checkpoint is of no use under another."""
-        return [[key.removesuffix("/mean") for key in self.metrics], bool(self.report_every)]
+    def meaning_of_reports(self) -> list[object]:
+        """Which keys are reported, and whether by step. A checkpoint fits only if this is equal."""
+        return [[bare_key(key) for key in self.metrics], bool(self.report_every)]
 
 
 def checked_best(best: Mapping[str, str] | None) -> dict[str, str]:
-    """Each key with `minimize` or `maximize`."""
-    if not isinstance(best or {}, Mapping):
+    """The user's argument `best`, with each direction spelt `minimize` or `maximize`."""
+    if not best:
+        return {}
+    if not isinstance(best, Mapping):
         raise TypeError("`best` maps keys to directions, such as {'val/acc': 'maximize'}.")
-    return {key: parse_direction(word) for key, word in (best or {}).items()}
-
-
-Judge = Callable[[optuna.Trial, list[float]], Decision]  # of a trial's latest report
+    return {key: parse_direction(direction) for key, direction in best.items()}
 
 
 @dataclass
 class Span:
-    """The epochs of one loop."""
+    """The epochs of one training loop: one `for` over `run.epochs`, or one `fit` of a framework.
+
+    A function may have several in turn, as for pretraining and fine-tuning, or for folds. The
+    run's epochs count on through all of them.
+    """
 
     first: int  # the run's epoch at which it began
     length: int | None  # None where a framework does not know it
-    left: bool = False  # by break, return or an error: its open epoch is set aside
+    # By `break`, `return` or an error. Its open epoch then waits for the next call on the run.
+    was_left: bool = False
 
     @property
     def end(self) -> int | None:
+        """The run's epoch after this span's last."""
         return None if self.length is None else self.first + self.length
 
 
 @dataclass
 class RunState:
+    """All that a run knows."""
+
+    # What the run is given.
     params: dict[str, Any]  # as the space gave them
+    groups: Groups  # which of them reach the function nested in one argument
     directory: Path | None
     goal: Goal
     record: Record
     judge: Judge | None
     ranks: Ranks
-    maximize: dict[str, bool]  # for each key that has a direction
     resumed_rows: list[Row] | None  # those that it goes on from; None in a first attempt
-    groups: Groups
 
-    step: int = 0
-    epoch: int = 0
+    # How far it has come.
+    step: int = 0  # train batches
+    epoch: int = 0  # closed epochs, and so the index of the one that is open or closing
     seconds: float = 0.0  # in the epochs that have closed, or are closing
     history: list[Row] = field(default_factory=list)
+    span: Span | None = None  # None before, between and after the loops
+    span_starts: list[int] = field(default_factory=list)  # the first epoch of each span so far
+    has_ended: bool = False
+
+    # What has been metered, and is not yet in the history.
+    open: OpenEpoch = field(default_factory=OpenEpoch)  # takes whatever is logged next
+    closing: OpenEpoch = field(default_factory=OpenEpoch)  # the one whose row the observers have
+    after_loops: OpenEpoch = field(default_factory=OpenEpoch)  # becomes the `final/` keys
+    followers: dict[str, Meter] = field(default_factory=dict)  # get a key's values, over epochs
+    # By key: the weight and the number of its values, in this span's epoch that had the fewest.
+    least_metered: dict[str, tuple[float, int]] = field(default_factory=dict)
+
+    # The best values. The observer `Best` keeps all but the first of these.
+    maximize: dict[str, bool] = field(default_factory=dict)  # for each key that has a direction
     best: dict[str, float] = field(default_factory=dict)
     best_epochs: dict[str, int] = field(default_factory=dict)
-    lightest: dict[str, tuple[float, int]] = field(default_factory=dict)  # weight and count by key
-    breaches: dict[str, str] = field(default_factory=dict)  # broken constraints, in words
+    lead: str | None = None  # the `lead_key`, as the rows spell it, once a row has had it
+
+    # The objects that the loop names, and copies of the weights that may become `best.pt`.
     stateful: Stateful = field(init=False)
     other_bests: OtherBests = field(default_factory=OtherBests)
-    lead: str | None = None  # the key whose best epoch is the run's, once a row has had it
     # By the keys of each evaluation: its means, and the weights that gave them.
     evaluated_after_the_loop: dict[str, tuple[dict[str, float], Any]] = field(default_factory=dict)
-    folds: Folds = field(init=False)
-    aside: SetAside = field(init=False)  # for the files of an earlier run in the same folder
 
-    span: Span | None = None
-    length: int | None = None  # of a program's whole training, where the study file gives it
+    # Whether it goes on.
+    requested: Decision = GO_ON  # by `run.stop` or an observer, and not yet acted on
+    decision: Decision = GO_ON  # the latest that was acted on
+    breaches: dict[str, str] = field(default_factory=dict)  # broken constraints, in words
+
+    # Set only where the objective is a program, whose output is read into this run.
+    length: int | None = None  # the epochs of its whole training, if the study file gives that
     # A program trains on while we read it, so it may have finished beyond the row that is closing.
     has_finished_training: Callable[[], bool] = lambda: False
-    own_count: str = ""  # a program's name for the epoch that is closing, such as "epoch 3"
-    span_starts: list[int] = field(default_factory=list)
-    open: OpenEpoch = field(default_factory=OpenEpoch)
-    closing: OpenEpoch = field(default_factory=OpenEpoch)  # the one whose row the hooks have
-    final: OpenEpoch = field(default_factory=OpenEpoch)  # what was metered between loops
-    echoes: dict[str, Meter] = field(default_factory=dict)  # meters that follow a key's values
+    own_count: str = ""  # its own name for the epoch that is closing, such as "epoch 3"
 
-    asked: Decision = GO_ON  # by `run.stop` or an observer, and not yet acted on
-    decision: Decision = GO_ON  # the latest that was acted on
-    over: bool = False
+    # Helpers that keep a state of their own.
+    folds: Folds = field(init=False)  # finds out whether the rows are folds, and not a curve
+    aside: SetAside = field(init=False)  # for the files of an earlier run in the same folder
 
     def __post_init__(self) -> None:
+        self.learn_directions(dict(zip(self.goal.metrics, self.goal.maximize, strict=False)))
         self.stateful = Stateful(self.ranks)
         self.folds = Folds(self.goal.function.package)
         self.aside = SetAside((self.directory or Path()) / SET_ASIDE)
 
+    def learn_directions(self, higher_is_better: dict[str, bool]) -> None:
+        """Give these keys their directions. A key that has one already keeps it."""
+        for key, is_higher in higher_is_better.items():
+            self.maximize.setdefault(key, is_higher)
+
     def lead_key(self, directed: Iterable[str] = ()) -> str | None:
-        """The study's first metric; without one, the first key with a direction."""
-        keys = [*self.goal.metrics, *filter(None, [self.lead]), *self.maximize, *directed]
-        return keys[0].removesuffix("/mean") if keys else None
+        """The key whose best epoch is the run's best epoch, or None if there is none yet.
 
-    def at_step(self, step: int) -> str:
-        """For a message on the latest report."""
-        return f"at {self.own_count or f'step {step}'}"
+        That is the study's first metric, or without one the first key with a direction. `directed`
+        are keys with a direction that no row has had yet.
+        """
+        logged_lead = [self.lead] if self.lead else []
+        key = next(chain(self.goal.metrics, logged_lead, self.maximize, directed), None)
+        return None if key is None else bare_key(key)
 
-    def ask(self, decision: Decision) -> None:
-        self.asked |= decision
+    def request(self, decision: Decision) -> None:
+        """Ask the loop to act on `decision` at its next chance. The harshest request wins."""
+        self.requested |= decision
 
-    def take_open(self) -> OpenEpoch:
-        """Hand over what has been metered, and begin afresh."""
-        taken, self.open = self.open, OpenEpoch(self.echoes)
+    def take_open_epoch(self) -> OpenEpoch:
+        """Return what has been metered, and put an empty epoch in its place."""
+        taken = self.open
+        self.open = OpenEpoch(self.followers)
         return taken
 
     def planned_end(self) -> int | None:
-        """While an epoch closes: the epoch before which its loop, or its time, will end."""
-        ends = [self.span.end] if self.span and self.span.end else []
+        """How many epochs the run will have closed when its loop ends, if that can be told.
+
+        Call this while an epoch closes. Under `time_per_trial` it is an estimate, which takes
+        later epochs to be as long as the earlier ones.
+        """
+        closed = self.epoch + 1
+        ends = []
+        if self.span and self.span.end:
+            ends.append(self.span.end)
         if self.length is not None:
-            ends.append(max(self.length, self.epoch + 1))
+            ends.append(max(self.length, closed))
         if self.goal.time_per_trial and self.seconds:
-            ends.append(
-                math.ceil((self.epoch + 1) * max(1, self.goal.time_per_trial / self.seconds))
-            )
+            ends.append(math.ceil(closed * max(1, self.goal.time_per_trial / self.seconds)))
         return min(ends, default=None)
 
-    def is_out_of_time(self, row: Row) -> bool:
-        """Not before it has a value to complete with."""
-        if self.goal.time_per_trial is None or self.seconds < self.goal.time_per_trial:
-            return False
-        awaited = [key for key in self.goal.metrics[:1] if not key.startswith("final/")]
-        return all(any(key in each for each in (row, *self.history)) for key in awaited)
-
-    def scored_row(self) -> Row | None:
-        """Where the first of the study's metrics that epochs log was best."""
-        epochs = Row(self.best_epochs)
-        epoch = next((epochs[key] for key in self.goal.metrics if key in epochs), None)
-        return None if epoch is None or epoch >= len(self.history) else self.history[epoch]
-
-    def learn_directions(self, higher_is_better: dict[str, bool]) -> None:
-        for key, up in higher_is_better.items():
-            self.maximize.setdefault(key, up)
-
     def state_dict(self) -> dict[str, Any]:
-        """But for `stateful` and `best`, which are large and may have to be gathered."""
+        """This state's part of a checkpoint.
+
+        The checkpoint adds the named objects and their best states itself, as those are large and
+        may have to be gathered from the ranks.
+        """
         return {
             "step": self.step,
             "history": json.dumps(self.history),  # text is far quicker to save than dicts
             "maximize": self.maximize,
-            "lightest": dict(self.lightest),
-            "goal": self.goal.summary(),
+            "lightest": dict(self.least_metered),
+            "goal": self.goal.meaning_of_reports(),
             "record": json.dumps(self.record.snapshot()),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """The record is left out: it goes back before the function starts."""
+        """Go on from a whole checkpoint, or raise `ValueError` if it does not fit this run.
+
+        The record is left out, as it is rewound before the function starts.
+        """
         named = self.stateful.objects if self.stateful.is_checkpointed else {}
         if saved["stateful"].keys() != named.keys():
             raise ValueError(f"it holds {', '.join(saved['stateful'])}")
-        if saved.get("goal", self.goal.summary()) != self.goal.summary():
+        if "goal" in saved and saved["goal"] != self.goal.meaning_of_reports():
             raise ValueError("the study's metric has changed")
-        self.lightest = dict(saved.get("lightest", {}))
+
         self.stateful.load(saved["stateful"])
         self.stateful.restore_best(saved["best"])
         self.other_bests.load_state_dict(saved.get("others", {}))
-        self.history[:] = rows_in(saved)
-        self.epoch, self.step = len(self.history), saved["step"]
+
+        self.history[:] = rows_in(saved)  # in place: the function may hold `run.history`
+        self.epoch = len(self.history)
+        self.step = saved["step"]
         self.seconds = sum(row.get("time/epoch", 0.0) for row in self.history)
+        self.least_metered = dict(saved.get("lightest", {}))
         self.maximize = saved["maximize"] | self.maximize
 
 
-def rows_in(saved: dict[str, Any]) -> list[Row]:
-    return [Row(row) for row in json.loads(saved["history"])]
-
-
-# Turns what an epoch metered, on every rank and in its hooks, into its row.
-
-_OURS = ("epoch", "step")
-
-
-def closing_row(state: RunState) -> Row:
-    closing = state.closing
-    meters = closing.combined()
-    means = meters.means()  # waits for the device, so its time counts towards the epoch
-    closing.stop_clock()
-    if state.ranks.size > 1:
-        everyone = state.ranks.gather((meters, float(closing.samples), state.asked), "epoch")
-        meters = Meters()
-        for theirs, _, asked in everyone:
-            meters.merge(theirs)
-            state.ask(asked)
-        closing.samples = sum(samples for _, samples, _ in everyone)
-        means = meters.means()
-    closing.cut_short = _cut_short(state, meters)
-    for key in closing.cut_short:
-        del means[key], meters.by_key[key]
-    row = Row(epoch=state.epoch, step=state.step)
-    _join(state, row, means, meters)
-    for key, extreme in meters.extremes().items():
-        row.setdefault(key, extreme)
-    return row
-
-
-def _cut_short(state: RunState, meters: Meters) -> list[str]:
-    """The keys that could set a best, of which a loop that was left has only a part.
-
-    An error that the function catches leaves the loop as `break` does. Only the weight can tell.
-    """
-    parts = []
-    for key in dict.fromkeys(wanted.removesuffix("/mean") for wanted in state.maximize):
-        if (meter := meters.by_key.get(key)) is None or not meter.weight:
-            continue
-        weight, count = state.lightest.get(key, (0, 0))
-        if state.closing.left and meter.weight < weight and meter.count < count:
-            parts.append(key)
-            said = f"A loop was left part of the way through an epoch, so its '{key}' is left out."
-            warnings.warn(said, Notice, stacklevel=2)
-        elif not count or meter.count < count:
-            state.lightest[key] = (meter.weight, meter.count)
-    return parts
-
-
-def join_what_a_hook_metered(state: RunState, row: Row) -> None:
-    """It belongs to the epoch that is closing, and not to the next."""
-    if state.open.meters.by_key or state.open.evaluations:
-        meters = state.take_open().combined()
-        _join(state, row, meters.means(), meters)
-
-
-def join_values(state: RunState, row: Row, values: Mapping[str, Any]) -> None:
-    """What an observer's `value` gave, which may hold text."""
-    for name, value in values.items():
-        if name not in _OURS and isinstance(value, str):
-            row[name] = value
-        elif name not in _OURS:
-            meters = Meters()
-            meters.add(None, {name: value}, 1)
-            _join(state, row, meters.means(), meters)
-
-
-def _join(state: RunState, row: Row, means: dict[str, float], meters: Meters) -> None:
-    for key, mean in means.items():
-        if key not in _OURS:
-            row[key] = mean
-            state.closing.logged.append(key)
-    state.learn_directions(meters.higher_is_better)
+def rows_in(checkpoint: dict[str, Any]) -> list[Row]:
+    """The history that a checkpoint holds."""
+    return [Row(row) for row in json.loads(checkpoint["history"])]

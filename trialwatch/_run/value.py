@@ -1,265 +1,269 @@
-"""A trial's value: what its function returned, or its metric's best."""
+"""Gives a trial its value, and holds it to the study's constraints.
+
+A trial's value is what its function returned. If that is None, the study's metrics give it:
+
+- A `final/` key, which was logged after the loop, gives its own value.
+- Any other is read at the *scored epoch*, which is where the first such metric was best.
+
+The constraints are read at the scored epoch too. `scored_epoch` and `scored_value` are the only
+places that say which epoch that is, and what the metric counts as there.
+"""
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cache
 from typing import Any, NoReturn
 
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import Notice, SearchError
-from trialwatch._core.text import counted, did_you_mean, format_value
-from trialwatch._run.introspection import read_locals, user_frames
-from trialwatch._run.metrics.rows import Row, constant_in
+from trialwatch._core.text import closest_match, counted, did_you_mean, format_value
+from trialwatch._run.metrics.rows import EXTREME_SUFFIXES, POSITION_KEYS, Row, constant_in, is_nan
 from trialwatch._run.outcome import GO_ON, Decision, breaches, prune
+from trialwatch._run.sanity_checks import refuse_folds_as_a_curve
 from trialwatch._run.state import RunState
-from trialwatch._run.stateful.snapshot import checksum_of_tensor, is_plain_tensor
+
+# By how much a NaN or an infinity breaks a constraint. Optuna refuses NaN, and browsers infinity.
+LARGEST_EXCESS = 1e30
+
+
+# Which epoch gives the value
+
+
+def scored_epoch(state: RunState) -> int | None:
+    """The epoch that gives the trial its value, or None if no metric has had a finite one.
+
+    It is the best epoch of the first of the study's metrics that the epochs log.
+    """
+    best_epochs = Row(state.best_epochs)
+    for metric in state.goal.metrics:
+        if metric in best_epochs:
+            return int(best_epochs[metric])
+    return None
+
+
+def scored_value(state: RunState, metric: str) -> float | None:
+    """The value that the deciding `metric` gives the trial, or None if it has had no finite one.
+
+    Under `report_every` that is its best report, which the scored epoch's row need not have.
+    """
+    best: float | None = Row(state.best).get(metric)
+    return best
+
+
+def scored_row(state: RunState) -> Row | None:
+    """The row of the scored epoch, or None if there is no such epoch or it never closed."""
+    epoch = scored_epoch(state)
+    if epoch is None or epoch >= len(state.history):
+        return None
+    return state.history[epoch]
+
+
+# The value
 
 
 def trial_values(state: RunState, returned: Any, final: Row) -> list[float] | None:
-    for key in state.maximize if state.ranks.rank == 0 and state.history else ():
-        if key not in state.goal.metrics and not any(key in row for row in state.history):
-            hint = did_you_mean(key, state.history[-1])
-            warnings.warn(
-                f"No epoch logged '{key}', so it has no best. {hint}", Notice, stacklevel=2
-            )
+    """The trial's value for each objective, once its function has returned. None with no study.
+
+    `final` has the keys that were logged after the loop. A value that is not finite prunes the
+    trial as diverged, by raising `optuna.TrialPruned`.
+    """
+    _warn_of_keys_without_a_best(state)
     if state.record.trial is None:
         return None
-    values = _from_metrics(state, final) if returned is None else _from_return(state, returned)
+    if returned is None:
+        values = _values_of_metrics(state, final)
+    else:
+        values = _returned_values(returned, objectives=len(state.goal.maximize))
     if not all(map(math.isfinite, values)):
         state.decision = prune("diverged", f"the trial's value is {', '.join(map(str, values))}")
     state.decision.enforce()
     return values
 
 
-def _from_return(state: RunState, returned: Any) -> list[float]:
-    wanted = len(state.goal.maximize)
-    several = isinstance(returned, (list, tuple)) or getattr(returned, "ndim", 0) > 0
-    items = list(returned) if several else [returned]
-    try:
-        if len(items) == wanted and not any(isinstance(item, (str, bytes)) for item in items):
+def _returned_values(returned: Any, objectives: int) -> list[float]:
+    """What the function returned, as a float for each objective."""
+    is_a_sequence = isinstance(returned, (list, tuple)) or getattr(returned, "ndim", 0) > 0
+    items = list(returned) if is_a_sequence else [returned]
+    has_text = any(isinstance(item, (str, bytes)) for item in items)  # which float() would parse
+    if len(items) == objectives and not has_text:
+        with suppress(TypeError, ValueError, RuntimeError):
             return [float(item.item() if hasattr(item, "item") else item) for item in items]
-    except (TypeError, ValueError, RuntimeError):
-        pass
+    length = f" of {len(items)}." if is_a_sequence else "."
     raise TypeError(
-        f"The function must return {counted(wanted, 'number')}, or None for the best value of the "
-        f"study's metric. It returned a {type(returned).__name__}"
-        + (f" of {len(items)}." if several else ".")
+        f"The function must return {counted(objectives, 'number')}, or None for the best value of "
+        f"the study's metric. It returned a {type(returned).__name__}{length}"
     )
 
 
-def _from_metrics(state: RunState, final: Row) -> list[float]:
-    metrics, history, bests = state.goal.metrics, state.history, Row(state.best)
-    if not metrics or state.goal.is_optuna_style:
+def _values_of_metrics(state: RunState, final: Row) -> list[float]:
+    """The values of a function that returned None, in the order of the study's metrics."""
+    metrics = state.goal.metrics
+    no_value = "The function returned None, so the trial has no value. Return one"
+    if state.goal.is_optuna_style:
+        raise SearchError(f"{no_value}.")
+    if not metrics:
+        raise SearchError(f"{no_value}, or name a logged key as the study's `metric`.")
+
+    values = {metric: final[metric] for metric in metrics if metric in final}
+    of_epochs = [metric for metric in metrics if metric not in final]
+    if of_epochs:
+        deciding, *others = of_epochs
+        value = scored_value(state, deciding)
+        if value is None:
+            _refuse_unless_diverged(state, deciding, final)
+            return [math.nan] * len(metrics)
+        refuse_folds_as_a_curve(state, deciding)
+        values[deciding] = value
+        for metric in others:
+            values[metric] = _value_beside(state, deciding, metric, final)
+    return [values[metric] for metric in metrics]
+
+
+def _value_beside(state: RunState, deciding: str, metric: str, final: Row) -> Any:
+    """A further objective's value, at the epoch that the `deciding` metric has chosen."""
+    if not _was_logged(metric, state.history):
+        _refuse_an_unlogged_metric(state, metric, final)
+    row = scored_row(state) or Row()
+    value = row.get(metric, constant_in(state.history, metric))
+    if value is None:
         raise SearchError(
-            "The function returned None, so the trial has no value. Return one"
-            + (
-                "."
-                if state.goal.is_optuna_style
-                else ", or name a logged key as the study's `metric`."
-            )
+            f"'{deciding}' was best in an epoch without '{metric}'. Log them together."
         )
-    first, *others = [key for key in metrics if key not in final] or [""]
-    if not first:
-        return [final[key] for key in metrics]
-    if first not in bests and state.goal.report_every and any(first in row for row in history):
+    return value
+
+
+def _refuse_unless_diverged(state: RunState, metric: str, final: Row) -> None:
+    """Raise `SearchError` for a metric that has no best, unless a NaN explains that."""
+    history = state.history
+    if state.goal.report_every and _was_logged(metric, history):
         raise SearchError(
-            f"report_every needs a metric from run.batch, log or evaluate: not '{first}'."
+            f"report_every needs a metric from run.batch, log or evaluate: not '{metric}'."
         )
-    last = history[-1].values() if history else ()
-    if first not in bests and any(v != v for v in (*last, *(row.get(first) for row in history))):
-        return [math.nan] * len(metrics)  # all were NaN, or it left on one before any evaluation
-    if first not in bests:
-        _never_logged(state, first, final)
-    loops = {
-        sum(start <= row["epoch"] for start in state.span_starts) for row in history if first in row
-    }
-    if len(loops) > 1:
-        raise SearchError(
-            f"{len(loops)} loops logged '{first}', and the best epoch of the luckiest is not a "
-            "score. Return the trial's value, such as the mean over the folds."
-        )
-    if state.folds.are_the_rows:
-        refuse_the_luckiest_fold(first)
-    values = {first: bests[first]}
-    for key in others:
-        best = state.scored_row() or Row()
-        if not any(key in row for row in history):
-            _never_logged(state, key, final)
-        if (value := best.get(key, constant_in(history, key))) is None:
-            raise SearchError(f"'{first}' was best in an epoch without '{key}'. Log them together.")
-        values[key] = value
-    return [values[key] if key in values else final[key] for key in metrics]
+    metric_was_nan = any(is_nan(row.get(metric)) for row in history)
+    # The function may have left its loop at a NaN loss, before any evaluation.
+    ended_on_a_nan = bool(history) and any(map(is_nan, history[-1].values()))
+    if not (metric_was_nan or ended_on_a_nan):
+        _refuse_an_unlogged_metric(state, metric, final)
 
 
-def refuse_the_luckiest_fold(metric: str) -> NoReturn:
-    raise SearchError(
-        "By its names, the loop goes over folds, and the luckiest fold is not a score. Return the "
-        f"trial's value, such as: statistics.mean(row['{metric}'] for row in run.history)"
-    )
-
-
-def _never_logged(state: RunState, metric: str, final: Row) -> NoReturn:
-    keys = [
-        key
-        for key in {key: None for row in (*state.history, final) for key in row}
-        if not key.endswith(("/min", "/max")) and key not in ("epoch", "step")
+def _refuse_an_unlogged_metric(state: RunState, metric: str, final: Row) -> NoReturn:
+    all_keys = dict.fromkeys(key for row in (*state.history, final) for key in row)
+    logged = [
+        key for key in all_keys if not key.endswith(EXTREME_SUFFIXES) and key not in POSITION_KEYS
     ]
-    hint = did_you_mean(metric, keys)
-    raise SearchError(
+    message = (
         f"The trial never logged the study's metric '{metric}', and returned None. It logged: "
-        f"{', '.join(keys) or 'nothing'}. {hint if hint.startswith('Did') else ''}".rstrip()
+        f"{', '.join(logged) or 'nothing'}."
     )
+    if closest_match(metric, logged) is not None:  # else the hint would list the keys again
+        message += f" {did_you_mean(metric, logged)}"
+    raise SearchError(message)
 
 
-# Holds a run to the study's `constraints`, and stores by how much each is broken.
+def _warn_of_keys_without_a_best(state: RunState) -> None:
+    """Warn of each key that was given a direction and never logged, as it may be misspelt."""
+    if state.ranks.rank != 0 or not state.history:
+        return
+    for key in state.maximize:
+        if key not in state.goal.metrics and not _was_logged(key, state.history):
+            hint = did_you_mean(key, state.history[-1])
+            message = f"No epoch logged '{key}', so it has no best. {hint}"
+            warnings.warn(message, Notice, stacklevel=2)
 
-UNKNOWABLE = 1e30  # the excess of a NaN. Optuna refuses NaN, and browsers refuse infinity.
+
+def _was_logged(key: str, history: Iterable[Row]) -> bool:
+    return any(key in row for row in history)
 
 
-def check_constraints_on_constants(state: RunState, logged: Row) -> Decision:
-    """What these break stays broken, as with all that is logged before the first epoch."""
-    if (trial := state.record.trial) is None:
+# The constraints
+
+
+def check_constraints_on_constants(state: RunState, constants: Row) -> Decision:
+    """Decide to prune the trial as infeasible, if a constraint is broken that training cannot mend.
+
+    `constants` are values that hold for every epoch, such as those logged before the first. What
+    the function has set as a constraint by itself, through Optuna, counts too.
+    """
+    trial = state.record.trial
+    if trial is None:
         return GO_ON
-    found = {}
-    if state.goal.constraints:
+    constraints = state.goal.constraints
+    if constraints:
         state.record.set_system_attr(keys.CONSTRAINED, True)
-        found = {key: logged[key] for key in state.goal.constraints if key in logged}
-    if any(_excess(value, state.goal.constraints[key]) > 0 for key, value in found.items()):
-        _store(state, found)
+    values = {key: constants[key] for key in constraints if key in constants}
+    if any(_excess(value, constraints[key]) > 0 for key, value in values.items()):
+        _store_constraints(state, values)
     broken = breaches(optuna_private.frozen(trial).constraints, state.breaches)
     return prune("infeasible", "; ".join(broken)) if broken else GO_ON
 
 
 def check_constraints_at_the_end(state: RunState, final: Row, complete: bool) -> None:
-    """A complete trial must have every key. A pruned one is judged by those that it has."""
+    """Store by how much the trial breaks each of the study's constraints.
+
+    A complete trial must have every constrained key. Another is judged by those that it has.
+    """
     if not state.goal.constraints or state.record.trial is None:
         return
-    best, found = state.scored_row(), {}
+    values = {}
     for key in state.goal.constraints:
-        logged = [row[key] for row in state.history if key in row]
-        value = best.get(key) if best else next(reversed(logged), None)
-        value = constant_in(state.history, key) if value is None else value
-        if not logged:
-            value = final.get(key, final.get(f"final/{key}"))
+        value = _constrained_value(state, key, final)
         if isinstance(value, (int, float)):
-            found[key] = value
-        elif complete and logged:
-            raise SearchError(
-                f"The best epoch has no number for the constraint on '{key}'. "
-                "Log one in every epoch that logs the metric."
-            )
+            values[key] = value
         elif complete:
-            hint = did_you_mean(key, [*(state.history[-1] if state.history else ()), *final])
-            raise SearchError(f"The trial never logged '{key}', which has a constraint. {hint}")
-    _store(state, found)
+            _refuse_an_unknown_constraint(state, key, final)
+    _store_constraints(state, values)
 
 
-def _store(state: RunState, values: Mapping[str, float]) -> None:
+def _constrained_value(state: RunState, key: str, final: Row) -> Any:
+    """The value by which a constraint on `key` is judged, or None if there is none."""
+    logged = [row[key] for row in state.history if key in row]
+    if not logged:
+        return final.get(key, final.get(f"final/{key}"))
+    row = scored_row(state)
+    value = row.get(key) if row else logged[-1]
+    return constant_in(state.history, key) if value is None else value
+
+
+def _refuse_an_unknown_constraint(state: RunState, key: str, final: Row) -> NoReturn:
+    if _was_logged(key, state.history):
+        raise SearchError(
+            f"The best epoch has no number for the constraint on '{key}'. "
+            "Log one in every epoch that logs the metric."
+        )
+    last_row = state.history[-1] if state.history else Row()
+    hint = did_you_mean(key, [*last_row, *final])
+    raise SearchError(f"The trial never logged '{key}', which has a constraint. {hint}")
+
+
+def _store_constraints(state: RunState, values: Mapping[str, float]) -> None:
+    """Store each key's excess as Optuna's constraint, and describe those that are broken."""
     assert state.record.trial is not None
-    own = optuna_private.frozen(state.record.trial).constraints  # the function may use the name
+    already_stored = optuna_private.frozen(state.record.trial).constraints
     for key, value in values.items():
         bounds = state.goal.constraints[key]
         excess = _excess(value, bounds)
         if excess > 0:
-            side = "max" if value > bounds.get("max", math.inf) or "min" not in bounds else "min"
-            shown = (
-                format_value
-                if format_value(float(value)) != format_value(float(bounds[side]))
-                else repr
-            )
-            said = f"{key} is {shown(float(value))}, and its {side} is {shown(float(bounds[side]))}"
-            state.breaches[key] = said
-        state.record.set_system_attr(f"{keys.CONSTRAINTS}:{key}", max(excess, own.get(key, excess)))
+            state.breaches[key] = _describe_breach(key, float(value), bounds)
+        if key in already_stored:  # the function may have a constraint of the same name
+            excess = max(excess, already_stored[key])
+        state.record.set_system_attr(f"{keys.CONSTRAINTS}:{key}", excess)
 
 
 def _excess(value: float, bounds: Mapping[str, float]) -> float:
-    sides = [value - bound if word == "max" else bound - value for word, bound in bounds.items()]
-    return UNKNOWABLE if math.isnan(value) else max(-UNKNOWABLE, min(UNKNOWABLE, max(sides)))
+    """How far `value` lies outside its `min` and `max`. Within them, this is 0 or less."""
+    if math.isnan(value):
+        return LARGEST_EXCESS
+    excess = max(
+        value - bound if side == "max" else bound - value for side, bound in bounds.items()
+    )
+    return max(-LARGEST_EXCESS, min(LARGEST_EXCESS, excess))
 
 
-# Stops a run whose value would be another number than was meant, and says what to write.
-
-_COMPARED = 8  # parameters of a model, spread over its layers
-
-
-class TrainedBefore:
-    """Notices a model that is built outside the function, so that each trial trains it further."""
-
-    def __init__(self) -> None:
-        self._at_the_start: list[tuple[Any, int]] = []
-
-    def check(self, state: RunState) -> None:
-        """Call this as a trial's first loop begins."""
-        for name, model in state.stateful.models.items():
-            trained = [
-                p for _, p in model.named_parameters() if is_plain_tensor(p) and p.requires_grad
-            ]
-            for parameter in trained[:: len(trained) // _COMPARED + 1]:
-                checksum = checksum_of_tensor(parameter)
-                if _as_trials_left_them().get(parameter) == checksum:
-                    raise SearchError(
-                        f"'{name}' has the weights that an earlier trial trained, so the last "
-                        "trial would win. Build the model and its optimizer inside the function."
-                    )
-                self._at_the_start.append((parameter, checksum))
-
-    def note_the_end(self) -> None:
-        while self._at_the_start:
-            parameter, before = self._at_the_start.pop()
-            with suppress(RuntimeError):  # the trial may have spoilt its device
-                if is_plain_tensor(parameter) and (now := checksum_of_tensor(parameter)) != before:
-                    _as_trials_left_them()[parameter] = now
-
-
-@cache
-def _as_trials_left_them() -> Any:
-    """The checksum of each parameter that a trial has trained, for as long as it lives."""
-    from torch.utils.weak import WeakIdKeyDictionary
-
-    return WeakIdKeyDictionary()
-
-
-def check_row(state: RunState, row: Row) -> None:
-    """Refuse to take the luckiest fold for a score, or one rank's shard for a model."""
-    is_first_epoch = state.span is not None and state.epoch == state.span.first
-    if is_first_epoch and state.ranks.size > 1 and state.directory is not None:
-        state.stateful.refuse_shards_made_by_hand()
-    if state.goal.metrics and state.goal.metrics[0] in row and not state.folds.are_the_rows:
-        state.folds.look(has_one_model=bool(state.stateful.models))
-        if state.folds.are_the_rows:
-            state.record.set_system_attr(keys.FOLDS, True)
-            if not state.goal.function.returns_a_value:
-                refuse_the_luckiest_fold(state.goal.metrics[0])
-
-
-def note_the_users_epoch(state: RunState) -> None:
-    """In a loop of the user's own, its variable `epoch` shows whether batches are of one epoch."""
-    for frame in user_frames(state.goal.function.package):
-        if type(epoch := read_locals(frame).get("epoch")) is int:
-            state.open.users_epochs.add(epoch)
-
-
-def refuse_an_unseen_loop(state: RunState) -> None:
-    """With no epoch closed, the value would be the mean of a whole curve, or its last point."""
-    if state.epoch or state.span_starts or state.goal.report_every:
-        return
-    epoch = state.open
-    for key in state.goal.metrics:
-        meter = epoch.combined().by_key.get(key.removesuffix("/mean"))
-        if meter is None:
-            continue
-        times = meter.read().count
-        if key.startswith("train/") and times <= epoch.steps:
-            is_repeated = times > 1 and state.goal.function.has_an_epoch_variable
-        elif times <= epoch.batches:
-            is_repeated = len(epoch.users_epochs) > 1
-        else:
-            is_repeated = times > 1 and not epoch.evaluations
-        if is_repeated or epoch.rounds > 1:
-            raise SearchError(
-                f"'{key}' was logged many times, but no epoch was closed, so its best is not "
-                "known. Loop over run.epochs(n), or call run.end_epoch() after each epoch. If the "
-                "mean is what you want, return it."
-            )
+def _describe_breach(key: str, value: float, bounds: Mapping[str, float]) -> str:
+    is_too_high = value > bounds.get("max", math.inf)
+    side = "max" if is_too_high or "min" not in bounds else "min"
+    bound = float(bounds[side])
+    look_the_same = format_value(value) == format_value(bound)
+    show = repr if look_the_same else format_value
+    return f"{key} is {show(value)}, and its {side} is {show(bound)}"

@@ -1,11 +1,13 @@
-"""PyTorch-Ignite.
+"""Watches a PyTorch-Ignite trainer.
 
-attach(run, trainer, evaluator, model=model, optimizer=optimizer)
+    attach(run, trainer, evaluator, model=model, optimizer=optimizer)
+    trainer.run(train_loader, max_epochs=20)
+
+Each of the trainer's epochs is a row. You run the evaluator yourself, as is usual in Ignite.
 """
 
 import inspect
 from collections.abc import Mapping, Sized
-from contextlib import suppress
 from typing import Any
 
 from trialwatch._core.errors import optional_import
@@ -20,62 +22,85 @@ with optional_import("pytorch-ignite"):
 
 __all__ = ["attach"]
 
-_ONE_SET = "Run the other through an evaluator of its own, which is not given to attach."
+_FIX_FOR_TWO_DATA_SETS = (
+    "Run the other through an evaluator of its own, which is not given to attach."
+)
 
 
 def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **stateful: Any) -> None:
     """Meter the trainer's output as `train/…`, and the evaluator's metrics as `val/…`.
 
-    `stateful` is as for `run.epochs`: with it, an interrupted trial resumes.
+    An output that is no mapping is `train/loss`. Whatever is not a single number is left out.
+
+    `stateful` is as for `run.epochs`: with it the trial gets its `best.pt`, and resumes if it is
+    interrupted.
     """
     loop = FrameworkLoop(run)
 
-    def begin() -> None:
+    def on_started() -> None:
         state = trainer.state
-        first_epoch, first_iteration = state.epoch, state.iteration
-        length = state.max_epochs and state.max_epochs - first_epoch
+        first_epoch = state.epoch
+        first_iteration = state.iteration
+        length = state.max_epochs - first_epoch if state.max_epochs else state.max_epochs
         loop.begin(length, stateful, _scope(trainer, evaluator))
-        if loop.closed:
-            state.epoch, state.iteration = first_epoch + loop.closed, first_iteration + run.step
-        # Added now, to come after the user's handlers: one of them runs the evaluator.
-        if trainer.has_event_handler(close, Events.EPOCH_COMPLETED):
-            trainer.remove_event_handler(close, Events.EPOCH_COMPLETED)
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, close)
+        if loop.closed_epochs:  # the run has resumed, so the engine skips what was trained
+            state.epoch = first_epoch + loop.closed_epochs
+            state.iteration = first_iteration + run.step
+        # Added only now, to come after the user's handlers: one of them runs the evaluator.
+        if trainer.has_event_handler(on_epoch_completed, Events.EPOCH_COMPLETED):
+            trainer.remove_event_handler(on_epoch_completed, Events.EPOCH_COMPLETED)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, on_epoch_completed)
 
-    def step() -> None:
-        output: Any = trainer.state.output
-        if not isinstance(output, Mapping):
-            output = {"loss": output[0] if isinstance(output, tuple) and output else output}
-        loop.step(count_samples(trainer.state.batch) or 1, scalars(output, "train/"))
+    def on_iteration_completed() -> None:
+        size = count_samples(trainer.state.batch) or 1
+        loop.step(size, scalars(_as_mapping(trainer.state.output), "train/"))
 
-    def close() -> None:
-        last = trainer.state.epoch == trainer.state.max_epochs or bool(trainer.should_terminate)
-        if loop.active and not loop.close(last=last) and not last:
+    def on_epoch_completed() -> None:
+        if not loop.is_active:
+            return
+        is_last = trainer.state.epoch == trainer.state.max_epochs or bool(trainer.should_terminate)
+        goes_on = loop.close(last=is_last)
+        if not goes_on and not is_last:
             trainer.terminate()
 
-    def evaluated(engine: Engine) -> None:
+    def on_evaluated(engine: Engine) -> None:
         seconds = engine.state.times.get(Events.COMPLETED.name) or 0.0
         meters = as_evaluation(scalars(engine.state.metrics, "val/"))
         # One evaluator often runs over the training data too, before or after the validation set.
-        if not is_same_data(engine.state.dataloader, trainer.state.dataloader):
-            loop.check_data("val", engine.state.dataloader, meters, _ONE_SET)
+        is_on_training_data = is_same_data(engine.state.dataloader, trainer.state.dataloader)
+        if not is_on_training_data:
+            loop.check_data("val", engine.state.dataloader, meters, _FIX_FOR_TWO_DATA_SETS)
         elif "val" in loop.state.open.sources:
-            return
-        unnamed = filter(loop.state.stateful.lacks, _used_by(engine))  # such as a moving average
-        loop.evaluated("val", meters, seconds, next(unnamed, None))
+            return  # it must not replace the validation set's
+        # It may have run another model than those in `stateful`, such as a moving average.
+        unnamed_models = filter(loop.state.stateful.lacks, _objects_used_by(engine))
+        loop.evaluated("val", meters, seconds, model=next(unnamed_models, None))
 
-    trainer.add_event_handler(Events.STARTED, begin)
-    trainer.add_event_handler(Events.ITERATION_COMPLETED, step)
+    trainer.add_event_handler(Events.STARTED, on_started)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, on_iteration_completed)
     trainer.add_event_handler(Events.TERMINATE | Events.COMPLETED, loop.end)
     if evaluator is not None:
-        evaluator.add_event_handler(Events.COMPLETED, evaluated)
+        evaluator.add_event_handler(Events.COMPLETED, on_evaluated)
+
+
+def _as_mapping(output: Any) -> Mapping[Any, Any]:
+    """A train step's output by name. A single value is the loss, and so is a tuple's first."""
+    if isinstance(output, Mapping):
+        return output
+    if isinstance(output, tuple) and output:
+        return {"loss": output[0]}
+    return {"loss": output}
 
 
 def _scope(trainer: Engine, evaluator: Engine | None) -> Scope:
-    """Schedulers and early stopping are handlers, and users keep counters on the engine's state."""
+    """Where a checkpoint is to look for the state that the engines hold for the user.
+
+    Schedulers and early stopping are handlers, and users keep counters on the trainer's state.
+    """
     state = trainer.state
     roots: dict[str, Any] = {"<trainer>": _handlers_of(trainer), "<state>": state}
-    roots |= {"<evaluator>": _handlers_of(evaluator)} if evaluator else {}
+    if evaluator is not None:
+        roots["<evaluator>"] = _handlers_of(evaluator)
     scope = Scope(roots, saved_elsewhere=[trainer, evaluator], numbers_only=[state])
     batches = len(state.dataloader) if isinstance(state.dataloader, Sized) else None
     if state.epoch_length not in (None, batches):
@@ -84,17 +109,17 @@ def _scope(trainer: Engine, evaluator: Engine | None) -> Scope:
 
 
 def _handlers_of(engine: Engine) -> list[Any]:
-    """Ignite has no public list of them."""
-    by_event = vars(engine)["_event_handlers"]
+    by_event = vars(engine)["_event_handlers"]  # Ignite has no public list of them
     return [handler for handlers in by_event.values() for handler in handlers]
 
 
-def _used_by(engine: Engine) -> list[Any]:
-    """What its step function refers to, the model among it. Ignite keeps that function private."""
-    step = vars(engine)["_process_function"]
+def _objects_used_by(engine: Engine) -> list[Any]:
+    """What the engine's step function refers to, which includes its model."""
+    step = vars(engine)["_process_function"]  # Ignite keeps that function private
     if not inspect.isfunction(step):
         return []
-    with suppress(ValueError):  # a variable of its closure is not set
-        used = inspect.getclosurevars(step)
-        return [*used.nonlocals.values(), *used.globals.values()]
-    return []
+    try:
+        variables = inspect.getclosurevars(step)
+    except ValueError:  # a variable of its closure is not set
+        return []
+    return [*variables.nonlocals.values(), *variables.globals.values()]

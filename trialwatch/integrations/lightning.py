@@ -1,6 +1,13 @@
-"""Lightning.
+"""Watches a Lightning `Trainer`.
 
-Trainer(max_epochs=20, callbacks=[WatchCallback(run)]).fit(module, train_loader, val_loader)
+    trainer = Trainer(max_epochs=20, devices=run.world_size, callbacks=[WatchCallback(run)])
+    trainer.fit(module, train_loader, val_loader)
+
+Each of Lightning's epochs is a row, and so is each validation in the middle of one. The values come
+from `trainer.callback_metrics`, which has all that `self.log` records.
+
+An interrupted trial resumes from the run's own checkpoint, with no `ckpt_path`. So the run is given
+all that a Lightning checkpoint would hold: the module, the optimizers, and a `_TrainerState`.
 """
 
 import math
@@ -20,8 +27,8 @@ with optional_import("lightning"):
 
 __all__ = ["WatchCallback"]
 
-_ONE_SET = "Give the other to trainer.test, and log it there under another name."
-_BASES = ("Callback", "CheckpointHooks", "ModelHooks")  # whose hooks do nothing
+_FIX_FOR_TWO_DATA_SETS = "Give the other to trainer.test, and log it there under another name."
+_CLASSES_WITH_EMPTY_HOOKS = ("Callback", "CheckpointHooks", "ModelHooks")  # Lightning's bases
 
 
 class WatchCallback(Callback):
@@ -29,10 +36,23 @@ class WatchCallback(Callback):
 
     def __init__(self, run: Run) -> None:
         self._loop = FrameworkLoop(run)
-        self._seen: dict[str, Any] = {}
-        self._stepped: set[str] = set()  # the keys that this epoch has metered batch by batch
-        self._began = self._split = self._unsure = self._may_swap = self._holds = False
-        if self._loop.state.record.resumable:
+        self._seen_metrics: dict[str, Any] = {}  # `callback_metrics`, when it was last read
+
+        # Of the current fit.
+        self._has_begun_an_epoch = False
+        self._may_swap_weights = False  # whether a hook could put others in for a validation
+
+        # Of Lightning's current epoch.
+        self._keys_of_batches: set[str] = set()  # those that it has metered batch by batch
+        self._has_several_rows = False  # a validation in its middle has closed one
+        self._is_row_pending = False  # such a row waits to see whether the training goes on
+
+        # Of the current batch or validation.
+        self._learning_rates: list[Any] = []
+        self._validation_started_at = 0.0
+        self._holds_validated_weights = False
+
+        if self._loop.state.record.resumable:  # so this is a worker of a launch
             refuse_relaunching()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -41,139 +61,194 @@ class WatchCallback(Callback):
             sizes = f"{trainer.world_size} processes, and the trial has {ranks}"
             raise SearchError(f"The Trainer is for {sizes}. {ADVICE}")
 
+    # Training
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        optimizers = {f"optimizer{i or ''}": each for i, each in enumerate(trainer.optimizers)}
-        stateful = {"model": pl_module, **optimizers, "trainer": _Progress(trainer)}
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        data = [trainer.datamodule, trainer.train_dataloader, trainer.val_dataloaders]  # type: ignore[attr-defined]
-        scope = Scope({"<callbacks>": list(callbacks), "<data>": data}, saved_elsewhere=[trainer])
+        stateful: dict[str, Any] = {"model": pl_module}
+        for index, optimizer in enumerate(trainer.optimizers):
+            stateful[f"optimizer{index}" if index else "optimizer"] = optimizer
+        stateful["trainer"] = _TrainerState(trainer)
+
+        callbacks = _callbacks_of(trainer)
+        data = [_datamodule_of(trainer), trainer.train_dataloader, trainer.val_dataloaders]
+        scope = Scope({"<callbacks>": callbacks, "<data>": data}, saved_elsewhere=[trainer])
         self._loop.begin(_planned_rows(trainer), stateful, scope)
-        self._may_swap = any(map(_prepares_validation, [pl_module, *callbacks]))
-        self._began = False
-        self._fresh(trainer)
+
+        self._may_swap_weights = any(map(_prepares_validation, [pl_module, *callbacks]))
+        self._has_begun_an_epoch = False
+        self._take_new_metrics(trainer)  # what was logged before the training is dropped
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # An epoch closes only now: the module's own on_train_epoch_end comes after a callback's.
-        if self._began and self._loop.active:
-            self._take_epoch_values(trainer)
+        if self._has_begun_an_epoch and self._loop.is_active:
+            self._meter_epoch_values(trainer)
             self._loop.close()
-        if not self._loop.active:
+        if not self._loop.is_active:
             raise StopIteration  # ends fit at once; should_stop would let an empty epoch run
-        self._began, self._split, self._unsure, self._stepped = True, False, False, set()
+        self._has_begun_an_epoch = True
+        self._keys_of_batches = set()
+        self._has_several_rows = False
+        self._is_row_pending = False
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self._unsure and self._loop.active:
-            self._close_in_mid_epoch(trainer)
-        self._rates = self._loop.state.stateful.rates()  # by its end, the scheduler has moved on
+        if self._is_row_pending and self._loop.is_active:
+            self._close_row_in_mid_epoch(trainer)
+        # By the end of the batch, the scheduler has moved on.
+        self._learning_rates = self._loop.state.stateful.rates()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        values = self._fresh(trainer)
-        if self._loop.active:
-            self._stepped |= values.keys()
+        values = self._take_new_metrics(trainer)
+        if self._loop.is_active:
+            self._keys_of_batches |= values.keys()
             self._loop.step(count_samples(batch) or 1, values)
-            self._loop.state.open.rates = self._rates
+            self._loop.state.open.learning_rates = self._learning_rates
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._loop.is_active:
+            self._meter_epoch_values(trainer)
+        self._loop.end()
+
+    def _meter_epoch_values(self, trainer: Trainer) -> None:
+        """Meter what Lightning has computed for a whole epoch.
+
+        That wins over the mean of the batches, as Lightning knows of `reduce_fx` and torchmetrics;
+        but not where the open row has only a part of the epoch's batches.
+        """
+        values = self._take_new_metrics(trainer)
+        of_batches = self._keys_of_batches
+        self._loop.meter({key: value for key, value in values.items() if key not in of_batches})
+        if not self._has_several_rows:
+            self._loop.replace_means(
+                {key: value for key, value in values.items() if key in of_batches}
+            )
+
+    # Validation and testing
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started, self._holds = perf_counter(), False
+        self._begin_evaluation()
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin_evaluation()
 
     def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         # Averaged weights are swapped in before the first batch, and out again before the end.
-        if self._may_swap and self._loop.active and not self._holds:
-            self._holds = True
+        if self._may_swap_weights and self._loop.is_active and not self._holds_validated_weights:
+            self._holds_validated_weights = True
             self._loop.state.stateful.scored.hold()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        values = self._fresh(trainer)
-        if trainer.sanity_checking or (trainer.state.fn == "fit" and not self._loop.active):
+        self._end_evaluation(trainer, pl_module)
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_evaluation(trainer, pl_module)
+
+    def _begin_evaluation(self) -> None:
+        self._validation_started_at = perf_counter()
+        self._holds_validated_weights = False
+
+    def _end_evaluation(self, trainer: Trainer, module: LightningModule) -> None:
+        """Meter a validation or a test, and close a row if the epoch has more batches to train."""
+        values = self._take_new_metrics(trainer)
+        is_fitting = trainer.state.fn == "fit"
+        if trainer.sanity_checking or (is_fitting and not self._loop.is_active):
             return
-        seconds = perf_counter() - self._started
+        seconds = perf_counter() - self._validation_started_at
         meters = as_evaluation(values)
-        if trainer.state.fn != "fit":
+        if not is_fitting:
             data = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-            self._loop.check_data("after fit", data, meters, _ONE_SET)
-        self._loop.evaluated(str(trainer.state.fn), meters, seconds, pl_module, not self._holds)
-        out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
-        if self._loop.active and not (trainer.is_last_batch or out_of_steps):
-            # Under min_epochs, only the next batch shows that a stop was not granted.
-            self._unsure = trainer.should_stop
-            if not self._unsure:
-                self._close_in_mid_epoch(trainer)
+            self._loop.check_data("after fit", data, meters, _FIX_FOR_TWO_DATA_SETS)
+        self._loop.evaluated(
+            str(trainer.state.fn),
+            meters,
+            seconds,
+            model=module,
+            hold_weights=not self._holds_validated_weights,
+        )
 
-    def _close_in_mid_epoch(self, trainer: Trainer) -> None:
-        self._split, self._unsure = True, False
-        trainer.should_stop |= not self._loop.close(resumable=False)
+        is_out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
+        if self._loop.is_active and not trainer.is_last_batch and not is_out_of_steps:
+            if trainer.should_stop:
+                # Under min_epochs, only the next batch shows that a stop was not granted.
+                self._is_row_pending = True
+            else:
+                self._close_row_in_mid_epoch(trainer)
 
-    on_test_start, on_test_end = on_validation_start, on_validation_end
+    def _close_row_in_mid_epoch(self, trainer: Trainer) -> None:
+        self._has_several_rows = True
+        self._is_row_pending = False
+        goes_on = self._loop.close(resumable=False)
+        if not goes_on:
+            trainer.should_stop = True
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._loop.active:
-            self._take_epoch_values(trainer)
-        self._loop.end()
+    def _take_new_metrics(self, trainer: Trainer) -> dict[str, Any]:
+        """What has been logged since the last call, without the `_step` and `_epoch` copies.
 
-    def _take_epoch_values(self, trainer: Trainer) -> None:
-        """Lightning's own value for a whole epoch wins: it knows of reduce_fx and torchmetrics."""
-        values = self._fresh(trainer)
-        self._loop.meter({key: v for key, v in values.items() if key not in self._stepped})
-        if both := {k: v for k, v in values.items() if k in self._stepped and not self._split}:
-            self._loop.correct(both)
-
-    def _fresh(self, trainer: Trainer) -> dict[str, Any]:
-        """Lightning keeps old values beside new ones. A new one is a tensor with new memory."""
-        before, self._seen = self._seen, dict(trainer.callback_metrics)
-        fresh = {
-            key: value
-            for key, value in self._seen.items()
-            if key not in before or value.data_ptr() != before[key].data_ptr()
-        }
-        forked = {f"{key}_{suffix}" for key in self._seen for suffix in ("step", "epoch")}
-        return {key: value for key, value in fresh.items() if key not in forked}
+        Lightning keeps old values beside new ones. A new one is a tensor with new memory.
+        """
+        before = self._seen_metrics
+        metrics = dict(trainer.callback_metrics)
+        self._seen_metrics = metrics
+        copies = {f"{key}_{suffix}" for key in metrics for suffix in ("step", "epoch")}
+        new = {}
+        for key, value in metrics.items():
+            is_new = key not in before or value.data_ptr() != before[key].data_ptr()
+            if is_new and key not in copies:
+                new[key] = value
+        return new
 
 
-class _Progress:
-    """What a Lightning checkpoint holds beside the model and the optimizers."""
+class _TrainerState:
+    """What a Lightning checkpoint holds beside the module and the optimizers."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._loop = trainer.fit_loop
-        schedulers = enumerate(trainer.lr_scheduler_configs)
+        self._fit_loop = trainer.fit_loop
         self._parts: dict[str, Any] = {
             "loop": trainer.fit_loop,
             "precision": trainer.precision_plugin,
-            "hooks": _Hooks(trainer),
-            **({"data": trainer.datamodule} if trainer.datamodule else {}),  # type: ignore[attr-defined]
-            **{f"scheduler {index}": config.scheduler for index, config in schedulers},
-            **{callback.state_key: callback for callback in trainer.callbacks},  # type: ignore[attr-defined]
+            "hooks": _CheckpointHooks(trainer),
         }
+        datamodule = _datamodule_of(trainer)
+        if datamodule:
+            self._parts["data"] = datamodule
+        for index, config in enumerate(trainer.lr_scheduler_configs):
+            self._parts[f"scheduler {index}"] = config.scheduler
+        for callback in _callbacks_of(trainer):
+            self._parts[callback.state_key] = callback
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: state for name, part in self._parts.items() if (state := part.state_dict())}
+        states = {name: part.state_dict() for name, part in self._parts.items()}
+        return {name: state for name, state in states.items() if state}
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
-        if self._loop.trainer.training is False:
-            return  # run.load_best(), after fit
+        fit_loop = self._fit_loop
+        if fit_loop.trainer.training is False:
+            return  # this is run.load_best(), after fit
         for name in states.keys() & self._parts.keys():
             self._parts[name].load_state_dict(states[name])
-        # It was saved as an epoch began, so that epoch begins again as any other does.
-        for counts in (self._loop.epoch_progress.total, self._loop.epoch_progress.current):
+        # The state was saved as an epoch began, so that epoch begins again as any other does.
+        for counts in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
             counts.ready = counts.completed
-        self._loop.restarting = False
-        for loop in (self._loop, self._loop.epoch_loop):
-            loop.on_iteration_done()
+        fit_loop.restarting = False
+        fit_loop.on_iteration_done()
+        fit_loop.epoch_loop.on_iteration_done()
 
 
-class _Hooks:
-    """What on_save_checkpoint adds, such as averaged weights."""
+class _CheckpointHooks:
+    """What the module and the callbacks add in `on_save_checkpoint`, such as averaged weights."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._module = trainer, trainer.lightning_module
+        self._trainer = trainer
+        self._module = trainer.lightning_module
         self._owners = [
             owner
-            for owner in (*trainer.callbacks, self._module)  # type: ignore[attr-defined]
-            if type(owner).on_save_checkpoint.__qualname__.split(".")[0] not in _BASES
+            for owner in (*_callbacks_of(trainer), self._module)
+            if _overrides(owner, "on_save_checkpoint")
         ]
 
     def state_dict(self) -> dict[str, Any]:
+        """The parts of a Lightning checkpoint that such hooks read, after they have changed it."""
         if not self._owners:
             return {}
         checkpoint = {
@@ -190,30 +265,50 @@ class _Hooks:
 
     def _call(self, hook: str, checkpoint: dict[str, Any]) -> None:
         for owner in self._owners:
-            context = () if owner is self._module else (self._trainer, self._module)
-            getattr(owner, hook)(*context, checkpoint)
+            if owner is self._module:
+                getattr(owner, hook)(checkpoint)
+            else:
+                getattr(owner, hook)(self._trainer, self._module, checkpoint)
+
+
+def _callbacks_of(trainer: Any) -> list[Any]:
+    return list(trainer.callbacks)  # which Trainer has, but does not declare
+
+
+def _datamodule_of(trainer: Any) -> Any:
+    return trainer.datamodule  # likewise
+
+
+def _overrides(owner: Any, hook: str) -> bool:
+    """Whether a module or a callback has a hook that does something."""
+    defining_class = getattr(type(owner), hook).__qualname__.split(".")[0]
+    return defining_class not in _CLASSES_WITH_EMPTY_HOOKS
 
 
 def _prepares_validation(owner: Any) -> bool:
     """Whether a module or a callback has a hook in which it could swap other weights in."""
     if isinstance(owner, (WatchCallback, ProgressBar)):
         return False
-    hooks = (type(owner).on_validation_start, type(owner).on_validation_epoch_start)
-    return any(hook.__qualname__.split(".")[0] not in _BASES for hook in hooks)
+    hooks = ("on_validation_start", "on_validation_epoch_start")
+    return any(_overrides(owner, hook) for hook in hooks)
 
 
 def _planned_rows(trainer: Trainer) -> int | None:
-    batches, epochs = trainer.num_training_batches, trainer.max_epochs or -1
-    limits = [epochs * batches, trainer.max_steps * trainer.accumulate_grad_batches]
-    total = min((limit for limit in limits if limit > 0), default=math.inf)
-    every = trainer.val_check_batch if trainer.enable_validation else batches
-    if math.isinf(batches):
-        return epochs if epochs > 0 and every == batches else None
-    if (
-        math.isinf(total)
-        or not every
-        or (every != batches and trainer.check_val_every_n_epoch != 1)
-    ):
+    """How many rows the rest of this fit will have, or None if that cannot be told."""
+    batches_per_epoch = trainer.num_training_batches  # infinite, for a loader with no length
+    batches_per_row = trainer.val_check_batch if trainer.enable_validation else batches_per_epoch
+    is_a_row_an_epoch = batches_per_row == batches_per_epoch
+    max_epochs = trainer.max_epochs or -1  # Lightning's number for no limit, in `max_steps` too
+    if math.isinf(batches_per_epoch):
+        return max_epochs if max_epochs > 0 and is_a_row_an_epoch else None
+
+    limits = [max_epochs * batches_per_epoch, trainer.max_steps * trainer.accumulate_grad_batches]
+    total_batches = min((limit for limit in limits if limit > 0), default=math.inf)
+    are_epochs_alike = is_a_row_an_epoch or trainer.check_val_every_n_epoch == 1
+    if math.isinf(total_batches) or not batches_per_row or not are_epochs_alike:
         return None
-    whole, rest = divmod(total - trainer.current_epoch * batches, batches)
-    return int(whole * math.ceil(batches / every) + math.ceil(rest / every))
+
+    batches_left = total_batches - trainer.current_epoch * batches_per_epoch
+    whole_epochs, batches_of_last_epoch = divmod(batches_left, batches_per_epoch)
+    rows_per_epoch = math.ceil(batches_per_epoch / batches_per_row)
+    return int(whole_epochs * rows_per_epoch + math.ceil(batches_of_last_epoch / batches_per_row))

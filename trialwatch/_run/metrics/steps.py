@@ -1,6 +1,14 @@
-"""Ready evaluation steps."""
+"""Ready-made evaluation steps and metrics.
 
-from collections.abc import Mapping
+An evaluation step is a function `eval_step(model, batch)`, which `evaluate` calls for each batch:
+
+    run.evaluate(model, loader, trialwatch.classification)
+
+`classification` and `regression` serve `(x, y)` batches. `model_defined_step` is the default.
+`retrieval_recall` is no step, but a metric of a whole set of paired embeddings.
+"""
+
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -8,43 +16,41 @@ from trialwatch._core.ranking import higher_is_better_by_name
 from trialwatch._run.distributed import unwrapped
 from trialwatch._run.metrics.rows import HigherIsBetter
 
+IGNORED_LABEL = -100  # the default `ignore_index` of torch's cross_entropy
+# How far a sample's soft labels may sum from 1. It allows for rounding, but not for a second label.
+SOFT_LABEL_TOLERANCE = 0.01
+# The similarities that `retrieval_recall` holds at a time: 32 MB, however many pairs there are.
+SCORES_AT_ONCE = 8_000_000
+
 
 def classification(model: Any, batch: Any) -> dict[str, Any]:
-    """`loss`, `acc`, and `top5` with more than five classes, for an `(x, y)` batch.
+    """The evaluation step of a classifier: `loss`, `acc`, and `top5` with more than five classes.
 
-    The model returns a logit for each class, or a single logit for two classes.
+    The batch is `(x, y)`, where `y` has class indices or probabilities. The label -100 is ignored.
+    The model returns a logit for each class, or a single logit for two classes. The outputs are
+    `probabilities`, `predictions` and `labels`.
     """
-    import torch
     from torch.nn import functional
 
-    logits, labels = _forward(model, batch)
-    if logits.numel() == labels.numel() == len(labels):
-        logits, positive = logits.reshape(-1), labels.reshape(-1)
-        logits = torch.stack([torch.zeros_like(logits), logits], 1)
-        labels = (
-            torch.stack([1 - positive, positive], 1) if labels.is_floating_point() else positive
-        )
-    if labels.ndim == logits.ndim and labels.shape[1] == 1:
-        labels = labels.squeeze(1)
-    soft = labels.shape == logits.shape
-    if soft and ((labels.sum(1) - 1).abs() > 0.01).any():
-        raise ValueError(
-            "A sample has several labels, or none. For that, write your own eval_step."
-        )
-    loss_target = labels.to(logits.dtype) if soft else labels.long()
-    labels = labels.argmax(1) if soft else loss_target
-    predictions = logits.argmax(1)
-    counted = labels != -100  # cross_entropy's mark for "no label"
-    size = int(counted.sum())
-    kept = slice(None) if labels.ndim == 1 and size == len(labels) else counted
+    logits, targets = _forward(model, batch)
+    has_one_logit_a_sample = logits.numel() == targets.numel() == len(targets)
+    if has_one_logit_a_sample:
+        logits, targets = _as_two_classes(logits, targets)
+    targets, labels = _targets_and_labels(logits, targets)
 
-    def share(hits: Any) -> dict[str, Any]:
-        return {"value": int(hits.sum()) / max(size, 1), "higher_is_better": True}
+    predictions = logits.argmax(1)
+    is_labelled = labels != IGNORED_LABEL
+    size = int(is_labelled.sum())
+    needs_no_mask = labels.ndim == 1 and size == len(labels)
+    kept = slice(None) if needs_no_mask else is_labelled
+
+    def accuracy(is_correct: Any) -> dict[str, Any]:
+        return {"value": int(is_correct.sum()) / max(size, 1), "higher_is_better": True}
 
     result = {
         "batch_size": size,
-        "loss": functional.cross_entropy(logits, loss_target),
-        "acc": share(predictions == labels),
+        "loss": functional.cross_entropy(logits, targets),
+        "acc": accuracy(predictions == labels),
         "output": {
             "probabilities": logits.softmax(1).movedim(1, -1)[kept],
             "predictions": predictions[kept],
@@ -52,12 +58,46 @@ def classification(model: Any, batch: Any) -> dict[str, Any]:
         },
     }
     if logits.shape[1] > 5:
-        result["top5"] = share((logits.topk(5, dim=1).indices == labels.unsqueeze(1)).any(1))
+        top_five = logits.topk(5, dim=1).indices
+        result["top5"] = accuracy((top_five == labels.unsqueeze(1)).any(1))
     return result
 
 
+def _as_two_classes(logits: Any, targets: Any) -> tuple[Any, Any]:
+    """The logits and targets of a binary classifier, as those of one with two classes.
+
+    The softmax of `[0, logit]` is `[1 - sigmoid(logit), sigmoid(logit)]`.
+    """
+    import torch
+
+    logits = logits.reshape(-1)
+    targets = targets.reshape(-1)
+    logits = torch.stack([torch.zeros_like(logits), logits], 1)
+    if targets.is_floating_point():
+        targets = torch.stack([1 - targets, targets], 1)
+    return logits, targets
+
+
+def _targets_and_labels(logits: Any, targets: Any) -> tuple[Any, Any]:
+    """The targets as `cross_entropy` takes them, and each sample's class index."""
+    if targets.ndim == logits.ndim and targets.shape[1] == 1:
+        targets = targets.squeeze(1)
+    are_probabilities = targets.shape == logits.shape
+    if not are_probabilities:
+        labels = targets.long()
+        return labels, labels
+    if ((targets.sum(1) - 1).abs() > SOFT_LABEL_TOLERANCE).any():
+        raise ValueError(
+            "A sample has several labels, or none. For that, write your own eval_step."
+        )
+    return targets.to(logits.dtype), targets.argmax(1)
+
+
 def regression(model: Any, batch: Any) -> dict[str, Any]:
-    """`loss` (the mean squared error) and `mae`, for an `(x, y)` batch."""
+    """The evaluation step of a regression: `loss` (the mean squared error) and `mae`.
+
+    The batch is `(x, y)`. The outputs are `predictions` and `labels`.
+    """
     predictions, labels = _forward(model, batch)
     if predictions.squeeze().shape != labels.squeeze().shape:
         raise ValueError(
@@ -74,10 +114,32 @@ def regression(model: Any, batch: Any) -> dict[str, Any]:
     }
 
 
-def own_step(model: Any, batch: Any) -> dict[str, Any]:
-    """The step of a model that has its own `loss(batch)` or `inference(batch)`."""
+def _forward(model: Any, batch: Any) -> tuple[Any, Any]:
+    """The model's output for an `(x, y)` batch, and `y`, both on the model's device."""
+    import torch
+
+    if not isinstance(batch, (list, tuple)) or len(batch) != 2:
+        raise TypeError("This step takes (x, y) batches. For others, write your own eval_step.")
+    inputs, labels = batch
+    if isinstance(model, torch.nn.Module) and isinstance(inputs, torch.Tensor):
+        first_tensor = next(chain(model.parameters(), model.buffers()), inputs)
+        inputs = inputs.to(first_tensor.device)
+    output = model(inputs)
+    if is_half_precision(output):
+        output = output.float()
+    return output, torch.as_tensor(labels).to(output.device)
+
+
+def is_half_precision(tensor: Any) -> bool:
+    """Whether a tensor's elements are narrower than float32, as float16 and bfloat16 are."""
+    return bool(tensor.element_size() < 4)
+
+
+def model_defined_step(model: Any, batch: Any) -> dict[str, Any]:
+    """The evaluation step of a model that has its own `loss(batch)` or `inference(batch)`."""
     model = unwrapped(model)
-    loss, inference = getattr(model, "loss", None), getattr(model, "inference", None)
+    loss = getattr(model, "loss", None)
+    inference = getattr(model, "inference", None)
     if not callable(loss) and not callable(inference):
         raise TypeError(
             f"{type(model).__name__} has no loss(batch) or inference(batch). Pass an eval_step, "
@@ -88,59 +150,58 @@ def own_step(model: Any, batch: Any) -> dict[str, Any]:
         value = loss(batch)
         result |= value if isinstance(value, Mapping) else {"loss": value}
     if callable(inference):
-        found = inference(batch)
-        if not isinstance(found, Mapping):
-            found = {"output": {"predictions": found}}
-        for name, value in found.items():
-            bare = name not in ("batch_size", "output", "loss") and not isinstance(value, Mapping)
-            result[name] = (
-                {"value": value, "higher_is_better": higher_is_better_by_name(name)}
-                if bare
-                else value
-            )
-    if "batch_size" not in result and (size := count_samples(batch)) is not None:
-        result["batch_size"] = size
+        result |= _as_step_result(inference(batch))
+    if "batch_size" not in result:
+        size = count_samples(batch)
+        if size is not None:
+            result["batch_size"] = size
+    return result
+
+
+def _as_step_result(inferred: Any) -> dict[str, Any]:
+    """What `model.inference` returned, with each bare value given the direction of its name."""
+    if not isinstance(inferred, Mapping):
+        return {"output": {"predictions": inferred}}
+    result = {}
+    for name, value in inferred.items():
+        if name in ("batch_size", "output", "loss") or isinstance(value, Mapping):
+            result[name] = value
+        else:
+            result[name] = {"value": value, "higher_is_better": higher_is_better_by_name(name)}
     return result
 
 
 def count_samples(batch: Any) -> int | None:
-    """The length of the first tensor or array in a batch."""
+    """The length of the first tensor or array in a batch, or None if it has none."""
     if getattr(batch, "ndim", 0):
         return len(batch)
-    parts = batch.values() if isinstance(batch, Mapping) else batch
-    if isinstance(batch, (Mapping, list, tuple)):
-        return next((size for part in parts if (size := count_samples(part)) is not None), None)
+    parts: Iterable[Any]
+    if isinstance(batch, Mapping):
+        parts = batch.values()
+    elif isinstance(batch, (list, tuple)):
+        parts = batch
+    else:
+        return None
+    for part in parts:
+        size = count_samples(part)
+        if size is not None:
+            return size
     return None
 
 
-def _forward(model: Any, batch: Any) -> tuple[Any, Any]:
-    import torch
-
-    if not isinstance(batch, (list, tuple)) or len(batch) != 2:
-        raise TypeError("This step takes (x, y) batches. For others, write your own eval_step.")
-    inputs, labels = batch
-    if isinstance(model, torch.nn.Module) and isinstance(inputs, torch.Tensor):
-        first = next(chain(model.parameters(), model.buffers()), inputs)
-        inputs = inputs.to(first.device)
-    output = model(inputs)
-    if output.element_size() < 4:
-        output = output.float()
-    return output, torch.as_tensor(labels).to(output.device)
-
-
-# Recall between two sets of paired embeddings.
-
-SCORES_AT_ONCE = 8_000_000  # 32 MB of similarities
-
-
 def retrieval_recall(images: Any, texts: Any, k: int = 1) -> dict[str, float]:
-    """The share of rows whose partner is among the `k` nearest, by cosine, in each direction.
+    """Recall at `k` between paired embeddings, as `i2t_recall` and `t2i_recall`.
 
-    A tie counts against the partner, so a collapsed model scores 0 and not 1.
+        run.log("val", **trialwatch.retrieval_recall(image_embeddings, text_embeddings, k=5))
+
+    Row i of `images` and row i of `texts` are partners. The recall is the fraction of rows whose
+    partner is among the `k` nearest, by cosine. A tie counts against the partner, so a collapsed
+    model scores 0 and not 1.
     """
     import torch
 
-    images, texts = torch.as_tensor(images).detach(), torch.as_tensor(texts).detach()
+    images = torch.as_tensor(images).detach()
+    texts = torch.as_tensor(texts).detach()
     if images.ndim != 2 or images.shape != texts.shape or not len(images):
         raise ValueError(
             "retrieval_recall needs two (pairs, dimensions) arrays of one shape, with a pair or "
@@ -157,16 +218,18 @@ def retrieval_recall(images: Any, texts: Any, k: int = 1) -> dict[str, float]:
 
 
 def _recall(queries: Any, candidates: Any, k: int) -> float:
+    """Recall at `k` in one direction, between unit vectors, a chunk of the queries at a time."""
     import torch
 
-    size = len(queries)
-    rows = min(size, max(1, SCORES_AT_ONCE // size))
-    buffer = queries.new_empty(rows, size)  # reused: fresh chunks fragment the heap
-    found = 0
-    for start in range(0, size, rows):
-        chunk = queries[start : start + rows]
+    pairs = len(queries)
+    chunk_size = min(pairs, max(1, SCORES_AT_ONCE // pairs))
+    buffer = queries.new_empty(chunk_size, pairs)  # reused: fresh chunks fragment the heap
+    hits = 0
+    for start in range(0, pairs, chunk_size):
+        chunk = queries[start : start + chunk_size]
         scores = torch.mm(chunk, candidates.T, out=buffer[: len(chunk)])
-        partner = scores.diagonal(start).clone().unsqueeze(1)
-        beaten = scores.lt_(partner).sum(1)
-        found += int(((size - beaten <= k) & partner[:, 0].isfinite()).sum())
-    return found / size
+        partner_scores = scores.diagonal(start).clone()  # the next line overwrites the scores
+        worse_than_partner = scores.lt_(partner_scores.unsqueeze(1)).sum(1)
+        partner_ranks = pairs - worse_than_partner  # from 1, and last among its ties
+        hits += int(((partner_ranks <= k) & partner_scores.isfinite()).sum())
+    return hits / pairs
