@@ -148,8 +148,7 @@ def test_a_restart_with_smaller_batches_replaces_its_rows(tmp_path):
     assert len(trialwatch.read_history(tmp_path / trial.user_attrs["uid"])) == 3
 
 
-@pytest.mark.parametrize("is_interrupted", [False, True])
-def test_the_winners_weights_give_its_value(tmp_path, is_interrupted):
+def test_the_winners_weights_give_its_value(tmp_path):
     """The Trainer keeps only its last checkpoint, by which the model has overfitted."""
     noisy = [row | {"labels": row["labels"] ^ (index < 4)} for index, row in enumerate(DATA)]
 
@@ -165,12 +164,13 @@ def test_the_winners_weights_give_its_value(tmp_path, is_interrupted):
         run.trainer.add_callback(Interrupt)
         run.trainer.train(resume_from_checkpoint=watch.checkpoint)
 
-    run = interrupted_once(train, tmp_path, metric="val/loss", returns=None)[is_interrupted]
-    losses = column(run, "val/loss")
-    assert losses.index(min(losses)) < 11 and run.began_at == 11 * is_interrupted
-    run.trainer.model.load_state_dict(torch.load(run.directory / "best.pt")["model"])
-    run.trainer.remove_callback(WatchCallback)
-    assert run.trainer.evaluate()["eval_loss"] == min(losses)
+    calm, resumed = interrupted_once(train, tmp_path, metric="val/loss", returns=None)
+    for run, began_at in [(calm, 0), (resumed, 11)]:
+        losses = column(run, "val/loss")
+        assert losses.index(min(losses)) < 11 and run.began_at == began_at
+        run.trainer.model.load_state_dict(torch.load(run.directory / "best.pt")["model"])
+        run.trainer.remove_callback(WatchCallback)
+        assert run.trainer.evaluate()["eval_loss"] == min(losses)
 
 
 def test_of_an_adapter_only_what_trains_is_kept(tmp_path):
