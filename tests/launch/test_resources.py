@@ -4,7 +4,7 @@ import pytest
 
 from trialwatch import InputError
 from trialwatch._config import study_file
-from trialwatch._launch.resources import environment_of_slot, environments
+from trialwatch._launch.resources import environment_of_slot, worker_environments
 
 
 def study(**settings):
@@ -12,7 +12,7 @@ def study(**settings):
 
 
 def shares(workers, **settings):
-    return [env["CUDA_VISIBLE_DEVICES"] for env in environments(study(**settings), workers)]
+    return [env["CUDA_VISIBLE_DEVICES"] for env in worker_environments(study(**settings), workers)]
 
 
 @pytest.mark.parametrize(

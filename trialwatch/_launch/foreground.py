@@ -1,4 +1,8 @@
-"""One trial in this process, unpruned, with a study in memory and a folder that is thrown away."""
+"""Trains one point in this process, with its output on the terminal, for `trialwatch try`.
+
+There is no worker and no pruner. The trial belongs to a study in memory, and its folder is deleted
+afterwards, so the stored study is left as it is.
+"""
 
 import os
 import secrets
@@ -18,7 +22,7 @@ from trialwatch._core import keys, optuna_private
 from trialwatch._core.masking import MaskedStream
 from trialwatch._core.seeds import derive_seed, seed_everything
 from trialwatch._launch.isolation import fresh_torch
-from trialwatch._launch.resources import environments, join_process_group, rank_environment
+from trialwatch._launch.resources import join_process_group, rank_environment, worker_environments
 from trialwatch._objectives.prepare import prepare
 from trialwatch._objectives.program.objective import ProgramObjective
 from trialwatch._objectives.program.reading.reader import Shown
@@ -29,29 +33,36 @@ from trialwatch._storage.cache import freeze
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.reruns import params_of_rerun
 
-Began = Callable[[dict[str, Any], int], None]  # is told the parameters and the seed
+OnStart = Callable[[dict[str, Any], int], None]  # it is given the parameters and the seed
 
 
-def try_one(study: StudyFile, original: StoredTrial | None, began: Began, shown: Shown) -> Outcome:
-    seed = (
-        secrets.randbits(31) if study.settings.seed is None else derive_seed(study.settings.seed, 0)
-    )
-    with tempfile.TemporaryDirectory(prefix="trialwatch-") as scratch, _as_a_worker(study, scratch):
+def try_one(
+    study: StudyFile, original: StoredTrial | None, on_start: OnStart, on_reading: Shown
+) -> Outcome:
+    """Train the point of `original` under its seed, or with None a random point.
+
+    `on_start` is called before the training. For a program, `on_reading` is called with each line
+    from which numbers are read.
+    """
+    seed = _new_seed(study)
+    with (
+        tempfile.TemporaryDirectory(prefix="trialwatch-") as scratch,
+        _in_a_workers_environment(study, Path(scratch)),
+    ):
         objective = prepare(study).objective
         if isinstance(objective, ProgramObjective):
-            objective.shown = shown
-        changed = {
-            name: kind.value
-            for name, kind in study.space.parameters.items()
-            if isinstance(kind, Constant) and study.document.is_overridden(("space", name))
-        }
-        space, trial = objective.space, _trial_in_memory(study, original, seed, changed)
+            objective.shown = on_reading
+
+        pinned = _overridden_constants(study)
+        trial = _trial_in_memory(study, original, seed, pinned)
         if original is None:
-            params = space.draw(trial)
+            params = objective.space.draw(trial)
         else:
             seed = original.system_attrs.get(keys.RUN_SEED, seed)
-            params = params_of_rerun(space, freeze(original).params, original.params, changed)
-        began(params, seed)
+            drawn = freeze(original).params
+            params = params_of_rerun(objective.space, drawn, original.params, pinned)
+
+        on_start(params, seed)
         seed_everything(seed)
         uid = keys.new_uid(trial.number)
         spec = RunSpec(uid, seed, Path(scratch, uid), objective.goal, Record(trial))
@@ -59,40 +70,65 @@ def try_one(study: StudyFile, original: StoredTrial | None, began: Began, shown:
             return objective.run(spec, params)
 
 
+def _new_seed(study: StudyFile) -> int:
+    """The seed that trial 0 of a search would get, or a random one if the study has no seed."""
+    if study.settings.seed is None:
+        return secrets.randbits(31)
+    return derive_seed(study.settings.seed, 0)
+
+
+def _overridden_constants(study: StudyFile) -> dict[str, Any]:
+    """The parameters that an override on the command line has set to one value."""
+    return {
+        name: parameter.value
+        for name, parameter in study.space.parameters.items()
+        if isinstance(parameter, Constant) and study.document.is_overridden(("space", name))
+    }
+
+
 def _trial_in_memory(
-    study: StudyFile, original: StoredTrial | None, seed: int, changed: dict[str, Any]
+    study: StudyFile, original: StoredTrial | None, seed: int, pinned: dict[str, Any]
 ) -> optuna.Trial:
-    """It has the original's number and draws, for a function that asks for them."""
+    """A new trial with the original's number and parameters, for an objective that asks it."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    memory = optuna.create_study(
+    memory_study = optuna.create_study(
         directions=study.settings.direction,
         sampler=optuna.samplers.RandomSampler(seed),
         pruner=optuna.pruners.NopPruner(),
     )
+    fixed_params = pinned
     if original is not None:
-        memory.add_trials(
-            [optuna.create_trial(state=optuna.trial.TrialState.FAIL)] * original.number
-        )
-    memory.enqueue_trial((freeze(original).params if original else {}) | changed)
-    trial = memory.ask()
+        placeholder = optuna.create_trial(state=optuna.trial.TrialState.FAIL)
+        memory_study.add_trials([placeholder] * original.number)
+        fixed_params = freeze(original).params | pinned
+    memory_study.enqueue_trial(fixed_params)
+    trial = memory_study.ask()
     optuna_private.route_suggestions(trial, partial(suggested, trial))
     return trial
 
 
 @contextmanager
-def _as_a_worker(study: StudyFile, scratch: str) -> Iterator[None]:
-    """With its threads and GPUs, on which the last digits depend; and one rank at most."""
-    settings, before = study.settings, dict(os.environ)
+def _in_a_workers_environment(study: StudyFile, scratch: Path) -> Iterator[None]:
+    """Make this process look to the objective as the first worker's would, but with one rank.
+
+    That includes the worker's threads and GPUs, on which the last digits of a result depend.
+    """
+    settings = study.settings
     with ExitStack() as stack:
-        stack.callback(os.environ.update, before)
-        stack.callback(os.environ.clear)
+        stack.callback(_replace_environment, dict(os.environ))
         stack.callback(setattr, sys, "argv", sys.argv)
         sys.argv = sys.argv[:1]
         stack.enter_context(redirect_stdout(MaskedStream(sys.stdout)))
         stack.enter_context(redirect_stderr(MaskedStream(sys.stderr)))
-        os.environ.update({} if settings.cluster else environments(study, settings.workers)[0])
+        if not settings.cluster:
+            os.environ.update(worker_environments(study, settings.workers)[0])
         if settings.ranks > 1 and not settings.command:
-            os.environ.update(rank_environment(0, 1, Path(scratch), 0))
+            os.environ.update(rank_environment(rank=0, world_size=1, folder=scratch, port=0))
             join_process_group()
             stack.callback(sys.modules["torch.distributed"].destroy_process_group)
         yield
+
+
+def _replace_environment(environment: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)

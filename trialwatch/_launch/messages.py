@@ -1,90 +1,158 @@
-"""What a supervisor and its workers say to each other. Results go through the database."""
+"""The messages between a supervisor and its workers.
+
+They are pickled, and sent over one pipe for each process. They only steer the workers: a trial's
+parameters and results go through the database. A worker's life is this exchange:
+
+    supervisor                    worker
+    Hello              -->                          it imports the objective
+                       <--        Ready
+    Plan               -->                          once the study is open
+                       <--        TrialBegan        for each trial
+                       <--        TrialEnded
+    Order.CONTINUE     -->                          only after a trial that failed
+                       <--        StopReason        then it exits
+
+`Note`, `Fatal`, `TimeLeft`, `RankLeft` and the other orders may come at any time in between.
+"""
 
 import enum
+import signal
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-from optuna.trial import TrialState
+from typing import Protocol
 
 from trialwatch._config.study_file import Definition
+from trialwatch._core.errors import Interrupted
+from trialwatch._launch.isolation import SharedProcess
 from trialwatch._run.outcome import Outcome
 from trialwatch._storage.leases import Owner
-
-# One rank has found that its checkpoint will not do. The supervisor removes it.
-RANKS_START_OVER = Outcome(TrialState.WAITING, "restarted, as its checkpoint lacked a variable")
-
-
-class Channel(Protocol):
-    """A worker's end of the line."""
-
-    def send(self, message: Any, /) -> None: ...
-    def poll(self, seconds: float | None, /) -> bool: ...
-    def recv(self) -> Any: ...
+from trialwatch._study.scheduling.scheduler import Plan
 
 
 @dataclass(frozen=True)
 class Hello:
-    """To a new worker. Once it is ready and the study is open, it gets the `Plan`."""
+    """Tells a new worker its study, and the name under which it takes leases."""
 
     pickled_study: bytes
     owner: Owner | None  # None for a rank that claims nothing
 
 
 class Order(enum.Enum):
-    GO_ON = "after a failure"
-    WIND_DOWN = "finish this trial, and claim no other"
-    STOP = "sent beside SIGTERM, which the function's own handler may hide"
+    """What a supervisor tells a worker that is training trials."""
+
+    CONTINUE = "go on after a failed trial, since the launch allows another"
+    DRAIN = "finish this trial, and claim no other"
+    STOP = "stop at once; it goes with SIGTERM, which the objective's own handler may hide"
 
 
-class Ending(enum.Enum):
-    """Why the work is over, with what the user is told."""
+ToWorker = Hello | Plan | Order
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The worker has imported the objective, and waits for the `Plan`."""
+
+    definition: Definition
+
+
+@dataclass(frozen=True)
+class TrialBegan:
+    """The worker has claimed this trial."""
+
+    uid: str
+
+
+@dataclass(frozen=True)
+class TrialEnded:
+    """The worker is done with its trial. After a failure it waits for `Order.CONTINUE`."""
+
+    outcome: Outcome
+    needs_replacing: bool = False  # the trial has spoilt the worker's process, which will exit
+
+
+@dataclass(frozen=True)
+class TimeLeft:
+    """What is left of `trial_timeout`, so that the supervisor can kill a trial that hangs."""
+
+    seconds: float | None  # None while the timer is paused
+
+
+@dataclass(frozen=True)
+class RankLeft:
+    """One rank has left its trial early. The others may be stuck, so the supervisor ends all."""
+
+    outcome: Outcome
+    discard_checkpoint: bool = False  # this rank has found that it cannot resume from it
+
+
+@dataclass(frozen=True)
+class Note:
+    """A warning to show to the user."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """An error that stops the whole launch."""
+
+    text: str
+    is_input_error: bool = False
+
+
+class StopReason(enum.Enum):
+    """Why a worker, or a whole backend, trains no more trials. The value is shown to the user."""
 
     DONE = ""
     SIGINT = "Interrupted."
     USED_UP = "Every point of the space has been tried, so the study ends here."
     TIMEOUT = "The timeout is reached. Run the same command to go on."
     EDITED = "The code has been edited, so no new trial begins. The running ones go on."
-    STOPPED = "The objective or the sampler called study.stop()."
+    STUDY_STOPPED = "The objective or the sampler called study.stop()."
 
 
-@dataclass(frozen=True)
-class Ready:
-    definition: Definition
+FromWorker = Ready | TrialBegan | TrialEnded | TimeLeft | RankLeft | Note | Fatal | StopReason
 
 
-@dataclass(frozen=True)
-class Began:
-    uid: str
+class TaskEvent(enum.Enum):
+    """What a supervisor in a Dask task tells the launch. Each event comes with a text."""
+
+    BEGAN = "began"  # with the task's name
+    ENDED = "ended"  # with the task's name
+    NOTE = "note"
+    PRINTED = "printed"
 
 
-@dataclass(frozen=True)
-class Ended:
-    """After a failure, the worker waits to be told that it may go on."""
+class Channel(Protocol):
+    """A worker's end of its pipe, with the methods of `multiprocessing.connection.Connection`."""
 
-    outcome: Outcome
-    leaving: bool = False  # to be replaced
-
-
-@dataclass(frozen=True)
-class Clock:
-    """The seconds that are left of `trial_timeout`; None while the clock stands still."""
-
-    left: float | None
+    def send(self, message: FromWorker, /) -> None: ...
+    def poll(self, timeout: float | None, /) -> bool: ...
+    def recv(self) -> ToWorker: ...
 
 
-@dataclass(frozen=True)
-class RankLeft:
-    """One rank left its trial early. The others may be stuck, so the supervisor ends the trial."""
+class SupervisorLink:
+    """Sends a worker's messages, and reads the orders that come back."""
 
-    outcome: Outcome
+    def __init__(self, channel: Channel, process: SharedProcess) -> None:
+        self._channel = channel
+        self._process = process
+        self.is_draining = False
 
+    def send(self, message: FromWorker) -> None:
+        self._channel.send(message)
 
-@dataclass(frozen=True)
-class Note:
-    text: str
+    def read_orders(self, timeout: float | None = 0) -> None:
+        """Act on the orders that arrive within `timeout`, or with None until `Order.CONTINUE`.
 
-
-@dataclass(frozen=True)
-class Fatal:
-    text: str
-    bad_input: bool = False
+        Raise `Interrupted` if an order or a signal has asked the worker to stop.
+        """
+        while self._process.stop_signal is None and self._channel.poll(timeout):
+            order = self._channel.recv()
+            if order is Order.CONTINUE:
+                break
+            if order is Order.DRAIN:
+                self.is_draining = True
+            elif order is Order.STOP:
+                self._process.stop_signal = signal.SIGTERM
+        if self._process.stop_signal is not None:
+            raise Interrupted

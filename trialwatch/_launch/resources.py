@@ -1,4 +1,11 @@
-"""Shares this machine's CPU threads and GPUs out among the workers."""
+"""Gives each worker its share of the machine, and each rank its place in a process group.
+
+Both go through environment variables, which are set before a worker's process imports anything:
+
+- `worker_environments` shares out the CPU threads and the GPUs.
+- `rank_environment` adds torchrun's usual variables, from which `join_process_group` makes
+  `torch.distributed` ready in the worker.
+"""
 
 import math
 import os
@@ -6,127 +13,178 @@ import re
 import socket
 import subprocess
 import sys
-from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.text import counted
 
-_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# Where the ranks of a worker meet: a `file://` URL, or a prefix of keys in torchrun's store.
+RENDEZVOUS_VARIABLE = "TRIALWATCH_RENDEZVOUS"
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# Generous, since a driver may be slow to wake, but a hung one must not hang the launch.
+NVIDIA_SMI_SECONDS = 60
+# Keeps a quotient that is whole, but for floating-point error, from being rounded down.
+_ROUNDING_ERROR = 1e-9
 
 
-def environments(study: StudyFile, workers: int) -> list[dict[str, str]]:
-    """The environment of each worker, set before it imports anything."""
+def worker_environments(study: StudyFile, workers: int) -> list[dict[str, str]]:
+    """The environment of each worker: this process's, with the worker's threads and GPUs."""
     shared = dict(os.environ)
     processes = workers * study.settings.ranks
-    if processes > 1 and not any(name in shared for name in _THREADS):
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        shared |= dict.fromkeys(_THREADS, str(max(1, (cpus or 1) // processes)))
-    if (shares := gpu_shares(study, workers)) is None:
+    user_has_set_threads = any(name in shared for name in _THREAD_VARIABLES)
+    if processes > 1 and not user_has_set_threads:
+        threads = max(1, _usable_cpus() // processes)
+        shared |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
+
+    shares = gpu_shares(study, workers)
+    if shares is None:
         return [shared] * workers
     return [shared | {"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]
 
 
 def environment_of_slot(study: StudyFile, slot: int) -> dict[str, str]:
-    """For one of the workers on this host, when it is not known how many there will be."""
-    unsaid = study.settings.gpus_per_trial is None
-    return environments(study, max(slot + 1, len(visible_gpus()) if unsaid else 0))[slot]
+    """The environment of this host's worker number `slot`, when more may come, as under Dask."""
+    workers = slot + 1
+    if study.settings.gpus_per_trial is None:  # leave room for a worker on each GPU
+        workers = max(workers, len(visible_gpus()))
+    return worker_environments(study, workers)[slot]
 
 
 def gpu_shares(study: StudyFile, workers: int) -> list[list[str]] | None:
-    """Each worker's GPUs, or None if there is nothing to share out."""
-    wanted, ranks = study.settings.gpus_per_trial, study.settings.ranks
-    if wanted == 0:
+    """Each worker's GPUs, or None if the workers are to see what the launch sees.
+
+    Raise `InputError` if `gpus_per_trial` asks for more than there are.
+    """
+    gpus_per_trial = study.settings.gpus_per_trial
+    if gpus_per_trial == 0:
         return [[]] * workers
-    if wanted is None and workers == 1:
+    if gpus_per_trial is None and workers == 1:
         return None
+
     gpus = visible_gpus()
-    if wanted is None:
-        if not gpus:
-            return None
-        each = max(len(gpus) // workers, min(ranks, len(gpus)))
-        each = 1 if gpus[0].startswith("MIG-") else each  # a process can use only one slice
+    if gpus_per_trial is not None:
+        _check_gpus_suffice(study, gpus_per_trial, workers, len(gpus))
+        per_worker = math.ceil(gpus_per_trial)
+    elif not gpus:
+        return None
+    elif gpus[0].startswith("MIG-"):
+        per_worker = 1  # a process can use only one MIG slice
     else:
-        if wanted > 1 and wanted != int(wanted):
-            study.document.refuse(("gpus_per_trial",), "above 1, it must be a whole number.")
-        each = math.ceil(wanted)
-        room = len(gpus) * int(1 / wanted + 1e-9) if wanted < 1 else len(gpus) // each
-        if workers > room:
-            study.document.refuse(
-                ("gpus_per_trial",),
-                f"{counted(workers, 'worker')} with {wanted:g} each need more than the "
-                f"{counted(len(gpus), 'GPU')} visible here. Lower workers or gpus_per_trial.",
-            )
-    return [
-        [gpus[(worker * each + i) % len(gpus)] for i in range(each)] for worker in range(workers)
-    ]
+        one_for_each_rank = min(study.settings.ranks, len(gpus))
+        per_worker = max(len(gpus) // workers, one_for_each_rank)
+
+    shares = []
+    for worker in range(workers):
+        positions = range(worker * per_worker, (worker + 1) * per_worker)
+        shares.append([gpus[position % len(gpus)] for position in positions])
+    return shares
+
+
+def _check_gpus_suffice(study: StudyFile, gpus_per_trial: float, workers: int, n_gpus: int) -> None:
+    if gpus_per_trial > 1 and gpus_per_trial != int(gpus_per_trial):
+        study.document.refuse(("gpus_per_trial",), "above 1, it must be a whole number.")
+    if gpus_per_trial < 1:
+        workers_per_gpu = int(1 / gpus_per_trial + _ROUNDING_ERROR)
+        most_workers = n_gpus * workers_per_gpu
+    else:
+        most_workers = n_gpus // int(gpus_per_trial)
+    if workers > most_workers:
+        study.document.refuse(
+            ("gpus_per_trial",),
+            f"{counted(workers, 'worker')} with {gpus_per_trial:g} each need more than the "
+            f"{counted(n_gpus, 'GPU')} visible here. Lower workers or gpus_per_trial.",
+        )
 
 
 def visible_gpus() -> list[str]:
-    """Indices or UUIDs, found without creating a CUDA context."""
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        gpus = []
-        for entry in map(str.strip, listed.split(",")):
-            if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))):
-                break  # as CUDA does, at -1 or any other invalid entry
-            gpus.append(entry)
-        return gpus
-    # UUIDs, because the driver and CUDA may number the devices differently.
-    with suppress(OSError, subprocess.SubprocessError):
+    """The indices or UUIDs of the GPUs that this process may use. No CUDA context is created."""
+    variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if variable is None:
+        return _gpus_from_nvidia_smi()
+    entries = [entry.strip() for entry in variable.split(",")]
+    # CUDA too stops at the first invalid entry, such as -1.
+    return list(takewhile(_names_a_gpu, entries))
+
+
+def _names_a_gpu(entry: str) -> bool:
+    return entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))
+
+
+def _gpus_from_nvidia_smi() -> list[str]:
+    """Return UUIDs and not indices, since the driver and CUDA may number the GPUs differently."""
+    try:
         listing = subprocess.run(
-            ["nvidia-smi", "-L"], capture_output=True, text=True, check=True, timeout=60
+            ["nvidia-smi", "-L"],
+            capture_output=True,
+            text=True,
+            check=True,
+            timeout=NVIDIA_SMI_SECONDS,
         )
-        found = re.findall(r"\b(?:GPU|MIG)-[\w/-]+", listing.stdout)
-        # A GPU is followed by its slices, and then cannot be used as a whole.
-        return [a for a, b in pairwise([*found, ""]) if (a[:3], b[:3]) != ("GPU", "MIG")]
-    return []
+    except (OSError, subprocess.SubprocessError):
+        return []
+    uuids = re.findall(r"\b(?:GPU|MIG)-[\w/-]+", listing.stdout)
+    usable = []
+    for uuid, next_uuid in pairwise([*uuids, ""]):
+        # A GPU that is followed by MIG slices cannot be used as a whole.
+        is_sliced = uuid.startswith("GPU-") and next_uuid.startswith("MIG-")
+        if not is_sliced:
+            usable.append(uuid)
+    return usable
 
 
-# Makes torch.distributed ready for the ranks of one trial.
+def _usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):  # macOS lacks it
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
-RENDEZVOUS = "TRIALWATCH_RENDEZVOUS"
 
-
-def rank_environment(rank: int, size: int, folder: Path, port: int) -> dict[str, str]:
-    """torchrun's usual variables, for ranks that share this machine."""
-    names = {
+def rank_environment(rank: int, world_size: int, folder: Path, port: int) -> dict[str, str]:
+    """torchrun's usual variables, for ranks that share this machine and meet in `folder`."""
+    variables = {
         "RANK": rank,
         "LOCAL_RANK": rank,
         "GROUP_RANK": 0,
-        "WORLD_SIZE": size,
-        "LOCAL_WORLD_SIZE": size,
+        "WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": world_size,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": port,
-        RENDEZVOUS: f"file://{folder}/store",  # a file: torch's TCP store listens everywhere
+        # A file, since torch's TCP store would listen on every interface.
+        RENDEZVOUS_VARIABLE: f"file://{folder}/store",
     }
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        names[name] = os.environ.get(name, loopback)
-    return {name: str(value) for name, value in names.items()}
+        variables[name] = os.environ.get(name, loopback)
+    return {name: str(value) for name, value in variables.items()}
 
 
 def free_port() -> int:
+    """A TCP port of the loopback interface that is free at this moment."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
 
 
 def join_process_group() -> None:
-    if (rendezvous := os.environ.pop(RENDEZVOUS, None)) is None:
+    """Initialise `torch.distributed` and select this rank's GPU, if this process is a rank."""
+    rendezvous = os.environ.pop(RENDEZVOUS_VARIABLE, None)
+    if rendezvous is None:
         return
     import torch
     from torch import distributed
 
-    rank, size, local = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    gpus = torch.cuda.device_count()
-    if gpus:
-        torch.cuda.set_device(local % gpus)
-    # NCCL needs a GPU for each rank.
-    backend = "nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo"
+    rank = int(os.environ["RANK"])
+    world_size = int(os.environ["WORLD_SIZE"])
+    n_gpus = torch.cuda.device_count()
+    if n_gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % n_gpus)
+    has_a_gpu_for_each_rank = n_gpus >= int(os.environ["LOCAL_WORLD_SIZE"])
+    backend = "nccl" if has_a_gpu_for_each_rank else "gloo"
+
     if rendezvous.startswith("file:"):
-        distributed.init_process_group(backend, rendezvous, rank=rank, world_size=size)
-    else:  # a part of torchrun's store
-        store = distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        part = distributed.PrefixStore(rendezvous, store)
-        distributed.init_process_group(backend, store=part, rank=rank, world_size=size)
+        distributed.init_process_group(backend, rendezvous, rank=rank, world_size=world_size)
+    else:
+        address = os.environ["MASTER_ADDR"]
+        torchrun_store = distributed.TCPStore(address, int(os.environ["MASTER_PORT"]))
+        store = distributed.PrefixStore(rendezvous, torchrun_store)
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=world_size)

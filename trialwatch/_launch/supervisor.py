@@ -1,264 +1,321 @@
-"""Starts, watches and replaces worker processes. It runs no trial and imports no objective."""
+"""The usual backend: it runs workers as child processes, and replaces those that die.
 
-import signal
+The supervisor trains no trial and never imports the objective, so nothing that a trial does can
+crash it. Nor does it hand out trials: each worker claims its own from the database. It is one loop,
+in one thread, which
+
+- passes on what the workers print and say (`_poll`, `_on_message`),
+- kills a worker that is past its deadline, as when a trial hangs,
+- settles the trial of a worker that is gone, and starts another in its place (`_retire`), and
+- renews the leases of the running trials (`_renew_leases`).
+"""
+
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from math import inf
 from multiprocessing.connection import wait
-from typing import Any
+from typing import NamedTuple
 
 from optuna.trial import TrialState
 
-from trialwatch._config.settings import Settings
 from trialwatch._config.study_file import Definition
-from trialwatch._core import keys
-from trialwatch._core.errors import DatabaseError, InputError, LeaseLost, SearchError
-from trialwatch._core.files import CHECKPOINT, HISTORY, LOG, SPOOLS, append_to_log
-from trialwatch._core.masking import mask_file
-from trialwatch._core.ownership import path_to_read, remove_if_ours
-from trialwatch._launch import messages
+from trialwatch._core.errors import DatabaseError, InputError, SearchError
+from trialwatch._launch import lost_trials, messages
 from trialwatch._launch.backend import LaunchMonitor
-from trialwatch._launch.messages import RANKS_START_OVER, Ending, Order
+from trialwatch._launch.lost_trials import Cause, SettledTrial, cause_of_exit, settle_lost_trial
+from trialwatch._launch.messages import FromWorker, Order, StopReason
 from trialwatch._launch.worker_processes import WorkerProcesses
-from trialwatch._run.outcome import Outcome
 from trialwatch._storage import leases
 from trialwatch._storage.database import Database
-from trialwatch._storage.worker_storage import HeldTrial
-from trialwatch._study.finish import finish, remove_secret_config
 from trialwatch._study.scheduling.scheduler import Plan
 
-# Settles the trial of a worker that is gone: it waits to go on, or ends with its cause.
+# The longest that the loop sleeps, and so how late it may notice Ctrl-C or a deadline.
+POLL_SECONDS = 0.1
+# For a worker to end by itself before it is killed: time to finish writing a checkpoint, against
+# the time that the user waits after Ctrl-C.
+GRACE_SECONDS = 3.0
+# For rank 0 to store its last epoch after another rank has left. A worker's storage keeps a write
+# in memory for half a second at most.
+LAST_WRITE_SECONDS = 0.7
+# Several, so that a lease outlasts a renewal that is late.
+RENEWALS_PER_LEASE = 4
+# Workers in a row that may die outside any trial. A crash will probably repeat. A kill comes from
+# outside, and may be no fault of the worker's.
+MOST_IDLE_CRASHES = 3
+MOST_IDLE_KILLS = 30
 
-MOST_DEATHS = 3
-STOPPED = Outcome(TrialState.WAITING)  # by us; a kill from outside has a reason
-
-
-STOPPED_THE_LAUNCH = Outcome(TrialState.WAITING, "stopped its launch")
-
-
-def cause_of_death(code: int) -> Outcome:
-    code = -signal.SIGTERM if code == 128 + signal.SIGTERM else code
-    if code >= 0:
-        return Outcome(TrialState.FAIL, f"its process exited with status {code}")
-    from_outside = -code in (signal.SIGKILL, signal.SIGTERM)
-    name = {member.value: member.name for member in signal.Signals}.get(-code, f"signal {-code}")
-    return Outcome(TrialState.WAITING if from_outside else TrialState.FAIL, f"killed by {name}")
-
-
-def settle_lost_trial(
-    database: Database, plan: Plan, worker: str, cause: Outcome
-) -> tuple[str, Outcome] | None:
-    """Return the uid of the trial that the worker held, if any, and what became of it."""
-    with suppress(LeaseLost):
-        if (held := HeldTrial.of_worker(database, plan.study_id, worker)) is not None:
-            for name in (LOG, *SPOOLS):  # their last lines, if it was killed
-                mask_file(plan.trial_folder(held.uid) / name)
-            if cause.reason:
-                held.write()  # the folder is ours only if the lease still is
-                remove_secret_config(plan.trial_folder(held.uid))
-                if cause == RANKS_START_OVER:
-                    remove_if_ours(plan.trial_folder(held.uid) / CHECKPOINT)
-                killed = cause.state == TrialState.WAITING
-                cause = _count_death(held, cause, plan) if killed else cause
-                append_to_log(plan.trial_folder(held.uid), f"{cause.reason}\n")
-            if cause.state.is_finished():
-                finish(held, cause, plan)
-            else:
-                held.end(TrialState.WAITING, None)
-            return held.uid, cause
-    return None
+# Starts one worker, given its environment and its number of ranks.
+StartProcesses = Callable[[dict[str, str], int], WorkerProcesses]
 
 
-def _count_death(held: HeldTrial, cause: Outcome, plan: Plan) -> Outcome:
-    lease, reached = dict(held.lease), held.trial.user_attrs.get("epochs", 0)
-    with suppress(OSError):  # the file may be ahead of the database, by less than a second
-        reached = max(
-            reached,
-            path_to_read(plan.trial_folder(held.uid) / HISTORY).read_bytes().count(b"\n") - 1,
-        )
-    deaths = 1 if reached > lease.get("reached", -1) else lease.get("deaths", 0) + 1
-    counted = {"deaths": deaths, "reached": max(reached, lease.get("reached", 0))}
-    held.set_system_attr(keys.LEASE, lease | counted)
-    guess = "is the disk too small for it?" if cause == STOPPED_THE_LAUNCH else "out of memory?"
-    reason = f"{cause.reason} {deaths} times without progress ({guess})"
-    return cause if deaths < MOST_DEATHS else Outcome(TrialState.FAIL, reason)
-
-
-TICK = 0.1
-GRACE = 3.0  # seconds that a worker has to end by itself
-LAST_WRITE = 0.7  # seconds for rank 0 to write what it has, after another rank left
-MOST_CRASHES_IDLE = 3  # workers in a row that crash outside any trial
-MOST_KILLED_IDLE = 30
-RANK_EXITED = Outcome(TrialState.FAIL, "a rank exited with status 0")
-
-NewProcesses = Callable[[dict[str, str], int], WorkerProcesses]  # an environment, and the ranks
+class _OpenStudy(NamedTuple):
+    database: Database
+    plan: Plan
 
 
 @dataclass
-class Slot:
-    """One worker's place, and who fills it now."""
+class _WorkerState:
+    """What the supervisor knows of one worker."""
 
-    environment: dict[str, str]
+    environment: dict[str, str]  # its share of the machine, which its replacement gets too
     processes: WorkerProcesses
     owner: leases.Owner
-    ready: bool = False
-    trial: str = ""
-    deadline: float = inf  # when the processes are killed, for `cause`
-    cause: Outcome | None = None
-    finished: bool = False
-    rank_left: bool = False
+    is_ready: bool = False  # it has imported the objective
+    latest_uid: str = ""  # of the trial that it began last
+    is_done: bool = False  # it has sent its `StopReason`, so it is not replaced
+    has_lost_a_rank: bool = False
+    has_sent_fatal: bool = False
+    deadline: float = math.inf  # when it is killed
+    deadline_cause: Cause | None = None  # what that kill means for its trial
 
-    when_stopped: Outcome = STOPPED
+    def kill_after(self, seconds: float, cause: Cause) -> None:
+        """Set the deadline, in place of any earlier one."""
+        self.deadline = time.monotonic() + seconds
+        self.deadline_cause = cause
 
-    def end_in(self, seconds: float, cause: Outcome | None) -> None:
-        self.deadline, self.cause = time.monotonic() + seconds, cause
+    def clear_deadline(self) -> None:
+        self.deadline = math.inf
+        self.deadline_cause = None
+
+    def is_running(self) -> bool:
+        """Whether any of its ranks has yet to exit."""
+        return None in self.processes.exit_codes()
+
+    def cause_of_loss(self, exit_codes: list[int | None]) -> Cause:
+        """Why the worker is gone or must be killed, given the exit code of each rank."""
+        if self.is_done:
+            return lost_trials.STOPPED_BY_LAUNCH
+        for code in exit_codes:
+            if code:
+                return cause_of_exit(code)
+        if exit_codes[0] == 0:
+            return cause_of_exit(0)
+        if 0 in exit_codes:  # any error that the other ranks have reported only follows from this
+            return lost_trials.RANK_EXITED
+        return self.deadline_cause or cause_of_exit(0)
 
 
 class Supervisor:
+    """A `Backend` that keeps one worker running in each of the given environments."""
+
     def __init__(
         self,
-        settings: Settings,
         pickled_study: bytes,
         monitor: LaunchMonitor,
         environments: list[dict[str, str]],
+        ranks: int,
         lease_seconds: float,
-        new_processes: NewProcesses = WorkerProcesses,
+        start_processes: StartProcesses = WorkerProcesses,
     ) -> None:
-        self._settings, self._pickled, self._monitor = settings, pickled_study, monitor
-        self._environments, self._new_processes = environments, new_processes
+        self._pickled_study = pickled_study
+        self._monitor = monitor
+        self._environments = environments
+        self._ranks = ranks
+        self._start_processes = start_processes
         self._owner = leases.Owner.of_new_launch(lease_seconds)
-        self._slots: list[Slot] = []
-        self._open: tuple[Database, Plan] | None = None
+        self._workers: list[_WorkerState] = []
         self._definition: Definition | None = None
-        self._crashes_idle = self._killed_idle = 0
-        self._ending: Ending | None = None
+        self._study: _OpenStudy | None = None  # None until `run`
+        self._stop_reason: StopReason | None = None
+        self._next_renewal = 0.0
+        self._idle_crashes = 0
+        self._idle_kills = 0
 
     def start(self) -> Definition | None:
-        self._fill(self._environments)
-        while self._definition is None and not self._monitor.interrupted():
-            self._step()
+        """Start all the workers, and wait until the first has imported the objective."""
+        self._start_workers(self._environments)
+        while self._definition is None and not self._monitor.is_interrupted():
+            self._poll()
         return self._definition
 
-    def run(self, plan: Plan, database: Database) -> Ending | None:
-        self._open, owner, next_beat = (database, plan), self._owner, 0.0
-        for slot in self._slots:
-            if slot.ready:
-                slot.processes.tell(plan)
-        end = time.monotonic() + (self._settings.timeout or inf)
-        while self._slots and not self._monitor.interrupted() and self._ending != Ending.SIGINT:
-            if time.monotonic() >= end:
-                return Ending.TIMEOUT
-            self._step()
-            if time.monotonic() > next_beat:  # a worker that is deep in C code cannot do it itself
-                next_beat = time.monotonic() + owner.seconds / 4
-                database.write(
-                    lambda sql: leases.beat_for(sql, plan.study_id, owner.launch), durable=False
-                )
+    def run(self, plan: Plan, database: Database, deadline: float) -> StopReason | None:
+        """Send the workers the plan, and watch them until the last one is done."""
+        self._study = _OpenStudy(database, plan)
+        for worker in self._workers:
+            if worker.is_ready:
+                worker.processes.send(plan)
+        while self._workers:
+            if self._monitor.is_interrupted() or self._stop_reason is StopReason.SIGINT:
+                break
+            if time.monotonic() >= deadline:
+                return StopReason.TIMEOUT
+            self._poll()
+            self._renew_leases(database, plan)
             self._monitor.listener.tick()
-        return self._ending
+        return self._stop_reason
 
     def stop(self) -> None:
-        slots, self._slots = self._slots, []
-        for slot in slots:
-            slot.processes.ask_to_stop()
-        end = time.monotonic() + (GRACE if self._open else 0)
-        while time.monotonic() < end and any(None in s.processes.exit_codes() for s in slots):
-            time.sleep(0.01)
-        for slot in slots:
-            slot.processes.kill()
-        with suppress(DatabaseError):  # then the next launch finds them abandoned
-            for slot in slots:
-                self._settle(slot, slot.when_stopped)
+        """Ask the workers to stop, kill what is left of them, and put their trials back to wait."""
+        workers = self._workers
+        self._workers = []
+        for worker in workers:
+            worker.processes.terminate()
+        if self._study is not None:  # before that, no worker has anything to write
+            _wait_for_exit(workers)
+        for worker in workers:
+            worker.processes.kill()
+        with suppress(DatabaseError):  # then the next launch finds the trials abandoned
+            for worker in workers:
+                if worker.has_sent_fatal:
+                    self._settle_trial(worker, lost_trials.FATAL_ERROR)
+                else:
+                    self._settle_trial(worker, lost_trials.STOPPED_BY_LAUNCH)
 
-    def _fill(self, environments: list[dict[str, str]]) -> None:
+    def _start_workers(self, environments: list[dict[str, str]]) -> None:
+        started = []
         for environment in environments:
-            processes = self._new_processes(environment, self._settings.ranks)
-            self._slots.append(Slot(environment, processes, self._owner.another_worker()))
-        for slot in self._slots[-len(environments) :]:  # only now: telling waits for the reader
-            slot.processes.tell(messages.Hello(self._pickled, slot.owner))
+            processes = self._start_processes(environment, self._ranks)
+            worker = _WorkerState(environment, processes, self._owner.another_worker())
+            self._workers.append(worker)
+            started.append(worker)
+        # Sending blocks until the worker reads, so all are started before any is greeted.
+        for worker in started:
+            worker.processes.send(messages.Hello(self._pickled_study, worker.owner))
 
-    def _step(self) -> None:
-        wait([end for slot in self._slots for end in slot.processes.waitables()], TICK)
-        for slot in list(self._slots):
-            codes = slot.processes.exit_codes()  # first, so that a dead one's last words are read
-            if text := slot.processes.printed():
+    def _renew_leases(self, database: Database, plan: Plan) -> None:
+        """Renew this launch's leases if that is due. A worker that is deep in C code cannot."""
+        now = time.monotonic()
+        if now > self._next_renewal:
+            self._next_renewal = now + self._owner.seconds / RENEWALS_PER_LEASE
+            launch = self._owner.launch
+            database.write(lambda sql: leases.beat_for(sql, plan.study_id, launch), durable=False)
+
+    def _poll(self) -> None:
+        """Wait briefly for news from any worker, and then attend to each."""
+        pipes = []
+        for worker in self._workers:
+            pipes += worker.processes.open_pipes()
+        wait(pipes, POLL_SECONDS)
+
+        for worker in list(self._workers):
+            # The exit codes come first, so that all that a dead worker has sent is read.
+            exit_codes = worker.processes.exit_codes()
+            if text := worker.processes.read_output():
                 self._monitor.listener.printed(text)
-            for rank, message in slot.processes.messages():
-                self._receive(slot, rank, message)
-            if codes[0] is not None or any(codes) or time.monotonic() >= slot.deadline:
-                if not self._monitor.interrupted():
-                    self._retire(slot, codes)
-            elif 0 in codes and slot.cause is None:  # rank 0 gets a moment, in case it is done too
-                slot.end_in(GRACE, RANK_EXITED)
+            for rank, message in worker.processes.receive():
+                self._on_message(worker, rank, message)
+            self._check_health(worker, exit_codes)
 
-    def _receive(self, slot: Slot, rank: int, message: Any) -> None:
+    def _check_health(self, worker: _WorkerState, exit_codes: list[int | None]) -> None:
+        """Retire a worker if its rank 0 has exited, any rank has died, or its deadline is past."""
+        has_ended = exit_codes[0] is not None or any(exit_codes)
+        if has_ended or time.monotonic() >= worker.deadline:
+            if not self._monitor.is_interrupted():  # else `stop` settles it, and counts no death
+                self._retire(worker, exit_codes)
+        elif 0 in exit_codes and worker.deadline_cause is None:
+            # Another rank has exited cleanly. Rank 0 gets a moment, in case it is done too.
+            worker.kill_after(GRACE_SECONDS, lost_trials.RANK_EXITED)
+
+    def _on_message(self, worker: _WorkerState, rank: int, message: FromWorker) -> None:
+        """Act on a message from any rank."""
         match message:
-            case messages.Fatal(text, bad_input):
-                slot.when_stopped = STOPPED_THE_LAUNCH
-                raise (InputError if bad_input and not self._open else SearchError)(text)
+            case messages.Fatal(text, is_input_error):
+                worker.has_sent_fatal = True
+                if is_input_error and self._study is None:  # nothing has been written yet
+                    raise InputError(text)
+                raise SearchError(text)
             case messages.Note(text):
                 self._monitor.note_once(text)
-            case messages.RankLeft(outcome) if not slot.rank_left:
-                slot.rank_left = True
-                slot.end_in(LAST_WRITE, outcome)
-            case _ if rank or slot.rank_left:
-                pass
+            case _ if worker.has_lost_a_rank:
+                pass  # the first rank that left has decided the trial's outcome
+            case messages.RankLeft(outcome, discard_checkpoint):
+                worker.has_lost_a_rank = True
+                worker.kill_after(LAST_WRITE_SECONDS, Cause(outcome, discard_checkpoint))
+            case _ if rank == 0:
+                self._on_progress(worker, message)
+
+    def _on_progress(self, worker: _WorkerState, message: FromWorker) -> None:
+        """Act on a message in which rank 0 speaks for its whole worker."""
+        match message:
             case messages.Ready(definition):
-                slot.ready, self._definition = True, self._definition or definition
-                if self._open:
-                    slot.processes.tell(self._open[1])
-            case messages.Began(uid):
-                self._crashes_idle *= not slot.trial  # this one has lived from trial to trial
-                slot.trial, self._killed_idle = uid, 0
-            case messages.Clock(left):
-                seconds = inf if left is None else left + GRACE
-                slot.end_in(
-                    seconds, None if left is None else Outcome(TrialState.PRUNED, "timeout")
-                )
-            case messages.Ended(outcome, leaving) if self._open:
-                slot.end_in(*((GRACE, STOPPED) if leaving else (inf, None)))  # a thread may hang
-                self._monitor.count(self._open[1], slot.trial, outcome)
-                if outcome.state == TrialState.FAIL:
-                    slot.processes.tell(Order.GO_ON, everyone=False)
-            case Ending() as ending:
-                slot.finished = True
-                if ending is Ending.EDITED and not all(other.finished for other in self._slots):
-                    self._monitor.note_once(ending.value)
-                if self._ending in (None, Ending.DONE) or ending is Ending.SIGINT:
-                    self._ending = ending
-                slot.end_in(GRACE, STOPPED)
-                for other in self._slots if ending is Ending.STOPPED else ():
-                    other.processes.tell(Order.WIND_DOWN, everyone=False)
+                worker.is_ready = True
+                if self._definition is None:
+                    self._definition = definition
+                if self._study is not None:
+                    worker.processes.send(self._study.plan)
+            case messages.TrialBegan(uid):
+                if worker.latest_uid:  # this worker has lived from one trial to the next
+                    self._idle_crashes = 0
+                self._idle_kills = 0
+                worker.latest_uid = uid
+            case messages.TimeLeft(seconds):
+                if seconds is None:
+                    worker.clear_deadline()
+                else:  # the worker's own timer gets the first chance to end the trial
+                    worker.kill_after(seconds + GRACE_SECONDS, lost_trials.TIMED_OUT)
+            case messages.TrialEnded():
+                self._on_trial_ended(worker, message)
+            case StopReason():
+                self._on_worker_done(worker, message)
 
-    def _retire(self, slot: Slot, codes: list[int | None]) -> None:
-        deaths = [cause_of_death(code) for code in codes if code]
-        # The others' errors only follow from a rank's exit.
-        overdue = None if codes[0] is not None else RANK_EXITED if 0 in codes else slot.cause
-        cause = STOPPED if slot.finished else deaths[0] if deaths else overdue or cause_of_death(0)
-        slot.processes.kill()
-        self._slots.remove(slot)
-        if self._open and (settled := self._settle(slot, cause)):
-            uid, fate = settled
-            if fate.state == TrialState.WAITING and fate.reason:
-                self._monitor.listener.note(f"A worker was {fate.reason}. Trial {uid} goes on.")
-            self._monitor.count(self._open[1], uid, fate)
-        elif not slot.finished and (deaths or not slot.ready):
-            self._killed_idle += cause.state == TrialState.WAITING
-            self._crashes_idle += cause.state != TrialState.WAITING
-            if slot.trial and cause.state == TrialState.FAIL:
-                self._monitor.listener.note(f"A worker crashed between trials: {cause.reason}.")
-            if self._crashes_idle >= MOST_CRASHES_IDLE or self._killed_idle >= MOST_KILLED_IDLE:
-                raise SearchError(
-                    f"Workers keep dying outside any trial; the last: {cause.reason}."
-                )
-        if not slot.finished and self._ending != Ending.STOPPED:
-            self._fill([slot.environment])
+    def _on_trial_ended(self, worker: _WorkerState, message: messages.TrialEnded) -> None:
+        assert self._study is not None  # a worker claims nothing before it has the plan
+        if message.needs_replacing:  # a thread that the trial has left may keep it from exiting
+            worker.kill_after(GRACE_SECONDS, lost_trials.STOPPED_BY_LAUNCH)
+        else:
+            worker.clear_deadline()
+        self._monitor.count_outcome(self._study.plan, worker.latest_uid, message.outcome)
+        if message.outcome.state == TrialState.FAIL:
+            worker.processes.send_to_rank_0(Order.CONTINUE)
 
-    def _settle(self, slot: Slot, cause: Outcome) -> tuple[str, Outcome] | None:
-        return (
-            settle_lost_trial(*self._open, slot.owner.worker, cause)
-            if self._open and slot.ready
-            else None
-        )
+    def _on_worker_done(self, worker: _WorkerState, reason: StopReason) -> None:
+        """Note that a worker will claim no more trials, and is about to exit."""
+        worker.is_done = True
+        worker.kill_after(GRACE_SECONDS, lost_trials.STOPPED_BY_LAUNCH)
+        # The launch gives the first reason that is out of the ordinary, unless one is Ctrl-C.
+        if self._stop_reason in (None, StopReason.DONE) or reason is StopReason.SIGINT:
+            self._stop_reason = reason
+        if reason is StopReason.EDITED and not all(other.is_done for other in self._workers):
+            self._monitor.note_once(reason.value)
+        if reason is StopReason.STUDY_STOPPED:
+            for other in self._workers:
+                other.processes.send_to_rank_0(Order.DRAIN)
+
+    def _retire(self, worker: _WorkerState, exit_codes: list[int | None]) -> None:
+        """Kill what is left of a worker, settle its trial, and replace it if there is work left."""
+        cause = worker.cause_of_loss(exit_codes)
+        worker.processes.kill()
+        self._workers.remove(worker)
+
+        settled = self._settle_trial(worker, cause)
+        if settled is not None:
+            self._report_lost_trial(settled)
+        elif not worker.is_done and (any(exit_codes) or not worker.is_ready):
+            self._count_idle_death(worker, cause)
+
+        if not worker.is_done and self._stop_reason is not StopReason.STUDY_STOPPED:
+            self._start_workers([worker.environment])
+
+    def _settle_trial(self, worker: _WorkerState, cause: Cause) -> SettledTrial | None:
+        """Release the lease of the trial that a dead worker held, if it held one."""
+        if self._study is None or not worker.is_ready:
+            return None
+        return settle_lost_trial(self._study.database, self._study.plan, worker.owner.worker, cause)
+
+    def _report_lost_trial(self, settled: SettledTrial) -> None:
+        assert self._study is not None
+        uid, outcome = settled
+        if outcome.state == TrialState.WAITING and outcome.reason:
+            self._monitor.listener.note(f"A worker was {outcome.reason}. Trial {uid} goes on.")
+        self._monitor.count_outcome(self._study.plan, uid, outcome)
+
+    def _count_idle_death(self, worker: _WorkerState, cause: Cause) -> None:
+        """Count a worker that died while it held no trial, and raise if too many have."""
+        outcome = cause.outcome
+        if outcome.state == TrialState.WAITING:
+            self._idle_kills += 1
+        else:
+            self._idle_crashes += 1
+        if worker.latest_uid and outcome.state == TrialState.FAIL:
+            self._monitor.listener.note(f"A worker crashed between trials: {outcome.reason}.")
+        if self._idle_crashes >= MOST_IDLE_CRASHES or self._idle_kills >= MOST_IDLE_KILLS:
+            raise SearchError(f"Workers keep dying outside any trial; the last: {outcome.reason}.")
+
+
+def _wait_for_exit(workers: list[_WorkerState]) -> None:
+    """Wait until all the workers have exited, for `GRACE_SECONDS` at most."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    while time.monotonic() < deadline and any(worker.is_running() for worker in workers):
+        time.sleep(0.01)

@@ -1,217 +1,150 @@
-"""One process's part in a trial. Rank 0 is the worker; any other ranks follow it."""
+"""Takes one trial from its claim to its stored result.
 
-import gc
+A *trial* is a point of the search space, with a row in the database. A *run* is one training of
+that point. This module has the trial's side, and `run_executor` has the run's:
+
+    The trial has                                A run has
+    a uid, a lease and its parameters            a folder, for its history and its checkpoints
+    `output.log`                                 a seed
+    a state and a value, stored by `finish`      a `Record`, to which it writes each epoch
+
+`TrialRunner._train` is where the two meet. A trial has one run, which gets the trial's own folder
+and seed and a `LeasedRecord` on the trial's row, and whose outcome is the trial's.
+"""
+
 import os
-import signal
+import shutil
+import stat
 import sys
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
-import optuna
+from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._config.settings import Settings
-from trialwatch._core import keys
-from trialwatch._core.errors import (
-    Abort,
-    Interrupted,
-    SearchError,
-    StartOver,
-    TrialTimeout,
-    outage_cause,
-)
-from trialwatch._core.files import LOG
-from trialwatch._core.masking import masked, masking
-from trialwatch._core.seeds import seed_everything
+from trialwatch._config import packing
+from trialwatch._core import keys, optuna_private
+from trialwatch._core.errors import SearchError, describe_error, outage_cause
+from trialwatch._core.files import LOG, atomic_write
+from trialwatch._core.masking import masked
+from trialwatch._core.ownership import is_our_partial
 from trialwatch._core.serialization import as_stored, normalize_stored
-from trialwatch._launch.isolation import SharedProcess, fresh_torch
-from trialwatch._launch.messages import RANKS_START_OVER, Channel, Clock, Order, RankLeft
-from trialwatch._objectives.objective import Objective
-from trialwatch._run.checkpoint.checkpoints import Checkpoints
-from trialwatch._run.distributed import Ranks
-from trialwatch._run.ending import outcome_of_error
+from trialwatch._launch.run_executor import RunExecutor, RunRequest
 from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
-from trialwatch._run.run import RunSpec
-from trialwatch._run.state import Judge
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
-from trialwatch._study.scheduling.scheduler import Plan
+from trialwatch._study.code.source_file import Edits
+from trialwatch._study.finish import finish, values_of
+from trialwatch._study.scheduling.scheduler import Scheduler, TrialStart
 
-SLOW_ORDER = 0.25  # seconds for a supervisor to pass on a signal that reached us both
-
-
-class Job(NamedTuple):
-    """What every rank needs of a trial."""
-
-    uid: str
-    seed: int
-    params: dict[str, Any]
-
-
-class TrialRunner:
-    def __init__(
-        self,
-        objective: Objective,
-        settings: Settings,
-        plan: Plan,
-        process: SharedProcess,
-        channel: Channel,
-    ) -> None:
-        self._objective, self._settings = objective, settings
-        self.plan, self.process, self.channel = plan, process, channel
-        self.ranks = Ranks()
-        self.halt: SearchError | None = None  # why no further trial should run
-        self.winding_down = False
-
-    def follow(self) -> None:
-        """The life of a rank other than 0. `GO_ON` keeps it from timing out while it waits."""
-        job: Job | Order
-        while (job := self.ranks.share(Order.GO_ON)) is not Order.STOP:
-            if isinstance(job, Job):
-                (self.plan.trial_folder(job.uid)).mkdir(parents=True, exist_ok=True)
-                with self.logging_to(self.plan.trial_folder(job.uid)):
-                    self.train(job, Record())
-
-    @contextmanager
-    def logging_to(self, directory: Path) -> Iterator[None]:
-        """What is printed goes to the trial's log, where its secrets are masked."""
-        with masking(directory / LOG), self.process.writing_to(directory / LOG):
-            yield
-
-    def train(self, job: Job, record: Record, judge: Judge | None = None) -> Outcome:
-        """Run the objective. Whatever it does wrong stays inside its trial."""
-        if not self.ranks.rank:
-            self.ranks.share(job)
-        if limit := self._settings.trial_timeout:
-            self.channel.send(Clock(limit))
-        try:
-            with fresh_torch(), self.process.limited_to(limit):
-                why = None
-                try:
-                    outcome = self._attempt(job, record, judge)
-                except StartOver as error:
-                    if not error.on_every_rank:
-                        self.leave_ranks(RANKS_START_OVER)
-                    why = str(error)
-                if why is not None:  # out here, the error no longer holds the first attempt's model
-                    gc.collect()
-                    outcome = self._attempt(job, record, judge, start_over=why)
-        except (Abort, KeyboardInterrupt):
-            raise
-        except BaseException as error:  # around the run, as in an observer's constructor
-            traceback.print_exception(error)
-            outcome = outcome_of_error(error)
-        if outcome.error is not None:
-            self._consider(outcome, outcome.error)
-        return outcome
-
-    @contextmanager
-    def off_the_clock(self) -> Iterator[None]:
-        """The sampler's and the pruner's time does not count towards `trial_timeout`."""
-        if not self._settings.trial_timeout or not (left := self.process.set_clock(0)):
-            yield
-            return
-        self.channel.send(Clock(None))
-        try:
-            yield
-        finally:
-            self.channel.send(Clock(left))
-            self.process.set_clock(left)
-
-    def may_have_read(self, edited: Path, outcome: Outcome, modules_before: int) -> bool:
-        """Whether a trial may have trained with an edit that was made while it ran.
-
-        A training has imported what it needs by the end of its first epoch. `modules_before` is the
-        number of modules that this process had when the trial began.
-        """
-        if self._objective.reads_at_once(edited, list(sys.modules.values())[:modules_before]):
-            return False
-        later_epochs = sum(row.get("time/epoch", 0.0) for row in (outcome.rows or ())[1:])
-        with suppress(OSError):
-            return edited.stat().st_ctime < time.time() - later_epochs
-        return True
-
-    def leave_ranks(self, outcome: Outcome) -> None:
-        """With several ranks, hand the trial to the supervisor, which ends them all."""
-        if self.ranks.size > 1:
-            self.channel.send(RankLeft(outcome.bare()))
-            while True:  # alive, so that the others raise no errors of their own
-                time.sleep(60)
-
-    def take_orders(self, wait: float | None = 0) -> None:
-        """Hear the supervisor out; with `None`, until it says to go on. Raise if it says stop."""
-        while self.process.signal is None and self.channel.poll(wait):
-            order = self.channel.recv()
-            self.winding_down |= order is Order.WIND_DOWN
-            if order is Order.STOP:
-                self.process.signal = signal.SIGTERM
-            elif order is Order.GO_ON:
-                break
-        if self.process.signal is not None:
-            raise Interrupted
-
-    def _attempt(
-        self, job: Job, record: Record, judge: Judge | None, start_over: str | None = None
-    ) -> Outcome:
-        directory = self.plan.trial_folder(job.uid)
-        usual = Checkpoints(directory, self._settings.checkpoint_every)
-        why = start_over or record.changed
-        checkpoints = self._objective.checkpoints(usual, record, self.ranks, why)
-        if self.plan.code_version:  # only now: what other code had written is out of the way
-            record.set_system_attr(keys.CODE, self.plan.code_version)
-        seed_everything(job.seed)
-        spec = RunSpec(
-            job.uid, job.seed, directory, self._objective.goal, record, judge, checkpoints
-        )
-        return self._objective.run(spec, job.params, self._void_if_disturbed)
-
-    def _void_if_disturbed(self) -> None:
-        """What a function returns or raises after swallowing an interruption is no result."""
-        self.take_orders(0 if self.process.hears_sigterm() else SLOW_ORDER)
-        if self.process.timed_out and not isinstance(sys.exception(), TrialTimeout):
-            raise TrialTimeout("the trial ran past trial_timeout")
-
-    def _consider(self, outcome: Outcome, error: BaseException) -> None:
-        """Raise if the error is not the trial's own."""
-        if self.process.signal is not None:  # it is only how the interruption showed
-            raise Interrupted from None
-        if cause := outage_cause(error):
-            raise SearchError(cause) from None
-        if "DataLoader worker" in str(error) and "signal: Killed" in str(error):
-            os.kill(os.getpid(), signal.SIGKILL)  # killed from outside, so the trial goes on
-        if isinstance(error, SearchError):
-            self.halt = error
-        elif not outcome.agreed:
-            self.leave_ranks(outcome)
-
-
-# A run's record on a held trial: written an epoch at a time, and able to go back.
-
-# What going back undoes.
+# The prefixes of the system attributes that change as a run trains. `rewind` puts them back.
 _PER_EPOCH = (keys.RUNG, keys.CURVE, keys.LAST_STEP, keys.ARTIFACT, keys.CONSTRAINTS, keys.SECONDS)
 
 
+class TrialRunner:
+    """Runs the trials that a worker claims. Only rank 0 has one."""
+
+    def __init__(self, executor: RunExecutor, scheduler: Scheduler, storage: WorkerStorage) -> None:
+        self._executor = executor
+        self._plan = executor.plan
+        self._storage = storage
+        self._scheduler = scheduler
+        self._scheduler.off_the_clock = executor.pausing_the_timer
+        self._edits = Edits(replace(file, path=packing.here(file.path)) for file in self._plan.code)
+
+    def is_code_edited(self) -> bool:
+        """Whether any of the study's source files has been edited since the launch began."""
+        return bool(self._edits.files())
+
+    def run(self, held: HeldTrial) -> Outcome:
+        """Give a claimed trial its parameters, train it, and store how it has ended."""
+        folder = self._prepare_folder(held)
+        n_modules_before = len(sys.modules)
+        with self._executor.logging_to(folder):
+            outcome = self._sample_and_train(held)
+
+        for file in self._edits.files():
+            if self._may_have_read_edit(file.path, outcome, n_modules_before):
+                held.set_system_attr(keys.DOUBTED, file.name)
+        # The objective may remove its own folder. But if it then fails, that is the likely cause.
+        _check_folder_exists(folder if outcome.state == TrialState.FAIL else self._plan.folder)
+        finish(held, outcome, self._plan, self._complete_trials)
+        return outcome.bare()
+
+    def _prepare_folder(self, held: HeldTrial) -> Path:
+        """Make the trial's folder, or take it over from an earlier attempt, and return it."""
+        _check_folder_exists(self._plan.folder)
+        folder = self._plan.trial_folder(held.uid)
+        folder.mkdir(exist_ok=True)
+        self._plan.artifacts.mkdir(exist_ok=True)
+        if _is_resumed(held):
+            _take_over_folder(folder)
+        return folder
+
+    def _sample_and_train(self, held: HeldTrial) -> Outcome:
+        """Train the trial between the sampler's two calls. An error in either fails the trial."""
+        try:
+            start = self._scheduler.start(held)
+        except Exception as error:
+            return _sampler_failure(error)
+        outcome = self._train(held, start)
+        try:
+            optuna_private.after_trial(start.trial, outcome.state, values_of(held.trial, outcome))
+        except Exception as error:  # as in a `constraints_func`, without which it cannot be ranked
+            if outcome.state != TrialState.FAIL:
+                return _sampler_failure(error)
+        return outcome
+
+    def _train(self, held: HeldTrial, start: TrialStart) -> Outcome:
+        """Give the trial's one run its folder, seed and record, and return that run's outcome."""
+        request = RunRequest(held.uid, start.params, folder=held.uid, seed=start.seed)
+        record = LeasedRecord(start, held, self._storage)
+        outcome = self._executor.execute(request, record, self._scheduler.judge)
+        record.store_seconds()
+        return outcome
+
+    def _may_have_read_edit(self, edited: Path, outcome: Outcome, n_modules_before: int) -> bool:
+        """Whether a trial may have trained with an edit that was made while it ran.
+
+        A training is taken to have imported what it needs by the end of its first epoch.
+        `n_modules_before` is the number of modules that this process had when the trial began.
+        """
+        modules_before = list(sys.modules.values())[:n_modules_before]
+        if self._executor.objective.reads_at_once(edited, modules_before):
+            return False
+        later_rows = (outcome.rows or ())[1:]
+        end_of_first_epoch = time.time() - sum(row.get("time/epoch", 0.0) for row in later_rows)
+        try:
+            return edited.stat().st_ctime < end_of_first_epoch
+        except OSError:
+            return True
+
+    def _complete_trials(self) -> list[FrozenTrial]:
+        return self._storage.cache.select([TrialState.COMPLETE])
+
+
 class LeasedRecord(Record):
+    """The `Record` of a run on a leased trial.
+
+    Its writes wait in the `HeldTrial` until `commit`, so an epoch reaches the database as a whole.
+    Each checkpoint holds a `snapshot`, to which a resumed run can `rewind` the database.
+    """
+
     resumable = True
 
-    def __init__(
-        self, trial: optuna.Trial, held: HeldTrial, storage: WorkerStorage, params: dict[str, Any]
-    ) -> None:
-        super().__init__(trial)
-        self._held, self._storage = held, storage
+    def __init__(self, start: TrialStart, held: HeldTrial, storage: WorkerStorage) -> None:
+        super().__init__(start.trial)
+        self._held = held
+        self._storage = storage
         self._started = perf_counter()
-        self.resumed = held.lease["attempt"] > 1
-        stored = held.trial.system_attrs.get(keys.PARAMS)
-        self.announced = (
-            self.resumed
-            and stored is not None
-            and stored.keys() <= params.keys() | trial.params.keys()
-            and as_stored(params).items() <= normalize_stored(stored).items()
-        )
+        self.resumed = _is_resumed(held)
+        if self.resumed:
+            self.changed = start.changed
+            self.announced = _has_stored_these_params(held, start)
 
     def set_user_attr(self, key: str, value: Any) -> None:
         self._held.set_user_attr(key, value)
@@ -223,10 +156,11 @@ class LeasedRecord(Record):
         self._held.set_system_attr(keys.PACE, [planned, samples_per_second])
 
     def commit(self, *, now: bool = False) -> None:
-        self.note_the_time()
+        self.store_seconds()
         self._held.commit(now=now)
 
-    def note_the_time(self) -> None:
+    def store_seconds(self) -> None:
+        """Store the time that the run has trained, with what it kept of earlier attempts."""
         self._held.set_system_attr(keys.SECONDS, perf_counter() - self._started)
 
     def is_told_to_stop(self) -> bool:
@@ -236,28 +170,82 @@ class LeasedRecord(Record):
         self._held.guard()
 
     def snapshot(self) -> dict[str, Any]:
+        """The trial's user attributes, per-epoch system attributes and reports.
+
+        Checkpoints store this as JSON, so its keys are part of the stored format.
+        """
         trial = self._held.trial
         return {
             "attrs": masked(trial.user_attrs),
-            "hidden": {k: v for k, v in trial.system_attrs.items() if k.startswith(_PER_EPOCH)},
+            "hidden": self._per_epoch_system_attrs(),
             "reports": list(trial.intermediate_values.items()),
         }
 
     def rewind(self, snapshot: dict[str, Any]) -> None:
-        attrs, system_attrs, now = (
-            snapshot.get("attrs", {}),
-            snapshot.get("hidden", {}),
-            self.snapshot(),
-        )
+        """Undo what has been stored since a snapshot. An empty one stands for the trial's start."""
+        user_attrs = snapshot.get("attrs", {})
+        system_attrs = snapshot.get("hidden", {})
+
         # The user's own attributes stay: some were set by hooks that are not called again.
-        ours = [k for k in now["attrs"] if keys.is_reserved(k) and k != "uid"]
+        ours = [
+            key for key in self._held.trial.user_attrs if keys.is_reserved(key) and key != "uid"
+        ]
         self._held.remove(
-            user_attrs=[key for key in ours if key not in attrs],
-            system_attrs=[key for key in now["hidden"] if key not in system_attrs],
+            user_attrs=[key for key in ours if key not in user_attrs],
+            system_attrs=[key for key in self._per_epoch_system_attrs() if key not in system_attrs],
         )
         self._held.replace_reports(dict(snapshot.get("reports", ())))
-        for key, value in attrs.items():
+        for key, value in user_attrs.items():
             self.set_user_attr(key, value)
         for key, value in system_attrs.items():
             self.set_system_attr(key, value)
         self._started = perf_counter() - system_attrs.get(keys.SECONDS, 0)
+
+    def _per_epoch_system_attrs(self) -> dict[str, Any]:
+        attrs = self._held.trial.system_attrs
+        return {key: value for key, value in attrs.items() if key.startswith(_PER_EPOCH)}
+
+
+def _is_resumed(held: HeldTrial) -> bool:
+    """Whether the trial has been claimed before."""
+    return bool(held.lease["attempt"] > 1)
+
+
+def _has_stored_these_params(held: HeldTrial, start: TrialStart) -> bool:
+    """Whether an earlier attempt got through `on_new_trial`, with the same parameters."""
+    stored = held.trial.system_attrs.get(keys.PARAMS)
+    if stored is None:
+        return False
+    known_names = start.params.keys() | start.trial.params.keys()
+    if not stored.keys() <= known_names:
+        return False
+    return bool(as_stored(start.params).items() <= normalize_stored(stored).items())
+
+
+def _sampler_failure(error: Exception) -> Outcome:
+    """Log an error of the sampler's, and return a failure. An outage is raised instead."""
+    if outage_cause(error):
+        raise error
+    traceback.print_exception(error)
+    return Outcome(TrialState.FAIL, f"{describe_error(error)} (in the sampler)")
+
+
+def _check_folder_exists(folder: Path) -> None:
+    if not folder.is_dir():
+        raise SearchError(f"{folder} was deleted or moved while it was in use.")
+
+
+def _take_over_folder(folder: Path) -> None:
+    """Remove the files that an earlier attempt left half written, and replace its log by a copy.
+
+    A worker that was given up for dead may still have the log open. What it prints then goes to a
+    file that has been unlinked.
+    """
+    for name in os.listdir(folder):
+        if is_our_partial(name):
+            (folder / name).unlink(missing_ok=True)
+    log = folder / LOG
+    with suppress(FileNotFoundError), log.open("rb") as old, atomic_write(log) as new:
+        permissions = stat.S_IMODE(os.fstat(old.fileno()).st_mode)
+        os.fchmod(new.fileno(), permissions)
+        shutil.copyfileobj(old, new)

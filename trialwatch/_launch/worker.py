@@ -1,26 +1,26 @@
-"""A worker: it claims, runs and finishes trials by itself, as a peer on the database."""
+"""A worker: the process that imports the objective, and claims and trains trials.
+
+Nobody hands a worker its trials. Each worker has its own scheduler, which decides from what is in
+the database, so the workers of any number of launches are peers. `main` is where the process
+starts, and `Worker.work` is its loop.
+"""
 
 import gc
 import os
 import pickle
-import shutil
 import signal
-import stat
 import sys
 import time
-import traceback
 import warnings
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._config import packing
-from trialwatch._core import keys, optuna_private
+from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import (
     DatabaseError,
     InputError,
@@ -28,193 +28,171 @@ from trialwatch._core.errors import (
     Killed,
     LeaseLost,
     SearchError,
-    describe_error,
     outage_cause,
 )
-from trialwatch._core.files import LOG, atomic_write
-from trialwatch._core.ownership import is_our_partial
-from trialwatch._launch.isolation import OwnProcess, send_by_value
-from trialwatch._launch.messages import Began, Ended, Ending, Fatal, Hello, Note, Order, Ready
+from trialwatch._launch.isolation import OwnProcess, pickle_by_value_for_children
+from trialwatch._launch.lost_trials import SIGTERM_STATUS
+from trialwatch._launch.messages import (
+    Channel,
+    Fatal,
+    Hello,
+    Note,
+    Ready,
+    StopReason,
+    TrialBegan,
+    TrialEnded,
+)
 from trialwatch._launch.resources import join_process_group
-from trialwatch._launch.trial_runner import Job, LeasedRecord, TrialRunner
+from trialwatch._launch.run_executor import RunExecutor
+from trialwatch._launch.trial_runner import TrialRunner
 from trialwatch._objectives.prepare import prepare
 from trialwatch._run.outcome import Outcome
 from trialwatch._storage import leases
 from trialwatch._storage.database import Database, is_for_one_host
 from trialwatch._storage.leases import Next, Running
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
-from trialwatch._study.code.source_file import Edits
-from trialwatch._study.finish import finish, values_of
 from trialwatch._study.scheduling.scheduler import Plan, Strategy
 
-IDLE_POLL = 0.25
+# Between the claims of a worker that has nothing to do. Each claim locks the study.
+IDLE_POLL_SECONDS = 0.25
+# Python's own. The process starts with a far higher one, to speed up its imports.
+USUAL_GC_THRESHOLD = 700
 
-
-class Worker:
-    def __init__(self, runner: TrialRunner, strategy: Strategy, storage: WorkerStorage) -> None:
-        self._runner, self._plan, self._storage = runner, runner.plan, storage
-        self._scheduler = self._plan.scheduler(self._plan, strategy, storage)
-        self._scheduler.off_the_clock = runner.off_the_clock
-        self._edits = Edits(replace(f, path=packing.here(f.path)) for f in self._plan.code)
-        self._is_for_one_host = is_for_one_host(storage.database)
-
-    def work(self) -> Ending:
-        """Run trials until none is left, and return why."""
-        try:
-            while not self._scheduler.is_stopped():
-                self._runner.take_orders()
-                if self._runner.winding_down:
-                    break
-                claimed = self._storage.claim(partial(self._next, bool(self._edits.files())))
-                if claimed is Next.WAIT:
-                    self._runner.ranks.share(Order.GO_ON)
-                    time.sleep(IDLE_POLL)
-                elif isinstance(claimed, Next):
-                    return Ending[claimed.name]
-                else:
-                    self._run(claimed)
-            return Ending.STOPPED
-        finally:
-            self._storage.close()
-
-    def _next(self, is_edited: bool, running: Running) -> FrozenTrial | Next:
-        """What the scheduler says, unless no trial may begin. It is asked inside the claim."""
-        if self._is_for_one_host and (said := leases.clash_of_hosts(running.held)):
-            raise SearchError(said)  # two hosts have started at the same moment
-        chosen = self._scheduler.next(running)
-        begins_a_trial = chosen is Next.NEW or not isinstance(chosen, Next)
-        if begins_a_trial and is_edited:
-            return Next.EDITED
-        return chosen
-
-    def _run(self, held: HeldTrial) -> None:
-        runner, channel = self._runner, self._runner.channel
-        channel.send(Began(held.uid))
-        try:
-            outcome = self._train_and_finish(held)
-        except LeaseLost:
-            channel.send(
-                Note(f"Trial {held.uid} was ended or taken over elsewhere, so it is let go.")
-            )
-            runner.leave_ranks(outcome := Outcome(TrialState.WAITING))
-        except (Interrupted, Killed) as stopped:
-            self._storage.database.hurry = True
-            with suppress(LeaseLost, DatabaseError):
-                held.commit(now=True)
-            if isinstance(stopped, Killed):  # so the supervisor counts it, as any other death
-                runner.process.die_of(stopped.signal)
-            raise
-        fit = runner.process.tidy_up(outcome.reason if outcome.state == TrialState.FAIL else None)
-        fit |= self._scheduler.is_stopped()  # a new worker would not know of it
-        channel.send(Ended(outcome, leaving=not fit))
-        if outcome.state == TrialState.FAIL:
-            runner.take_orders(None)
-        if runner.halt is not None:
-            raise runner.halt
-        if not fit:
-            raise SystemExit(0)  # the supervisor starts a fresh worker
-
-    def _train_and_finish(self, held: HeldTrial) -> Outcome:
-        directory = self._plan.trial_folder(held.uid)
-        _check_still_there(self._plan.folder)
-        for folder in (directory, self._plan.artifacts):
-            folder.mkdir(exist_ok=True)
-        if held.lease["attempt"] > 1:
-            _take_over(directory)
-        modules_before = len(sys.modules)
-        with self._runner.logging_to(directory):
-            outcome = self._train(held)
-        for file in self._edits.files():
-            if self._runner.may_have_read(file.path, outcome, modules_before):
-                held.set_system_attr(keys.DOUBTED, file.name)
-        # The function may remove its own folder; but if it fails without it, that is why.
-        _check_still_there(directory if outcome.state == TrialState.FAIL else self._plan.folder)
-        finish(held, outcome, self._plan, lambda: self._storage.cache.select([TrialState.COMPLETE]))
-        return outcome.bare()
-
-    def _train(self, held: HeldTrial) -> Outcome:
-        try:
-            trial, params, seed, changed = self._scheduler.start(held)
-        except Exception as error:
-            return _failed_in_the_sampler(error)
-        job, record = Job(held.uid, seed, params), LeasedRecord(trial, held, self._storage, params)
-        record.changed = changed if record.resumed else None
-        outcome = self._runner.train(job, record, self._scheduler.judge)
-        record.note_the_time()
-        try:
-            optuna_private.after_trial(trial, outcome.state, values_of(held.trial, outcome))
-        except Exception as error:  # as in a constraints_func, without which it cannot be ranked
-            return outcome if outcome.state == TrialState.FAIL else _failed_in_the_sampler(error)
-        return outcome
-
-
-def _failed_in_the_sampler(error: Exception) -> Outcome:
-    if outage_cause(error):
-        raise error
-    traceback.print_exception(error)
-    return Outcome(TrialState.FAIL, f"{describe_error(error)} (in the sampler)")
-
-
-def _check_still_there(folder: Path) -> None:
-    if not folder.is_dir():
-        raise SearchError(f"{folder} was deleted or moved while it was in use.")
-
-
-def _take_over(directory: Path) -> None:
-    """A worker that was given up for dead may have the log open: let it print to an orphan."""
-    for name in filter(is_our_partial, os.listdir(directory)):
-        (directory / name).unlink(missing_ok=True)
-    log = directory / LOG
-    with suppress(FileNotFoundError), log.open("rb") as old, atomic_write(log) as new:
-        os.fchmod(new.fileno(), stat.S_IMODE(os.fstat(old.fileno()).st_mode))
-        shutil.copyfileobj(old, new)
-
-
-# Where a worker's process starts.
-
-USUAL_THRESHOLD = 700  # Python's, for collecting garbage
+_STOP_REASONS = {
+    Next.DONE: StopReason.DONE,
+    Next.USED_UP: StopReason.USED_UP,
+    Next.EDITED: StopReason.EDITED,
+}
 
 
 def main(descriptor: int) -> None:
+    """Run one rank of a worker. `descriptor` is its end of the pipe to the supervisor."""
     os.set_inheritable(descriptor, False)
-    channel = Connection(descriptor)
+    channel: Channel = Connection(descriptor)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
     process = OwnProcess(lambda text: channel.send(Note(text)))
     try:
         channel.send(_serve(channel, process))
     except InputError as error:
-        channel.send(Fatal(str(error), bad_input=True))
+        channel.send(Fatal(str(error), is_input_error=True))
     except (Interrupted, KeyboardInterrupt):
-        if process.signal == signal.SIGTERM:
-            sys.exit(128 + signal.SIGTERM)
-        channel.send(Ending.SIGINT)
+        if process.stop_signal == signal.SIGTERM:
+            sys.exit(SIGTERM_STATUS)
+        channel.send(StopReason.SIGINT)
     except (SearchError, OSError) as error:
         channel.send(Fatal(outage_cause(error) or str(error)))
-    process.signal = process.signal or signal.SIGTERM  # on its way out already
+    process.ignore_stop_signals()  # it is exiting already
 
 
-def _serve(channel: Connection, process: OwnProcess) -> Ending:
-    hello: Hello = channel.recv()
-    packing.adopt()
-    send_by_value()
-    try:
-        study = pickle.loads(hello.pickled_study)
-    except Exception as error:
-        raise InputError(f"A worker could not load the objective: {error!r}") from None
+def _serve(channel: Channel, process: OwnProcess) -> StopReason:
+    """Import the objective, wait for the plan, and then train as this process's rank."""
+    hello = channel.recv()
+    assert isinstance(hello, Hello)
+    study = _load_study(hello.pickled_study)
     join_process_group()
     prepared = prepare(study)
     gc.freeze()  # what the imports made lives on, and would slow every later collection
-    gc.set_threshold(USUAL_THRESHOLD)
+    gc.set_threshold(USUAL_GC_THRESHOLD)
     channel.send(Ready(prepared.definition))
-    if not isinstance(plan := channel.recv(), Plan):
-        return Ending.DONE
-    runner = TrialRunner(prepared.objective, study.settings, plan, process, channel)
-    if runner.ranks.rank or hello.owner is None:
-        runner.follow()
-        return Ending.DONE
+
+    plan = channel.recv()
+    if not isinstance(plan, Plan):  # the launch has ended without opening the study
+        return StopReason.DONE
+    executor = RunExecutor(prepared.objective, study.settings, plan, process, channel)
+    if executor.rank != 0 or hello.owner is None:
+        executor.follow_rank_0()
+        return StopReason.DONE
     storage = WorkerStorage(Database(study.location), plan.study_id, hello.owner)
-    worker = Worker(runner, prepared.strategy, storage)
-    ending = worker.work()
-    runner.ranks.share(Order.STOP)
-    return ending
+    reason = Worker(executor, prepared.strategy, storage).work()
+    executor.dismiss_other_ranks()
+    return reason
+
+
+def _load_study(pickled_study: bytes) -> StudyFile:
+    packing.adopt()  # on a Dask host, the user's files may have come with the task
+    pickle_by_value_for_children()
+    try:
+        study: StudyFile = pickle.loads(pickled_study)
+    except Exception as error:
+        raise InputError(f"A worker could not load the objective: {error!r}") from None
+    return study
+
+
+class Worker:
+    """The loop of a worker's rank 0: claim a trial, have it trained, and tell the supervisor."""
+
+    def __init__(self, executor: RunExecutor, strategy: Strategy, storage: WorkerStorage) -> None:
+        plan = executor.plan
+        self._executor = executor
+        self._process = executor.process
+        self._supervisor = executor.supervisor
+        self._storage = storage
+        self._scheduler = plan.scheduler(plan, strategy, storage)
+        self._runner = TrialRunner(executor, self._scheduler, storage)
+        self._is_for_one_host = is_for_one_host(storage.database)
+
+    def work(self) -> StopReason:
+        """Train trials until no more may begin, and return why."""
+        try:
+            while not self._scheduler.is_stopped():
+                self._supervisor.read_orders()
+                if self._supervisor.is_draining:
+                    break
+                is_edited = self._runner.is_code_edited()  # before the claim locks the study
+                claimed = self._storage.claim(partial(self._choose_next, is_edited))
+                if claimed is Next.WAIT:
+                    self._executor.keep_other_ranks_waiting()
+                    time.sleep(IDLE_POLL_SECONDS)
+                elif isinstance(claimed, Next):
+                    return _STOP_REASONS[claimed]
+                else:
+                    self._supervisor.send(TrialBegan(claimed.uid))
+                    outcome = self._run_trial(claimed)
+                    self._after_trial(outcome)
+            return StopReason.STUDY_STOPPED
+        finally:
+            self._storage.close()
+
+    def _choose_next(self, is_edited: bool, running: Running) -> FrozenTrial | Next:
+        """What the scheduler chooses, unless no trial may begin. It is asked inside the claim."""
+        if self._is_for_one_host and (problem := leases.clash_of_hosts(running.held)):
+            raise SearchError(problem)  # two hosts have started at the same moment
+        chosen = self._scheduler.next(running)
+        begins_a_trial = chosen is Next.NEW or not isinstance(chosen, Next)
+        if begins_a_trial and is_edited:
+            return Next.EDITED
+        return chosen
+
+    def _run_trial(self, held: HeldTrial) -> Outcome:
+        """Run a claimed trial. If it is interrupted, store what it has so far, and raise."""
+        try:
+            return self._runner.run(held)
+        except LeaseLost:
+            note = Note(f"Trial {held.uid} was ended or taken over elsewhere, so it is let go.")
+            self._supervisor.send(note)
+            outcome = Outcome(TrialState.WAITING)
+            self._executor.leave_other_ranks(outcome)
+            return outcome
+        except (Interrupted, Killed) as interruption:
+            self._storage.database.hurry = True
+            with suppress(LeaseLost, DatabaseError):
+                held.commit(now=True)
+            if isinstance(interruption, Killed):
+                # The trial's program was killed. The supervisor counts only its workers' deaths.
+                self._process.die_of(interruption.signal)
+            raise
+
+    def _after_trial(self, outcome: Outcome) -> None:
+        """Clean up and report a trial's end. Return only if this process may claim another."""
+        has_failed = outcome.state == TrialState.FAIL
+        is_reusable = self._process.clean_up(outcome.reason if has_failed else None)
+        # After `study.stop()` this worker stays, since a new one would not know of that call.
+        needs_replacing = not is_reusable and not self._scheduler.is_stopped()
+        self._supervisor.send(TrialEnded(outcome, needs_replacing))
+        if has_failed:
+            self._supervisor.read_orders(timeout=None)  # this failure may be one too many
+        if self._executor.fatal_error is not None:
+            raise self._executor.fatal_error
+        if needs_replacing:
+            raise SystemExit(0)

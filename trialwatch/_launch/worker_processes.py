@@ -1,4 +1,9 @@
-"""The processes that fill one worker's place: its ranks, and whatever they start."""
+"""Starts the processes of one worker, talks to them, and kills them.
+
+A worker has one process for each rank, each with its own pipe for messages. All share one more pipe
+for what they print outside any trial. They, and whatever they start, belong to one `ProcessTree`,
+so none outlives the supervisor.
+"""
 
 import os
 import subprocess
@@ -9,64 +14,76 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 from trialwatch._core.process_tree import ProcessTree
-from trialwatch._launch.messages import Order
+from trialwatch._launch.messages import FromWorker, Order, ToWorker
 from trialwatch._launch.resources import free_port, rank_environment
 
-_WORKER = (
+READ_BYTES = 1 << 16  # all that a pipe holds on Linux
+
+# Run as `python -c _BOOTSTRAP DESCRIPTOR PATH...`. It leaves the objective no arguments to parse.
+_BOOTSTRAP = (
     "import gc, sys; gc.set_threshold(100_000); "  # collecting takes a quarter of torch's import
     "sys.path[:] = sys.argv[2:]; del sys.argv[2:]; "
     "from trialwatch._launch.worker import main; main(int(sys.argv.pop()))"
 )
 
 
+def start_process(
+    environment: dict[str, str], channel: Connection, output: int, process_group: int
+) -> subprocess.Popen[bytes]:
+    """Start a new interpreter, with this one's `sys.path`, that runs `worker.main` on `channel`."""
+    paths = [os.path.abspath(path) for path in sys.path]
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOTSTRAP, str(channel.fileno()), *paths],
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        env=environment,
+        pass_fds=[channel.fileno()],
+        process_group=process_group,
+    )
+
+
 class WorkerProcesses:
+    """The ranks of one worker, as children of this process. They start when this is created."""
+
     def __init__(self, environment: dict[str, str], ranks: int) -> None:
         self._tree = ProcessTree()
-        self._scratch = tempfile.TemporaryDirectory(prefix="trialwatch-") if ranks > 1 else None
-        self._output, output = os.pipe()
-        os.set_blocking(self._output, False)
-        self._half_line = b""
+        self._rendezvous_folder: tempfile.TemporaryDirectory[str] | None = None
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Connection] = []
-        port = free_port() if ranks > 1 else 0
-        for rank in range(ranks):
-            own = environment | self._tree.mark
-            if self._scratch:
-                own |= rank_environment(rank, ranks, Path(self._scratch.name), port)
-            self._start(own, output)
-        os.close(output)
 
-    def _start(self, environment: dict[str, str], output: int) -> None:
-        ours, theirs = Pipe()
-        paths = [os.path.abspath(path) for path in sys.path]
-        process = subprocess.Popen(
-            [sys.executable, "-c", _WORKER, str(theirs.fileno()), *paths],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=environment,
-            pass_fds=[theirs.fileno()],
-            process_group=self._tree.group,
-        )
-        theirs.close()
-        self._processes.append(process)
-        self._channels.append(ours)
+        read_end, write_end = os.pipe()
+        os.set_blocking(read_end, False)
+        self._output: int | None = read_end  # None once it is closed
+        self._unfinished_line = b""
 
-    def tell(self, message: Any, everyone: bool = True) -> None:
-        for channel in self._channels if everyone else self._channels[:1]:
-            with suppress(OSError):
-                channel.send(message)
+        for own_environment in self._rank_environments(environment | self._tree.mark, ranks):
+            ours, theirs = Pipe()
+            process = start_process(own_environment, theirs, write_end, self._tree.group)
+            theirs.close()
+            self._processes.append(process)
+            self._channels.append(ours)
+        os.close(write_end)
 
-    def waitables(self) -> list[Any]:
-        return [c for c in self._channels if not c.closed] + (
-            [self._output] if self._output else []
-        )
+    def send(self, message: ToWorker) -> None:
+        """Send a message to every rank."""
+        for channel in self._channels:
+            _send(channel, message)
 
-    def messages(self) -> Iterator[tuple[int, Any]]:
-        """What has arrived, with each sender's rank."""
+    def send_to_rank_0(self, message: ToWorker) -> None:
+        _send(self._channels[0], message)
+
+    def open_pipes(self) -> list[Connection | int]:
+        """What to give `multiprocessing.connection.wait`, to wake when the worker has news."""
+        pipes: list[Connection | int] = [pipe for pipe in self._channels if not pipe.closed]
+        if self._output is not None:
+            pipes.append(self._output)
+        return pipes
+
+    def receive(self) -> Iterator[tuple[int, FromWorker]]:
+        """Yield each message that has arrived, after the rank that sent it. It never blocks."""
         for rank, channel in enumerate(self._channels):
             while not channel.closed and channel.poll():
                 try:
@@ -74,31 +91,54 @@ class WorkerProcesses:
                 except (EOFError, OSError):
                     channel.close()
 
-    def printed(self) -> str:
-        """The whole lines that were printed outside any trial."""
-        with suppress(BlockingIOError):
-            if self._output and (chunk := os.read(self._output, 1 << 16)):
-                lines, end, self._half_line = (self._half_line + chunk).rpartition(b"\n")
-                return (lines + end).decode(errors="replace")
-            if self._output:
-                os.close(self._output)
-                self._output = 0
-        return ""
+    def read_output(self) -> str:
+        """Return the whole lines that have been printed outside any trial since the last call."""
+        if self._output is None:
+            return ""
+        try:
+            chunk = os.read(self._output, READ_BYTES)
+        except BlockingIOError:
+            return ""
+        if not chunk:  # every process has closed its end
+            self._close_output()
+            return ""
+        lines, newline, self._unfinished_line = (self._unfinished_line + chunk).rpartition(b"\n")
+        return (lines + newline).decode(errors="replace")
 
     def exit_codes(self) -> list[int | None]:
+        """The exit code of each rank, or None while it runs."""
         return [process.poll() for process in self._processes]
 
-    def ask_to_stop(self) -> None:
-        self.tell(Order.STOP)
+    def terminate(self) -> None:
+        """Ask every rank to stop, by an order and by SIGTERM."""
+        self.send(Order.STOP)
         for process in self._processes:
             process.terminate()
 
     def kill(self) -> None:
+        """Kill the ranks and all that they have started, and close the pipes."""
         self._tree.kill(self._processes)
         for channel in self._channels:
             channel.close()
-        if self._output:
+        self._close_output()
+        if self._rendezvous_folder is not None:
+            self._rendezvous_folder.cleanup()
+
+    def _rank_environments(self, shared: dict[str, str], ranks: int) -> list[dict[str, str]]:
+        """The environment of each rank. Several ranks get a folder in which to find each other."""
+        if ranks == 1:
+            return [shared]
+        self._rendezvous_folder = tempfile.TemporaryDirectory(prefix="trialwatch-")
+        folder = Path(self._rendezvous_folder.name)
+        port = free_port()
+        return [shared | rank_environment(rank, ranks, folder, port) for rank in range(ranks)]
+
+    def _close_output(self) -> None:
+        if self._output is not None:
             os.close(self._output)
-            self._output = 0
-        if self._scratch:
-            self._scratch.cleanup()
+            self._output = None
+
+
+def _send(channel: Connection, message: ToWorker) -> None:
+    with suppress(OSError):  # the process has died, which its exit code will show
+        channel.send(message)

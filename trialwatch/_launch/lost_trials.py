@@ -1,0 +1,147 @@
+"""Decides what becomes of a trial whose worker is gone, and releases its lease.
+
+    The worker                                   Its trial
+    was stopped by its own launch                waits to resume
+    was killed from outside (SIGKILL, SIGTERM)   waits to resume, until it has died too often
+    crashed, or exited within the trial          fails
+    was killed for `trial_timeout`               is pruned
+
+The package's docstring tells how a waiting trial then resumes.
+"""
+
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from optuna.trial import TrialState
+
+from trialwatch._core import keys
+from trialwatch._core.errors import LeaseLost
+from trialwatch._core.files import CHECKPOINT, HISTORY, LOG, SPOOLS, append_to_log
+from trialwatch._core.masking import mask_file
+from trialwatch._core.ownership import path_to_read, remove_if_ours
+from trialwatch._run.outcome import Outcome
+from trialwatch._storage.database import Database
+from trialwatch._storage.worker_storage import HeldTrial
+from trialwatch._study.finish import finish, remove_secret_config
+from trialwatch._study.scheduling.scheduler import Plan
+
+# One or two kills at the same epoch may be bad luck. Without a limit, a trial that always draws
+# the out-of-memory killer would be tried for ever.
+MOST_DEATHS_WITHOUT_PROGRESS = 3
+# A shell's status for SIGTERM. A worker that has caught that signal exits with it.
+SIGTERM_STATUS = 128 + signal.SIGTERM
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a worker is gone, and what that means for its trial.
+
+    The trial resumes if the outcome's state is WAITING. If that outcome has a reason too, the loss
+    counts as one of the trial's deaths.
+    """
+
+    outcome: Outcome
+    discard_checkpoint: bool = False
+    hint: str = "out of memory?"  # shown if the trial dies too often
+
+
+STOPPED_BY_LAUNCH = Cause(Outcome(TrialState.WAITING))
+FATAL_ERROR = Cause(
+    Outcome(TrialState.WAITING, "stopped its launch"), hint="is the disk too small for it?"
+)
+TIMED_OUT = Cause(Outcome(TrialState.PRUNED, "timeout"))
+RANK_EXITED = Cause(Outcome(TrialState.FAIL, "a rank exited with status 0"))
+
+
+class SettledTrial(NamedTuple):
+    """A lost trial, and what has become of it."""
+
+    uid: str
+    outcome: Outcome
+
+
+def cause_of_exit(code: int) -> Cause:
+    """The cause that a process's exit code shows. As in `subprocess`, -N stands for signal N."""
+    if code == SIGTERM_STATUS:
+        code = -signal.SIGTERM
+    if code >= 0:
+        return Cause(Outcome(TrialState.FAIL, f"its process exited with status {code}"))
+
+    number = -code
+    try:
+        name = signal.Signals(number).name
+    except ValueError:
+        name = f"signal {number}"
+    is_from_outside = number in (signal.SIGKILL, signal.SIGTERM)
+    state = TrialState.WAITING if is_from_outside else TrialState.FAIL
+    return Cause(Outcome(state, f"killed by {name}"))
+
+
+def settle_lost_trial(
+    database: Database, plan: Plan, worker: str, cause: Cause
+) -> SettledTrial | None:
+    """Finish the trial that `worker` held, or put it back to wait.
+
+    Return None if the worker held none, or if another worker has taken the trial meanwhile.
+    """
+    held = HeldTrial.of_worker(database, plan.study_id, worker)
+    if held is None:
+        return None
+    try:
+        return SettledTrial(held.uid, _settle(held, plan, cause))
+    except LeaseLost:
+        return None
+
+
+def _settle(held: HeldTrial, plan: Plan, cause: Cause) -> Outcome:
+    folder = plan.trial_folder(held.uid)
+    for name in (LOG, *SPOOLS):
+        mask_file(folder / name)  # a killed worker has not masked the secrets in its last lines
+
+    outcome = cause.outcome
+    if outcome.reason:
+        held.write()  # raises `LeaseLost` if the folder is no longer ours to change
+        remove_secret_config(folder)
+        if cause.discard_checkpoint:
+            remove_if_ours(folder / CHECKPOINT)
+        if outcome.state == TrialState.WAITING:
+            deaths = _count_death(held, folder)
+            if deaths >= MOST_DEATHS_WITHOUT_PROGRESS:
+                reason = f"{outcome.reason} {deaths} times without progress ({cause.hint})"
+                outcome = Outcome(TrialState.FAIL, reason)
+        append_to_log(folder, f"{outcome.reason}\n")
+
+    if outcome.state.is_finished():
+        finish(held, outcome, plan)
+    else:
+        held.end(TrialState.WAITING, None)
+    return outcome
+
+
+def _count_death(held: HeldTrial, folder: Path) -> int:
+    """Add a death to the trial's lease, and return how many there have been without progress.
+
+    An attempt has made progress if it closed more epochs than any attempt before it.
+    """
+    lease = dict(held.lease)
+    epochs = _epochs_closed(held, folder)
+    if epochs > lease.get("reached", -1):
+        deaths = 1
+        lease["reached"] = epochs
+    else:
+        deaths = lease.get("deaths", 0) + 1
+    lease["deaths"] = deaths
+    held.set_system_attr(keys.LEASE, lease)
+    return deaths
+
+
+def _epochs_closed(held: HeldTrial, folder: Path) -> int:
+    """The history file is counted too, as it may be up to a second ahead of the database."""
+    epochs: int = held.trial.user_attrs.get("epochs", 0)
+    with suppress(OSError):
+        lines = path_to_read(folder / HISTORY).read_bytes().count(b"\n")
+        epochs = max(epochs, lines - 1)  # less the header
+    return epochs
