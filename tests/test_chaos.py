@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.chaos import chaos, passed
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.slow]
 
 
 def test_a_short_chaos_run(tmp_path, location):

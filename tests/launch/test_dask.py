@@ -10,7 +10,7 @@ import pytest
 import trialwatch
 from benchmarks.postgres import Postgres
 from tests.hosts import hosts
-from tests.support import ROOT, needed, wait_for
+from tests.support import needed, wait_for
 from trialwatch._config import study_file
 from trialwatch._launch.dask.cluster import checked_cluster
 
@@ -25,6 +25,7 @@ def alive(pid):
     return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_a_local_cluster_runs_ordinary_workers_on_loopback_and_ctrl_c_ends_them(project):
     code = """
     import multiprocessing, os, time
@@ -53,6 +54,7 @@ def test_a_local_cluster_runs_ordinary_workers_on_loopback_and_ctrl_c_ends_them(
     assert project.states() == {"COMPLETE": 4, "PRUNED": 1}
 
 
+@pytest.mark.slow
 def test_a_worker_whose_life_ends_is_replaced(project):
     code = """
     import os, time
@@ -65,6 +67,7 @@ def test_a_worker_whose_life_ends_is_replaced(project):
     assert project.states() == {"COMPLETE": 1} and len(project.lines("hosts")) > 1
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import trialwatch
@@ -128,6 +131,7 @@ print(json.dumps([
 """
 
 
+@pytest.mark.slow
 def test_one_host_is_killed_and_one_is_cut_off_and_comes_back(project, tmp_path):
     """The hosts share `output`, and do not have the source folder."""
     needed(Postgres.programs(), "PostgreSQL")
@@ -184,53 +188,3 @@ def test_one_host_is_killed_and_one_is_cut_off_and_comes_back(project, tmp_path)
         history = trialwatch.read_history(shared / "study/trials" / uid)
         assert sorted(curve) == [row["val/loss"] for row in history] == [x + n for n in range(1, 7)]
     assert "stale" not in (taken_over / "output.log").read_text()
-
-
-def test_without_a_shared_folder_a_trial_starts_over_and_says_so(project):
-    code = """
-    import os, time
-    def train(run, x):
-        for epoch in run.epochs(4):
-            if epoch == 2 and "first" in str(run.directory):
-                time.sleep(1)
-                open("reached", "w").close()
-                time.sleep(1000)
-            run.log("val", loss=epoch)
-    """
-    project.write(code, trials=1, storage=project.folder / "study.db")
-    first = project.start("study.yaml", "output=first")
-    wait_for((project.folder / "reached").exists)
-    first.kill()
-    first.wait()
-    assert "starts over" in project.launch().stderr
-    assert project.trials()[0].intermediate_values == {0: 0, 1: 1, 2: 2, 3: 3}
-
-
-def test_the_slurm_script_queues_itself_again_at_the_time_limit(project):
-    """With a stand-in for scontrol."""
-    code = """
-    import os, time
-    def train(run, x):
-        if not os.path.exists("requeued"):
-            open("began", "w").close()
-            time.sleep(1000)
-        return x
-    """
-    project.write(code, trials=1)
-    (project.folder / "scontrol").write_text('#!/bin/sh\necho "$@" > requeued')
-    (project.folder / "scontrol").chmod(0o755)
-    path = f"{project.folder}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-
-    def job(blow=None):
-        (project.folder / "began").unlink(missing_ok=True)
-        script = [ROOT / "examples/slurm_array.sh", "study.yaml"]
-        env = os.environ | {"PATH": path, "SLURM_JOB_ID": "77"}
-        project.started.append(process := subprocess.Popen(script, cwd=project.folder, env=env))
-        if blow:
-            wait_for((project.folder / "began").exists)
-            process.send_signal(blow)
-        return process.wait(60), project.states(), project.lines("requeued")
-
-    assert job(signal.SIGTERM) == (143, {"WAITING": 1}, [])
-    assert job(signal.SIGUSR1) == (143, {"WAITING": 1}, ["requeue 77"])
-    assert job() == (0, {"COMPLETE": 1}, ["requeue 77"])

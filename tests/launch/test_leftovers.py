@@ -55,7 +55,7 @@ def test_a_child_in_its_own_session_ends_with_a_killed_launch(project):
     assert wait_for(lambda: is_gone(*project.lines("pid")), 10)
 
 
-def test_the_samplers_and_the_pruners_time_is_not_the_trials(project):
+def test_the_samplers_and_the_pruners_time_is_not_the_trials(forked):
     code = """
     import optuna, time
     class Sampler(optuna.samplers.RandomSampler):
@@ -71,15 +71,15 @@ def test_the_samplers_and_the_pruners_time_is_not_the_trials(project):
             run.log("val", loss=x)
     """
     slow = {"sampler": "train.py:Sampler", "pruner": "train.py:Pruner"}
-    project.write(code, trials=1, trial_timeout=1, **slow).launch()
-    assert project.states() == {"COMPLETE": 1}
+    forked.write(code, trials=1, trial_timeout=1, **slow).launch()
+    assert forked.states() == {"COMPLETE": 1}
 
 
-def test_workers_that_crash_between_trials_stop_the_launch(project):
+def test_workers_that_crash_between_trials_stop_the_launch(forked):
     code = """
     import os
     from trialwatch._launch.isolation import OwnProcess
-    OwnProcess.tidy_up = lambda *_: os.abort()
+    OwnProcess.clean_up = lambda *_: os.abort()
     def train(run, x): return x
     """
-    assert "crashed between trials" in project.write(code, trials=9).launch(status=1).stderr
+    assert "crashed between trials" in forked.write(code, trials=9).launch(status=1).stderr

@@ -1,13 +1,11 @@
 """One trial on several processes, under real DistributedDataParallel on gloo."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 from tests.hosts import hosts
+from tests.launch import forking
 from tests.support import wait_for
 
 pytestmark = pytest.mark.processes
@@ -41,7 +39,7 @@ def train(run, x, trouble=None):
             if trouble == "die" and first_time("died"):
                 os.kill(os.getpid(), signal.SIGKILL)
             if trouble == "lose the node" and first_time("lost"):
-                os.kill(os.getppid(), signal.SIGKILL)
+                os.kill(int(os.environ["LAUNCH_PID"]), signal.SIGKILL)
                 time.sleep(1000)
             if trouble == "stop":
                 run.stop()
@@ -75,24 +73,24 @@ def ends(project):
     ]
 
 
-def test_ranks_give_one_processs_numbers_and_survive_each_other(project):
-    write(project, [None, "raise", "die", "exit", "stop"], trials=3, ranks=2).launch()
-    assert ends(project) == [
+def test_ranks_give_one_processs_numbers_and_survive_each_other(forked):
+    write(forked, [None, "raise", "die", "exit", "stop"], trials=3, ranks=2).launch()
+    assert ends(forked) == [
         ("COMPLETE", None, 5),
         ("FAIL", "ValueError: only on rank 1", 2),
         ("COMPLETE", None, 5),
         ("FAIL", "a rank exited with status 0", 2),
         ("COMPLETE", "stopped", 3),
     ]
-    calm, _, resumed, *_ = project.trials()
-    assert curves(project, resumed) == curves(project, calm)
-    project.launch("study.yaml", "name=alone", "ranks=1", "trials=1", f"storage={project.location}")
-    alone = curves(project, project.trials("alone")[0], "alone")
-    assert curves(project, calm) == [pytest.approx(row, rel=1e-5) for row in alone]
+    calm, _, resumed, *_ = forked.trials()
+    assert curves(forked, resumed) == curves(forked, calm)
+    forked.launch("study.yaml", "name=alone", "ranks=1", "trials=1", f"storage={forked.location}")
+    alone = curves(forked, forked.trials("alone")[0], "alone")
+    assert curves(forked, calm) == [pytest.approx(row, rel=1e-5) for row in alone]
     assert alone[0][3:] == [39, 7]  # the sample that pads the ranks is not counted
 
 
-def test_with_report_every_the_ranks_report_and_are_pruned_together(project):
+def test_with_report_every_the_ranks_report_and_are_pruned_together(forked):
     code = """
     def train(run, epochs):
         try:
@@ -104,14 +102,14 @@ def test_with_report_every_the_ranks_report_and_are_pruned_together(project):
             print(run.rank, epochs, run.step, file=open("ends", "a"))
     """
     settings = {"report_every": 4, "pruner": {"name": "threshold", "upper": 13.0}, "ranks": 2}
-    project.write(code, space={"epochs": [1, 3]}, sampler="grid", **settings).launch()
-    short, long = project.trials()
+    forked.write(code, space={"epochs": [1, 3]}, sampler="grid", **settings).launch()
+    short, long = forked.trials()
     assert short.intermediate_values == {4: 3, 8: 6.5, 10: 10}  # the remainder is every rank's too
     assert long.intermediate_values == {4: 3, 8: 6.5, 12: 10.5, 16: 14.5}
-    assert sorted(project.lines("ends")) == ["0 1 10", "0 3 16", "1 1 10", "1 3 16"]
+    assert sorted(forked.lines("ends")) == ["0 1 10", "0 3 16", "1 1 10", "1 3 16"]
 
 
-def test_the_ranks_agree_on_the_model_and_start_over_together(project):
+def test_the_ranks_agree_on_the_model_and_start_over_together(forked):
     code = """
     import os, time, torch
     from torch.utils.data import DataLoader, DistributedSampler
@@ -135,16 +133,16 @@ def test_the_ranks_agree_on_the_model_and_start_over_together(project):
         run.load_best()
         print(model.bias.item(), file=open("best", "a"))
     """
-    alone = project.write(code, report_every=4, trials=1, checkpoint_every=1).start()
-    wait_for((project.folder / "waiting").exists)
+    alone = forked.write(code, report_every=4, trials=1, checkpoint_every=1).start()
+    wait_for((forked.folder / "waiting").exists)
     alone.terminate()
-    project.finish(alone, 143)
-    assert "number of ranks has changed" in project.launch("study.yaml", "ranks=2").stderr
-    assert project.trials()[0].intermediate_values == {4: 4, 8: 0, 12: 4}
-    assert project.lines("best") == ["6.0", "6.0"]
+    forked.finish(alone, 143)
+    assert "number of ranks has changed" in forked.launch("study.yaml", "ranks=2").stderr
+    assert forked.trials()[0].intermediate_values == {4: 4, 8: 0, 12: 4}
+    assert forked.lines("best") == ["6.0", "6.0"]
 
 
-def test_a_run_in_the_users_own_process_group(tmp_path):
+def test_a_run_in_the_users_own_process_group(forked, tmp_path):
     script = """
 import json, sys, torch, trialwatch
 rank = int(sys.argv[1])
@@ -155,29 +153,25 @@ for epoch in run.epochs(2):
 print(json.dumps([run.history[1][key] for key in ("train/a", "train/b")]))
 torch.distributed.destroy_process_group()
 """
-    options = {
-        "cwd": tmp_path,
-        "stdout": subprocess.PIPE,
-        "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-    }
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", script, r, tmp_path / "s"], **options) for r in "01"
-    ]
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [forked.start_python(script, rank, tmp_path / "s", env=env) for rank in "01"]
     assert [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks] == [[1, 3]] * 2
     assert len((tmp_path / "out/history.csv").read_text().splitlines()) == 3
 
 
 def test_under_torchrun_on_two_nodes(project):
-    def torchrun(nodes):
+    def torchrun(nodes, *script):
         options = {"env": {"GLOO_SOCKET_IFNAME": "eth0"}}
         return [
-            project.start(prefix=node.prefix, launcher=(*TORCHRUN, f"--node-rank={n}"), **options)
+            project.start(
+                prefix=node.prefix, launcher=(*TORCHRUN, f"--node-rank={n}", *script), **options
+            )
             for n, node in enumerate(nodes)
         ]
 
     write(project, [None, "raise", "die", "lose the node"], trials=3)
     with hosts(2) as nodes:
-        first, second = torchrun(nodes)
+        first, second = torchrun(nodes, forking.__file__)  # its ranks are replaced again and again
         wait_for((project.folder / "lost").exists, 200)
         assert second.wait(60) != 0
         first.communicate(timeout=60)
@@ -188,7 +182,7 @@ def test_under_torchrun_on_two_nodes(project):
     assert [curves(project, trial) for trial in resumed] == [curves(project, calm)] * 2
 
 
-def test_shards_made_by_hand_are_refused(project):
+def test_shards_made_by_hand_are_refused(forked):
     code = """
     import torch
     def train(run, x):
@@ -197,12 +191,12 @@ def test_shards_made_by_hand_are_refused(project):
             shard.bias.data += run.rank
             run.log("val", loss=1)
     """
-    assert "other weights on other ranks" in project.write(code, ranks=2).launch(status=1).stderr
-    assert project.states() == {"FAIL": 1}
+    assert "other weights on other ranks" in forked.write(code, ranks=2).launch(status=1).stderr
+    assert forked.states() == {"FAIL": 1}
 
 
 @pytest.mark.parametrize("is_lost", [False, True])
-def test_each_rank_resumes_with_its_own_variables_or_all_start_over(project, is_lost):
+def test_each_rank_resumes_with_its_own_variables_or_all_start_over(forked, is_lost):
     code = f"""
     import os, torch
     def train(run, x):
@@ -216,6 +210,6 @@ def test_each_rank_resumes_with_its_own_variables_or_all_start_over(project, is_
             run.log("val", loss=state["sum"] + total)
             torch.distributed.barrier()
     """
-    said = project.write(code, ranks=2, trials=1, checkpoint_every=1).launch().stderr
-    assert project.trials()[0].intermediate_values == {0: 0.5, 1: 1.5, 2: 3, 3: 5}
+    said = forked.write(code, ranks=2, trials=1, checkpoint_every=1).launch().stderr
+    assert forked.trials()[0].intermediate_values == {0: 0.5, 1: 1.5, 2: 3, 3: 5}
     assert ("starts over" in said) == is_lost

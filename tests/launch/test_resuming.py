@@ -67,6 +67,7 @@ def outcome(project):
 
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
+    """In new interpreters, so the forked launches are compared with an ordinary one."""
     project = Project(tmp_path_factory.mktemp("undisturbed")).write(TRAINING, **SETTINGS)
     project.launch()
     return project
@@ -80,24 +81,22 @@ def paused(project, **settings):
 
 
 @pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGKILL", "worker"])
-def test_an_interrupted_search_ends_bit_for_bit_the_same(project, undisturbed, how):
-    process, worker = paused(project)
-    uid = project.trials()[1].user_attrs["uid"]
+def test_an_interrupted_search_ends_bit_for_bit_the_same(forked, undisturbed, how):
+    process, worker = paused(forked)
+    uid = forked.trials()[1].user_attrs["uid"]
     if how == "worker":
         os.kill(worker, signal.SIGKILL)
-        assert "goes on" in project.finish(process).stderr
+        assert "goes on" in forked.finish(process).stderr
     else:
         process.send_signal(getattr(signal, how))
-        project.finish(process, {"SIGINT": 130, "SIGTERM": 143, "SIGKILL": -9}[how])
-        assert project.trials()[1].state.name == ("RUNNING" if how == "SIGKILL" else "WAITING")
-        assert torch.load(
-            project.directory(project.trials()[1]) / "checkpoint.pt", weights_only=True
-        )
-        project.launch()
-    assert outcome(project) == outcome(undisturbed)
-    assert project.trials()[1].user_attrs["uid"] == uid
-    assert [line[2] for line in project.lines("epochs") if line[0] == "1"] == list("01232345")
-    assert project.lines("hooks") == ["new_trial", "start_train"] * 3
+        forked.finish(process, {"SIGINT": 130, "SIGTERM": 143, "SIGKILL": -9}[how])
+        assert forked.trials()[1].state.name == ("RUNNING" if how == "SIGKILL" else "WAITING")
+        assert torch.load(forked.directory(forked.trials()[1]) / "checkpoint.pt", weights_only=True)
+        forked.launch()
+    assert outcome(forked) == outcome(undisturbed)
+    assert forked.trials()[1].user_attrs["uid"] == uid
+    assert [line[2] for line in forked.lines("epochs") if line[0] == "1"] == list("01232345")
+    assert forked.lines("hooks") == ["new_trial", "start_train"] * 3
 
 
 def test_only_the_best_trials_keep_their_weights(undisturbed):
@@ -109,24 +108,24 @@ def test_only_the_best_trials_keep_their_weights(undisturbed):
     assert not list(undisturbed.folder.rglob("checkpoint.pt"))
 
 
-def test_a_damaged_checkpoint_restarts_the_trial(project, undisturbed):
-    process, _ = paused(project)
+def test_a_damaged_checkpoint_restarts_the_trial(forked, undisturbed):
+    process, _ = paused(forked)
     process.kill()
-    file = project.directory(project.trials()[1]) / "checkpoint.pt"
+    file = forked.directory(forked.trials()[1]) / "checkpoint.pt"
     content = bytearray(file.read_bytes())
     content[len(content) // 2 : len(content) // 2 + 200] = b"\xff" * 200
     file.write_bytes(content)
-    assert "checkpoint is damaged" in project.launch().stderr
-    assert outcome(project) == outcome(undisturbed)
+    assert "checkpoint is damaged" in forked.launch().stderr
+    assert outcome(forked) == outcome(undisturbed)
 
 
-def test_a_checkpoint_that_no_longer_fits_restarts_the_trial(project):
-    paused(project, trials=2)[0].kill()
-    assert "does not fit" in project.launch(env={"WIDTH": "2"}).stderr
-    assert [row["epoch"] for row in project.history(project.trials()[1])] == list(range(6))
+def test_a_checkpoint_that_no_longer_fits_restarts_the_trial(forked):
+    paused(forked, trials=2)[0].kill()
+    assert "does not fit" in forked.launch(env={"WIDTH": "2"}).stderr
+    assert [row["epoch"] for row in forked.history(forked.trials()[1])] == list(range(6))
 
 
-def test_the_timeout_leaves_a_trial_ready_to_go_on(project):
+def test_the_timeout_leaves_a_trial_ready_to_go_on(forked):
     code = """
     import os, time
     def train(run, x):
@@ -134,10 +133,30 @@ def test_the_timeout_leaves_a_trial_ready_to_go_on(project):
             run.log("val", loss=-epoch)
             time.sleep(0.05)
     """
-    assert "timeout" in project.write(code, trials=2, timeout=3).launch().stderr
-    assert project.states() == {"COMPLETE": 1, "WAITING": 1}
-    (project.folder / "quick").touch()
-    project.launch()
-    trial = project.trials()[1]  # with nothing stateful it starts over, and leaves no trace
+    assert "timeout" in forked.write(code, trials=2, timeout=3).launch().stderr
+    assert forked.states() == {"COMPLETE": 1, "WAITING": 1}
+    (forked.folder / "quick").touch()
+    forked.launch()
+    trial = forked.trials()[1]  # with nothing stateful it starts over, and leaves no trace
     assert (trial.intermediate_values, trial.user_attrs["best/val/loss"]) == ({0: 0, 1: -1}, -1)
-    assert len(project.history(trial)) == 2
+    assert len(forked.history(trial)) == 2
+
+
+def test_without_a_shared_folder_a_trial_starts_over_and_says_so(forked):
+    code = """
+    import os, time
+    def train(run, x):
+        for epoch in run.epochs(4):
+            if epoch == 2 and "first" in str(run.directory):
+                time.sleep(1)
+                open("reached", "w").close()
+                time.sleep(1000)
+            run.log("val", loss=epoch)
+    """
+    forked.write(code, trials=1, storage=forked.folder / "study.db")
+    first = forked.start("study.yaml", "output=first")
+    wait_for((forked.folder / "reached").exists)
+    first.kill()
+    first.wait()
+    assert "starts over" in forked.launch().stderr
+    assert forked.trials()[0].intermediate_values == {0: 0, 1: 1, 2: 2, 3: 3}

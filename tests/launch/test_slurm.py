@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from benchmarks.postgres import Postgres
 from tests.hosts import hosts
 from tests.support import ROOT, needed, wait_for
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.slow]
 CONFIG = """
 ClusterName=test
 SlurmctldHost={name}({address})
@@ -99,3 +100,33 @@ def test_a_dask_job_that_ends_is_replaced(project, slurm):
     (project.folder / "go").touch()
     assert "(3 complete)" in project.finish(launch).stdout
     wait_for(lambda: not slurm("squeue", "-h"))
+
+
+def test_the_slurm_script_queues_itself_again_at_the_time_limit(project):
+    """With a stand-in for scontrol."""
+    code = """
+    import os, time
+    def train(run, x):
+        if not os.path.exists("requeued"):
+            open("began", "w").close()
+            time.sleep(1000)
+        return x
+    """
+    project.write(code, trials=1)
+    (project.folder / "scontrol").write_text('#!/bin/sh\necho "$@" > requeued')
+    (project.folder / "scontrol").chmod(0o755)
+    path = f"{project.folder}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+
+    def job(blow=None):
+        (project.folder / "began").unlink(missing_ok=True)
+        script = [ROOT / "examples/slurm_array.sh", "study.yaml"]
+        env = os.environ | {"PATH": path, "SLURM_JOB_ID": "77"}
+        project.started.append(process := subprocess.Popen(script, cwd=project.folder, env=env))
+        if blow:
+            wait_for((project.folder / "began").exists)
+            process.send_signal(blow)
+        return process.wait(60), project.states(), project.lines("requeued")
+
+    assert job(signal.SIGTERM) == (143, {"WAITING": 1}, [])
+    assert job(signal.SIGUSR1) == (143, {"WAITING": 1}, ["requeue 77"])
+    assert job() == (0, {"COMPLETE": 1}, ["requeue 77"])

@@ -18,26 +18,26 @@ def train(run, x):
 """
 
 
-def test_launches_that_start_together_share_an_exact_total(project, location):
+def test_launches_that_start_together_share_an_exact_total(forked, location):
     queue = [{"x": index / 100} for index in range(20)]
-    project.write(COUNTED, storage=location, trials=50, workers=2, enqueue=queue, pruner="median")
-    for process in [project.start(), project.start()]:
-        project.finish(process)
-    project.launch()
-    trials = project.trials()
+    forked.write(COUNTED, storage=location, trials=50, workers=2, enqueue=queue, pruner="median")
+    for process in [forked.start(), forked.start()]:
+        forked.finish(process)
+    forked.launch()
+    trials = forked.trials()
     assert len(trials) == len({trial.params["x"] for trial in trials}) == 50
-    assert set(project.states()) == {"COMPLETE", "PRUNED"}
-    ran = [line.split() for line in project.lines("ran")]
+    assert set(forked.states()) == {"COMPLETE", "PRUNED"}
+    ran = [line.split() for line in forked.lines("ran")]
     assert sorted(int(number) for number, _, _ in ran) == list(range(50))
     assert 2 <= len({pid for _, pid, _ in ran}) <= 4
 
 
-def test_a_small_space_is_used_up_and_not_retrained(project, location):
-    project.write(
+def test_a_small_space_is_used_up_and_not_retrained(forked, location):
+    forked.write(
         COUNTED, storage=location, trials=50, workers=3, space={"x": {"low": 1, "high": 14}}
     )
-    assert "Every point" in project.launch().stderr
-    assert sorted(trial.params["x"] for trial in project.trials()) == list(range(1, 15))
+    assert "Every point" in forked.launch().stderr
+    assert sorted(trial.params["x"] for trial in forked.trials()) == list(range(1, 15))
 
 
 def test_torch_is_seeded_even_if_the_function_imports_it(project):
@@ -46,7 +46,7 @@ def test_torch_is_seeded_even_if_the_function_imports_it(project):
     assert [trial.value for trial in project.trials()] == [1, 1]
 
 
-def test_every_kind_of_failure_stays_inside_its_trial(project):
+def test_every_kind_of_failure_stays_inside_its_trial(forked):
     code = """
     import ctypes, os, signal, sys, time
     def train(run, how):
@@ -76,13 +76,13 @@ def test_every_kind_of_failure_stays_inside_its_trial(project):
         "fine": ("COMPLETE", None),
     }
     options = {"sampler": "grid", "trials": None, "trial_timeout": "3s", "max_failures": 9}
-    project.write(code, space={"how": list(expected)}, workers=3, **options).launch()
-    trials = {trial.params["how"]: trial for trial in project.trials()}
+    forked.write(code, space={"how": list(expected)}, workers=3, **options).launch()
+    trials = {trial.params["how"]: trial for trial in forked.trials()}
     assert {h: (t.state.name, t.user_attrs.get("reason")) for h, t in trials.items()} == expected
     for how, trial in trials.items():
         assert trial.user_attrs["best/val/loss"] == 5
-        assert f"about to {how}" in (project.directory(trial) / "output.log").read_text()
-    assert "train.py" in (project.directory(trials["segfault"]) / "output.log").read_text()
+        assert f"about to {how}" in (forked.directory(trial) / "output.log").read_text()
+    assert "train.py" in (forked.directory(trials["segfault"]) / "output.log").read_text()
 
 
 def test_no_process_outlives_a_killed_supervisor(project):
@@ -108,29 +108,29 @@ def test_no_process_outlives_a_killed_supervisor(project):
     wait_for(lambda: all(map(is_gone, family)), 10)
 
 
-def test_a_slow_reader_does_not_stop_a_search(project):
-    project.write(COUNTED, trials=1).launch()
-    reader = sqlite3.connect(project.location, isolation_level=None)
+def test_a_slow_reader_does_not_stop_a_search(forked):
+    forked.write(COUNTED, trials=1).launch()
+    reader = sqlite3.connect(forked.location, isolation_level=None)
     reader.execute("BEGIN")
     assert reader.execute("SELECT count(*) FROM trials").fetchone() == (1,)
-    project.launch("study.yaml", "trials=6", "workers=2")
+    forked.launch("study.yaml", "trials=6", "workers=2")
     reader.close()
-    assert project.states() == {"COMPLETE": 6}
+    assert forked.states() == {"COMPLETE": 6}
 
 
-def test_a_postgres_crash_loses_nothing(project, postgres, postgres_server):
-    process = project.write(COUNTED, storage=postgres, trials=30, workers=2).start()
-    wait_for(lambda: len(project.lines("ran")) > 5)
+def test_a_postgres_crash_loses_nothing(forked, postgres, postgres_server):
+    process = forked.write(COUNTED, storage=postgres, trials=30, workers=2).start()
+    wait_for(lambda: len(forked.lines("ran")) > 5)
     postgres_server.stop()
     time.sleep(1)
     postgres_server.start()
-    project.finish(process)
-    assert project.states() == {"COMPLETE": 30}
-    assert all(len(trial.intermediate_values) == 3 for trial in project.trials())
+    forked.finish(process)
+    assert forked.states() == {"COMPLETE": 30}
+    assert all(len(trial.intermediate_values) == 3 for trial in forked.trials())
 
 
 @pytest.mark.parametrize("limit", [20_000, 400_000])
-def test_a_full_disk_stops_cleanly_and_loses_nothing(project, limit):
+def test_a_full_disk_stops_cleanly_and_loses_nothing(forked, limit):
     code = f"""
     import os, resource
     def train(run, x):
@@ -140,16 +140,16 @@ def test_a_full_disk_stops_cleanly_and_loses_nothing(project, limit):
         for epoch in run.epochs(400):
             run.log("val", loss=x)
     """
-    error = project.write(code, trials=9).launch(status=1).stderr
+    error = forked.write(code, trials=9).launch(status=1).stderr
     assert "disk" in error
     assert "Traceback" not in error
-    (project.folder / "room").touch()
-    project.launch()
-    assert project.states() == {"COMPLETE": 9}
-    assert all(len(project.history(trial)) == 400 for trial in project.trials())
+    (forked.folder / "room").touch()
+    forked.launch()
+    assert forked.states() == {"COMPLETE": 9}
+    assert all(len(forked.history(trial)) == 400 for trial in forked.trials())
 
 
-def test_a_trial_ended_in_the_dashboard_is_let_go(project):
+def test_a_trial_ended_in_the_dashboard_is_let_go(forked):
     code = """
     import time
     def train(run, x):
@@ -158,23 +158,23 @@ def test_a_trial_ended_in_the_dashboard_is_let_go(project):
             time.sleep(0.05)
             run.log("val", loss=x)
     """
-    process = project.write(code).start()
-    wait_for(lambda: project.lines("started"))
-    project.study().tell(0, 7.0)
-    assert "let go" in project.finish(process).stderr
-    assert (project.states(), project.trials()[0].value) == ({"COMPLETE": 3}, 7)
+    process = forked.write(code).start()
+    wait_for(lambda: forked.lines("started"))
+    forked.study().tell(0, 7.0)
+    assert "let go" in forked.finish(process).stderr
+    assert (forked.states(), forked.trials()[0].value) == ({"COMPLETE": 3}, 7)
 
 
-def test_threads_are_shared_out(project, monkeypatch):
+def test_threads_are_shared_out(forked, monkeypatch):
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
-    project.write(COUNTED, workers=2).launch()
+    forked.write(COUNTED, workers=2).launch()
     share = max(1, len(os.sched_getaffinity(0)) // 2)
-    assert {line.split()[2] for line in project.lines("ran")} == {str(share)}
+    assert {line.split()[2] for line in forked.lines("ran")} == {str(share)}
 
 
 @pytest.mark.parametrize("handler", ["", "signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))"])
-def test_a_function_that_hides_a_signal_gives_no_false_result(project, handler):
+def test_a_function_that_hides_a_signal_gives_no_false_result(forked, handler):
     code = f"""
     import signal, sys, time
     def train(run, x):
@@ -185,24 +185,24 @@ def test_a_function_that_hides_a_signal_gives_no_false_result(project, handler):
         except:
             return 999
     """
-    process = project.write(code).start()
-    wait_for(lambda: project.lines("started"))
+    process = forked.write(code).start()
+    wait_for(lambda: forked.lines("started"))
     process.terminate()
-    project.finish(process, 143)
-    assert project.states() == {"WAITING": 1}
-    project.launch("study.yaml", "trials=1", "trial_timeout=0.3", status=1)
-    assert project.trials()[0].user_attrs["reason"] == "timeout"
+    forked.finish(process, 143)
+    assert forked.states() == {"WAITING": 1}
+    forked.launch("study.yaml", "trials=1", "trial_timeout=0.3", status=1)
+    assert forked.trials()[0].user_attrs["reason"] == "timeout"
 
 
-def test_study_stop_ends_every_worker(project):
+def test_study_stop_ends_every_worker(forked):
     code = COUNTED + "    if run.trial.number == 2: run.trial.study.stop()"
-    assert "study.stop()" in project.write(code, trials=500, workers=2).launch().stderr
-    assert project.states()["COMPLETE"] < 100
+    assert "study.stop()" in forked.write(code, trials=500, workers=2).launch().stderr
+    assert forked.states()["COMPLETE"] < 100
 
 
-def test_trouble_outside_the_function_stops_the_launch_with_its_cause(project):
-    assert "keep dying" in project.write("import os\nos._exit(0)").launch(status=1).stderr
+def test_trouble_outside_the_function_stops_the_launch_with_its_cause(forked):
+    assert "keep dying" in forked.write("import os\nos._exit(0)").launch(status=1).stderr
     sampler = {"name": "tpe", "n_startup_trials": 1, "n_ei_candidates": 0}
-    assert "(in the sampler)" in project.write(sampler=sampler).launch(status=1).stderr
+    assert "(in the sampler)" in forked.write(sampler=sampler).launch(status=1).stderr
     for storage in ("train.py", "train.py/a.db", "postgresql:/me:hunter 2@host/db"):
-        assert "hunter" not in project.launch("study.yaml", f"storage={storage}", status=2).stderr
+        assert "hunter" not in forked.launch("study.yaml", f"storage={storage}", status=2).stderr

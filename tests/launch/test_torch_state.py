@@ -1,4 +1,4 @@
-def test_nothing_of_a_trial_slows_the_next(project):
+def test_nothing_of_a_trial_slows_the_next(forked):
     code = """
     import torch
     torch._dynamo.config.recompile_limit = 2
@@ -10,5 +10,5 @@ def test_nothing_of_a_trial_slows_the_next(project):
         torch.compile(lambda x: model(x), backend="eager", fullgraph=True)(torch.ones(2))
         return x
     """
-    project.write(code, trials=4, max_failures=1).launch(env={"OMP_NUM_THREADS": "1"})
-    assert project.states() == {"COMPLETE": 4}
+    forked.write(code, trials=4, max_failures=1).launch(env={"OMP_NUM_THREADS": "1"})
+    assert forked.states() == {"COMPLETE": 4}
