@@ -13,7 +13,7 @@ from typing import Any
 from trialwatch._config.parameters import Range, values_of
 from trialwatch._config.study_file import StudyFile
 from trialwatch._study.code.local_files import LocalFiles
-from trialwatch._study.code.referents import Referents
+from trialwatch._study.code.objects import Referents
 from trialwatch._study.code.source_file import SourceFile
 from trialwatch._study.code.syntax import digest_of
 
