@@ -1,4 +1,7 @@
-"""A study's trials as Optuna's objects, kept up to date by reading only what has changed."""
+"""A study's trials as Optuna's objects, kept up to date by reading only what has changed.
+
+Samplers and pruners ask for all trials again and again. They get them from a `TrialCache`.
+"""
 
 from collections.abc import Collection, Container
 from datetime import UTC, datetime
@@ -10,78 +13,93 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._core import optuna_private
 from trialwatch._storage.database import Sql
 from trialwatch._storage.reads import TrialFeed, mark_excluded
-from trialwatch._storage.records import StoredTrial
+from trialwatch._storage.records import DISTRIBUTION_CACHE_SIZE, StoredTrial
 
-_distribution = lru_cache(maxsize=4096)(json_to_distribution)  # one object for all trials
+# All trials that were drawn from one distribution share one object.
+_shared_distribution = lru_cache(maxsize=DISTRIBUTION_CACHE_SIZE)(json_to_distribution)
 
 
 class TrialCache:
+    """The trials of one study, as they were at the last `refresh`."""
+
     def __init__(self, study_id: int) -> None:
-        self.trials: list[FrozenTrial] = []  # by number
+        self.trials: list[FrozenTrial] = []  # in the order of their numbers
         self.unfinished: dict[int, FrozenTrial] = {}  # by id
-        self.finished: list[FrozenTrial] = []  # in the order that they were seen
-        self.n_complete_or_pruned = 0  # complete and pruned trials
-        self.distributions: dict[str, BaseDistribution] = {}
-        self.excluded: frozenset[int] = frozenset()
+        # This list only grows, so a reader may go on from the length that it last saw.
+        self.finished: list[FrozenTrial] = []
+        self.n_complete_or_pruned = 0
+        self.distributions: dict[str, BaseDistribution] = {}  # the last seen of each parameter
+        self.excluded: frozenset[int] = frozenset()  # the numbers that the user has excluded
         self._feed = TrialFeed(study_id)
-        self._positions: dict[int, int] = {}
+        self._position_by_id: dict[int, int] = {}  # in `trials`
         self._selections: dict[tuple[TrialState, ...], list[FrozenTrial]] = {}
 
     def refresh(self, sql: Sql, skip: Collection[int] = ()) -> None:
+        """Read the trials that are new or may have changed, except those with an id in `skip`."""
         for stored in self._feed.read(sql, skip):
             self.put(freeze(stored))
-        self.exclude(self._feed.excluded)
+        self.set_excluded(self._feed.excluded)
 
-    def exclude(self, numbers: frozenset[int]) -> None:
+    def set_excluded(self, numbers: frozenset[int]) -> None:
+        """Mark the trials with these numbers as excluded, and no others."""
         if numbers != self.excluded:
             self.excluded = numbers
             mark_excluded(self.trials, numbers)
 
     def put(self, trial: FrozenTrial) -> None:
+        """Add a trial, or replace an unfinished one by its newer version."""
         trial_id = optuna_private.trial_id(trial)
-        position = self._positions.setdefault(trial_id, len(self.trials))
-        self.trials[position : position + 1] = [trial]
-        self._feed.saw(trial_id, trial.state)
-        self.distributions |= trial.distributions
-        if trial.state.is_finished():
-            self.unfinished.pop(trial_id, None)
-            self.finished.append(trial)
-            self.n_complete_or_pruned += trial.state != TrialState.FAIL
-            self._selections.clear()
+        if trial_id in self._position_by_id:
+            self.trials[self._position_by_id[trial_id]] = trial
         else:
+            self._position_by_id[trial_id] = len(self.trials)
+            self.trials.append(trial)
+        self._feed.note_state(trial_id, trial.state)
+        self.distributions |= trial.distributions
+        if not trial.state.is_finished():
             self.unfinished[trial_id] = trial
+            return
+        self.unfinished.pop(trial_id, None)
+        self.finished.append(trial)
+        if trial.state != TrialState.FAIL:
+            self.n_complete_or_pruned += 1
+        self._selections.clear()
 
-    def expect_change(self, trial_id: int) -> None:
-        """A waiting trial is otherwise read again only when its state changes."""
+    def invalidate(self, trial_id: int) -> None:
+        """Have the next refresh read an unfinished trial again, even if it is still waiting."""
         if trial_id in self.unfinished:
-            self._feed.saw(trial_id, TrialState.RUNNING)
-
-    def get(self, trial_id: int) -> FrozenTrial | None:
-        position = self._positions.get(trial_id)
-        return None if position is None else self.trials[position]
+            self._feed.note_state(trial_id, TrialState.RUNNING)  # those are always read again
 
     def select(self, states: Container[TrialState] | None) -> list[FrozenTrial]:
+        """A new list of the trials in these states, by number. None stands for every state."""
         if states is None:
             return list(self.trials)
         wanted = tuple([state for state in TrialState if state in states])
-        finished = [state.is_finished() for state in wanted]
-        if not any(finished):
-            return sorted(t for t in self.unfinished.values() if t.state in wanted)
-        if wanted not in self._selections or not all(finished):
+        is_finished = [state.is_finished() for state in wanted]
+        if not any(is_finished):
+            return sorted(trial for trial in self.unfinished.values() if trial.state in wanted)
+        # A selection of finished trials stays right until another trial finishes.
+        if wanted not in self._selections or not all(is_finished):
             self._selections[wanted] = [trial for trial in self.trials if trial.state in wanted]
         return list(self._selections[wanted])
 
 
 def freeze(stored: StoredTrial) -> FrozenTrial:
-    distributions = {name: _distribution(text) for name, (_, text) in stored.drawn.items()}
+    """A stored trial as Optuna's `FrozenTrial`. The two share their attributes and reports."""
+    params = {}
+    distributions = {}
+    for name, (internal, distribution_json) in stored.drawn.items():
+        distribution = _shared_distribution(distribution_json)
+        distributions[name] = distribution
+        params[name] = distribution.to_external_repr(internal)
     return FrozenTrial(
         number=stored.number,
         state=stored.state,
         value=None,
         values=stored.values or None,
-        datetime_start=_local(stored.started),
-        datetime_complete=_local(stored.ended),
-        params={n: distributions[n].to_external_repr(v) for n, (v, _) in stored.drawn.items()},
+        datetime_start=_to_local_time(stored.started),
+        datetime_complete=_to_local_time(stored.ended),
+        params=params,
         distributions=distributions,
         user_attrs=stored.user_attrs,
         system_attrs=stored.system_attrs,
@@ -90,5 +108,8 @@ def freeze(stored: StoredTrial) -> FrozenTrial:
     )
 
 
-def _local(utc: datetime | None) -> datetime | None:
-    return utc and utc.replace(tzinfo=UTC).astimezone().replace(tzinfo=None)
+def _to_local_time(utc: datetime | None) -> datetime | None:
+    """Convert a row's naive UTC time to the naive local time that a `FrozenTrial` has."""
+    if utc is None:
+        return None
+    return utc.replace(tzinfo=UTC).astimezone().replace(tzinfo=None)

@@ -1,6 +1,11 @@
-"""One connection to SQLite or PostgreSQL, with transactions that are tried again.
+"""A connection to SQLite or PostgreSQL that retries its work, and the schema that it must have.
 
-It uses the drivers themselves: SQLAlchemy adds 30 µs to a statement, and 0.1 s to a command.
+    database = Database(Path("study.db"))
+    ensure_schema(database)
+    n_trials = database.read(lambda sql: sql.value("SELECT count(*) FROM trials"))
+
+Work is passed as a function, so that it can be run again after a lock or a lost connection.
+The drivers are used directly: SQLAlchemy adds 30 µs to a statement, and 0.1 s to a command.
 """
 
 import os
@@ -24,52 +29,81 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-PATIENCE = 300.0  # seconds for which a database that was there may be away, or locked
-_POSTGRES = {
+# How long work is retried: long enough for a server to restart, unless a user is waiting.
+RETRY_SECONDS = 300.0
+HURRIED_RETRY_SECONDS = 2.0
+# The pause between tries doubles: a lock is often gone at once, while a restart takes long.
+FIRST_RETRY_PAUSE = 0.02
+LONGEST_RETRY_PAUSE = 1.0
+
+OLDEST_SQLITE = (3, 24)  # the first with ON CONFLICT
+MAX_ROWS_PER_INSERT = 200  # SQLite before 3.32 takes at most 999 values in a statement
+SQLITE_BUSY_SECONDS = 2  # how long SQLite itself waits for a lock, before our retries take over
+
+# Without these, a connection to a host that has vanished would hang instead of being retried.
+_POSTGRES_TIMEOUTS = {
     "connect_timeout": 10,
-    "tcp_user_timeout": 20_000,
+    "tcp_user_timeout": 20_000,  # in milliseconds; the others are in seconds
     "keepalives_idle": 10,
     "keepalives_interval": 5,
     "keepalives_count": 3,
 }
-# A host that vanishes in a transaction must not keep its locks. Nothing is set for the session,
-# which PgBouncer hands on to others.
+# A host that vanishes in a transaction must not keep its locks. The timeout is set for each
+# transaction and not for the session, because PgBouncer hands a session on to other clients.
 _POSTGRES_BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '20s'"
-OLDEST_SQLITE = (3, 24)  # for ON CONFLICT
-MOST_ROWS = 200  # a statement: SQLite before 3.32 takes 999 values
+_POSTGRES_DISK_FULL = "53100"  # an SQLSTATE
+
+SCHEMA_REVISION = "v3.2.0.a"  # Optuna's revision that our statements are written and tested for
+_SCHEMA_CREATION_LOCK = 0x7472_6961_6C77  # a PostgreSQL advisory lock: any number of our own
+_NETWORK_FILE_SYSTEMS = (  # how their types begin, after any "fuse."
+    *("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "gluster", "afs", "9p"),
+    *("panfs", "wekafs", "sshfs", "gcsfuse", "s3fs", "rclone", "juicefs", "blobfuse"),
+)
+
+
+class _NotADatabase(DatabaseError):
+    """SQLite has found that the file is something else."""
 
 
 class Sql:
     """Runs statements that are written once for both databases, with `?` for each value."""
 
     def __init__(self, connection: Any, postgres: bool) -> None:
-        self.connection, self.postgres = connection, postgres
+        self.connection = connection
+        self.postgres = postgres
 
     def rows(self, statement: str, *values: Any) -> Sequence[Any]:
+        """All the rows that a query gives."""
         return list(self._execute(statement, values).fetchall())
 
     def value(self, statement: str, *values: Any) -> Any:
+        """The first column of a query's first row, or None if it gives no row."""
         rows = self.rows(statement, *values)
         return rows[0][0] if rows else None
 
     def run(self, statement: str, *values: Any) -> int:
-        """Return the number of rows changed."""
+        """Run a statement, and return the number of rows that it changed."""
         return int(self._execute(statement, values).rowcount)
 
-    def new_id(self, insert: str, column: str, *values: Any) -> int | None:
-        """Of the row that is inserted, if one is. SQLite before 3.35 has no RETURNING."""
+    def insert_returning_id(self, insert: str, id_column: str, *values: Any) -> int | None:
+        """Insert one row and return its id, or None if `ON CONFLICT DO NOTHING` skipped it."""
         if self.postgres:
-            return self.value(f"{insert} RETURNING {column}", *values)  # type: ignore[no-any-return]
-        cursor = self._execute(insert, values)
+            new_id: int | None = self.value(f"{insert} RETURNING {id_column}", *values)
+            return new_id
+        cursor = self._execute(insert, values)  # SQLite before 3.35 has no RETURNING
         return cursor.lastrowid if cursor.rowcount else None
 
-    def insert(self, into: str, rows: Sequence[tuple[Any, ...]], conflict: str = "") -> None:
-        """Many rows a statement: one trip to the server, not one a row."""
-        for start in range(0, len(rows), MOST_ROWS):
-            chunk = rows[start : start + MOST_ROWS]
-            marks = ",".join([f"({','.join('?' * len(chunk[0]))})"] * len(chunk))
+    def insert(self, into: str, rows: Sequence[tuple[Any, ...]], on_conflict: str = "") -> None:
+        """Insert rows `into` a "table (column, …)". With no rows, no statement is run.
+
+        Many rows share a statement, which saves a round trip to the server for each.
+        """
+        for start in range(0, len(rows), MAX_ROWS_PER_INSERT):
+            chunk = rows[start : start + MAX_ROWS_PER_INSERT]
+            row_placeholders = f"({','.join('?' * len(chunk[0]))})"
+            placeholders = ",".join([row_placeholders] * len(chunk))
             values = tuple([value for row in chunk for value in row])
-            self._execute(f"INSERT INTO {into} VALUES {marks} {conflict}", values)
+            self._execute(f"INSERT INTO {into} VALUES {placeholders} {on_conflict}", values)
 
     def _execute(self, statement: str, values: tuple[Any, ...]) -> Any:
         if self.postgres:
@@ -78,58 +112,65 @@ class Sql:
 
 
 class Database:
+    """One connection, which is opened at its first use and again after each failure.
+
+    `location` is a SQLite file or a PostgreSQL URL. Threads share the connection under `lock`.
+    """
+
     def __init__(self, location: str | Path) -> None:
-        """`location` is a SQLite file or a PostgreSQL URL. Nothing is opened until it is used."""
         self.location = location
-        self.file = location if isinstance(location, Path) else None
-        self.name = without_secrets(str(location))
+        self.file = location if isinstance(location, Path) else None  # None for PostgreSQL
+        self.name = without_secrets(str(location))  # for messages
         self.lock = threading.RLock()
-        self.patience = 0.0  # until the first connection: a wrong address fails at once
-        self.hurry = False  # set when the user is waiting for the process to end
+        self.hurry = False  # set it to give up soon, as when the user waits for the process to end
         self._sql: Sql | None = None
-        self._sync_level: str | None = None
-        self._identities: dict[str, int] = {}  # SQLite goes on writing to a file that is deleted
-        self._driver: Any = sqlite3 if self.file else _psycopg()
-        self._login = {} if self.file else _login(location)
+        self._has_connected = False
+        self._is_in_wal_mode = False
+        self._synchronous: str | None = None  # SQLite's pragma, once this connection has set it
+        self._inodes: dict[str, int] = {}  # of SQLite's files when we opened them, by path
+        self._driver: Any = sqlite3 if self.file else _import_psycopg()
+        self._connect_args = {} if self.file else _postgres_connect_args(location)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Database, (self.location,)
 
     def read(self, work: Callable[[Sql], Result]) -> Result:
-        """Outside any transaction, so that a reader holds nobody up."""
-        started, pause = time.monotonic(), 0.02
+        """Run `work` and return its result. It runs again after a lock or a lost connection.
+
+        No transaction is opened, so that a reader holds nobody up.
+        """
+        started = time.monotonic()
+        pause = FIRST_RETRY_PAUSE
         while True:
             with self.lock:
                 try:
                     return work(self._sql or self._connect())
                 except self._driver.Error as error:
-                    passing = self._may_pass(error)
-                    self.check_files()
+                    is_transient = self._is_transient(error)
+                    self._check_files()
                     self.close()
-                    patience = min(self.patience, 2) if self.hurry else self.patience
-                    if not passing or time.monotonic() - started >= patience:
-                        raise DatabaseError(f"{self.name}: {self._cause(error)}") from None
+                    if not is_transient or time.monotonic() - started >= self._retry_seconds():
+                        raise self._as_our_error(error) from None
             time.sleep(pause)
-            pause = min(1.0, pause * 2)
+            pause = min(LONGEST_RETRY_PAUSE, pause * 2)
 
     def write(self, work: Callable[[Sql], Result], *, durable: bool = True) -> Result:
-        """One transaction, which may be run again. It survives a power cut if `durable`."""
+        """Run `work` in one transaction and return its result. As in `read`, it may run again.
+
+        A commit that is not `durable` is faster, and a power cut may undo it.
+        """
 
         def transaction(sql: Sql) -> Result:
-            if not sql.postgres and sqlite3.sqlite_version_info < OLDEST_SQLITE:
-                raise DatabaseError(
-                    f"This Python has SQLite {sqlite3.sqlite_version}, and 3.24 is needed. Use a "
-                    "newer Python build, or set `storage` to PostgreSQL."
-                )
             if not sql.postgres:
-                self._set_sync_level(sql, durable)
+                _check_sqlite_version()
+                self._set_synchronous(sql, durable)
             try:
                 sql.run(_POSTGRES_BEGIN if sql.postgres else "BEGIN IMMEDIATE")
                 result = work(sql)
-                self.check_files()
+                self._check_files()
                 sql.run("COMMIT")
             except self._driver.Error:
-                raise  # `read` closes the connection, which rolls back
+                raise  # `read` looks at the connection and then closes it, which rolls back
             except BaseException:
                 self.close()
                 raise
@@ -137,70 +178,82 @@ class Database:
 
         return self.read(transaction)
 
-    def check_files(self) -> None:
-        for path, identity in self._identities.items():
-            if _identity(path) != identity:
-                raise DatabaseError(f"{path} was deleted, moved or replaced while it was in use.")
-
     def close(self) -> None:
+        """Close the connection, which rolls back any transaction. The next use opens another."""
         with self.lock:
-            if self._sql is not None:
-                sql, self._sql, self._sync_level = self._sql, None, None
-                self._identities.pop(f"{self.file}-wal", None)  # the last to leave removes it
-                with suppress(self._driver.Error):
-                    sql.connection.close()
+            sql = self._sql
+            if sql is None:
+                return
+            self._sql = None
+            self._synchronous = None
+            self._inodes.pop(f"{self.file}-wal", None)  # the last connection to close removes it
+            with suppress(self._driver.Error):
+                sql.connection.close()
 
     def _connect(self) -> Sql:
         if self.file:
-            self.check_files()
-            opened = _open_sqlite(self.file)
-            self._identities[str(self.file)] = _identity(self.file)
+            self._check_files()
+            connection = _open_sqlite(self.file)
+            self._inodes[str(self.file)] = _inode(self.file)
         else:
-            opened = self._driver.connect(**self._login, autocommit=True, prepare_threshold=None)
-        self._sql = Sql(opened, postgres=not self.file)
-        self.patience = self.patience or PATIENCE
+            connection = self._driver.connect(
+                **self._connect_args, autocommit=True, prepare_threshold=None
+            )
+        self._sql = Sql(connection, postgres=not self.file)
+        self._has_connected = True
         return self._sql
 
-    def _set_sync_level(self, sql: Sql, durable: bool) -> None:
-        if self._sync_level is None:
-            self._wal = sql.value("PRAGMA journal_mode") == "wal"
-            if self._wal and (identity := _identity(journal := f"{self.file}-wal")):
-                self._identities[journal] = identity
-        level = "NORMAL" if self._wal and not durable else "FULL"  # NORMAL is safe only in WAL
-        if level != self._sync_level:
-            sql.run(f"PRAGMA synchronous = {level}")
-            self._sync_level = level
+    def _check_files(self) -> None:
+        """Raise if a file is no longer the one that we opened. SQLite would go on writing to it."""
+        for path, inode in self._inodes.items():
+            if _inode(path) != inode:
+                raise DatabaseError(f"{path} was deleted, moved or replaced while it was in use.")
 
-    def _may_pass(self, error: Any) -> bool:
+    def _set_synchronous(self, sql: Sql, durable: bool) -> None:
+        """Tell SQLite whether the next commit must wait for the disk."""
+        if self._synchronous is None:
+            self._note_journal(sql)
+        may_skip_sync = self._is_in_wal_mode and not durable  # NORMAL is safe only in WAL mode
+        synchronous = "NORMAL" if may_skip_sync else "FULL"
+        if synchronous != self._synchronous:
+            sql.run(f"PRAGMA synchronous = {synchronous}")
+            self._synchronous = synchronous
+
+    def _note_journal(self, sql: Sql) -> None:
+        """Learn whether SQLite has a write-ahead log, and have `_check_files` watch that too."""
+        self._is_in_wal_mode = sql.value("PRAGMA journal_mode") == "wal"
+        wal_file = f"{self.file}-wal"
+        if self._is_in_wal_mode and (inode := _inode(wal_file)):
+            self._inodes[wal_file] = inode
+
+    def _retry_seconds(self) -> float:
+        if not self._has_connected:
+            return 0.0  # a wrong address fails at once
+        return HURRIED_RETRY_SECONDS if self.hurry else RETRY_SECONDS
+
+    def _is_transient(self, error: Any) -> bool:
+        """Whether the same work may succeed if it is tried again."""
         if self.file is not None:
             return "locked" in str(error)
-        lost = isinstance(error, (self._driver.OperationalError, self._driver.InterfaceError))
-        lost |= self._sql is not None and self._sql.connection.closed
-        return lost and error.sqlstate != "53100"  # a full disk does not mend itself
+        if error.sqlstate == _POSTGRES_DISK_FULL:
+            return False
+        if isinstance(error, (self._driver.OperationalError, self._driver.InterfaceError)):
+            return True
+        return self._sql is not None and bool(self._sql.connection.closed)
 
-    def _cause(self, error: Exception) -> str:
-        cause, password = " ".join(str(error).split()), self._login.get("password")
-        return without_secrets(cause.replace(f'"{password}"', '"***"') if password else cause)
-
-
-def _open_sqlite(file: Path) -> sqlite3.Connection:
-    """It creates no file. Where none can be created beside it either, it can still be read."""
-    options = "mode=rw"
-    if not (os.access(file, os.W_OK) and os.access(file.parent, os.W_OK)):
-        options = "mode=ro" if os.path.exists(f"{file}-wal") else "immutable=1"
-    uri = f"{file.absolute().as_uri()}?{options}"
-    return sqlite3.connect(uri, 2, isolation_level=None, check_same_thread=False, uri=True)
-
-
-def _identity(path: Path | str) -> int:
-    try:
-        return os.stat(path).st_ino
-    except OSError:
-        return 0
+    def _as_our_error(self, error: Exception) -> DatabaseError:
+        """A driver's error as one line that names the database and shows no password."""
+        cause = " ".join(str(error).split())
+        if password := self._connect_args.get("password"):
+            cause = cause.replace(f'"{password}"', '"***"')
+        message = f"{self.name}: {without_secrets(cause)}"
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
+            return _NotADatabase(message)
+        return DatabaseError(message)
 
 
 def sqlalchemy_url(location: str | Path) -> "sqlalchemy.URL":
-    """As Optuna reads it."""
+    """A location as the URL with which plain Optuna would open it."""
     import sqlalchemy
 
     if isinstance(location, Path):
@@ -211,101 +264,101 @@ def sqlalchemy_url(location: str | Path) -> "sqlalchemy.URL":
         raise InputError("storage is not a URL like postgresql://user@host:5432/name.") from None
 
 
-def _login(location: str | Path) -> dict[str, Any]:
-    url = sqlalchemy_url(location)
-    return _POSTGRES | dict(url.get_dialect()().create_connect_args(url)[1])
-
-
-def _psycopg() -> Any:
-    try:
-        import psycopg
-    except ImportError:
-        raise InputError("PostgreSQL needs its driver: pip install 'psycopg[binary]'") from None
-    return psycopg
-
-
-# Checks that a database has Optuna's schema, and creates it where there is none.
-
-SCHEMA_REVISION = "v3.2.0.a"  # the one that our statements are written and tested for
-_CREATION_LOCK = 0x7472_6961_6C77  # any number that nobody else uses
-_NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "gluster", "afs", "9p")
-_MOUNTED = ("panfs", "wekafs", "sshfs", "gcsfuse", "s3fs", "rclone", "juicefs", "blobfuse")
-
-
 def has_schema(database: Database) -> bool:
-    """Whether the schema is there. One that we do not know is refused. Writes nothing."""
+    """Whether Optuna's tables are there. An unknown schema is refused, and nothing is written."""
     if database.file is not None and not database.file.exists():
         return False
     try:
-        return database.read(lambda sql: _check(sql, database.name))
+        return database.read(lambda sql: _check_schema(sql, database.name))
     except DatabaseError as error:
-        if database.file and (database.file.is_dir() or "not a database" in str(error)):
-            raise InputError(
-                f"{database.name} is not a database. Name another `storage`."
-            ) from None
+        if database.file and (database.file.is_dir() or isinstance(error, _NotADatabase)):
+            message = f"{database.name} is not a database. Name another `storage`."
+            raise InputError(message) from None
         raise
 
 
 def ensure_schema(database: Database) -> str | None:
-    """Create the schema if need be, however many do so at once. Return a warning, if any."""
-    present, warning = has_schema(database), None
+    """Create Optuna's tables if they are missing, and return a warning for the user, if any.
+
+    Any number of processes may do this at once.
+    """
+    is_present = has_schema(database)
+    warning = None
     if database.file is not None:
-        database.file.parent.mkdir(parents=True, exist_ok=True)
-        if not database.file.exists():  # touching one that is open would drop its locks
-            database.file.touch()
-        if kind := network_file_system(database.file):
-            warning = (
-                f"{database.name} is on a network file system ({kind}), where SQLite is slow and "
-                "serves one host at a time. For more, set `storage` to PostgreSQL."
-            )
-        database.read(lambda sql: sql.value(f"PRAGMA journal_mode = {'DELETE' if kind else 'WAL'}"))
-        database.close()
-    if not present:
-        database.write(lambda sql: _create(sql, database.name))
+        warning = _prepare_sqlite_file(database, database.file)
+    if not is_present:
+        database.write(lambda sql: _create_schema(sql, database.name))
     return warning
 
 
 def is_for_one_host(database: Database) -> bool:
-    """Whether it is a SQLite file that other hosts can reach, but cannot safely share."""
+    """Whether the database is a SQLite file that other hosts can reach, but cannot safely share."""
     return database.file is not None and network_file_system(database.file) is not None
 
 
 def network_file_system(path: Path) -> str | None:
-    real = path.resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
-    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-    return kind if kind.removeprefix("fuse.").startswith(_NETWORK + _MOUNTED) else None
+    """The type of the network file system that a path is on, or None if it is on a local one."""
+    real_path = path.resolve()
+    mounts = psutil.disk_partitions(all=True)
+    above = [mount for mount in mounts if real_path.is_relative_to(mount.mountpoint)]
+    if not above:
+        return None
+    # Of two mounts at one point, the later hides the earlier.
+    innermost = max(reversed(above), key=lambda mount: len(mount.mountpoint))
+    is_network = innermost.fstype.removeprefix("fuse.").startswith(_NETWORK_FILE_SYSTEMS)
+    return innermost.fstype if is_network else None
 
 
-def _check(sql: Sql, name: str) -> bool:
-    listing = (
-        "SELECT tablename FROM pg_tables WHERE schemaname = ANY (current_schemas(false))"
-        if sql.postgres
-        else "SELECT name FROM sqlite_master WHERE type = 'table'"
+def _prepare_sqlite_file(database: Database, file: Path) -> str | None:
+    """Create the file and set its journal mode. Return a warning if it is on a network."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if not file.exists():  # touching a file that this process has open would drop its locks
+        file.touch()
+    file_system = network_file_system(file)
+    journal_mode = "DELETE" if file_system else "WAL"  # WAL is unsafe over a network
+    database.read(lambda sql: sql.value(f"PRAGMA journal_mode = {journal_mode}"))
+    database.close()
+    if not file_system:
+        return None
+    return (
+        f"{database.name} is on a network file system ({file_system}), where SQLite is slow and "
+        "serves one host at a time. For more, set `storage` to PostgreSQL."
     )
-    tables = {row[0] for row in sql.rows(listing)}
-    if not tables or (sql.postgres and not tables & {"alembic_version", "studies", "trials"}):
+
+
+def _check_schema(sql: Sql, database_name: str) -> bool:
+    """Whether Optuna's tables are there. Raises if they are not of `SCHEMA_REVISION`."""
+    if sql.postgres:
+        query = "SELECT tablename FROM pg_tables WHERE schemaname = ANY (current_schemas(false))"
+    else:
+        query = "SELECT name FROM sqlite_master WHERE type = 'table'"
+    tables = {name for (name,) in sql.rows(query)}
+    if sql.postgres:  # a server's database may hold other programs' tables too
+        tables &= {"alembic_version", "studies", "trials"}
+    if not tables:
         return False
-    revision = "alembic_version" in tables and sql.value("SELECT version_num FROM alembic_version")
+    revision = None
+    if "alembic_version" in tables:
+        revision = sql.value("SELECT version_num FROM alembic_version")
     if revision != SCHEMA_REVISION:
         raise InputError(
-            f"{name} has a schema that trialwatch does not know (revision {revision or 'none'}, "
-            f"not Optuna's {SCHEMA_REVISION}), and is left as it is. Upgrade trialwatch, run "
-            "`optuna storage upgrade` on an older database, or name another `storage`."
+            f"{database_name} has a schema that trialwatch does not know (revision "
+            f"{revision or 'none'}, not Optuna's {SCHEMA_REVISION}), and is left as it is. Upgrade "
+            "trialwatch, run `optuna storage upgrade` on an older database, or name another "
+            "`storage`."
         )
     return True
 
 
-def _create(sql: Sql, name: str) -> None:
-    if sql.postgres:
-        sql.rows(f"SELECT pg_advisory_xact_lock({_CREATION_LOCK})")
-    if _check(sql, name):
+def _create_schema(sql: Sql, database_name: str) -> None:
+    """Create the tables as Optuna would, unless another process has just done so."""
+    if sql.postgres:  # on SQLite, the transaction already shuts other writers out
+        sql.rows(f"SELECT pg_advisory_xact_lock({_SCHEMA_CREATION_LOCK})")
+    if _check_schema(sql, database_name):
         return
-    statements, version = optuna_private.schema("postgresql" if sql.postgres else "sqlite")
+    statements, schema_version = optuna_private.schema("postgresql" if sql.postgres else "sqlite")
     for statement in dict.fromkeys(statements):
-        # A database whose tables were dropped still has their types.
-        is_type = statement.startswith("CREATE TYPE")
-        if not (is_type and sql.value("SELECT to_regtype(?)", statement.split()[2])):
+        if not _creates_existing_type(sql, statement):
             sql.run(statement)
     sql.run(
         "CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL, "
@@ -314,5 +367,59 @@ def _create(sql: Sql, name: str) -> None:
     sql.insert("alembic_version (version_num)", [(SCHEMA_REVISION,)])
     sql.insert(
         "version_info (version_info_id, schema_version, library_version)",
-        [(1, version, optuna.__version__)],
+        [(1, schema_version, optuna.__version__)],
     )
+
+
+def _creates_existing_type(sql: Sql, statement: str) -> bool:
+    """Whether a statement creates an enum type that is there. Dropping tables leaves those."""
+    if not statement.startswith("CREATE TYPE"):
+        return False
+    type_name = statement.split()[2]
+    return bool(sql.value("SELECT to_regtype(?)", type_name))
+
+
+def _open_sqlite(file: Path) -> sqlite3.Connection:
+    """Connect to a file that exists, read-only if the file or its folder cannot be written."""
+    if os.access(file, os.W_OK) and os.access(file.parent, os.W_OK):
+        options = "mode=rw"
+    elif os.path.exists(f"{file}-wal"):
+        options = "mode=ro"
+    else:
+        options = "immutable=1"  # else SQLite would have to create files beside it
+    uri = f"{file.absolute().as_uri()}?{options}"
+    return sqlite3.connect(
+        uri, timeout=SQLITE_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+    )
+
+
+def _check_sqlite_version() -> None:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise DatabaseError(
+            f"This Python has SQLite {sqlite3.sqlite_version}, and 3.24 is needed. Use a "
+            "newer Python build, or set `storage` to PostgreSQL."
+        )
+
+
+def _inode(path: Path | str) -> int:
+    """A file's inode number, or 0 if there is no such file."""
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return 0
+
+
+def _postgres_connect_args(location: str | Path) -> dict[str, Any]:
+    """The keyword arguments of `psycopg.connect`. The URL's own options override our timeouts."""
+    url = sqlalchemy_url(location)
+    dialect = url.get_dialect()()
+    _, from_url = dialect.create_connect_args(url)
+    return _POSTGRES_TIMEOUTS | dict(from_url)
+
+
+def _import_psycopg() -> Any:
+    try:
+        import psycopg
+    except ImportError:
+        raise InputError("PostgreSQL needs its driver: pip install 'psycopg[binary]'") from None
+    return psycopg

@@ -1,4 +1,39 @@
-"""Who is running a trial, and how it is taken from a worker that is gone."""
+"""Leases: which worker runs a trial, and how a trial whose worker is gone is taken up again.
+
+A lease is a trial's system attribute `keys.LEASE`, which names a worker and an attempt, together
+with the trial's row in Optuna's table of heartbeats. It counts only while the trial is RUNNING.
+
+      (new) ----claim----+
+                         v
+    WAITING --claim--> RUNNING --release--> COMPLETE, PRUNED or FAIL
+       ^                 |
+       +-----------------+  release of an interrupted trial, or expiry
+
+1. Claim. With the study locked, a worker creates a trial or takes a waiting one, and writes a
+   lease with its own name, the next attempt's number, and a first heartbeat (`claim`).
+
+2. Renewal. The heartbeat is set to the database's time again and again, so hosts need not agree on
+   the time. The worker does that with its writes and from a thread (`HeldTrial`). Its supervisor
+   does it too (`beat_for`), so a worker that is alive but cannot run that thread keeps its lease.
+
+3. Fencing. Each of the worker's transactions locks the trial's row, and checks that the trial is
+   running under the same worker and attempt (`change_state_if_held`). If not, nothing is written
+   and the worker gets `LeaseLost`. So one that was wrongly given up for dead does no harm.
+
+4. Release. The worker's last transaction sets a finished state (`HeldTrial.end`). If the worker
+   dies or is stopped, its supervisor ends the trial under the same lease (`HeldTrial.of_worker`):
+   as finished where the trial was at fault, and else as WAITING.
+
+5. Expiry. If the supervisor is killed too, the trial stays RUNNING. Its lease has expired once the
+   heartbeat is older than the lease's `seconds`; or at once, where we can see that the supervisor's
+   process is gone from this machine (`expired_ids`). The next claim by a worker of another launch
+   sets the trial back to WAITING.
+
+So a killed trial always becomes WAITING, and is claimed again with the same number, uid, folder and
+parameters. Its attempt is then above 1, which tells the worker to look for a checkpoint.
+
+A trial that plain Optuna runs has no lease, and is never taken from it.
+"""
 
 import enum
 import json
@@ -11,7 +46,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict, cast
 
 import psutil
 from optuna.trial import FrozenTrial, TrialState
@@ -21,17 +56,23 @@ from trialwatch._core.errors import InputError
 from trialwatch._storage import reads, writes
 from trialwatch._storage.cache import TrialCache, freeze
 from trialwatch._storage.database import Sql
-from trialwatch._storage.reads import id_list, running_trials
 from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.writes import Changes, to_json
 
-Lease = Mapping[str, Any]
+# A shorter lease frees a vanished host's trials sooner; a longer one survives a longer outage.
+DEFAULT_LEASE_SECONDS = 60
+MAX_LEASE_SECONDS = 1e6
+
+# Two readings of one process's start may differ by this many seconds, since the time of the boot is
+# known only to a second. A greater difference means that the pid has gone to another process.
+START_TIME_TOLERANCE = 1.5
+
 _POSTGRES_NOW = "timezone('UTC', now())"
+_SQLITE_NOW = "strftime('%Y-%m-%d %H:%M:%f', 'now')"
 
 
-@dataclass(frozen=True)
-class Owner:
-    """A worker. It counts as alive while its supervisor is, which answers for its death."""
+class Lease(TypedDict):
+    """A trial's `keys.LEASE`, as it is stored. The first six keys are the fields of its `Owner`."""
 
     worker: str
     launch: str
@@ -39,154 +80,65 @@ class Owner:
     pid: int
     born: float
     seconds: float
+    attempt: int  # how often the trial has been claimed. It is the fencing token.
+    # A supervisor adds these two when the worker is killed, and later attempts keep them.
+    deaths: NotRequired[int]  # how often in a row that has happened without progress
+    reached: NotRequired[int]  # the most epochs that the trial had closed by then
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A worker, as its leases name it.
+
+    The process is its supervisor's, and not its own: while the supervisor lives, it sees the
+    worker's death and releases the trial itself.
+    """
+
+    worker: str  # a random name
+    launch: str  # a random name, which all workers of one supervisor share
+    machine: str  # as `_this_machine` gives it
+    pid: int  # of the supervisor
+    born: float  # when the supervisor started, in seconds since the machine's boot
+    seconds: float  # how long its leases last without a heartbeat
 
     @classmethod
     def of_new_launch(cls, seconds: float) -> "Owner":
-        """A worker that this process supervises."""
+        """The first worker of a launch that this process supervises."""
         pid = os.getpid()
-        return cls(_new_name(), _new_name(), _machine(), pid, _born(pid) or 0.0, seconds)
+        return cls(
+            worker=_random_name(),
+            launch=_random_name(),
+            machine=_this_machine(),
+            pid=pid,
+            born=_process_start_time(pid) or 0.0,
+            seconds=seconds,
+        )
 
     def another_worker(self) -> "Owner":
-        return replace(self, worker=_new_name())
+        """A new worker of the same launch."""
+        return replace(self, worker=_random_name())
 
-    def lease(self, earlier: Lease) -> dict[str, Any]:
-        return {**earlier, **vars(self), "attempt": earlier.get("attempt", 0) + 1}
+    def next_lease(self, previous: Lease | None) -> Lease:
+        """This worker's lease on a trial, which follows the one that the trial had before."""
+        kept = dict(previous or {})
+        attempts = previous.get("attempt", 0) if previous else 0
+        return cast(Lease, kept | vars(self) | {"attempt": attempts + 1})
 
 
 def lease_seconds() -> float:
-    text = os.environ.get("TRIALWATCH_LEASE", "60")
+    """How long a new launch's leases last. The environment's TRIALWATCH_LEASE may set it."""
+    text = os.environ.get("TRIALWATCH_LEASE", str(DEFAULT_LEASE_SECONDS))
     with suppress(ValueError):
-        if 1 <= float(text) < 1e6:
+        if 1 <= float(text) < MAX_LEASE_SECONDS:
             return float(text)
     raise InputError(f"TRIALWATCH_LEASE must be a number of seconds, 1 or more, not {text!r}.")
 
 
-def abandoned(sql: Sql, leases: Mapping[int, Lease]) -> list[int]:
-    """The trials whose supervisor is dead on this machine, or has been silent for too long."""
-    if not leases:
-        return []
-    age = (
-        f"extract(epoch FROM {_POSTGRES_NOW} - heartbeat)"
-        if sql.postgres
-        else "(julianday('now') - julianday(heartbeat)) * 86400"
-    )
-    among = f"WHERE trial_id IN ({id_list(leases)})"
-    silence = dict(map(tuple, sql.rows(f"SELECT trial_id, {age} FROM trial_heartbeats {among}")))
-    return [
-        trial_id
-        for trial_id, lease in leases.items()
-        if silence.get(trial_id, 0) > lease["seconds"] or _died_here(lease)
-    ]
-
-
-def abandoned_among(sql: Sql, running: Iterable[StoredTrial]) -> dict[int, bool]:
-    """By id, whether each of these trials is abandoned. Plain Optuna's have no lease to tell by."""
-    held = {t.id: t.system_attrs[keys.LEASE] for t in running if keys.LEASE in t.system_attrs}
-    return dict.fromkeys(held, False) | dict.fromkeys(abandoned(sql, held), True)
-
-
-def live(sql: Sql, study_id: int) -> list[Lease]:
-    """The leases of the trials that some launch is running now."""
-    running = running_trials(sql, study_id)
-    is_abandoned = abandoned_among(sql, running)
-    return [t.system_attrs[keys.LEASE] for t in running if is_abandoned.get(t.id) is False]
-
-
-def host_of(lease: Lease) -> str:
-    return str(lease.get("machine", "").rpartition("/")[0])
-
-
-def live_in_any_study(sql: Sql) -> list[Lease]:
-    running = sql.rows("SELECT DISTINCT study_id FROM trials WHERE state = 'RUNNING'")
-    return [lease for (study_id,) in running for lease in live(sql, study_id)]
-
-
-def clash_of_hosts(held: Iterable[Lease]) -> str | None:
-    """Why this host must keep off a SQLite file on a network file system, if it must."""
-    others = sorted({host_of(lease) for lease in held} - {socket.gethostname()})
-    if not others:
-        return None
-    return (
-        f"The SQLite file is on a network file system, and {others[0]} is running a trial in it. "
-        "Its locks do not hold between hosts, so two would damage it. Set `storage` to PostgreSQL, "
-        "or wait until that launch has ended."
-    )
-
-
-def beat(sql: Sql, trial_ids: Collection[int]) -> None:
-    now = _POSTGRES_NOW if sql.postgres else "strftime('%Y-%m-%d %H:%M:%f', 'now')"
-    rows = ",".join(f"({trial_id}, {now})" for trial_id in sorted(trial_ids))
-    sql.run(
-        f"INSERT INTO trial_heartbeats (trial_id, heartbeat) VALUES {rows} "
-        "ON CONFLICT (trial_id) DO UPDATE SET heartbeat = excluded.heartbeat"
-    )
-
-
-def beat_for(sql: Sql, study_id: int, launch: str) -> None:
-    """Renew every lease of one launch."""
-    rows = sql.rows(
-        "SELECT trial_id, value_json FROM trials JOIN trial_system_attributes USING (trial_id) "
-        "WHERE study_id = ? AND state = 'RUNNING' AND key = ?",
-        *(study_id, keys.LEASE),
-    )
-    if ours := [trial_id for trial_id, text in rows if json.loads(text)["launch"] == launch]:
-        beat(sql, ours)
-
-
-def move_if_held(sql: Sql, trial_id: int, lease: Lease, state: TrialState) -> bool:
-    """Move a running trial to `state` if this lease is still its lease."""
-    # The row is locked first, so that the lease read next cannot change before the commit.
-    if not writes.move(sql, trial_id, TrialState.RUNNING, TrialState.RUNNING):
-        return False
-    stored = json.loads(
-        sql.value(
-            "SELECT value_json FROM trial_system_attributes WHERE trial_id = ? AND key = ?",
-            *(trial_id, keys.LEASE),
-        )
-        or "{}"
-    )
-    if (stored.get("worker"), stored.get("attempt")) != (lease["worker"], lease["attempt"]):
-        return False
-    return state == TrialState.RUNNING or writes.move(sql, trial_id, TrialState.RUNNING, state)
-
-
-def _new_name() -> str:
-    return os.urandom(6).hex()
-
-
-def _died_here(lease: Lease) -> bool:
-    if lease["machine"] != _machine():
-        return False
-    born = _born(lease["pid"])
-    return born is None or abs(born - lease["born"]) > 1.5  # else the pid is another's by now
-
-
-def _born(pid: int) -> float | None:
-    """Seconds from boot to the start of a live process: the wall clock may be set meanwhile."""
-    try:
-        process = psutil.Process(pid)
-        if process.status() == psutil.STATUS_ZOMBIE:
-            return None
-        return round(process.create_time() - psutil.boot_time(), 2)
-    except psutil.Error:
-        return None
-
-
-@cache
-def _machine() -> str:
-    """The same for two processes only if they see the same process ids."""
-    marks = b""
-    with suppress(OSError):
-        marks += os.readlink("/proc/self/ns/pid").encode()
-        marks += Path("/etc/machine-id").read_bytes()
-    return f"{socket.gethostname()}/{zlib.crc32(marks):08x}"
-
-
-# The transaction that gives a worker its next trial.
+# 1. Claim
 
 
 class Next(enum.Enum):
-    """What a scheduler answers, unless it names a waiting trial."""
+    """What a worker is to do, where its scheduler does not name a waiting trial."""
 
     NEW = "create a trial"
     WAIT = "others are running trials, and may yet leave some"
@@ -196,68 +148,247 @@ class Next(enum.Enum):
 
 
 class Running(NamedTuple):
-    """The trials that are being run under a lease."""
+    """What a scheduler is told of the trials that other workers are running under a lease."""
 
-    trials: int
-    elsewhere: bool  # whether another launch has any
-    held: tuple[Lease, ...] = ()
+    trials: int  # how many there are
+    elsewhere: bool  # whether any belongs to another launch
+    held: tuple[Lease, ...] = ()  # their leases
 
 
-Decide = Callable[[Running], FrozenTrial | Next]
+ChooseNext = Callable[[Running], FrozenTrial | Next]
 
 
 def claim(
-    sql: Sql, study_id: int, cache: TrialCache, owner: Owner, decide: Decide
+    sql: Sql, study_id: int, cache: TrialCache, owner: Owner, choose_next: ChooseNext
 ) -> FrozenTrial | Next:
-    """The study must be locked. `decide` sees a cache that is up to date."""
+    """Lease a trial to `owner` and return it, or return why there is none to run.
+
+    The study must be locked. `choose_next` is asked once the cache is up to date, and trials whose
+    leases have expired are waiting again.
+    """
     cache.refresh(sql)
-    held = _requeue_abandoned(sql, cache, owner).values()
-    elsewhere = any(lease["launch"] != owner.launch for lease in held)
-    chosen = decide(Running(len(held), elsewhere, tuple(held)))
+    leases = _cached_leases(cache)
+    if abandoned := _abandoned_leases(sql, leases, owner):
+        _requeue(sql, cache, abandoned)
+        leases = _cached_leases(cache)
+    elsewhere = any(lease["launch"] != owner.launch for lease in leases.values())
+    chosen = choose_next(Running(len(leases), elsewhere, tuple(leases.values())))
     if isinstance(chosen, FrozenTrial):
         trial_id = optuna_private.trial_id(chosen)
-        moved = writes.move(sql, trial_id, TrialState.WAITING, TrialState.RUNNING)
-        return _lease(sql, reads.read_trial(sql, trial_id), owner) if moved else Next.WAIT
-    if chosen is not Next.NEW:
-        return chosen
-    number, now = len(cache.trials), writes.now()
-    trial_id = writes.insert_trial(sql, study_id, TrialState.RUNNING, now, number=number)
-    started = datetime.fromisoformat(str(now))
-    return _lease(sql, StoredTrial(trial_id, number, TrialState.RUNNING, started, None), owner)
+        if not writes.change_state(sql, trial_id, TrialState.WAITING, TrialState.RUNNING):
+            return Next.WAIT
+        return _grant_lease(sql, reads.read_trial(sql, trial_id), owner)
+    if chosen is Next.NEW:
+        trial = _create_running_trial(sql, study_id, number=len(cache.trials))
+        return _grant_lease(sql, trial, owner)
+    return chosen
 
 
-def _requeue_abandoned(sql: Sql, cache: TrialCache, owner: Owner) -> dict[int, Lease]:
-    """Return the leases that hold. Plain Optuna's running trials have none, and are let be."""
+def _cached_leases(cache: TrialCache) -> dict[int, Lease]:
+    """The lease of each running trial that has one, by the trial's id."""
+    return {
+        trial_id: trial.system_attrs[keys.LEASE]
+        for trial_id, trial in cache.unfinished.items()
+        if trial.state == TrialState.RUNNING and keys.LEASE in trial.system_attrs
+    }
 
-    def held() -> dict[int, Lease]:
-        return {
-            trial_id: trial.system_attrs[keys.LEASE]
-            for trial_id, trial in cache.unfinished.items()
-            if trial.state == TrialState.RUNNING and keys.LEASE in trial.system_attrs
-        }
 
-    running = held()
-    gone = abandoned(sql, {i: s for i, s in running.items() if s["launch"] != owner.launch})
-    # One of our own is a claim whose commit went through although its answer was lost.
-    gone += [trial_id for trial_id, lease in running.items() if lease["worker"] == owner.worker]
-    if not gone:
-        return running
-    for trial_id in gone:
-        move_if_held(sql, trial_id, running[trial_id], TrialState.WAITING)
+def _abandoned_leases(sql: Sql, leases: Mapping[int, Lease], owner: Owner) -> dict[int, Lease]:
+    """Of the running trials' leases, those under which no worker is training."""
+    # The other workers of this launch are left to our own supervisor.
+    of_other_launches = {
+        trial_id: lease for trial_id, lease in leases.items() if lease["launch"] != owner.launch
+    }
+    expired = expired_ids(sql, of_other_launches)
+    # This worker holds nothing as it claims. A lease in its name is from an earlier claim that was
+    # committed, although the connection broke before the answer came.
+    own = [trial_id for trial_id, lease in leases.items() if lease["worker"] == owner.worker]
+    return {trial_id: leases[trial_id] for trial_id in expired + own}
+
+
+def _requeue(sql: Sql, cache: TrialCache, leases: Mapping[int, Lease]) -> None:
+    """Set the trials of these leases back to WAITING, in the cache too."""
+    for trial_id, lease in leases.items():
+        change_state_if_held(sql, trial_id, lease, TrialState.WAITING)
     cache.refresh(sql)
-    for trial_id in gone:
-        cache.expect_change(trial_id)  # this transaction may yet be rolled back
-    return held()
+    for trial_id in leases:
+        cache.invalidate(trial_id)  # this transaction may yet be rolled back
 
 
-def _lease(sql: Sql, trial: StoredTrial, owner: Owner) -> FrozenTrial:
-    lease = trial.system_attrs[keys.LEASE] = owner.lease(trial.system_attrs.get(keys.LEASE, {}))
-    # Plain Optuna may have copied another trial's.
+def _create_running_trial(sql: Sql, study_id: int, number: int) -> StoredTrial:
+    now = writes.now()
+    trial_id = writes.insert_trial(sql, study_id, TrialState.RUNNING, started=now, number=number)
+    return StoredTrial(trial_id, number, TrialState.RUNNING, datetime.fromisoformat(now), None)
+
+
+def _grant_lease(sql: Sql, trial: StoredTrial, owner: Owner) -> FrozenTrial:
+    """Store a running trial's next lease, its first heartbeat, and its uid."""
+    lease = owner.next_lease(trial.system_attrs.get(keys.LEASE))
+    trial.system_attrs[keys.LEASE] = lease
+    # A waiting trial's uid may be another trial's, if plain Optuna has copied the attributes.
     if not keys.is_uid(trial.user_attrs.get("uid"), trial.number):
         trial.user_attrs["uid"] = keys.new_uid(trial.number)
-    uid = to_json(trial.user_attrs["uid"])
-    writes.apply(
-        sql, trial.id, Changes(user_attrs={"uid": uid}, system_attrs={keys.LEASE: to_json(lease)})
+    changes = Changes(
+        user_attrs={"uid": to_json(trial.user_attrs["uid"])},
+        system_attrs={keys.LEASE: to_json(lease)},
     )
-    beat(sql, [trial.id])
+    writes.apply(sql, trial.id, changes)
+    renew(sql, [trial.id])
     return freeze(trial)
+
+
+# 2. Renewal
+
+
+def renew(sql: Sql, trial_ids: Collection[int]) -> None:
+    """Set these trials' heartbeats to the database's present time."""
+    now = _POSTGRES_NOW if sql.postgres else _SQLITE_NOW
+    rows = ",".join(f"({trial_id}, {now})" for trial_id in sorted(trial_ids))
+    sql.run(
+        f"INSERT INTO trial_heartbeats (trial_id, heartbeat) VALUES {rows} "
+        "ON CONFLICT (trial_id) DO UPDATE SET heartbeat = excluded.heartbeat"
+    )
+
+
+def beat_for(sql: Sql, study_id: int, launch: str) -> None:
+    """Renew the leases of all the workers of one launch."""
+    query = (
+        "SELECT trial_id, value_json FROM trials JOIN trial_system_attributes USING (trial_id) "
+        "WHERE study_id = ? AND state = 'RUNNING' AND key = ?"
+    )
+    rows = sql.rows(query, study_id, keys.LEASE)
+    trial_ids = [trial_id for trial_id, text in rows if json.loads(text)["launch"] == launch]
+    if trial_ids:
+        renew(sql, trial_ids)
+
+
+# 3. Fencing, and 4. Release
+
+
+def change_state_if_held(sql: Sql, trial_id: int, lease: Lease, state: TrialState) -> bool:
+    """Give a trial this state if it is still running under `lease`, and return whether it was.
+
+    With RUNNING, this is only the check. Any other state releases the lease.
+    """
+    # This locks the trial's row, so that the lease that is read next cannot change until we commit.
+    if not writes.change_state(sql, trial_id, TrialState.RUNNING, TrialState.RUNNING):
+        return False
+    query = "SELECT value_json FROM trial_system_attributes WHERE trial_id = ? AND key = ?"
+    text = sql.value(query, trial_id, keys.LEASE)
+    stored = json.loads(text) if text else {}
+    if stored.get("worker") != lease["worker"] or stored.get("attempt") != lease["attempt"]:
+        return False
+    if state == TrialState.RUNNING:
+        return True
+    return writes.change_state(sql, trial_id, TrialState.RUNNING, state)
+
+
+# 5. Expiry
+
+
+def expired_ids(sql: Sql, leases: Mapping[int, Lease]) -> list[int]:
+    """Of these leases, given by their trials' ids, the ids of those that have expired."""
+    if not leases:
+        return []
+    ages = _heartbeat_ages(sql, leases)
+    return [
+        trial_id
+        for trial_id, lease in leases.items()
+        if ages.get(trial_id, 0) > lease["seconds"] or _is_supervisor_known_dead(lease)
+    ]
+
+
+def abandoned_among(sql: Sql, running: Iterable[StoredTrial]) -> dict[int, bool]:
+    """Whether each running trial's lease has expired, by its id. One with no lease is left out."""
+    leases = _leases_of(running)
+    expired = set(expired_ids(sql, leases))
+    return {trial_id: trial_id in expired for trial_id in leases}
+
+
+def live_leases(sql: Sql, study_id: int) -> list[Lease]:
+    """The leases of the study's trials that some launch is running now."""
+    leases = _leases_of(reads.running_trials(sql, study_id))
+    expired = set(expired_ids(sql, leases))
+    return [lease for trial_id, lease in leases.items() if trial_id not in expired]
+
+
+def live_leases_of_all_studies(sql: Sql) -> list[Lease]:
+    leases = []
+    for (study_id,) in sql.rows("SELECT DISTINCT study_id FROM trials WHERE state = 'RUNNING'"):
+        leases += live_leases(sql, study_id)
+    return leases
+
+
+def _leases_of(trials: Iterable[StoredTrial]) -> dict[int, Lease]:
+    return {
+        trial.id: trial.system_attrs[keys.LEASE]
+        for trial in trials
+        if keys.LEASE in trial.system_attrs
+    }
+
+
+def _heartbeat_ages(sql: Sql, trial_ids: Iterable[int]) -> dict[int, float]:
+    """The seconds since each trial's last heartbeat, by the database's clock."""
+    if sql.postgres:
+        age = f"extract(epoch FROM {_POSTGRES_NOW} - heartbeat)"
+    else:
+        age = "(julianday('now') - julianday(heartbeat)) * 86400"
+    where = f"WHERE trial_id IN ({reads.id_list(trial_ids)})"
+    return dict(sql.rows(f"SELECT trial_id, {age} FROM trial_heartbeats {where}"))
+
+
+def _is_supervisor_known_dead(lease: Lease) -> bool:
+    """Whether the lease's supervisor ran on this machine, and no longer does."""
+    if lease["machine"] != _this_machine():
+        return False
+    started = _process_start_time(lease["pid"])
+    return started is None or abs(started - lease["born"]) > START_TIME_TOLERANCE
+
+
+# Hosts and processes
+
+
+def host_of(lease: Lease) -> str:
+    """The host name of the lease's supervisor."""
+    host, _, _ = lease.get("machine", "").rpartition("/")
+    return host
+
+
+def clash_of_hosts(leases: Iterable[Lease]) -> str | None:
+    """For SQLite on a network file system: the error's message, if another host has a lease."""
+    other_hosts = {host_of(lease) for lease in leases} - {socket.gethostname()}
+    if not other_hosts:
+        return None
+    return (
+        f"The SQLite file is on a network file system, and {min(other_hosts)} is running a trial "
+        "in it. Its locks do not hold between hosts, so two would damage it. Set `storage` to "
+        "PostgreSQL, or wait until that launch has ended."
+    )
+
+
+@cache
+def _this_machine() -> str:
+    """The host name and a checksum, which two processes share only if they see the same pids."""
+    identity = b""
+    with suppress(OSError):
+        identity += os.readlink("/proc/self/ns/pid").encode()
+        identity += Path("/etc/machine-id").read_bytes()
+    return f"{socket.gethostname()}/{zlib.crc32(identity):08x}"
+
+
+def _process_start_time(pid: int) -> float | None:
+    """When a process started, or None if it is dead.
+
+    The time is counted from the machine's boot, because the wall clock may be set meanwhile.
+    """
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return round(process.create_time() - psutil.boot_time(), 2)
+    except psutil.Error:
+        return None
+
+
+def _random_name() -> str:
+    return os.urandom(6).hex()

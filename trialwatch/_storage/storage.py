@@ -1,4 +1,10 @@
-"""An Optuna storage on the stock schema, which plain Optuna reads and carries on."""
+"""Optuna's storage interface on our own connection, for code that holds no lease.
+
+    study = optuna.load_study(study_name="digits", storage=Storage(Database(location)))
+
+The methods mean what `optuna.storages.BaseStorage` says, and pass Optuna's own tests of a storage.
+Beyond that, secrets in user attributes are masked, and an excluded trial is never the best.
+"""
 
 import copy
 import uuid
@@ -22,16 +28,17 @@ from trialwatch._core.ranking import Ranking, is_excluded
 from trialwatch._storage import reads, writes
 from trialwatch._storage.cache import TrialCache, freeze
 from trialwatch._storage.database import Database, Sql
+from trialwatch._storage.reads import AttrTable
 from trialwatch._storage.records import StoredStudy
-from trialwatch._storage.writes import Changes, checked_key, to_json
+from trialwatch._storage.writes import Changes, storable_key, to_json
 
 
 class Storage(BaseStorage):
-    """Each call is one transaction. The database must have its schema (`schema.ensure`)."""
+    """A storage in which each write is one transaction. Call `ensure_schema` before using it."""
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self._caches: dict[int, TrialCache] = {}
+        self._caches: dict[int, TrialCache] = {}  # by the study's id
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self.database,)
@@ -40,14 +47,14 @@ class Storage(BaseStorage):
         self, directions: Sequence[StudyDirection], study_name: str | None = None
     ) -> int:
         name = f"no-name-{uuid.uuid4()}" if study_name is None else study_name
-        words = [direction.name for direction in directions]
-        study_id = self.database.write(lambda sql: writes.insert_study(sql, name, words))
+        direction_names = [direction.name for direction in directions]
+        study_id = self.database.write(lambda sql: writes.insert_study(sql, name, direction_names))
         if study_id is None:
             raise DuplicatedStudyError(f"There is already a study named '{name}'.")
         return study_id
 
     def delete_study(self, study_id: int) -> None:
-        self._study(study_id)
+        self._check_study_exists(study_id)
         self.database.write(lambda sql: writes.delete_study(sql, study_id))
         self._caches.pop(study_id, None)
 
@@ -64,40 +71,30 @@ class Storage(BaseStorage):
         return study.id
 
     def get_study_name_from_id(self, study_id: int) -> str:
-        return self._study(study_id).name
+        return self._read_study(study_id).name
 
     def get_study_directions(self, study_id: int) -> list[StudyDirection]:
-        return _directions(self._study(study_id))
+        return _directions_of(self._read_study(study_id))
 
     def get_study_user_attrs(self, study_id: int) -> dict[str, Any]:
-        return self._study(study_id).user_attrs
+        return self._read_study(study_id).user_attrs
 
     def get_study_system_attrs(self, study_id: int) -> dict[str, Any]:
-        return self._study(study_id, notes=True).system_attrs
+        return self._read_study(study_id, with_notes=True).system_attrs
 
     def get_all_studies(self) -> list[optuna_private.FrozenStudy]:
-        ids = self.database.read(lambda sql: sql.rows("SELECT study_id FROM studies ORDER BY 1"))
-        return [
-            optuna_private.FrozenStudy(
-                s.name, None, s.user_attrs, s.system_attrs, s.id, directions=_directions(s)
-            )
-            for s in (self._study(row[0], notes=True) for row in ids)
-        ]
+        rows = self.database.read(lambda sql: sql.rows("SELECT study_id FROM studies ORDER BY 1"))
+        return [_freeze_study(self._read_study(study_id, with_notes=True)) for (study_id,) in rows]
 
     def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
-        def create(sql: Sql) -> int:
+        def transaction(sql: Sql) -> int:
             writes.lock_study(sql, study_id)
-            reads.read_study(sql, study_id)
-            if (trial := template_trial) is None:
+            reads.read_study(sql, study_id)  # raises KeyError if there is no such study
+            if template_trial is None:
                 return writes.insert_trial(sql, study_id, TrialState.RUNNING, writes.now())
-            times = map(writes.timestamp, (trial.datetime_start, trial.datetime_complete))
-            trial_id = writes.insert_trial(sql, study_id, trial.state, next(times), next(times))
-            for name, distribution in trial.distributions.items():
-                _check_distribution(sql, trial_id, name, distribution)
-            writes.apply(sql, trial_id, _as_changes(trial))
-            return trial_id
+            return _insert_copy(sql, study_id, template_trial)
 
-        return self.database.write(create)
+        return self.database.write(transaction)
 
     def set_trial_param(
         self,
@@ -106,39 +103,39 @@ class Storage(BaseStorage):
         param_value_internal: float,
         distribution: BaseDistribution,
     ) -> None:
-        drawn = {
-            checked_key(param_name): (param_value_internal, distribution_to_json(distribution))
-        }
+        name = storable_key(param_name)
+        changes = Changes(drawn={name: (param_value_internal, distribution_to_json(distribution))})
 
-        def change(sql: Sql) -> None:
-            _lock_unfinished(sql, trial_id)
+        def transaction(sql: Sql) -> None:
+            _lock_unfinished_trial(sql, trial_id)
             _check_distribution(sql, trial_id, param_name, distribution)
-            writes.apply(sql, trial_id, Changes(drawn=dict(drawn)))
+            writes.apply(sql, trial_id, changes)
 
-        self.database.write(change)
+        self.database.write(transaction)
 
     def set_trial_state_values(
         self, trial_id: int, state: TrialState, values: Sequence[float] | None = None
     ) -> bool:
-        def change(sql: Sql) -> bool:
-            old = _lock_unfinished(sql, trial_id)
-            if state == TrialState.RUNNING and old != TrialState.WAITING:
-                return False
+        def transaction(sql: Sql) -> bool:
+            old_state = _lock_unfinished_trial(sql, trial_id)
+            if state == TrialState.RUNNING and old_state != TrialState.WAITING:
+                return False  # someone else has taken it from the queue
             writes.apply(sql, trial_id, Changes(values=values or ()))
-            return writes.move(sql, trial_id, old, state)
+            return writes.change_state(sql, trial_id, old_state, state)
 
-        return self.database.write(change)
+        return self.database.write(transaction)
 
     def set_trial_intermediate_value(
         self, trial_id: int, step: int, intermediate_value: float
     ) -> None:
-        self._change(trial_id, Changes(reports={step: intermediate_value}))
+        self._update_trial(trial_id, Changes(reports={step: intermediate_value}))
 
     def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._change(trial_id, Changes(user_attrs={checked_key(key): to_json(masked(value, key))}))
+        changes = Changes(user_attrs={storable_key(key): to_json(masked(value, key))})
+        self._update_trial(trial_id, changes)
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
-        self._change(trial_id, Changes(system_attrs={checked_key(key): to_json(value)}))
+        self._update_trial(trial_id, Changes(system_attrs={storable_key(key): to_json(value)}))
 
     def get_trial(self, trial_id: int) -> FrozenTrial:
         return freeze(self.database.read(lambda sql: reads.read_trial(sql, trial_id)))
@@ -147,76 +144,110 @@ class Storage(BaseStorage):
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
     ) -> list[FrozenTrial]:
         with self.database.lock:
-            trials = self._fresh_cache(study_id).select(states)
+            trials = self._refreshed_cache(study_id).select(states)
         return copy.deepcopy(trials) if deepcopy else trials
 
     def get_best_trial(self, study_id: int) -> FrozenTrial:
+        """Optuna's best trial; or, if the user has excluded that, the best by our own ranking."""
         best = super().get_best_trial(study_id)
         if not is_excluded(best):
             return best
         trials = self.get_all_trials(study_id, deepcopy=False)
-        if not (ranked := Ranking.of(self.get_study_directions(study_id)).best_first(trials)):
+        ranked = Ranking.of(self.get_study_directions(study_id)).best_first(trials)
+        if not ranked:
             raise ValueError("Every complete trial is excluded or infeasible.")
         return ranked[0]
 
-    def _fresh_cache(self, study_id: int) -> TrialCache:
+    def _refreshed_cache(self, study_id: int) -> TrialCache:
         if study_id not in self._caches:
-            self._study(study_id)
+            self._check_study_exists(study_id)
             self._caches[study_id] = TrialCache(study_id)
         cache = self._caches[study_id]
         self.database.read(cache.refresh)
         return cache
 
-    def _study(self, study_id: int, notes: bool = False) -> StoredStudy:
-        return self.database.read(lambda sql: reads.read_study(sql, study_id, notes))
+    def _read_study(self, study_id: int, with_notes: bool = False) -> StoredStudy:
+        return self.database.read(lambda sql: reads.read_study(sql, study_id, with_notes))
 
-    def _set_study_attr(self, study_id: int, kind: str, key: str, value: Any) -> None:
-        self._study(study_id)
-        attrs = {checked_key(key): value}
-        self.database.write(lambda sql: writes.set_study_attrs(sql, study_id, kind, attrs))
+    def _check_study_exists(self, study_id: int) -> None:
+        """Raise the KeyError that Optuna expects for an unknown study."""
+        self._read_study(study_id)
 
-    def _change(self, trial_id: int, changes: Changes) -> None:
-        def change(sql: Sql) -> None:
-            _lock_unfinished(sql, trial_id)
+    def _set_study_attr(self, study_id: int, table: AttrTable, key: str, value: Any) -> None:
+        self._check_study_exists(study_id)
+        attrs = {storable_key(key): value}
+        self.database.write(lambda sql: writes.set_study_attrs(sql, study_id, table, attrs))
+
+    def _update_trial(self, trial_id: int, changes: Changes) -> None:
+        """Write changes to an unfinished trial, and have the caches read it again."""
+
+        def transaction(sql: Sql) -> None:
+            _lock_unfinished_trial(sql, trial_id)
             writes.apply(sql, trial_id, changes)
 
-        self.database.write(change)
+        self.database.write(transaction)
         for cache in self._caches.values():
-            cache.expect_change(trial_id)
+            cache.invalidate(trial_id)
 
 
-def _directions(study: StoredStudy) -> list[StudyDirection]:
-    return [StudyDirection[word] for word in study.directions]
+def _directions_of(study: StoredStudy) -> list[StudyDirection]:
+    return [StudyDirection[name] for name in study.directions]
 
 
-def _lock_unfinished(sql: Sql, trial_id: int) -> TrialState:
-    lock = " FOR UPDATE" if sql.postgres else ""
-    state: str | None = sql.value(f"SELECT state FROM trials WHERE trial_id = ?{lock}", trial_id)
-    if state is None:
+def _freeze_study(study: StoredStudy) -> optuna_private.FrozenStudy:
+    return optuna_private.FrozenStudy(
+        study_name=study.name,
+        direction=None,
+        user_attrs=study.user_attrs,
+        system_attrs=study.system_attrs,
+        study_id=study.id,
+        directions=_directions_of(study),
+    )
+
+
+def _lock_unfinished_trial(sql: Sql, trial_id: int) -> TrialState:
+    """Lock a trial's row and return its state. Raises if the trial is missing or has finished."""
+    query = "SELECT state FROM trials WHERE trial_id = ?"
+    if sql.postgres:
+        query += " FOR UPDATE"
+    state_name: str | None = sql.value(query, trial_id)
+    if state_name is None:
         raise KeyError(f"There is no trial with the id {trial_id}.")
-    if TrialState[state].is_finished():
+    state = TrialState[state_name]
+    if state.is_finished():
         raise UpdateFinishedTrialError(f"The trial with the id {trial_id} has already finished.")
-    return TrialState[state]
+    return state
 
 
 def _check_distribution(sql: Sql, trial_id: int, name: str, new: BaseDistribution) -> None:
-    earlier = sql.value(
-        "SELECT distribution_json FROM trial_params JOIN trials USING (trial_id) WHERE param_name "
-        "= ? AND study_id = (SELECT study_id FROM trials WHERE trial_id = ?) LIMIT 1",
-        *(name, trial_id),
+    """Raise if the study has drawn this parameter from an incompatible distribution.
+
+    As in Optuna, only one of the earlier rows is compared.
+    """
+    query = (
+        "SELECT distribution_json FROM trial_params JOIN trials USING (trial_id) "
+        "WHERE param_name = ? AND study_id = (SELECT study_id FROM trials WHERE trial_id = ?) "
+        "LIMIT 1"
     )
+    earlier = sql.value(query, name, trial_id)
     if earlier is not None:
         check_distribution_compatibility(json_to_distribution(earlier), new)
 
 
-def _as_changes(trial: FrozenTrial) -> Changes:
-    return Changes(
-        drawn={
-            name: (kind.to_internal_repr(trial.params[name]), distribution_to_json(kind))
-            for name, kind in trial.distributions.items()
-        },
+def _insert_copy(sql: Sql, study_id: int, trial: FrozenTrial) -> int:
+    """Add a copy of a trial to a locked study, and return the copy's id."""
+    started = writes.timestamp(trial.datetime_start) if trial.datetime_start else None
+    ended = writes.timestamp(trial.datetime_complete) if trial.datetime_complete else None
+    trial_id = writes.insert_trial(sql, study_id, trial.state, started, ended)
+    changes = Changes(
         reports=dict(trial.intermediate_values),
         user_attrs={key: to_json(value) for key, value in trial.user_attrs.items()},
         system_attrs={key: to_json(value) for key, value in trial.system_attrs.items()},
         values=trial.values or (),
     )
+    for name, distribution in trial.distributions.items():
+        _check_distribution(sql, trial_id, name, distribution)
+        internal = distribution.to_internal_repr(trial.params[name])
+        changes.drawn[name] = (internal, distribution_to_json(distribution))
+    writes.apply(sql, trial_id, changes)
+    return trial_id

@@ -1,9 +1,19 @@
-"""A worker's storage: it claims a trial, and sends Optuna's writes to it through `HeldTrial`."""
+"""A worker's storage, which claims one trial at a time and batches the writes to it.
+
+    storage = WorkerStorage(database, study_id, owner)
+    held = storage.claim(scheduler.next)  # a `HeldTrial`, or why there is none
+    held.set_report(step=0, value=0.5)  # in memory, and so is Optuna's `trial.report`
+    held.commit()  # one transaction, with all that has changed since the last
+    held.end(TrialState.COMPLETE, [0.5])
+
+`leases` tells how the lease on a held trial works.
+"""
 
 import copy
+import math
 import threading
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -23,113 +33,157 @@ from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.cache import TrialCache, freeze
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.storage import Storage
-from trialwatch._storage.writes import Changes, checked_key, checked_step, to_json
+from trialwatch._storage.writes import Changes, check_step, storable_key, to_json
 
-# A trial under its lease: changed in memory, and written many changes at a time.
+# In seconds. Longer times cost short epochs less, and let other workers and the views lag more.
+SHARED_COMMIT = 0.25  # epochs that are shorter share a transaction, and a refresh of the cache
+LATEST_WRITE = 0.5  # after this, the background thread writes what nobody has committed
+BACKGROUND_INTERVAL = 0.1  # how often that thread looks
+SERVER_POLL_INTERVAL = 0.1  # how often at most PostgreSQL is asked whether a trial must stop
 
-SHARED_COMMIT = 0.25  # seconds: epochs that are shorter share a transaction
-LATEST_WRITE = 0.5  # seconds that a write waits in memory, at most
+# The fractions of a lease's length after which it is renewed. The cheapest way comes first, so the
+# others are seldom needed, and even the last leaves most of the lease for retries.
+RENEW_WITH_A_WRITE = 1 / 12  # one more statement in a transaction that is made anyway
+RENEW_IN_BACKGROUND = 1 / 6  # a transaction of its own, in the background thread
+RENEW_IN_GUARD = 1 / 3  # a transaction for which the training waits
 
 
 class HeldTrial:
-    """Every write checks the lease, and raises `LeaseLost` once it is another's."""
+    """A running trial, for the holder of its lease.
+
+    The `set_`, `remove` and `replace_` methods change `trial` at once, and leave the change pending
+    for the next `write`. Once a write has found the lease to be lost, they all raise `LeaseLost`.
+    """
 
     def __init__(self, database: Database, study_id: int, trial: FrozenTrial) -> None:
-        self.trial, self.id = trial, optuna_private.trial_id(trial)
+        self.trial = trial
+        self.id = optuna_private.trial_id(trial)
         self.uid: str = trial.user_attrs["uid"]
-        self.lease: leases.Lease = trial.system_attrs[keys.LEASE]
-        self.lost = False
-        self._database, self._study_id, self._lock = database, study_id, database.lock
-        self._changes, self._dirty_since = Changes(), 0.0
-        self._synced = time.monotonic()
-        self._renewed = time.time()  # the wall clock counts a suspension too
+        self.lease = trial.system_attrs[keys.LEASE]  # a `leases.Lease`
+        self.lost = False  # whether the lease is no longer ours: taken over, or released
+        self._database = database
+        self._study_id = study_id
+        self._lock = database.lock  # the background thread writes too
+        self._pending = Changes()
+        self._pending_since: float | None = None
+        self._written_at = time.monotonic()
+        self._renewed_at = time.time()  # the wall clock also runs while the machine is suspended
 
     @classmethod
     def of_worker(cls, database: Database, study_id: int, worker: str) -> "HeldTrial | None":
-        """For a supervisor: the trial that its dead worker held."""
+        """The trial that is leased to a worker, so that its supervisor can end it in its place."""
         for stored in database.read(lambda sql: reads.running_trials(sql, study_id)):
-            if stored.system_attrs.get(keys.LEASE, {}).get("worker") == worker:
+            lease = stored.system_attrs.get(keys.LEASE, {})
+            if lease.get("worker") == worker:
                 return cls(database, study_id, freeze(stored))
         return None
 
     def set_user_attr(self, key: str, value: Any) -> None:
+        """Set a user attribute. Its secrets are masked in the database, and not in `trial`."""
         with self._lock:
-            self._pending().user_attrs[checked_key(key)] = _quick_json(masked(value, key))
+            self._begin_change().user_attrs[storable_key(key)] = _fast_json(masked(value, key))
             self.trial.user_attrs[key] = value
 
     def set_system_attr(self, key: str, value: Any) -> None:
         with self._lock:
-            self._pending().system_attrs[checked_key(key)] = _quick_json(value)
+            self._begin_change().system_attrs[storable_key(key)] = _fast_json(value)
             self.trial.system_attrs[key] = value
 
     def remove(self, *, user_attrs: Sequence[str] = (), system_attrs: Sequence[str] = ()) -> None:
+        """Remove the attributes with these keys, where the trial has them."""
         with self._lock:
             for key in user_attrs:
-                self._pending().user_attrs[key] = None
+                self._begin_change().user_attrs[key] = None
                 self.trial.user_attrs.pop(key, None)
             for key in system_attrs:
-                self._pending().system_attrs[key] = None
+                self._begin_change().system_attrs[key] = None
                 self.trial.system_attrs.pop(key, None)
 
     def set_report(self, step: int, value: float) -> None:
-        checked_step(step, postgres=self._database.file is None)
+        """Set the intermediate value at a step."""
+        check_step(step, postgres=self._database.file is None)
         with self._lock:
-            self._pending().reports[step] = self.trial.intermediate_values[step] = value
+            self._begin_change().reports[step] = value
+            self.trial.intermediate_values[step] = value
 
     def replace_reports(self, reports: dict[int, float]) -> None:
+        """Make these the trial's only intermediate values, as when it goes back to a checkpoint."""
         with self._lock:
-            stored, changes = self.trial.intermediate_values, self._pending()
-            changes.reports |= dict.fromkeys(stored.keys() - reports.keys())
-            changes.reports |= {s: v for s, v in reports.items() if stored.get(s) != v}
-            stored.clear()
-            stored.update(reports)
+            pending = self._begin_change().reports
+            current = self.trial.intermediate_values
+            for step in current.keys() - reports.keys():
+                pending[step] = None
+            for step, value in reports.items():
+                if current.get(step) != value:
+                    pending[step] = value
+            current.clear()
+            current.update(reports)
 
     def set_param(self, name: str, internal: float, distribution: BaseDistribution) -> None:
-        text = distribution_to_json(distribution)
+        """Set a parameter, given as Optuna's internal value."""
+        drawn = (float(internal), distribution_to_json(distribution))
         with self._lock:
-            self._pending().drawn[checked_key(name)] = (float(internal), text)
+            self._begin_change().drawn[storable_key(name)] = drawn
             self.trial.params[name] = distribution.to_external_repr(internal)
             self.trial.distributions[name] = distribution
 
     def remove_params(self, names: Iterable[str]) -> None:
         with self._lock:
             for name in names:
-                self._pending().drawn[name] = None  # a slow draw may have been written already
-                del self.trial.params[name], self.trial.distributions[name]
+                # Delete the row too: during a slow draw, the background thread may have written it.
+                self._begin_change().drawn[name] = None
+                del self.trial.params[name]
+                del self.trial.distributions[name]
 
-    def replace_params(self, params: dict[str, Any], kinds: dict[str, BaseDistribution]) -> None:
+    def replace_params(
+        self, params: Mapping[str, Any], distributions: Mapping[str, BaseDistribution]
+    ) -> None:
+        """Make these the trial's only parameters."""
         with self._lock:
             self.remove_params(list(self.trial.params))
             for name, value in params.items():
-                self.set_param(name, kinds[name].to_internal_repr(value), kinds[name])
+                distribution = distributions[name]
+                self.set_param(name, distribution.to_internal_repr(value), distribution)
 
     def commit(self, *, now: bool = False) -> None:
+        """Write what is pending. Unless it must be `now`, not soon after the last write."""
         with self._lock:
-            self.check()
-            if self._changes and (now or time.monotonic() - self._synced > SHARED_COMMIT):
+            self.raise_if_lost()
+            if self._pending and (now or time.monotonic() - self._written_at > SHARED_COMMIT):
                 self.write()
 
-    def check(self) -> None:
+    def raise_if_lost(self) -> None:
+        """Raise `LeaseLost` if the lease is known to be lost. The database is not asked."""
         if self.lost:
             raise LeaseLost
 
     def guard(self) -> None:
-        """Raise unless the lease is certain to be ours for a while yet."""
-        self.check()
-        if self._lease_age() > 1 / 3:
+        """Make sure that the lease is ours for a while yet, or raise `LeaseLost`.
+
+        Call this before writing to the trial's folder, which the database cannot fence.
+        """
+        self.raise_if_lost()
+        if self._fraction_of_lease_used() > RENEW_IN_GUARD:
             self.write()
 
-    def write_if_late(self) -> None:
+    def write_if_overdue(self) -> None:
+        """Write if a change has been pending for too long, or the lease needs renewing."""
         with self._lock:
-            late = self._dirty_since and time.monotonic() - self._dirty_since > LATEST_WRITE
-            if late or self._lease_age() > 1 / 6:
+            since = self._pending_since
+            is_overdue = since is not None and time.monotonic() - since > LATEST_WRITE
+            if is_overdue or self._fraction_of_lease_used() > RENEW_IN_BACKGROUND:
                 self.write()
 
     def end(self, state: TrialState, values: Sequence[float] | None, note: str = "") -> None:
+        """Release the lease, leaving the trial finished or WAITING, with a `note` in the dashboard.
+
+        All that is pending is written in the same transaction.
+        """
         with self._lock:
-            self._pending().values = values or ()
+            self._begin_change().values = values or ()
             self.write(state, note=note)
-            self.trial.state, self.trial.values = state, list(values) if values else None
+            self.trial.state = state
+            self.trial.values = list(values) if values else None
             self.trial.datetime_complete = datetime.now() if state.is_finished() else None
             self.lost = True
 
@@ -139,89 +193,138 @@ class HeldTrial:
         first: Callable[[Sql], None] | None = None,
         note: str = "",
     ) -> None:
-        """One transaction, which begins with `first`."""
-        beating, asked = self._lease_age() > 1 / 12, time.time()
+        """Check the lease and write what is pending, in one transaction, or raise `LeaseLost`.
+
+        The transaction begins with `first`, which may make more changes. Only a trial's finish
+        waits for the disk: an epoch that a power cut undoes is trained or restored again.
+        """
+        renews = self._fraction_of_lease_used() > RENEW_WITH_A_WRITE
+        began_at = time.time()
 
         def transaction(sql: Sql) -> bool:
-            nonlocal asked
-            asked = time.time()
+            nonlocal began_at
+            began_at = time.time()  # before the heartbeat, so the lease never seems too young
             if first is not None:
                 first(sql)
-            if not leases.move_if_held(sql, self.id, self.lease, state):
+            if not leases.change_state_if_held(sql, self.id, self.lease, state):
                 return False
-            writes.apply(sql, self.id, self._changes)
+            writes.apply(sql, self.id, self._pending)
             if note:
                 writes.add_note(sql, self._study_id, self.id, note)
-            if beating:
-                leases.beat(sql, [self.id])
+            if renews:
+                leases.renew(sql, [self.id])
             return True
 
         with self._lock:
-            self.check()
-            self.lost = not self._database.write(transaction, durable=state.is_finished())
-            self.check()
-            self._changes, self._dirty_since, self._synced = Changes(), 0.0, time.monotonic()
-            self._renewed = asked if beating else self._renewed
+            self.raise_if_lost()
+            was_held = self._database.write(transaction, durable=state.is_finished())
+            if not was_held:
+                self.lost = True
+                raise LeaseLost
+            self._pending = Changes()
+            self._pending_since = None
+            self._written_at = time.monotonic()
+            if renews:
+                self._renewed_at = began_at
 
-    def _lease_age(self) -> float:
-        return float((time.time() - self._renewed) / self.lease["seconds"])
+    def _fraction_of_lease_used(self) -> float:
+        return (time.time() - self._renewed_at) / float(self.lease["seconds"])
 
-    def _pending(self) -> Changes:
-        self.check()
-        self._dirty_since = self._dirty_since or time.monotonic()
-        return self._changes
+    def _begin_change(self) -> Changes:
+        """Return the pending changes for the caller to add to, and note since when they wait."""
+        self.raise_if_lost()
+        if self._pending_since is None:
+            self._pending_since = time.monotonic()
+        return self._pending
 
 
-def _quick_json(value: Any) -> str:
-    finite_number = type(value) is int or (type(value) is float and value - value == 0)
-    return repr(value) if finite_number else to_json(value)
+def _fast_json(value: Any) -> str:
+    """As `to_json`, with a shortcut for the plain numbers that each epoch stores."""
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return repr(value)
+    return to_json(value)
 
 
 class WorkerStorage(Storage):
+    """The storage of a worker's `optuna.Study`.
+
+    Optuna's calls about the held trial go to its `HeldTrial`, and all others to `Storage`. A
+    background thread writes overdue changes and renews the lease, until `close`.
+    """
+
     def __init__(self, database: Database, study_id: int, owner: leases.Owner) -> None:
         super().__init__(database)
-        self.cache = self._caches[study_id] = TrialCache(study_id)
-        self._study_id, self._owner = study_id, owner
-        self._name = self.get_study_name_from_id(study_id)
+        self.cache = TrialCache(study_id)
+        self._caches[study_id] = self.cache
+        self._study_id = study_id
+        self._study_name = self.get_study_name_from_id(study_id)
+        self._owner = owner
         self._held: HeldTrial | None = None
-        self._refreshed, self._closed = 0.0, threading.Event()
-        self._asked = 0.0
-        threading.Thread(target=self._write_late_changes, daemon=True).start()
+        self._refreshed_at = 0.0
+        self._polled_at = 0.0
+        self._closed = threading.Event()
+        threading.Thread(target=self._write_in_background, daemon=True).start()
 
-    def claim(self, decide: leases.Decide) -> HeldTrial | leases.Next:
-        """Take the next trial, in the transaction in which `decide` checks the budget."""
+    def claim(self, choose_next: leases.ChooseNext) -> HeldTrial | leases.Next:
+        """Take the trial that `choose_next` asks for, or return why there is none to run.
+
+        The choice and the claim are one transaction, so workers cannot overspend a budget together.
+        """
 
         def transaction(sql: Sql) -> FrozenTrial | leases.Next:
             writes.lock_study(sql, self._study_id)
-            reads.check_present(sql, self._study_id, self._name)
-            return leases.claim(sql, self._study_id, self.cache, self._owner, decide)
+            reads.check_study_exists(sql, self._study_id, self._study_name)
+            return leases.claim(sql, self._study_id, self.cache, self._owner, choose_next)
 
         with self.database.lock:
-            self._let_go()
-            if not self.cache.trials:  # the long first read, without holding anyone up
+            self._drop_held_trial()
+            if not self.cache.trials:  # the first read is long, so do it before locking the study
                 self.database.read(self.cache.refresh)
-            found = self.database.write(transaction, durable=False)
-            if isinstance(found, leases.Next):
-                return found
-            self.cache.put(found)
-            self._held = HeldTrial(self.database, self._study_id, found)
-            self._refreshed = time.monotonic()
+            claimed = self.database.write(transaction, durable=False)
+            if isinstance(claimed, leases.Next):
+                return claimed
+            self.cache.put(claimed)
+            self._held = HeldTrial(self.database, self._study_id, claimed)
+            self._refreshed_at = time.monotonic()
             return self._held
 
     def decide_under_lock(self, held: HeldTrial, decide: Callable[[], None]) -> None:
-        """Let `decide` see every other trial's parameters, and store ours before others look."""
+        """Run `decide` with the study locked and the cache up to date, and commit its changes.
 
-        def look(sql: Sql) -> None:
+        So `decide` sees every other trial's parameters, and the next worker sees those that it
+        sets. It is run again if the transaction is retried.
+        """
+
+        def lock_and_decide(sql: Sql) -> None:
             writes.lock_study(sql, self._study_id)
             self.cache.refresh(sql, skip=[held.id])
             decide()
 
-        held.write(first=look)
+        held.write(first=lock_and_decide)
+
+    def is_told_to_stop(self, held: HeldTrial) -> bool:
+        """Whether `trialwatch stop` has asked for the trial's end. Also updates `excluded`."""
+        is_server = self.database.file is None
+        if is_server and time.monotonic() - self._polled_at < SERVER_POLL_INTERVAL:
+            return False
+        self._polled_at = time.monotonic()
+
+        def poll(sql: Sql) -> bool:
+            self.cache.set_excluded(reads.excluded_numbers(sql, self._study_id))
+            return reads.is_told_to_stop(sql, held.id)
+
+        return self.database.read(poll)
+
+    @property
+    def excluded(self) -> frozenset[int]:
+        """The numbers of the trials that the user has excluded."""
+        return self.cache.excluded
 
     def close(self) -> None:
+        """Stop the background thread and disconnect. A trial that is still held stays RUNNING."""
         with self.database.lock:
             self._closed.set()
-            self._let_go()
+            self._drop_held_trial()
             self.database.close()
 
     def set_trial_param(
@@ -231,94 +334,104 @@ class WorkerStorage(Storage):
         param_value_internal: float,
         distribution: BaseDistribution,
     ) -> None:
-        if (held := self._holding(trial_id)) is None:
-            return super().set_trial_param(trial_id, param_name, param_value_internal, distribution)
-        if (earlier := self.cache.distributions.get(param_name)) is not None:
+        held = self._held_with_id(trial_id)
+        if held is None:
+            super().set_trial_param(trial_id, param_name, param_value_internal, distribution)
+            return
+        earlier = self.cache.distributions.get(param_name)
+        if earlier is not None:
             check_distribution_compatibility(earlier, distribution)
         held.set_param(param_name, param_value_internal, distribution)
 
     def set_trial_intermediate_value(
         self, trial_id: int, step: int, intermediate_value: float
     ) -> None:
-        if (held := self._holding(trial_id)) is None:
-            return super().set_trial_intermediate_value(trial_id, step, intermediate_value)
-        held.set_report(step, intermediate_value)
+        if held := self._held_with_id(trial_id):
+            held.set_report(step, intermediate_value)
+        else:
+            super().set_trial_intermediate_value(trial_id, step, intermediate_value)
 
     def set_trial_user_attr(self, trial_id: int, key: str, value: Any) -> None:
-        if (held := self._holding(trial_id)) is None:
-            return super().set_trial_user_attr(trial_id, key, value)
-        held.set_user_attr(key, value)
+        if held := self._held_with_id(trial_id):
+            held.set_user_attr(key, value)
+        else:
+            super().set_trial_user_attr(trial_id, key, value)
 
     def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
-        if (held := self._holding(trial_id)) is None:
-            return super().set_trial_system_attr(trial_id, key, value)
-        held.set_system_attr(key, value)
+        if held := self._held_with_id(trial_id):
+            held.set_system_attr(key, value)
+        else:
+            super().set_trial_system_attr(trial_id, key, value)
 
     def set_trial_state_values(
         self, trial_id: int, state: TrialState, values: Sequence[float] | None = None
     ) -> bool:
-        if (held := self._holding(trial_id)) is None:
+        held = self._held_with_id(trial_id)
+        if held is None:
             return super().set_trial_state_values(trial_id, state, values)
-        if state != TrialState.RUNNING:
-            held.end(state, values)
-        return state != TrialState.RUNNING
+        if state == TrialState.RUNNING:
+            return False  # Optuna's answer for a trial that is running already
+        held.end(state, values)
+        return True
 
     def get_trial(self, trial_id: int) -> FrozenTrial:
-        return held.trial if (held := self._holding(trial_id)) else super().get_trial(trial_id)
+        if held := self._held_with_id(trial_id):
+            return held.trial
+        return super().get_trial(trial_id)
 
     def get_all_trials(
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
     ) -> list[FrozenTrial]:
-        """To any sampler or pruner, an excluded trial is one that failed before it was drawn."""
+        """The study's trials, with each excluded one shown as failed before it drew anything.
+
+        So no sampler or pruner learns from an excluded trial, even one that is not ours.
+        """
         trials = super().get_all_trials(study_id, deepcopy, states)
         if not self.cache.excluded:
             return trials
-        seen = [_blank(trial) if is_excluded(trial) else trial for trial in trials]
-        return [trial for trial in seen if states is None or trial.state in states]
+        shown = [_as_empty_failure(trial) if is_excluded(trial) else trial for trial in trials]
+        return [trial for trial in shown if states is None or trial.state in states]
 
-    @property
-    def excluded(self) -> frozenset[int]:
-        return self.cache.excluded
-
-    def is_told_to_stop(self, held: HeldTrial) -> bool:
-        """It hears of exclusions too. A server is asked at most ten times a second."""
-        if self.database.file is None and time.monotonic() - self._asked < 0.1:
-            return False
-        self._asked = time.monotonic()
-
-        def ask(sql: Sql) -> bool:
-            self.cache.exclude(reads.excluded(sql, self._study_id))
-            return reads.is_told_to_stop(sql, held.id)
-
-        return self.database.read(ask)
-
-    def _fresh_cache(self, study_id: int) -> TrialCache:
-        if (held := self._held) is None or study_id != self._study_id:
-            return super()._fresh_cache(study_id)
-        held.check()
-        if time.monotonic() - self._refreshed > SHARED_COMMIT:
+    def _refreshed_cache(self, study_id: int) -> TrialCache:
+        """The cache, which while a trial is held may be up to `SHARED_COMMIT` seconds old."""
+        held = self._held
+        if held is None or study_id != self._study_id:
+            return super()._refreshed_cache(study_id)
+        held.raise_if_lost()
+        if time.monotonic() - self._refreshed_at > SHARED_COMMIT:
+            # The held trial in memory is ahead of its rows.
             self.database.read(lambda sql: self.cache.refresh(sql, skip=[held.id]))
-            self._refreshed = time.monotonic()
+            self._refreshed_at = time.monotonic()
         return self.cache
 
-    def _holding(self, trial_id: int) -> HeldTrial | None:
-        return held if (held := self._held) is not None and held.id == trial_id else None
+    def _held_with_id(self, trial_id: int) -> HeldTrial | None:
+        held = self._held
+        return held if held is not None and held.id == trial_id else None
 
-    def _let_go(self) -> None:
-        if (held := self._held) is not None:
-            held.lost, self._held = True, None
-            if held.trial.state != TrialState.RUNNING:
-                self.cache.put(held.trial)
+    def _drop_held_trial(self) -> None:
+        """Allow no more writes to the held trial. If it has ended, the cache need not read it."""
+        held = self._held
+        if held is None:
+            return
+        held.lost = True
+        self._held = None
+        if held.trial.state != TrialState.RUNNING:
+            self.cache.put(held.trial)
 
-    def _write_late_changes(self) -> None:
-        while not self._closed.wait(0.1):
-            with suppress(LeaseLost, DatabaseError):  # the main thread meets both again
-                if (held := self._held) is not None:
-                    held.write_if_late()
+    def _write_in_background(self) -> None:
+        while not self._closed.wait(BACKGROUND_INTERVAL):
+            with suppress(LeaseLost, DatabaseError):  # the main thread's next write raises them
+                if held := self._held:
+                    held.write_if_overdue()
 
 
-def _blank(trial: FrozenTrial) -> FrozenTrial:
-    blank = copy.copy(trial)
-    blank.state, blank.values, blank.params, blank.distributions = TrialState.FAIL, None, {}, {}
-    blank.intermediate_values, blank.system_attrs = {}, {}
-    return blank
+def _as_empty_failure(trial: FrozenTrial) -> FrozenTrial:
+    """A failed copy of a trial, with no parameters, values or system attributes."""
+    empty = copy.copy(trial)
+    empty.state = TrialState.FAIL
+    empty.values = None
+    empty.params = {}
+    empty.distributions = {}
+    empty.intermediate_values = {}
+    empty.system_attrs = {}
+    return empty

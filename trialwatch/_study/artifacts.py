@@ -1,4 +1,9 @@
-"""What optuna-dashboard shows of a finished trial. Its delete button removes only these copies."""
+"""What optuna-dashboard shows of a finished trial: its files, a chart of its curves, and a note.
+
+The files go into the study's `artifacts/` folder as Optuna's `upload_artifact` would put them: each
+under an id, which a system attribute of the trial describes. They are links or copies, so the
+dashboard's delete button takes nothing from the trial's own folder.
+"""
 
 import hashlib
 import json
@@ -7,11 +12,11 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from optuna.trial import TrialState
 
@@ -23,136 +28,213 @@ from trialwatch._run.metrics.history_file import read_history
 from trialwatch._run.outcome import Outcome
 from trialwatch._study.scheduling.scheduler import Plan
 
-# A trial's train and validation curves as a small SVG, drawn quickly enough for every trial.
+# How much of a failed trial's log is shown.
+MAX_LOG_LENGTH = 20_000  # as a file: a whole traceback, without a second copy of a long log
+MAX_NOTE_LENGTH = 1800  # as a note, since the dashboard loads every note with every request
 
-WIDTH, HEIGHT = 200, 150  # as the dashboard shows it
-LEFT, RIGHT, TOP, BELOW = 44, 196, 17, 16  # a panel's margins
-MOST_PANELS, MOST_POINTS = 2, 200
-COLOURS = ("#2563eb", "#ea580c", "#16a34a")
+# Text that Markdown shows as it is: it has no markup, and nothing that would become a link.
+_PLAIN_TEXT = re.compile(r"(?!.*(//|www))[A-Za-z0-9 ,.;:()/%+'-]*")
 
-Points = Sequence[tuple[float, float]]
+# The chart's layout, in pixels at the size at which the dashboard shows it.
+WIDTH = 200
+HEIGHT = 150
+ENLARGEMENT = 3  # when the file is opened by itself
+PLOT_LEFT = 44  # leaves room for the values on the axis
+PLOT_RIGHT = 196
+LEGEND_HEIGHT = 17  # above each panel
+FOOTER_HEIGHT = 16  # for the epochs, below the last panel
+LEGEND_LEFT = 8
+LEGEND_CHARACTERS = 32  # as many as fit across, shared among a panel's lines
+CHARACTER_WIDTH = 6
+MAX_PANELS = 2  # more would be too flat to read
+MAX_POINTS = 200  # of a line: about one for each pixel
+COLOURS = ("#2563eb", "#ea580c", "#16a34a")  # a panel draws no more lines than these
 
-
-def chart(rows: Sequence[dict[str, Any]], metrics: Sequence[str]) -> str | None:
-    """A panel for each metric, or else for the loss, with a line for every phase."""
-    keys = {key: None for row in rows for key in row}
-    names = dict.fromkeys([*(_name(metric.removesuffix("/mean")) for metric in metrics), "loss"])
-    panels = []
-    for name in names:
-        lines = {key: _points(rows, key) for key in keys if _name(key) == name}
-        if lines := {key: points for key, points in lines.items() if points}:
-            panels.append(lines)
-    if not (panels := panels[: min(MOST_PANELS, len(metrics))]):
-        return None
-    height = (HEIGHT - BELOW) // len(panels)
-    drawn = [
-        f'<g transform="translate(0 {i * height})">{_panel(lines, height, rows[-1]["epoch"])}</g>'
-        for i, lines in enumerate(panels)
-    ]
-    drawn += [
-        _text(LEFT, HEIGHT - 4, "0"),
-        _text(RIGHT, HEIGHT - 4, f"epoch {rows[-1]['epoch']}", "end"),
-    ]
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{3 * WIDTH}" height="{3 * HEIGHT}" '
-        f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="10" fill="#333">'
-        f'<rect width="100%" height="100%" fill="white"/>{"".join(drawn)}</svg>\n'
-    )
+Rows = Sequence[dict[str, Any]]  # a trial's history, one row for each epoch
+Points = Sequence[tuple[float, float]]  # (epoch, value)
 
 
-def _name(key: str) -> str:
-    return key.partition("/")[2] or key
-
-
-def _points(rows: Sequence[dict[str, Any]], key: str) -> Points:
-    points = [
-        (row["epoch"], value)
-        for row in rows
-        if isinstance(value := dict.get(row, key), (int, float)) and math.isfinite(value)
-    ]
-    return thinned(points, MOST_POINTS)
-
-
-def _panel(lines: dict[str, Points], bottom: int, last: int) -> str:
-    values = [value for points in lines.values() for _, value in points]
-    low, high = min(values), max(values)
-    across, span = (RIGHT - LEFT) / (last or 1), high / 2 - low / 2  # halved: it cannot overflow
-    parts = [
-        f'<path d="M{LEFT} {TOP}V{bottom}H{RIGHT}" fill="none" stroke="#bbb"/>',
-        _text(LEFT - 3, TOP + 7, f"{high:.3g}", "end"),
-        _text(LEFT - 3, bottom, f"{low:.3g}", "end"),
-    ]
-    for index, ((key, points), colour) in enumerate(zip(lines.items(), COLOURS, strict=False)):
-        path = [
-            f"{LEFT + x * across:.1f},"
-            f"{bottom - (bottom - TOP) * ((y / 2 - low / 2) / span if span else 0.5):.1f}"
-            for x, y in points
-        ]
-        parts.append(  # the last point twice, so that a single one shows as a dot
-            f'<polyline points="{" ".join(path)} {path[-1]}" fill="none" stroke="{colour}" '
-            f'stroke-width="{1.5 if len(path) > 1 else 5}" stroke-linecap="round"/>'
-        )
-        room = 32 // min(len(lines), len(COLOURS))  # in characters
-        label = key if len(key) <= room else f"{key[: room - 1]}…"
-        place = 8 + index * room * 6
-        parts.append(f'<g fill="{colour}">{_text(place, TOP - 5, label)}</g>')
-    return "".join(parts)
-
-
-def _text(x: int, y: int, text: str, anchor: str = "start") -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(printable(text))}</text>'
-
-
-LONGEST_NOTE = 1800  # the dashboard loads every note with every request
-
-
-LONGEST_LOG = 20_000
-_ONLY_WORDS = re.compile(r"(?!.*(//|www))[A-Za-z0-9 ,.;:()/%+'-]*")
+class _Artifact(NamedTuple):
+    filename: str
+    mimetype: str
+    text: str | None = None  # None for the file of that name in the trial's folder
 
 
 def publish(plan: Plan, uid: str, outcome: Outcome) -> dict[str, str]:
-    """Put the files in the store, and return the system attributes that list them."""
-    store, listed = f"{plan.artifacts}/", {}
+    """Store a trial's artifacts, and return the system attributes that describe them.
 
-    def add(name: str, mimetype: str, text: str | None = None) -> None:
-        # The same id for each attempt at a trial, so that a crash leaves no stray file.
-        id_ = str(uuid.UUID(bytes=hashlib.sha256(f"{uid}/{name}".encode()).digest()[:16]))
-        with suppress(OSError):  # a picture must not cost a trial
-            if text is None:
-                _link_or_copy(path_to_read(plan.trial_folder(uid) / name), store + id_)
-            else:
-                with open(store + id_, "wb") as file:
-                    file.write(text.encode())
-            meta = {"artifact_id": id_, "filename": name, "mimetype": mimetype, "encoding": None}
-            listed[keys.ARTIFACT + id_] = json.dumps(meta)
+    One that cannot be stored is left out, because a picture must not cost a trial.
+    """
+    folder = plan.trial_folder(uid)
+    store = str(plan.artifacts)
+    system_attrs = {}
+    for artifact in _artifacts_of(folder, outcome, plan.metrics):
+        artifact_id = _artifact_id(uid, artifact.filename)
+        try:
+            _store(artifact, folder, f"{store}/{artifact_id}")
+        except OSError:
+            continue
+        meta = {
+            "artifact_id": artifact_id,
+            "filename": artifact.filename,
+            "mimetype": artifact.mimetype,
+            "encoding": None,
+        }
+        system_attrs[keys.ARTIFACT + artifact_id] = json.dumps(meta)
+    return system_attrs
 
+
+def _artifacts_of(folder: Path, outcome: Outcome, metrics: Sequence[str]) -> list[_Artifact]:
+    """A trial's chart if it has a curve, its history, and its log if it has failed."""
     rows = outcome.rows
-    with suppress(OSError, ValueError):
-        rows = read_history(plan.trial_folder(uid)) if rows is None else rows
-    if picture := chart(rows or (), plan.metrics):
-        add("curves.svg", "image/svg+xml", picture)
-    add(HISTORY, "text/csv")
+    if rows is None:
+        with suppress(OSError, ValueError):
+            rows = read_history(folder)
+    artifacts = []
+    if svg := chart(rows or (), metrics):
+        artifacts.append(_Artifact("curves.svg", "image/svg+xml", svg))
+    artifacts.append(_Artifact(HISTORY, "text/csv"))
     if outcome.state == TrialState.FAIL:
-        add(LOG, "text/plain", log_excerpt(plan.trial_folder(uid), LONGEST_LOG))
-    return listed
+        artifacts.append(_Artifact(LOG, "text/plain", log_excerpt(folder, MAX_LOG_LENGTH)))
+    return artifacts
 
 
-def note(plan: Plan, uid: str, outcome: Outcome, detail: str) -> str:
-    """Why it was stopped, or a failed trial's traceback, as Markdown."""
-    if outcome.state != TrialState.FAIL:
-        # In a code span, text stays text.
-        said = printable(detail).replace("`", "'")
-        title = "Pruned" if outcome.state == TrialState.PRUNED else "Infeasible"
-        return said and f"**{title}:** {said if _ONLY_WORDS.fullmatch(said) else f'`{said}`'}"
-    log = log_excerpt(plan.trial_folder(uid), LONGEST_NOTE)
-    log = re.sub("(?<=~~)~", " ~", log)  # so that it cannot close the fence
-    return log and f"~~~text\n{log}\n~~~"
+def _artifact_id(uid: str, filename: str) -> str:
+    """A UUID that is the same at each attempt of a trial, so that a crash leaves no stray file."""
+    digest = hashlib.sha256(f"{uid}/{filename}".encode()).digest()
+    return str(uuid.UUID(bytes=digest[:16]))
+
+
+def _store(artifact: _Artifact, folder: Path, target: str) -> None:
+    if artifact.text is None:
+        _link_or_copy(path_to_read(folder / artifact.filename), target)
+    else:
+        with open(target, "wb") as file:
+            file.write(artifact.text.encode())
 
 
 def _link_or_copy(source: Path, target: str) -> None:
     try:
         os.link(source, target)
-    except OSError:  # an earlier attempt's is there, or the file system has no links
+    except OSError:  # an earlier attempt's file is there, or the file system has no links
         with suppress(FileNotFoundError):
             os.unlink(target)
         shutil.copy(source, target)
+
+
+def note(plan: Plan, uid: str, outcome: Outcome, detail: str) -> str:
+    """A trial's note, in Markdown: its traceback, or why it is pruned or infeasible, or ""."""
+    if outcome.state == TrialState.FAIL:
+        return _as_code_block(log_excerpt(plan.trial_folder(uid), MAX_NOTE_LENGTH))
+    text = printable(detail).replace("`", "'")
+    if not text:
+        return ""
+    if not _PLAIN_TEXT.fullmatch(text):
+        text = f"`{text}`"  # Markdown interprets nothing in a code span
+    title = "Pruned" if outcome.state == TrialState.PRUNED else "Infeasible"
+    return f"**{title}:** {text}"
+
+
+def _as_code_block(text: str) -> str:
+    if not text:
+        return ""
+    text = re.sub("(?<=~~)~", " ~", text)  # so that the text cannot close the fence
+    return f"~~~text\n{text}\n~~~"
+
+
+def chart(rows: Rows, metrics: Sequence[str]) -> str | None:
+    """A trial's curves as a small SVG, or None if it has none.
+
+    Each metric gets a panel with a line for every phase, such as train/loss and val/loss. The SVG
+    is written as text, which is quick enough for every trial.
+    """
+    panels = _choose_panels(rows, metrics)
+    if not panels:
+        return None
+    last_epoch = rows[-1]["epoch"]
+    panel_height = (HEIGHT - FOOTER_HEIGHT) // len(panels)
+    elements = []
+    for index, lines in enumerate(panels):
+        panel = _draw_panel(lines, panel_height, last_epoch)
+        elements.append(f'<g transform="translate(0 {index * panel_height})">{panel}</g>')
+    elements.append(_draw_text(PLOT_LEFT, HEIGHT - 4, "0"))
+    elements.append(_draw_text(PLOT_RIGHT, HEIGHT - 4, f"epoch {last_epoch}", "end"))
+    return (
+        '<svg xmlns="http://www.w3.org/2000/svg" '
+        f'width="{ENLARGEMENT * WIDTH}" height="{ENLARGEMENT * HEIGHT}" '
+        f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="10" fill="#333">'
+        f'<rect width="100%" height="100%" fill="white"/>{"".join(elements)}</svg>\n'
+    )
+
+
+def _choose_panels(rows: Rows, metrics: Sequence[str]) -> list[dict[str, Points]]:
+    """The lines of each panel, by their keys. The loss stands in for a metric with no curve."""
+    row_keys = {key: None for row in rows for key in row}
+    names = [_without_phase(metric.removesuffix("/mean")) for metric in metrics]
+    panels = []
+    for name in dict.fromkeys([*names, "loss"]):
+        lines = {}
+        for key in row_keys:
+            if _without_phase(key) == name and (points := _points_of(rows, key)):
+                lines[key] = points
+        if lines:
+            panels.append(lines)
+    return panels[: min(MAX_PANELS, len(metrics))]
+
+
+def _without_phase(key: str) -> str:
+    """The name after a key's phase: `loss`, for both `val/loss` and `loss`."""
+    return key.partition("/")[2] or key
+
+
+def _points_of(rows: Rows, key: str) -> Points:
+    """The finite values of one key, thinned to what can be seen."""
+    points = []
+    for row in rows:
+        value = dict.get(row, key)  # a `Row`'s own `get` would take KEY for KEY/mean
+        if isinstance(value, (int, float)) and math.isfinite(value):
+            points.append((row["epoch"], value))
+    return thinned(points, MAX_POINTS)
+
+
+def _draw_panel(lines: Mapping[str, Points], bottom: int, last_epoch: int) -> str:
+    """The axes, the lines and the legend of one panel, which reaches down to `bottom`."""
+    values = [value for points in lines.values() for _, value in points]
+    low = min(values)
+    high = max(values)
+    half_range = high / 2 - low / 2  # the whole range could overflow
+    pixels_per_epoch = (PLOT_RIGHT - PLOT_LEFT) / (last_epoch or 1)
+
+    def position(epoch: float, value: float) -> str:
+        fraction = (value / 2 - low / 2) / half_range if half_range else 0.5
+        x = PLOT_LEFT + epoch * pixels_per_epoch
+        y = bottom - (bottom - LEGEND_HEIGHT) * fraction
+        return f"{x:.1f},{y:.1f}"
+
+    elements = [
+        f'<path d="M{PLOT_LEFT} {LEGEND_HEIGHT}V{bottom}H{PLOT_RIGHT}" fill="none" stroke="#bbb"/>',
+        _draw_text(PLOT_LEFT - 3, LEGEND_HEIGHT + 7, f"{high:.3g}", "end"),
+        _draw_text(PLOT_LEFT - 3, bottom, f"{low:.3g}", "end"),
+    ]
+    shown_keys = list(lines)[: len(COLOURS)]
+    label_length = LEGEND_CHARACTERS // len(shown_keys)
+    for index, key in enumerate(shown_keys):
+        colour = COLOURS[index]
+        elements.append(_draw_line([position(*point) for point in lines[key]], colour))
+        label = key if len(key) <= label_length else f"{key[: label_length - 1]}…"
+        label_x = LEGEND_LEFT + index * label_length * CHARACTER_WIDTH
+        elements.append(f'<g fill="{colour}">{_draw_text(label_x, LEGEND_HEIGHT - 5, label)}</g>')
+    return "".join(elements)
+
+
+def _draw_line(positions: Sequence[str], colour: str) -> str:
+    """A line through the positions. The last is repeated, so that a single one shows as a dot."""
+    width = 1.5 if len(positions) > 1 else 5
+    return (
+        f'<polyline points="{" ".join(positions)} {positions[-1]}" fill="none" stroke="{colour}" '
+        f'stroke-width="{width}" stroke-linecap="round"/>'
+    )
+
+
+def _draw_text(x: int, y: int, text: str, anchor: str = "start") -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(printable(text))}</text>'

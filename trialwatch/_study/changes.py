@@ -1,7 +1,12 @@
 """Finds what has changed since a study's trials were trained: its code, or its constants.
 
-The study stores the code that it stands for under one attribute, with a version that goes up at
-each change. A trial stores the version under which it began, and resumes only under that one.
+Trials are ranked together only if the same code and constants trained them. So each launch compares
+its `CurrentSetup` with what the study has stored, and gets a sentence for each of the
+`Differences`. The setting `changed` says what follows: `ask` stops with `refuse`, `same` goes on,
+and `fresh` sets the old trials aside (see `open`).
+
+The study stores its code as a `CodeRecord`, with a version that goes up at each change. A trial
+stores the version under which it began, and resumes only under that one.
 """
 
 import json
@@ -11,7 +16,6 @@ import shlex
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import count
 from typing import Any, NoReturn
 
 from optuna.trial import TrialState
@@ -24,14 +28,21 @@ from trialwatch._core.secrets import MASK
 from trialwatch._core.serialization import as_text, normalize_stored
 from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Sql
-from trialwatch._storage.records import StoredStudy
-from trialwatch._study.code.fingerprint import OBJECTIVE, Fingerprint
-from trialwatch._study.code.syntax import digest_of, without_incidentals
+from trialwatch._storage.records import CodeRecord, LaunchRecord, StoredStudy
+from trialwatch._study.code.fingerprint import OBJECTIVE, Fingerprint, name_in_reference
+from trialwatch._study.code.syntax import digest_of, mask_secrets_and_log_paths
 
-MOST_NAMED = 8  # changes, in a message
-FRESH_RERUNS = "trains every repeat with today's code, apart from those of the search's code."
-_SETTINGS = ("objective", "command", "config", "arguments", "switches", "words", "read")
-_PLAIN_REFERENCE = re.compile(r"[^()]+[:.]\s*\w+")
+# These keep the message short enough for its last lines, which say what to do, to be read.
+MAX_CHANGES_LISTED = 8
+MAX_CONSTANT_LENGTH = 200
+
+FRESH_FOR_RERUNS = "trains every repeat with today's code, apart from those of the search's code."
+
+_CODE_SETTINGS = ("objective", "command", "config", "arguments", "switches", "words", "read")
+_NAMED_OBJECTIVE = re.compile(r"[^()]+[:.]\s*\w+")  # as train.py:train, and not partial(…)
+
+Settings = Mapping[str, Any]  # as they are stored
+Form = Mapping[str, Any]  # a parameter as it is stored: {"low", "high"}, {"choices"} or {"value"}
 
 
 @dataclass(frozen=True)
@@ -43,283 +54,327 @@ class CurrentSetup:
     code: Fingerprint
 
     @property
-    def digest(self) -> str:
-        """Of the code as a whole."""
-        return digest_of(as_text([self.code.digests, without_incidentals(self.settings)]))
+    def code_settings(self) -> dict[str, Any]:
+        """The settings that count as code: they say what is run, and how its numbers are read."""
+        understood = self.study.as_understood()
+        return {key: understood[key] for key in _CODE_SETTINGS if key in understood}
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """Those that say what is run, and how its numbers are read."""
-        understood = self.study.as_understood()
-        return {key: understood[key] for key in _SETTINGS if key in understood}
+    def digest(self) -> str:
+        """One digest of all the code, with its settings."""
+        settings = mask_secrets_and_log_paths(self.code_settings)
+        return digest_of(as_text([self.code.digests, settings]))
 
 
 class Differences:
-    """`of_code` and `of_constants` each hold a sentence for every change."""
+    """How a launch differs from the stored study. A study with no launch yet has no differences.
 
-    def __init__(self, stored: StoredStudy, today: CurrentSetup) -> None:
-        self._today = today
-        self._launch = stored.launches[-1] if stored.launches else {}
-        self._record: dict[str, Any] = stored.user_attrs.get(keys.CODE, {})
-        self.of_code = list(self._code_changes()) if self._launch else []
-        self.of_constants = list(self._constant_changes()) if self._launch else []
+    `of_code` and `of_constants` each hold a sentence for every change.
+    """
+
+    def __init__(self, stored: StoredStudy, current: CurrentSetup) -> None:
+        self._current = current
+        self._record: CodeRecord | None = stored.user_attrs.get(keys.CODE)
+        self.of_code: list[str] = []
+        self.of_constants: list[str] = []
+        if launches := stored.launches:
+            self.of_code = _code_changes(self._record, launches[-1], current)
+            self.of_constants = list(_constant_changes(launches[-1], current))
 
     @property
     def all(self) -> list[str]:
         return self.of_code + self.of_constants
 
     @property
-    def version(self) -> int:
-        """Today's version of the code. It stays where the user has said that it is the same."""
-        is_new = bool(self.all) and self._today.study.settings.changed != "same"
-        return self.stored_version + is_new
+    def stored_version(self) -> int:
+        """The version of the code that the study has stored."""
+        return self._record["version"] if self._record else 0
 
     @property
-    def stored_version(self) -> int:
-        return int(self._record.get("version", 0))
+    def current_version(self) -> int:
+        """The version for this launch: the next one after a change, unless `changed` is `same`."""
+        if self.all and self._current.study.settings.changed != "same":
+            return self.stored_version + 1
+        return self.stored_version
 
-    def record(self, version: int) -> dict[str, Any]:
-        """Today's code, as it is stored. A file that is not used today may be used again."""
-        earlier = self._record.get("digests", {}) if version == self.stored_version else {}
-        return {
-            "version": version,
-            "digests": earlier | self._today.code.digests,
-            "entry": self._today.code.entry,
-            "settings": self._today.settings,
-            "folder": str(self._today.study.folder),
-        }
+    def new_record(self, version: int) -> CodeRecord:
+        """This launch's code, as it is to be stored under `version`.
 
-    def _code_changes(self) -> Iterator[str]:
-        then = self._record or self._launch
-        before, now = then["settings"], self._today.settings
-        settings = list(self._setting_changes(before, now, then.get("folder")))
-        yield from settings
-        if not self._record:
-            yield from () if settings else self._changes_by_old_hashes()
-            return
-        code = self._today.code
-        stored = self._record["digests"]
-        edited = [
-            name
-            for name in code.digests
-            if stored.get(name, code.digests[name]) != code.digests[name]
-        ]
-        # A function may move to a file of another name, as long as that holds the same code.
-        has_moved = _is_another(before.get("objective"), now.get("objective"))
-        if OBJECTIVE in edited or (has_moved and code.entry != self._record["entry"]):
-            yield f"the objective was {before.get('objective')}, and is {now.get('objective')}"
-        yield from (f"{name} has changed" for name in edited if name != OBJECTIVE)
-
-    def _setting_changes(
-        self, before: Mapping[str, Any], now: Mapping[str, Any], folder: str | None
-    ) -> Iterator[str]:
-        old_command, new_command = before.get("command"), now.get("command")
-        if (
-            not self._record
-            and old_command
-            and new_command
-            and len(old_command) == len(new_command)
-        ):
-            pairs = zip(old_command, new_command, strict=True)  # it masked more than secrets
-            old_command = [new if old.endswith(MASK) else old for old, new in pairs]
-        if not self._is_same(_on_any_host(old_command), _on_any_host(new_command), "", folder):
-            yield f"it ran {_trainer(before)}, and now runs {_trainer(now)}"
-            return
-        if not self._is_same(before.get("config"), now.get("config"), "", folder):
-            yield f"the config was {before.get('config')}, and is {now.get('config')}"
-        if _forms_that_score(before, self._today) != _forms_that_score(now, self._today):
-            yield "`read` has changed"
-        if before.get("arguments", "equals") != now.get("arguments", "equals"):
-            yield "`arguments` has changed"
-        switched = set(before.get("switches", ())) ^ set(now.get("switches", ()))
-        if switched & self._launch["space"].keys() & self._today.definition.space.keys():
-            yield "`switches` has changed"
-        for name in self._launch["space"].keys() & self._today.definition.space.keys():
-            old, new = (settings.get("words", {}).get(name, {}) for settings in (before, now))
-            if any(old.get(value) != new.get(value) for value in self._values_tried(name)):
-                yield f"the `words` of {name} have changed"
-
-    def _values_tried(self, name: str) -> list[str]:
-        """As the keys of `words` are stored. A choice that is added today may bring its own."""
-        form = self._launch["space"][name]
-        if "low" in form:
-            return [*self._today.settings.get("words", {}).get(name, ())]
-        values = form.get("choices", [form.get("value")])
-        return [value if isinstance(value, str) else json.dumps(value) for value in values]
-
-    def _changes_by_old_hashes(self) -> Iterator[str]:
-        """Earlier releases hashed the objective's file, and later also what it imports."""
-        before = self._launch["settings"].get("objective")
-        now = self._today.settings.get("objective")
-        if _is_another(before, now) and _last_word(before) != _last_word(now):
-            yield f"the objective was {before}, and is {now}"
-        elif self._launch["source"] != self._today.definition.source:
-            yield "the objective's source has changed"
-        elif "code" in self._launch and self._launch["code"] not in self._old_checksums():
-            yield "a module that it imports has changed"
-
-    def _old_checksums(self) -> set[int]:
-        """With and without the files that nothing imports, which may be logs that came later."""
-        packed = packing.pack(self._today.study).files
-        used = {file.path for file in self._today.code.files}
-        choices = (packed.values(), [text for path, text in packed.items() if path in used])
-        return {zlib.crc32(b"".join(sorted(texts))) for texts in choices}
-
-    def _constant_changes(self) -> Iterator[str]:
-        """A constant that is added or removed stands against the function's default."""
-        before, now = self._launch["space"], self._today.definition.space
-        defaults = self._today.definition.defaults
-        seconds = self._launch["settings"].get("time_per_trial")
-        if seconds != self._today.study.settings.time_per_trial:
-            yield "`time_per_trial` has changed"
-        for name in before | now:
-            default = {"value": defaults[name]} if name in defaults else {}
-            old, new = before.get(name, default), now.get(name, default)
-            if any(form and "value" not in form for form in (old, new)):
-                continue  # it is searched, or was, so each trial has its own value
-            if not old and not _may_have_applied(new, before):
-                continue
-            if old and new:
-                folder = self._launch.get("folder")
-                if self._is_same(
-                    normalize_stored(old["value"]), normalize_stored(new["value"]), name, folder
-                ):
-                    continue
-            elif without_incidentals((old or new)["value"], name) == MASK:
-                continue
-            yield f"the constant {name} was {_shown(old, name)}, and is {_shown(new, name)}"
-
-    def _is_same(self, old: Any, new: Any, name: str, old_folder: str | None) -> bool:
-        """But for secrets, log folders, and where the checkout is."""
-        old_text, new_text = (as_text(without_incidentals(value, name)) for value in (old, new))
-        moved = old_text.replace(old_folder, str(self._today.study.folder)) if old_folder else ""
-        return new_text in (old_text, moved)
+        While the version stays, so do the digests of files that this launch does not use, because
+        a later one may use them again.
+        """
+        current = self._current
+        digests = current.code.digests
+        if self._record and version == self.stored_version:
+            digests = self._record["digests"] | digests
+        return CodeRecord(
+            version=version,
+            digests=digests,
+            entry=current.code.entry,
+            settings=current.code_settings,
+            folder=str(current.study.folder),
+        )
 
 
-def has_results_to_keep_apart(sql: Sql, study_id: int) -> bool:
-    """Whether a trial has completed, or may yet complete in a launch that is running."""
-    return bool(reads.numbers_in(sql, study_id, TrialState.COMPLETE) or leases.live(sql, study_id))
+def _code_changes(
+    record: CodeRecord | None, launch: LaunchRecord, current: CurrentSetup
+) -> list[str]:
+    """A sentence for each change to the code, or to a setting that counts as code."""
+    changed_settings = list(_setting_changes(record, launch, current))
+    if record:
+        return changed_settings + list(_digest_changes(record, current))
+    if changed_settings:
+        return changed_settings
+    return _old_style_code_changes(launch, current)
 
 
-def doubted_trials(sql: Sql, study_id: int) -> list[str]:
-    """A sentence for each ranked trial that may have read a file as it was during an edit."""
-    doubted = reads.system_attr(sql, study_id, keys.DOUBTED)
-    trials = [reads.read_trial(sql, trial_id) for trial_id in doubted]
-    excluded = reads.excluded(sql, study_id)
-    return [
-        f"trial {trial.number} was starting while {doubted[trial.id]} was edited, and may have "
-        "trained that edit (`trialwatch exclude` takes it out)"
-        for trial in trials
-        if trial.state == TrialState.COMPLETE and trial.number not in excluded
+def _digest_changes(record: CodeRecord, current: CurrentSetup) -> Iterator[str]:
+    """A sentence for each file, function or value whose digest is not the stored one."""
+    stored = record["digests"]
+    edited = [
+        name
+        for name, digest in current.code.digests.items()
+        if name in stored and stored[name] != digest
     ]
+    old_objective = record["settings"].get("objective")
+    new_objective = current.code_settings.get("objective")
+    # The objective may move to a file of another name, as long as that holds the same code.
+    has_moved = _are_different_references(old_objective, new_objective)
+    if OBJECTIVE in edited or (has_moved and current.code.entry != record["entry"]):
+        yield f"the objective was {old_objective}, and is {new_objective}"
+    for name in edited:
+        if name != OBJECTIVE:
+            yield f"{name} has changed"
 
 
-def forget_doubts(sql: Sql, study_id: int) -> None:
-    for trial_id in reads.system_attr(sql, study_id, keys.DOUBTED):
-        writes.apply(sql, trial_id, writes.Changes(system_attrs={keys.DOUBTED: None}))
+def _are_different_references(old: str | None, new: str | None) -> bool:
+    """Whether two objectives are given by different names. A `partial`'s text tells nothing."""
+    return old != new and all(_NAMED_OBJECTIVE.fullmatch(text or "") for text in (old, new))
 
 
-def refuse(changes: list[str], fresh: str) -> NoReturn:
-    """Stop the launch with the two ways on. `fresh` says what `changed=fresh` would do."""
-    named = [f"  - {change}" for change in changes[:MOST_NAMED]]
-    if len(changes) > MOST_NAMED:
-        named.append(f"  - and {len(changes) - MOST_NAMED} more")
-    lines = [
-        "New trials could not be compared with the study's earlier ones:",
-        *named,
-        "Undo that, or run the command again with one of these:",
-        f"  changed=fresh  {fresh}",
-        "  changed=same   goes on as before. Say so only if this cannot change a result.",
-    ]
-    raise InputError("\n".join(lines))
+def _setting_changes(
+    record: CodeRecord | None, launch: LaunchRecord, current: CurrentSetup
+) -> Iterator[str]:
+    """A sentence for each change to the command, or to how it is given values and is read."""
+    old = record["settings"] if record else launch["settings"]
+    old_folder = record.get("folder") if record else launch.get("folder")
+    new = current.code_settings
+    old_command = old.get("command")
+    new_command = new.get("command")
+    if not record and old_command and new_command:
+        old_command = _fill_in_masked_words(old_command, new_command)
+    old_command = _with_plain_python(old_command)
+    new_command = _with_plain_python(new_command)
+    if not _is_same(old_command, new_command, old_folder, current):
+        yield f"it ran {_describe_training(old)}, and now runs {_describe_training(new)}"
+        return
+    if not _is_same(old.get("config"), new.get("config"), old_folder, current):
+        yield f"the config was {old.get('config')}, and is {new.get('config')}"
+    if _scoring_reads(old, current.study) != _scoring_reads(new, current.study):
+        yield "`read` has changed"
+    if old.get("arguments", "equals") != new.get("arguments", "equals"):
+        yield "`arguments` has changed"
+
+    # A parameter that is added or removed may bring or take its own switch and words.
+    kept_names = [name for name in launch["space"] if name in current.definition.space]
+    toggled_switches = set(old.get("switches", ())) ^ set(new.get("switches", ()))
+    if toggled_switches.intersection(kept_names):
+        yield "`switches` has changed"
+    for name in kept_names:
+        old_words = old.get("words", {}).get(name, {})
+        new_words = new.get("words", {}).get(name, {})
+        if _have_words_changed(old_words, new_words, launch["space"][name]):
+            yield f"the `words` of {name} have changed"
 
 
-def what_fresh_does(name: str, aside: str) -> str:
-    return f"keeps the earlier trials as the study '{aside}', and starts '{name}' warm from it."
-
-
-def _trainer(settings: Mapping[str, Any]) -> str:
-    if "command" in settings:
-        return f"`{shlex.join(settings['command'])}`"
-    return str(settings.get("objective"))
-
-
-def _on_any_host(command: list[str] | None) -> list[str] | None:
-    """Python is the same program wherever it is installed."""
+def _with_plain_python(command: list[str] | None) -> list[str] | None:
+    """A command with `python` for the interpreter, which is the same program on every host."""
     if command and re.fullmatch(r"python[\d.]*", os.path.basename(command[0])):
         return ["python", *command[1:]]
     return command
 
 
-def _forms_that_score(settings: Mapping[str, Any], today: CurrentSetup) -> list[Any]:
-    """Of `read`, the forms that may give a metric or a constraint. Others only add columns."""
-    needed = [*today.study.settings.metric, *today.study.settings.constraints]
-    names = [key.removesuffix("/mean") for key in needed]
-    return [
-        form
-        for form in settings.get("read", ())
-        if not isinstance(form, str) or any(f"{{{name}" in form for name in names)
-    ]
+def _describe_training(settings: Settings) -> str:
+    """The command or the objective, for a message."""
+    if "command" in settings:
+        return f"`{shlex.join(settings['command'])}`"
+    return str(settings.get("objective"))
 
 
-def _is_another(before: str | None, now: str | None) -> bool:
-    """An object's text, such as that of a `partial`, tells nothing."""
-    return before != now and all(_PLAIN_REFERENCE.fullmatch(text or "") for text in (before, now))
+def _scoring_reads(settings: Settings, study: StudyFile) -> list[Any]:
+    """The entries of `read` that may give a metric or a constraint. The others only add columns."""
+    scored_keys = [*study.settings.metric, *study.settings.constraints]
+    placeholders = ["{" + key.removesuffix("/mean") for key in scored_keys]
+
+    def may_score(entry: Any) -> bool:
+        is_pattern = isinstance(entry, str)
+        return not is_pattern or any(placeholder in entry for placeholder in placeholders)
+
+    return [entry for entry in settings.get("read", ()) if may_score(entry)]
 
 
-def _last_word(reference: str | None) -> str:
-    return re.split("[:.]", reference or "")[-1].strip()
+def _have_words_changed(old: Mapping[str, Any], new: Mapping[str, Any], old_form: Form) -> bool:
+    """Whether a parameter's `words` differ for a value that it could take before.
+
+    A choice that is added may bring its own words.
+    """
+    if "low" in old_form:
+        value_keys = list(new)
+    else:
+        values = old_form.get("choices", [old_form.get("value")])
+        value_keys = [value if isinstance(value, str) else json.dumps(value) for value in values]
+    return any(old.get(key) != new.get(key) for key in value_keys)
 
 
-def _may_have_applied(form: Mapping[str, Any], space: Mapping[str, Any]) -> bool:
-    """Whether a new constant's condition could hold in an earlier space."""
+def _is_same(
+    old: Any, new: Any, old_folder: str | None, current: CurrentSetup, name: str = ""
+) -> bool:
+    """Whether two values are the same but for secrets, log paths, and where the checkout is."""
+    old_text = as_text(mask_secrets_and_log_paths(old, name))
+    new_text = as_text(mask_secrets_and_log_paths(new, name))
+    if old_text == new_text:
+        return True
+    if not old_folder:
+        return False
+    return old_text.replace(old_folder, str(current.study.folder)) == new_text
+
+
+def _constant_changes(launch: LaunchRecord, current: CurrentSetup) -> Iterator[str]:
+    """A sentence for each changed constant. One that is added or removed has its default."""
+    if launch["settings"].get("time_per_trial") != current.study.settings.time_per_trial:
+        yield "`time_per_trial` has changed"
+    old_space = launch["space"]
+    new_space = current.definition.space
+    defaults = current.definition.defaults
+    for name in old_space | new_space:
+        default = {"value": defaults[name]} if name in defaults else {}
+        old = old_space.get(name, default)
+        new = new_space.get(name, default)
+        if _is_changed_constant(name, old, new, launch, current):
+            yield (
+                f"the constant {name} was {_describe_constant(old, name)}, "
+                f"and is {_describe_constant(new, name)}"
+            )
+
+
+def _is_changed_constant(
+    name: str, old: Form, new: Form, launch: LaunchRecord, current: CurrentSetup
+) -> bool:
+    """Whether a parameter is a constant that trains differently. An empty form is one not set."""
+    if any(form and "value" not in form for form in (old, new)):
+        return False  # it is searched, or was, so each trial has its own value
+    if old and new:
+        old_value = normalize_stored(old["value"])
+        new_value = normalize_stored(new["value"])
+        return not _is_same(old_value, new_value, launch.get("folder"), current, name)
+    if new and not _could_have_applied(new, launch["space"]):
+        return False
+    only_value = (old or new)["value"]
+    return bool(mask_secrets_and_log_paths(only_value, name) != MASK)
+
+
+def _could_have_applied(form: Form, old_space: Mapping[str, Form]) -> bool:
+    """Whether a new constant's `when` could hold for a trial of the earlier space."""
     for parent, allowed in form.get("when", {}).items():
-        old = space.get(parent, {})
-        values = old.get("choices", [old["value"]] if "value" in old else allowed)
-        if not any(value in values for value in allowed):
+        parent_form = old_space.get(parent, {})
+        if "choices" in parent_form:
+            possible = parent_form["choices"]
+        elif "value" in parent_form:
+            possible = [parent_form["value"]]
+        else:
+            possible = allowed  # nothing rules them out
+        if not any(value in possible for value in allowed):
             return False
     return True
 
 
-def _shown(form: Mapping[str, Any], name: str) -> str:
-    return as_text(form["value"], name)[:200] if form else "not set"
+def _describe_constant(form: Form, name: str) -> str:
+    return as_text(form["value"], name)[:MAX_CONSTANT_LENGTH] if form else "not set"
 
 
-# `changed: fresh`: a study makes way for a new one of its name, and becomes `<name>.1`.
-#
-# That is one renaming, in the transaction that opens the new study, so a kill finds it done or not
-# begun. No file moves: each trial's folder has a name of its own, and stays where it is.
+# Studies from releases that stored no `CodeRecord`
 
 
-def free_study_name(sql: Sql, study: StudyFile) -> str:
-    """The first of `<name>.1`, `<name>.2`, … that names no study and no folder of one."""
+def _old_style_code_changes(launch: LaunchRecord, current: CurrentSetup) -> list[str]:
+    """A sentence if the code has changed, to judge by what an earlier release stored at a launch.
 
-    def is_free(name: str) -> bool:
-        stored = reads.study_id(sql, name) or reads.study_id(sql, name + keys.RERUNS_SUFFIX)
-        return not stored and not (study.folder / "runs" / name).exists()
+    That was a hash of the objective's file, and later also a checksum of what that file imports.
+    """
+    old_objective = launch["settings"].get("objective")
+    new_objective = current.code_settings.get("objective")
+    is_renamed = name_in_reference(old_objective or "") != name_in_reference(new_objective or "")
+    if is_renamed and _are_different_references(old_objective, new_objective):
+        return [f"the objective was {old_objective}, and is {new_objective}"]
+    if launch["source"] != current.definition.source:
+        return ["the objective's source has changed"]
+    if "code" in launch and launch["code"] not in _old_style_checksums(current):
+        return ["a module that it imports has changed"]
+    return []
 
-    return next(filter(is_free, (f"{study.name}.{number}" for number in count(1))))
+
+def _fill_in_masked_words(old: list[str], new: list[str]) -> list[str]:
+    """An earlier release's command, with its masked words taken from the new command.
+
+    That release masked more than secrets, so a masked word is no sign of a change.
+    """
+    if len(old) != len(new):
+        return old
+    pairs = zip(old, new, strict=True)
+    return [new_word if old_word.endswith(MASK) else old_word for old_word, new_word in pairs]
 
 
-def refuse_while_running(sql: Sql, stored: StoredStudy) -> None:
-    reruns = reads.study_id(sql, stored.name + keys.RERUNS_SUFFIX)
-    for study_id in filter(None, [stored.id, reruns]):
-        if running := leases.live(sql, study_id):
-            raise InputError(
-                f"changed=fresh cannot set '{stored.name}' aside while another launch trains it, "
-                f"on {leases.host_of(running[0])}. Stop that launch, or wait for its end. One "
-                f"that has vanished counts as running for {running[0]['seconds']:g} seconds."
+def _old_style_checksums(current: CurrentSetup) -> set[int]:
+    """The checksums that an earlier release could have stored for the current code.
+
+    One is with, and one without, the files that nothing imports: those may be logs that came later.
+    """
+    contents = packing.pack(current.study).files
+    used_paths = {file.path for file in current.code.files}
+    used = [content for path, content in contents.items() if path in used_paths]
+    return {zlib.crc32(b"".join(sorted(files))) for files in (contents.values(), used)}
+
+
+# Asking the user
+
+
+def has_results_to_keep_apart(sql: Sql, study_id: int) -> bool:
+    """Whether a trial has completed, or may yet complete in a launch that is running."""
+    if reads.numbers_in(sql, study_id, TrialState.COMPLETE):
+        return True
+    return bool(leases.live_leases(sql, study_id))
+
+
+def describe_doubted_trials(sql: Sql, study_id: int) -> list[str]:
+    """A sentence for each ranked trial that may have read a file as it was during an edit."""
+    edited_files = reads.system_attr_by_trial_id(sql, study_id, keys.DOUBTED)
+    excluded = reads.excluded_numbers(sql, study_id)
+    sentences = []
+    for trial_id, file_name in edited_files.items():
+        trial = reads.read_trial(sql, trial_id)
+        if trial.state == TrialState.COMPLETE and trial.number not in excluded:
+            sentences.append(
+                f"trial {trial.number} was starting while {file_name} was edited, and may have "
+                "trained that edit (`trialwatch exclude` takes it out)"
             )
+    return sentences
 
 
-def set_study_aside(sql: Sql, stored: StoredStudy, new_name: str) -> None:
-    """Rename a study, which must be locked, and its reruns with it."""
-    reruns = reads.study_id(sql, stored.name + keys.RERUNS_SUFFIX)
-    if reruns is not None:
-        writes.lock_study(sql, reruns)
-    refuse_while_running(sql, stored)
-    writes.rename_study(sql, stored.id, new_name)
-    marks: dict[str, Any] = {keys.SET_ASIDE: stored.name}
-    writes.set_study_attrs(sql, stored.id, "user", marks)
-    if reruns is not None:
-        writes.rename_study(sql, reruns, new_name + keys.RERUNS_SUFFIX)
+def clear_doubts(sql: Sql, study_id: int) -> None:
+    """Ask no more about doubted trials, as the user has said that the edit changes no result."""
+    for trial_id in reads.system_attr_by_trial_id(sql, study_id, keys.DOUBTED):
+        writes.apply(sql, trial_id, writes.Changes(system_attrs={keys.DOUBTED: None}))
+
+
+def refuse(changes: list[str], what_fresh_does: str) -> NoReturn:
+    """Stop the launch with a list of the changes, and the two overrides that go on."""
+    listed = [f"  - {change}" for change in changes[:MAX_CHANGES_LISTED]]
+    if len(changes) > MAX_CHANGES_LISTED:
+        listed.append(f"  - and {len(changes) - MAX_CHANGES_LISTED} more")
+    lines = [
+        "New trials could not be compared with the study's earlier ones:",
+        *listed,
+        "Undo that, or run the command again with one of these:",
+        f"  changed=fresh  {what_fresh_does}",
+        "  changed=same   goes on as before. Say so only if this cannot change a result.",
+    ]
+    raise InputError("\n".join(lines))

@@ -1,8 +1,20 @@
-"""Compares a study file with the stored study: some changes are carried over, some refused."""
+"""Checks that a study file's objectives and search space fit the trials that are stored.
+
+Ranges may move, and parameters may come and go. Choices may be added or reordered, and the stored
+rows are then migrated, because Optuna stores a choice as its index. Anything that would give the
+stored trials another meaning is refused: another direction or metric, say, or a parameter's type.
+
+    compatibility = Compatibility(sql, study, stored, definition)
+    compatibility.check()  # raises `Incompatible`, and writes nothing
+    compatibility.migrate()  # checks too
+
+Changes to the code and the constants are the subject of `changes`.
+"""
 
 import json
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
 from optuna.trial import TrialState
 
@@ -18,139 +30,194 @@ from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy, parse_distribution
 from trialwatch._storage.writes import Changes, to_json
 
-_KINDS = {"FloatDistribution": "float", "IntDistribution": "int"}
+# A study file's `type` for each of Optuna's classes. Any other class has choices.
+_TYPE_OF_DISTRIBUTION = {"FloatDistribution": "float", "IntDistribution": "int"}
 
 
 class Incompatible(InputError):
     """The stored trials mean something else than new ones would."""
 
 
-@dataclass
+class ChoiceMigration(NamedTuple):
+    """How the rows of one stored categorical distribution move to the study file's choices."""
+
+    name: str  # of the parameter
+    old_distribution: str  # as JSON
+    new_indexes: dict[int, int]  # by the old index of each choice that was tried
+
+
+@dataclass(frozen=True)
 class Compatibility:
-    """Checks on creation, and writes only in `apply`."""
+    """Compares `study` and its `definition` with the `stored` study."""
 
     sql: Sql
     study: StudyFile
     stored: StoredStudy
     definition: Definition
-    _rewrites: list[tuple[str, str, dict[int, int]]] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
+    def check(self) -> list[ChoiceMigration]:
+        """Refuse a study file that does not fit, and return the migrations that it needs."""
         self.stored.check_format()
-        self._last = self.stored.launches[-1] if self.stored.launches else {}
-        self._check_objectives()
-        for name, text in reads.distributions(self.sql, self.stored.id):
-            self._check_parameter(name, text)
+        self._check_directions()
+        self._check_metrics()
+        if self.stored.launches:
+            self._check_reports_and_constraints()
+        migrations = []
+        for name, distribution in reads.distributions(self.sql, self.stored.id):
+            if migration := self._check_parameter(name, distribution):
+                migrations.append(migration)
+        return migrations
 
-    def apply(self) -> None:
-        for name, old_text, moves in self._rewrites:
+    def migrate(self) -> None:
+        """Check, and then move the stored trials and the queued points to the new choices."""
+        for name, old_distribution, new_indexes in self.check():
             attributes = {"choices": self.definition.labels[name]}
-            new_text = json.dumps({"name": "CategoricalDistribution", "attributes": attributes})
-            writes.move_choices(self.sql, self.stored.id, name, old_text, new_text, moves)
-        self._relabel_queue()
+            distribution = json.dumps({"name": "CategoricalDistribution", "attributes": attributes})
+            writes.replace_choices(
+                self.sql, self.stored.id, name, old_distribution, distribution, new_indexes
+            )
+        self._migrate_queued_points()
 
-    def _refuse(self, at: Keys, change: str) -> None:
-        said = (
+    def _check_directions(self) -> None:
+        directions = [direction.lower() for direction in self.stored.directions]
+        if directions != self.study.settings.direction:
+            self._refuse(("direction",), f"the stored study's is {', '.join(directions)}")
+
+    def _check_metrics(self) -> None:
+        old = self.stored.metrics or []
+        new = self.definition.metrics
+        if _without_mean(old) == _without_mean(new):
+            return
+        # Where only plain Optuna has run, a value with no name may well be the metric.
+        is_certain = bool(self.stored.launches) or bool(old and new)
+        if is_certain and self._has_results():
+            described = ", ".join(old) or "a returned value"
+            self._refuse(("metric",), f"the stored study's is {described}")
+
+    def _check_reports_and_constraints(self) -> None:
+        """Compare with the latest launch whether reports are by step, and the constraints."""
+        old = self.stored.settings
+        new = self.study.settings
+        were_by_step = bool(old.get("report_every"))
+        if were_by_step != bool(new.report_every) and self._has_results():
+            unit = "step" if were_by_step else "epoch"
+            self._refuse(("report_every",), f"the stored curves are by {unit}")
+        constraints = old.get("constraints", {})
+        if constraints != new.constraints and self._has_results():
+            self._refuse(("constraints",), f"the stored study's are {as_text(constraints or None)}")
+
+    def _has_results(self) -> bool:
+        """Whether any value is stored. If all trials failed, a misspelt metric may be mended."""
+        if reads.numbers_in(self.sql, self.stored.id, TrialState.COMPLETE, TrialState.PRUNED):
+            return True
+        return reads.has_unfinished_curve(self.sql, self.stored.id)
+
+    def _check_parameter(self, name: str, distribution: str) -> ChoiceMigration | None:
+        """Compare a parameter with one distribution that it was drawn from."""
+        form = self.definition.space.get(name)
+        if form is None or "value" in form:
+            return None  # it is no longer searched
+        at = ("space", name)
+        class_name, attributes = parse_distribution(distribution)
+        old_type = _TYPE_OF_DISTRIBUTION.get(class_name, "choices")
+        new_type = form.get("type", "choices")
+        if old_type != new_type:
+            hint = " (to keep whole numbers, add type: int)" if old_type == "int" else ""
+            self._refuse(at, f"its type was {old_type} and is now {new_type}{hint}")
+        if old_type != "choices":
+            if attributes["log"] != form.get("log", False):
+                self._refuse(at, f"its scale was {'log' if attributes['log'] else 'linear'}")
+            return None
+        if as_text(attributes["choices"]) == as_text(self.definition.labels[name]):
+            return None
+        return self._plan_migration(name, distribution, attributes["choices"])
+
+    def _plan_migration(
+        self, name: str, distribution: str, old_labels: Sequence[Any]
+    ) -> ChoiceMigration:
+        """Find the new index of each choice that was tried, or refuse."""
+        at = ("space", name)
+        choices = Choices(self.definition.space[name]["choices"])
+        new_indexes = {}
+        for old_index in reads.tried_choice_indexes(self.sql, self.stored.id, name, distribution):
+            label = old_labels[old_index]
+            new_index = self._find_label(label, name, choices)
+            if new_index is None:
+                self._refuse(at, f"the choice {label} was tried, and is gone")
+            new_indexes[old_index] = new_index
+        if leases.live_leases(self.sql, self.stored.id):
+            self.study.document.refuse(
+                at, "another launch is running with the old choices. Stop it first."
+            )
+        return ChoiceMigration(name, distribution, new_indexes)
+
+    def _migrate_queued_points(self) -> None:
+        """Give the choices that are fixed in enqueued trials their new labels."""
+        queued = reads.system_attr_by_trial_id(self.sql, self.stored.id, keys.FIXED_PARAMS)
+        for trial_id, old_point in queued.items():
+            point = dict(old_point)
+            for name in point.keys() & self.definition.labels.keys():
+                choices = Choices(self.definition.space[name]["choices"])
+                index = self._find_label(point[name], name, choices)
+                if index is None:
+                    del point[name]  # the choice was removed before the trial ran
+                else:
+                    point[name] = self.definition.labels[name][index]
+            if to_json(point) != to_json(old_point):
+                changes = Changes(system_attrs={keys.FIXED_PARAMS: to_json(point)})
+                writes.apply(self.sql, trial_id, changes)
+
+    def _find_label(self, label: Any, name: str, choices: Choices) -> int | None:
+        """The index among the new `choices` of the value that a stored label stands for.
+
+        A label is what Optuna stores for a choice: the value itself, or else a text for it.
+        """
+        for value in _values_behind(label, name, self._latest_choices(name)):
+            index = choices.index(value)
+            if index is not None:
+                return index
+        return choices.index(label)
+
+    def _latest_choices(self, name: str) -> list[Any]:
+        """A parameter's choices at the latest launch that gave it any."""
+        for launch in reversed(self.stored.launches):
+            if choices := launch["space"].get(name, {}).get("choices"):
+                return list(choices)
+        return []
+
+    def _refuse(self, at: Keys, change: str) -> NoReturn:
+        """Raise `Incompatible` about the study file's key `at`."""
+        message = (
             f"{change}, so the study's trials could not be compared with new ones. Change it "
             "back, set those trials aside with changed=fresh, or start a new study with a new "
             f"name, such as name={self.study.name}-2."
         )
-        raise Incompatible(self.study.document.describe(at, said))
-
-    def _check_objectives(self) -> None:
-        directions = [word.lower() for word in self.stored.directions]
-        if directions != self.study.settings.direction:
-            self._refuse(("direction",), f"the stored study's is {', '.join(directions)}")
-        old, new = self.stored.metrics or [], self.definition.metrics
-        same = [m.removesuffix("/mean") for m in old] == [m.removesuffix("/mean") for m in new]
-        if self._has_results() and not same and (self._last or (old and new)):
-            self._refuse(
-                ("metric",), f"the stored study's is {', '.join(old) or 'a returned value'}"
-            )
-        every = self._last.get("settings", {}).get("report_every")
-        if (
-            self._last
-            and self._has_results()
-            and bool(every) != bool(self.study.settings.report_every)
-        ):
-            self._refuse(
-                ("report_every",), f"the stored curves are by {'step' if every else 'epoch'}"
-            )
-
-        limits = self._last.get("settings", {}).get("constraints", {})
-        if self._last and limits != self.study.settings.constraints and self._has_results():
-            self._refuse(("constraints",), f"the stored study's are {as_text(limits or None)}")
-
-    def _has_results(self) -> bool:
-        """A study of failures alone may have its misspelt metric mended."""
-        states = (TrialState.COMPLETE, TrialState.PRUNED)
-        finished = reads.numbers_in(self.sql, self.stored.id, *states)
-        return bool(finished) or reads.have_reported(self.sql, self.stored.id)
-
-    def _check_parameter(self, name: str, text: str) -> None:
-        form = self.definition.space.get(name, {"value": None})
-        if "value" in form:
-            return
-        kind, attributes = parse_distribution(text)
-        was, now = _KINDS.get(kind, "choices"), form.get("type", "choices")
-        if was != now:
-            mend = " (to keep whole numbers, add type: int)" if was == "int" else ""
-            self._refuse(("space", name), f"its type was {was} and is now {now}{mend}")
-        if was != "choices" and attributes["log"] != form.get("log", False):
-            self._refuse(
-                ("space", name), f"its scale was {'log' if attributes['log'] else 'linear'}"
-            )
-        if was == "choices" and as_text(attributes["choices"]) != as_text(
-            self.definition.labels[name]
-        ):
-            self._plan_rewrite(name, text, attributes["choices"], Choices(form["choices"]))
-
-    def _plan_rewrite(self, name: str, text: str, old_labels: list[Any], new: Choices) -> None:
-        moves = {}
-        for index in reads.indexes_tried(self.sql, self.stored.id, name, text):
-            if (moved := self._place_of(old_labels[index], name, new)) is None:
-                self._refuse(
-                    ("space", name), f"the choice {old_labels[index]} was tried, and is gone"
-                )
-            moves[index] = moved or 0
-        if leases.live(self.sql, self.stored.id):
-            self.study.document.refuse(
-                ("space", name), "another launch is running with the old choices. Stop it first."
-            )
-        self._rewrites.append((name, text, moves))
-
-    def _place_of(self, label: Any, name: str, new: Choices) -> int | None:
-        """Among the new choices, that of the one which a stored label stood for."""
-        for launch in reversed(self.stored.launches):
-            if old := launch["space"].get(name, {}).get("choices"):
-                then = Choices(old)
-                # Version 0.1 masked nothing, and had its own text for objects.
-                texts = [json.dumps(choice, ensure_ascii=False) for choice in old]
-                labels = next((each for each in (then.labels, old, texts) if label in each), None)
-                for spelling in (
-                    (then, Choices(normalize_stored(old)), _as_masked(old, name)) if labels else ()
-                ):
-                    value = spelling.written()["choices"][(labels or []).index(label)]
-                    if (place := new.index(value)) is not None:
-                        return place
-                break
-        return new.index(label)
-
-    def _relabel_queue(self) -> None:
-        for trial_id, old in reads.system_attr(self.sql, self.stored.id, keys.FIXED_PARAMS).items():
-            fixed = dict(old)
-            for name in fixed.keys() & self.definition.labels.keys():
-                choices = Choices(self.definition.space[name]["choices"])
-                if (index := self._place_of(fixed[name], name, choices)) is None:
-                    del fixed[name]  # queued, and its choice removed before it ran
-                else:
-                    fixed[name] = self.definition.labels[name][index]
-            if to_json(fixed) != to_json(old):
-                writes.apply(
-                    self.sql, trial_id, Changes(system_attrs={keys.FIXED_PARAMS: to_json(fixed)})
-                )
+        raise Incompatible(self.study.document.describe(at, message))
 
 
-def _as_masked(choices: list[Any], name: str) -> Choices:
-    """Choices that an earlier release stored in the clear, as they are stored today."""
-    return Choices(masked(choices, name))
+def _without_mean(metrics: Sequence[str]) -> list[str]:
+    """The metrics' short names: `val/loss` and `val/loss/mean` are one metric."""
+    return [metric.removesuffix("/mean") for metric in metrics]
+
+
+def _values_behind(label: Any, name: str, old_choices: list[Any]) -> list[Any]:
+    """The old choice that has this label, in each spelling that the new choices may give it.
+
+    Version 0.1 masked no secret, and had its own text for objects.
+    """
+    position = _position_of_label(label, old_choices)
+    if position is None:
+        return []
+    spellings = (old_choices, normalize_stored(old_choices), masked(old_choices, name))
+    return [Choices(spelling).written()["choices"][position] for spelling in spellings]
+
+
+def _position_of_label(label: Any, choices: list[Any]) -> int | None:
+    """Which of the choices has this label: in this release, or else in version 0.1."""
+    if not choices:
+        return None
+    as_json = [json.dumps(choice, ensure_ascii=False) for choice in choices]
+    for labels in (Choices(choices).labels, choices, as_json):
+        if label in labels:
+            return labels.index(label)
+    return None

@@ -1,8 +1,18 @@
-"""The one way in which a trial ends, for its worker and for the supervisor of a dead one."""
+"""Ends a trial, and removes the files of ours that finished trials no longer need.
+
+`finish` is the one way in which a trial ends, for its worker and for the supervisor of a dead one.
+It stores the outcome in one transaction, and then tidies the folders:
+
+- A finished trial needs no checkpoint, unless it has failed.
+- Only the best `keep_best` trials keep their `best.pt`, so a new leader costs another its weights.
+
+What the training itself wrote is never touched here. Only `trialwatch clean` deletes that, in the
+folders that `folders_to_clean` gives it.
+"""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from optuna.trial import FrozenTrial, TrialState
@@ -20,96 +30,7 @@ from trialwatch._storage.worker_storage import HeldTrial
 from trialwatch._study import artifacts
 from trialwatch._study.scheduling.scheduler import Plan
 
-# Clears finished trials' folders of the files that trialwatch wrote and no longer needs.
-#
-# What the training wrote is never touched here. Only `clean` deletes that.
-
-_SPARE = (BEST, CHECKPOINT, READINGS)
-
 Trial = FrozenTrial | StoredTrial
-
-
-def has_weights(plan: Plan, uid: str) -> bool:
-    return any(os.path.exists(f"{plan.folder}/{uid}/{start}{BEST}") for start in ("", PREFIX))
-
-
-def keepers(ranking: Ranking, trials: Sequence[Trial], most: int) -> set[int]:
-    """The numbers of those that keep their weights. Each kind of rerun has its own."""
-    kinds: dict[str, list[Trial]] = {}
-    for trial in trials:
-        about = trial.system_attrs.get(keys.RERUN)
-        kinds.setdefault(keys.kind_of_rerun(about) if about else "", []).append(trial)
-    return {number for alike in kinds.values() for number in ranking.leaders(alike, most)}
-
-
-def folders_to_clean(trials: Sequence[Trial], folder: Path, kept: set[int]) -> Iterator[Path]:
-    """Where `clean` looks: in the folders of beaten trials, and in what finished ones set aside."""
-    for trial in trials:
-        if trial.state.is_finished() and (uid := _uid(trial)):
-            if trial.number not in kept:
-                yield folder / uid
-            yield root_for_trial(folder / uid)
-
-
-def clear_after(ended: FrozenTrial, others: Sequence[FrozenTrial], plan: Plan) -> None:
-    """The folder of a trial that has just ended, and of those that it has beaten."""
-    ours = [trial for trial in others if _uid(trial)]
-    before, now = (keepers(plan.ranking, t, plan.keep_best) for t in (ours, [*ours, ended]))
-    for trial in (ended, *(trial for trial in ours if trial.number in before - now)):
-        _clear(trial, plan, keeps_weights=trial.number in now)
-
-
-def clean_finished_trials(database: Database, plan: Plan) -> None:
-    """Remove what a worker would have removed, had it not died."""
-    untidy = {uid for uid in _listed(plan.folder) if _spare_files(plan.trial_folder(uid))}
-    trials = database.read(TrialFeed(plan.study_id, reports=()).read) if untidy else []
-    kept = keepers(plan.ranking, trials, plan.keep_best)
-    for trial in trials:
-        if trial.state.is_finished() and _uid(trial) in untidy:
-            _clear(trial, plan, keeps_weights=trial.number in kept or is_excluded(trial))
-
-
-def remove_secret_config(directory: Path) -> None:
-    """A killed attempt may have left it. It is ours only beside its masked twin."""
-    for path in directory.glob(f"{SECRET_CONFIG}.*"):
-        if path.with_stem(GIVEN_CONFIG).exists():
-            path.unlink(missing_ok=True)
-
-
-def _clear(trial: Trial, plan: Plan, keeps_weights: bool) -> None:
-    directory = plan.folder / str(_uid(trial))
-    spare = _spare_files(directory)
-    if not spare:
-        return
-    for name in filter(is_our_partial, spare):
-        (directory / name).unlink(missing_ok=True)
-    remove_secret_config(directory)
-    remove_readings(directory)
-    if not keeps_weights:
-        remove_if_ours(directory / BEST)
-    if trial.state != TrialState.FAIL:  # a failed trial's may hold hours of training
-        remove_if_ours(directory / CHECKPOINT)
-
-
-def _uid(trial: Trial) -> str | None:
-    return uid if keys.is_uid(uid := trial.user_attrs.get("uid"), trial.number) else None
-
-
-def _spare_files(directory: Path) -> list[str]:
-    """The names that may be of such files. Their content is still to be looked at."""
-    return [
-        name
-        for name in _listed(directory)
-        if name.removeprefix(PREFIX) in _SPARE
-        or name.startswith(SECRET_CONFIG)
-        or is_our_partial(name)
-    ]
-
-
-def _listed(folder: Path) -> list[str]:
-    with suppress(OSError):
-        return os.listdir(folder)
-    return []
 
 
 def finish(
@@ -118,23 +39,143 @@ def finish(
     plan: Plan,
     complete: Callable[[], Sequence[FrozenTrial]] = tuple,
 ) -> None:
-    """Store the outcome, and clear the folders. `complete` gives the trials that it may beat."""
+    """Store a trial's outcome and its artifacts, release its lease, and tidy the folders.
+
+    `complete` returns the trials that this one may beat. It is called only if this has weights.
+    """
     held.guard()
     if outcome.reason is not None:
         held.set_user_attr("reason", outcome.reason)
-    for key, value in (decision := outcome.ending_attrs(held.trial)).items():
+    ending_attrs = outcome.ending_attrs(held.trial)
+    for key, value in ending_attrs.items():
         held.set_user_attr(key, value)
     for key, meta in artifacts.publish(plan, held.uid, outcome).items():
         held.set_system_attr(key, meta)
-    others: Sequence[FrozenTrial] = ()
-    if has_weights(plan, held.uid):
+    rivals: Sequence[FrozenTrial] = ()
+    if _has_weights(plan, held.uid):
         held.set_system_attr(keys.HAD_WEIGHTS, True)
-        others = complete()
-    note = artifacts.note(plan, held.uid, outcome, decision.get("detail", ""))
+        rivals = complete()
+    note = artifacts.note(plan, held.uid, outcome, ending_attrs.get("detail", ""))
     held.end(outcome.state, values_of(held.trial, outcome), note)
-    clear_after(held.trial, others, plan)
+    _tidy_after(held.trial, rivals, plan)
 
 
 def values_of(trial: FrozenTrial, outcome: Outcome) -> list[float] | None:
-    last = last_report(trial.intermediate_values) if outcome.state == TrialState.PRUNED else None
-    return outcome.values if last is None else [last]
+    """The values to store for a trial. As in Optuna, a pruned trial's is its last report."""
+    if outcome.state == TrialState.PRUNED:
+        last = last_report(trial.intermediate_values)
+        if last is not None:
+            return [last]
+    return outcome.values
+
+
+def keepers(ranking: Ranking, trials: Sequence[Trial], most: int) -> set[int]:
+    """The numbers of the trials that keep their weights: the best `most`.
+
+    Reruns with different constants or code cannot be compared, so each kind keeps its own best.
+    """
+    by_kind: defaultdict[str, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        rerun = trial.system_attrs.get(keys.RERUN)
+        kind = keys.kind_of_rerun(rerun) if rerun else ""
+        by_kind[kind].append(trial)
+    numbers: set[int] = set()
+    for comparable in by_kind.values():
+        numbers.update(ranking.leaders(comparable, most))
+    return numbers
+
+
+def clean_finished_trials(database: Database, plan: Plan) -> None:
+    """Tidy the folders of all finished trials, as their workers would have, had they not died."""
+    untidy = {uid for uid in _list_folder(plan.folder) if _removable_names(plan.trial_folder(uid))}
+    if not untidy:
+        return
+    trials = database.read(TrialFeed(plan.study_id, reports=()).read)
+    kept = keepers(plan.ranking, trials, plan.keep_best)
+    for trial in trials:
+        if trial.state.is_finished() and _folder_name(trial) in untidy:
+            # An excluded trial may be brought back, and then lead again.
+            _tidy(trial, plan, keeps_weights=trial.number in kept or is_excluded(trial))
+
+
+def folders_to_clean(trials: Sequence[Trial], folder: Path, kept: set[int]) -> Iterator[Path]:
+    """Where `trialwatch clean` may delete, among the finished trials in `folder`.
+
+    That is the folder of each trial whose number is not `kept`, and what any trial has set aside.
+    """
+    for trial in trials:
+        name = _folder_name(trial)
+        if name is None or not trial.state.is_finished():
+            continue
+        if trial.number not in kept:
+            yield folder / name
+        yield root_for_trial(folder / name)
+
+
+def remove_secret_config(directory: Path) -> None:
+    """Remove the config with unmasked secrets that a killed attempt may have left.
+
+    A file of that name is ours only if its masked copy is beside it.
+    """
+    for path in directory.glob(f"{SECRET_CONFIG}.*"):
+        if path.with_stem(GIVEN_CONFIG).exists():
+            path.unlink(missing_ok=True)
+
+
+def _has_weights(plan: Plan, uid: str) -> bool:
+    """Whether a trial's folder has a `best.pt`, under that name or with our prefix."""
+    return any(os.path.exists(f"{plan.folder}/{uid}/{prefix}{BEST}") for prefix in ("", PREFIX))
+
+
+def _tidy_after(ended: FrozenTrial, rivals: Sequence[FrozenTrial], plan: Plan) -> None:
+    """Tidy the folder of a trial that has just ended, and those of the leaders that it ousts."""
+    with_folders = [trial for trial in rivals if _folder_name(trial)]
+    kept_before = keepers(plan.ranking, with_folders, plan.keep_best)
+    kept_now = keepers(plan.ranking, [*with_folders, ended], plan.keep_best)
+    ousted = kept_before - kept_now
+    _tidy(ended, plan, keeps_weights=ended.number in kept_now)
+    for trial in with_folders:
+        if trial.number in ousted:
+            _tidy(trial, plan, keeps_weights=False)
+
+
+def _tidy(trial: Trial, plan: Plan, keeps_weights: bool) -> None:
+    """Remove from a finished trial's folder the files of ours that it no longer needs."""
+    directory = plan.folder / str(_folder_name(trial))
+    names = _removable_names(directory)
+    if not names:
+        return
+    for name in names:
+        if is_our_partial(name):
+            (directory / name).unlink(missing_ok=True)
+    remove_secret_config(directory)
+    remove_readings(directory)
+    if not keeps_weights:
+        remove_if_ours(directory / BEST)
+    if trial.state != TrialState.FAIL:  # a failed trial's checkpoint may hold hours of training
+        remove_if_ours(directory / CHECKPOINT)
+
+
+def _folder_name(trial: Trial) -> str | None:
+    """A trial's uid, if that is one of ours and so safe to use in a path."""
+    uid = trial.user_attrs.get("uid")
+    return uid if keys.is_uid(uid, trial.number) else None
+
+
+def _removable_names(directory: Path) -> list[str]:
+    """The files that `_tidy` may remove, to judge by their names. They may yet be the user's."""
+    return [
+        name
+        for name in _list_folder(directory)
+        if name.removeprefix(PREFIX) in (BEST, CHECKPOINT, READINGS)
+        or name.startswith(SECRET_CONFIG)
+        or is_our_partial(name)
+    ]
+
+
+def _list_folder(folder: Path) -> list[str]:
+    """The names in a folder, or none if it cannot be read."""
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []

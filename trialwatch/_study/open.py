@@ -1,4 +1,19 @@
-"""Creates the study or joins it, in one transaction, and puts the launch on record."""
+"""Opens a study for a launch: creates it or joins it, and returns the workers' `Plan`.
+
+`open_study` takes these steps:
+
+1. Check, without writing, that this launch may go on with the stored study (`check_stored`, which
+   is also what `trialwatch check` runs).
+2. Create the database's tables, if they are missing.
+3. In one transaction, with the study locked:
+   - check again, since another launch may have come between;
+   - under `changed=fresh`, set the old study aside and create a new one;
+   - migrate the stored choices, record the launch, and enqueue the starting points.
+4. Create the study's folders.
+
+To set a study aside is to rename it to `<name>.1`. As that is part of the transaction, a kill finds
+it done or not begun. No file moves: each trial's folder has a unique name, and stays where it is.
+"""
 
 import os
 import platform
@@ -8,9 +23,9 @@ import subprocess
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from optuna.trial import TrialState
 
@@ -23,36 +38,68 @@ from trialwatch._core.text import counted
 from trialwatch._core.version import __version__
 from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Database, Sql, ensure_schema, has_schema, is_for_one_host
-from trialwatch._storage.records import StoredStudy
+from trialwatch._storage.records import LaunchRecord, StoredStudy
 from trialwatch._study import changes
-from trialwatch._study.changes import (
-    CurrentSetup,
-    free_study_name,
-    refuse_while_running,
-    set_study_aside,
-)
+from trialwatch._study.changes import CurrentSetup, Differences
 from trialwatch._study.code.source_file import Edits
 from trialwatch._study.compatibility import Compatibility, Incompatible
-from trialwatch._study.locate import earlier_studies, study_set_aside
+from trialwatch._study.locate import earlier_studies, read_predecessor
 from trialwatch._study.scheduling import starting_points
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler
 from trialwatch._study.scheduling.search import SearchScheduler
 
+SEED_BITS = 31  # a seed that we draw fits a signed 32-bit integer
+GIT_TIMEOUT = 10  # seconds. The commit is only for the record, so a hung git must not stop us.
 
-def check_stored(today: CurrentSetup, database: Database) -> list[str]:
-    """Refuse a study that the stored one does not allow, and return warnings. Writes nothing."""
-    study = today.study
+
+def open_study(current: CurrentSetup, database: Database) -> tuple[Plan, list[str]]:
+    """Create the study or join it. Return the launch's plan, and warnings for the user."""
+    study = current.study
+    warm_start = earlier_studies(study)
+    warnings = current.definition.remarks + check_stored(current, database)
+    if warning := ensure_schema(database):
+        warnings.append(warning)
+    launch = _new_launch_record(current)
+    drawn_seed = secrets.randbits(SEED_BITS)
+
+    def transaction(sql: Sql) -> Plan:
+        stored = _join_or_replace(sql, current)
+        Compatibility(sql, study, stored, current.definition).migrate()
+        code_version = _record_launch(sql, stored, current, launch, drawn_seed)
+        stored = reads.read_study(sql, stored.id)
+        plan = replace(
+            new_plan(SearchScheduler, current, stored, study.trials_folder),
+            failed_before=frozenset(reads.numbers_in(sql, stored.id, TrialState.FAIL)),
+            budget=study.settings.budget,
+            reports_by_step=bool(study.settings.report_every),
+            earlier=(*read_predecessor(sql, stored, study), *warm_start),
+            first_trial_since_change=first_trial_since_change(sql, stored),
+            former_names=_names_at_previous_launch(stored),
+            code_version=code_version,
+        )
+        starting_points.enqueue(sql, plan, current.definition.queue)
+        return plan
+
+    return make_folders(database.write(transaction)), warnings
+
+
+# Checks
+
+
+def check_stored(current: CurrentSetup, database: Database) -> list[str]:
+    """Refuse a launch that the stored study does not allow, and return warnings. Writes nothing."""
+    study = current.study
 
     def check(sql: Sql) -> list[str]:
         stored = reads.find_study(sql, study.name)
         if stored is None:
-            return _of_stray_folders(study)
-        if _must_make_way(sql, stored, today):
-            refuse_while_running(sql, stored)
-            aside = free_study_name(sql, study)
+            return _stray_folder_warnings(study)
+        if _must_set_aside(sql, stored, current):
+            _refuse_while_running(sql, stored)
+            new_name = _name_to_set_aside_as(sql, study)
             return [
-                f"changed=fresh: the earlier trials become the study '{aside}'. "
-                f"To see them, add name={aside} to any command."
+                f"changed=fresh: the earlier trials become the study '{new_name}'. "
+                f"To see them, add name={new_name} to any command."
             ]
         if stored.launches and not study.trials_folder.exists():
             return [
@@ -61,143 +108,238 @@ def check_stored(today: CurrentSetup, database: Database) -> list[str]:
             ]
         return []
 
-    check_places(study, database)
-    return database.read(check) if has_schema(database) else _of_stray_folders(study)
+    check_locations(study, database)
+    if not has_schema(database):
+        return _stray_folder_warnings(study)
+    return database.read(check)
 
 
-def check_places(study: StudyFile, database: Database) -> None:
+def check_locations(study: StudyFile, database: Database) -> None:
     """Refuse a folder that cannot be written to, and a SQLite file that another host is using."""
-    for key, path in (
-        ("output", study.trials_folder),
-        ("storage", database.file and database.file.parent),
-    ):
-        nearest = path and next(folder for folder in (path, *path.parents) if folder.exists())
-        if nearest and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            study.document.refuse((key,), f"{nearest} is not a folder that can be written to.")
-    is_at_risk = is_for_one_host(database) and has_schema(database)
-    if is_at_risk and (said := leases.clash_of_hosts(database.read(leases.live_in_any_study))):
-        study.document.refuse(("storage",), said)
+    _check_writable(study, "output", study.trials_folder)
+    if database.file is not None:
+        _check_writable(study, "storage", database.file.parent)
+    if is_for_one_host(database) and has_schema(database):
+        live_leases = database.read(leases.live_leases_of_all_studies)
+        if message := leases.clash_of_hosts(live_leases):
+            study.document.refuse(("storage",), message)
 
 
-def _must_make_way(sql: Sql, stored: StoredStudy, today: CurrentSetup) -> bool:
-    """Whether the stored study is to be set aside. A change that nobody has allowed is refused."""
-    study, answer = today.study, today.study.settings.changed
+def _check_writable(study: StudyFile, setting: str, folder: Path) -> None:
+    """Refuse a setting whose folder can be neither written to nor created."""
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        study.document.refuse((setting,), f"{nearest} is not a folder that can be written to.")
+
+
+def _stray_folder_warnings(study: StudyFile) -> list[str]:
+    """For a study that is not in the database: a warning, if it has trials' folders even so."""
+    n_folders = len(list(study.trials_folder.glob("[0-9]*-*")))
+    if not n_folders:
+        return []
+    return [
+        f"{study.trials_folder} holds {counted(n_folders, 'folder')} of a study that is not in the "
+        "database, so this is a new one. If the database was moved, put it back or set `storage`."
+    ]
+
+
+def _must_set_aside(sql: Sql, stored: StoredStudy, current: CurrentSetup) -> bool:
+    """Whether `changed=fresh` applies. Raises for a change that the user has not allowed."""
+    study = current.study
+    on_change = study.settings.changed
     stored.check_format()
-    found = changes.Differences(stored, today).all + changes.doubted_trials(sql, stored.id)
-    if found and answer == "fresh" and reads.numbers_in(sql, stored.id, *TrialState):
-        return True
+    found = Differences(stored, current).all + changes.describe_doubted_trials(sql, stored.id)
+    if found and on_change == "fresh" and reads.numbers_in(sql, stored.id, *TrialState):
+        return True  # a study with no trial has nothing to set aside
     try:
-        Compatibility(sql, study, stored, today.definition)
+        Compatibility(sql, study, stored, current.definition).check()
     except Incompatible:
-        if answer == "fresh":
+        if on_change == "fresh":
             return True
         raise
-    if found and answer == "ask" and changes.has_results_to_keep_apart(sql, stored.id):
-        changes.refuse(found, changes.what_fresh_does(study.name, free_study_name(sql, study)))
+    if found and on_change == "ask" and changes.has_results_to_keep_apart(sql, stored.id):
+        changes.refuse(found, _what_fresh_does(sql, study))
     return False
 
 
 def refuse_edits(study: StudyFile, database: Database, plan: Plan) -> NoReturn:
-    """Say why a launch has stopped: its code was edited while it ran."""
-    edited = [f"{file.name} has changed" for file in Edits(plan.code).files()]
-    edited = edited or ["its code was edited while it ran"]
+    """Raise the error of a launch that has stopped because its code was edited while it ran."""
+    edits = [f"{file.name} has changed" for file in Edits(plan.code).files()]
+    if not edits:  # the edit has been undone since
+        edits = ["its code was edited while it ran"]
     if plan.reruns:
-        changes.refuse(edited, changes.FRESH_RERUNS)
+        changes.refuse(edits, changes.FRESH_FOR_RERUNS)
     if not database.read(lambda sql: changes.has_results_to_keep_apart(sql, plan.study_id)):
-        raise InputError(f"The launch has stopped, as {edited[0]}. Run the same command to go on.")
-    edited += database.read(lambda sql: changes.doubted_trials(sql, plan.study_id))
-    aside = database.read(lambda sql: free_study_name(sql, study))
-    changes.refuse(edited, changes.what_fresh_does(study.name, aside))
+        raise InputError(f"The launch has stopped, as {edits[0]}. Run the same command to go on.")
+    edits += database.read(lambda sql: changes.describe_doubted_trials(sql, plan.study_id))
+    changes.refuse(edits, database.read(lambda sql: _what_fresh_does(sql, study)))
 
 
-def _of_stray_folders(study: StudyFile) -> list[str]:
-    found = len(list(study.trials_folder.glob("[0-9]*-*")))
-    said = (
-        f"{study.trials_folder} holds {counted(found, 'folder')} of a study that is not in the "
-        "database, so this is a new one. If the database was moved, put it back or set `storage`."
-    )
-    return [said] if found else []
+# Setting a study aside
 
 
-def open_study(today: CurrentSetup, database: Database) -> tuple[Plan, list[str]]:
-    """Create the study or join it. Return the launch's plan, and warnings."""
-    study, definition = today.study, today.definition
-    earlier = earlier_studies(study)
-    warnings = definition.remarks + check_stored(today, database)
-    if warning := ensure_schema(database):
-        warnings.append(warning)
-    record, drawn_seed = _launch_record(today), secrets.randbits(31)
-
-    def transaction(sql: Sql) -> Plan:
-        stored = _joined_or_replaced(sql, today)
-        study_id = stored.id
-        Compatibility(sql, study, stored, definition).apply()
-        seed = study.settings.seed
-        seed = stored.user_attrs.get(keys.SEED, drawn_seed) if seed is None else seed
-        changed = changes.Differences(stored, today)
-        if study.settings.changed == "same":
-            changes.forget_doubts(sql, study_id)
-        attrs = {
-            keys.FORMAT: keys.FORMAT_VERSION,
-            keys.SEED: seed,
-            keys.CODE: changed.record(changed.version),
-            f"{keys.LAUNCH}{len(stored.launches)}": record | {"same_code": not changed.of_code},
-        }
-        writes.set_study_attrs(sql, study_id, "user", attrs)
-        if definition.metrics or (stored.metrics and stored.launches):
-            names = definition.metrics or None
-            writes.set_study_attrs(sql, study_id, "system", {keys.METRIC_NAMES: names})
-        stored = reads.read_study(sql, study_id)
-        plan = replace(
-            new_plan(SearchScheduler, today, stored, study.trials_folder),
-            failed_before=frozenset(reads.numbers_in(sql, study_id, TrialState.FAIL)),
-            budget=study.settings.budget,
-            reports_by_step=bool(study.settings.report_every),
-            earlier=(*study_set_aside(sql, stored, study), *earlier),
-            first_trial_since_change=first_trial_since_change(sql, stored),
-            former_names=frozenset(n for launch in stored.launches[-2:-1] for n in launch["space"]),
-            code_version=changed.version,
-        )
-        starting_points.enqueue(sql, plan, definition.queue)
-        return plan
-
-    return make_folders(database.write(transaction)), warnings
-
-
-def _joined_or_replaced(sql: Sql, today: CurrentSetup) -> StoredStudy:
-    """The stored study, locked; or a new one, where `changed: fresh` has set that aside."""
-    study = today.study
-    directions = [word.upper() for word in study.settings.direction]
-    old = writes.open_study(sql, study.name, directions)
-    if not _must_make_way(sql, old, today):
+def _join_or_replace(sql: Sql, current: CurrentSetup) -> StoredStudy:
+    """Lock and return the study that this launch trains: a new one, if the old is set aside."""
+    study = current.study
+    directions = [direction.upper() for direction in study.settings.direction]
+    old = writes.lock_or_create_study(sql, study.name, directions)
+    if not _must_set_aside(sql, old, current):
         return old
-    aside = free_study_name(sql, study)
-    set_study_aside(sql, old, aside)
-    new = writes.open_study(sql, study.name, directions)
-    if old.directions == directions:  # else its best trials may be today's worst
-        writes.set_study_attrs(sql, new.id, "user", {keys.WARM_FROM: aside})
+    name_of_old = _name_to_set_aside_as(sql, study)
+    _set_aside(sql, old, name_of_old)
+    new = writes.lock_or_create_study(sql, study.name, directions)
+    if old.directions == directions:  # else its best trials may be the new study's worst
+        writes.set_study_attrs(sql, new.id, "user", {keys.WARM_FROM: name_of_old})
     return new
 
 
+def _set_aside(sql: Sql, stored: StoredStudy, new_name: str) -> None:
+    """Rename a study, which must be locked, and the study of its reruns with it."""
+    reruns_id = reads.find_study_id(sql, stored.name + keys.RERUNS_SUFFIX)
+    if reruns_id is not None:
+        writes.lock_study(sql, reruns_id)
+    _refuse_while_running(sql, stored)
+    writes.rename_study(sql, stored.id, new_name)
+    writes.set_study_attrs(sql, stored.id, "user", {keys.SET_ASIDE: stored.name})
+    if reruns_id is not None:
+        writes.rename_study(sql, reruns_id, new_name + keys.RERUNS_SUFFIX)
+
+
+def _refuse_while_running(sql: Sql, stored: StoredStudy) -> None:
+    """Refuse to set a study aside while a launch is running one of its trials or reruns."""
+    live_leases = leases.live_leases(sql, stored.id)
+    reruns_id = reads.find_study_id(sql, stored.name + keys.RERUNS_SUFFIX)
+    if reruns_id is not None:
+        live_leases += leases.live_leases(sql, reruns_id)
+    if live_leases:
+        lease = live_leases[0]
+        raise InputError(
+            f"changed=fresh cannot set '{stored.name}' aside while another launch trains it, "
+            f"on {leases.host_of(lease)}. Stop that launch, or wait for its end. One "
+            f"that has vanished counts as running for {lease['seconds']:g} seconds."
+        )
+
+
+def _name_to_set_aside_as(sql: Sql, study: StudyFile) -> str:
+    """The first of `<name>.1`, `<name>.2`, … that names no study, no reruns and no folder."""
+
+    def is_taken(name: str) -> bool:
+        return (
+            reads.find_study_id(sql, name) is not None
+            or reads.find_study_id(sql, name + keys.RERUNS_SUFFIX) is not None
+            or (study.folder / "runs" / name).exists()
+        )
+
+    names = (f"{study.name}.{number}" for number in count(1))
+    return next(name for name in names if not is_taken(name))
+
+
+def _what_fresh_does(sql: Sql, study: StudyFile) -> str:
+    """The end of the sentence that offers `changed=fresh`."""
+    new_name = _name_to_set_aside_as(sql, study)
+    return (
+        f"keeps the earlier trials as the study '{new_name}', "
+        f"and starts '{study.name}' warm from it."
+    )
+
+
+# The launch's record
+
+
+def _new_launch_record(current: CurrentSetup) -> LaunchRecord:
+    """This launch's record, but for `same_code`, which depends on the stored study."""
+    study = current.study
+    record = LaunchRecord(
+        started=writes.now(),
+        host=socket.gethostname(),
+        settings={key: value for key, value in study.as_understood().items() if key != "space"},
+        space=current.definition.space,
+        source=current.definition.source,
+        digest=current.digest,
+        ranges=current.code.ranges,
+        folder=str(study.folder),
+        versions=_package_versions(),
+    )
+    commit = _git_commit(study.folder)
+    if commit is not None:
+        record["git_commit"] = commit
+    return record
+
+
+def _package_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "trialwatch": __version__}
+    for package in ("optuna", "torch", "numpy"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def _git_commit(folder: Path) -> str | None:
+    """The commit that is checked out in a folder, or None if git does not tell."""
+    try:
+        finished = subprocess.run(
+            ["git", "rev-parse", "HEAD"],
+            cwd=folder,
+            capture_output=True,
+            text=True,
+            check=True,
+            timeout=GIT_TIMEOUT,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return finished.stdout.strip()
+
+
+def _record_launch(
+    sql: Sql, stored: StoredStudy, current: CurrentSetup, launch: LaunchRecord, drawn_seed: int
+) -> int:
+    """Store a launch with its seed, code and metrics, and return the version of its code."""
+    settings = current.study.settings
+    seed = settings.seed
+    if seed is None:
+        seed = stored.user_attrs.get(keys.SEED, drawn_seed)
+    differences = Differences(stored, current)
+    if settings.changed == "same":
+        changes.clear_doubts(sql, stored.id)
+    user_attrs = {
+        keys.FORMAT: keys.FORMAT_VERSION,
+        keys.SEED: seed,
+        keys.CODE: differences.new_record(differences.current_version),
+        f"{keys.LAUNCH}{len(stored.launches)}": {**launch, "same_code": not differences.of_code},
+    }
+    writes.set_study_attrs(sql, stored.id, "user", user_attrs)
+
+    # With no metric, names that an earlier launch gave are cleared. Those of plain Optuna stay.
+    metrics = current.definition.metrics
+    if metrics or (stored.metrics and stored.launches):
+        writes.set_study_attrs(sql, stored.id, "system", {keys.METRIC_NAMES: metrics or None})
+    return differences.current_version
+
+
+# The plan
+
+
 def new_plan(
-    scheduler: type[Scheduler], today: CurrentSetup, stored: StoredStudy, folder: Path
+    scheduler: type[Scheduler], current: CurrentSetup, stored: StoredStudy, folder: Path
 ) -> Plan:
-    study = today.study
+    """The part of a plan that a search and a rerun share. `folder` holds the trials' folders."""
+    settings = current.study.settings
     return Plan(
-        scheduler,
-        stored.id,
-        stored.name,
-        stored.user_attrs.get(keys.SEED, 0),
-        study.settings.trials,
-        folder,
-        tuple(stored.metrics or ["value"]),
-        Ranking.of(stored.directions),
-        study.settings.keep_best,
-        code=today.code.files,
+        scheduler=scheduler,
+        study_id=stored.id,
+        study_name=stored.name,
+        seed=stored.user_attrs.get(keys.SEED, 0),
+        total=settings.trials,
+        folder=folder,
+        metrics=tuple(stored.metrics or ["value"]),
+        ranking=Ranking.of(stored.directions),
+        keep_best=settings.keep_best,
+        code=current.code.files,
     )
 
 
 def make_folders(plan: Plan) -> Plan:
+    """Create the folders for a plan's trials and artifacts, and return the plan."""
     for folder in (plan.folder, plan.artifacts):
         folder.mkdir(parents=True, exist_ok=True)
     return plan
@@ -206,43 +348,25 @@ def make_folders(plan: Plan) -> Plan:
 def first_trial_since_change(sql: Sql, stored: StoredStudy) -> int:
     """The number of the first trial since the space or the code last changed."""
     launches = stored.launches
-    changed = [later for earlier, later in pairwise(launches) if not _trains_alike(earlier, later)]
-    return reads.first_number_since(sql, stored.id, [launches[0], *changed][-1]["started"])
+    since = launches[0]
+    for earlier, later in pairwise(launches):
+        if not _is_same_search(earlier, later):
+            since = later
+    return reads.first_number_since(sql, stored.id, since["started"])
 
 
-def _trains_alike(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
+def _is_same_search(earlier: LaunchRecord, later: LaunchRecord) -> bool:
+    """Whether two launches in a row had the same code and the same space."""
     if "same_code" in later:
-        same_ranges = earlier.get("ranges", later["ranges"]) == later["ranges"]
+        same_ranges = "ranges" not in earlier or earlier["ranges"] == later["ranges"]
         same_code = later["same_code"] and same_ranges
     else:  # both are from an earlier release
-        same_code = all(earlier.get(key) == later.get(key) for key in ("source", "code"))
+        same_source = earlier.get("source") == later.get("source")
+        same_code = same_source and earlier.get("code") == later.get("code")
     return bool(same_code and masked(earlier["space"]) == masked(later["space"]))
 
 
-def _launch_record(today: CurrentSetup) -> dict[str, Any]:
-    study, definition = today.study, today.definition
-    versions = {"python": platform.python_version(), "trialwatch": __version__}
-    for package in ("optuna", "torch", "numpy"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    record = {
-        "started": writes.now(),
-        "host": socket.gethostname(),
-        "settings": {k: v for k, v in study.as_understood().items() if k != "space"},
-        "space": definition.space,
-        "source": definition.source,
-        "digest": today.digest,
-        "ranges": today.code.ranges,
-        "folder": str(study.folder),
-        "versions": versions,
-    }
-    with suppress(OSError, subprocess.SubprocessError):
-        record["git_commit"] = subprocess.run(
-            ["git", "rev-parse", "HEAD"],
-            cwd=study.folder,
-            capture_output=True,
-            text=True,
-            check=True,
-            timeout=10,
-        ).stdout.strip()
-    return record
+def _names_at_previous_launch(stored: StoredStudy) -> frozenset[str]:
+    """The parameters of the launch before the one that has just been recorded."""
+    launches = stored.launches
+    return frozenset(launches[-2]["space"] if len(launches) > 1 else ())

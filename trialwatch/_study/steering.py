@@ -1,4 +1,8 @@
-"""Stops and excludes trials, through the database alone. Each is one transaction."""
+"""What `trialwatch stop` and `trialwatch exclude` do to a study.
+
+They work through the database alone, so they reach workers on any host. Each function runs in the
+caller's transaction, and returns a sentence for the user about each trial.
+"""
 
 from collections.abc import Sequence
 
@@ -14,38 +18,59 @@ from trialwatch._storage.writes import Changes, to_json
 
 
 def stop(sql: Sql, study_id: int, trials: Sequence[StoredTrial]) -> list[str]:
-    """One that no worker holds, as after Ctrl-C, is pruned here and now."""
+    """Prune unfinished trials.
+
+    A trial that a worker is running is told to stop at its next report. One that no worker holds,
+    as after Ctrl-C, is pruned at once.
+    """
     writes.lock_study(sql, study_id)
-    said = []
-    for trial in [reads.read_trial(sql, trial.id) for trial in trials]:
+    up_to_date = [reads.read_trial(sql, trial.id) for trial in trials]
+    messages = []
+    for trial in up_to_date:
         if trial.state.is_finished():
             raise InputError(f"Trial {trial.uid} has ended, so it cannot be stopped. See exclude.")
-        if not trial.system_attrs.keys() & {keys.LEASE, keys.RETRY}:
+        if keys.LEASE not in trial.system_attrs and keys.RETRY not in trial.system_attrs:
             raise InputError(f"Trial {trial.uid} is not being run by trialwatch.")
-        if trial.state == TrialState.RUNNING and not leases.abandoned_among(sql, [trial]).get(
-            trial.id
-        ):
-            writes.apply(sql, trial.id, Changes(system_attrs={keys.STOP: "true"}))
-            said.append(f"Trial {trial.uid} stops at its next report.")
-        elif writes.move(sql, trial.id, trial.state, TrialState.RUNNING):  # so that it has a start
-            writes.move(sql, trial.id, TrialState.RUNNING, TrialState.PRUNED)
-            last, why = last_report(trial.intermediate_values), to_json(STOPPED_BY_HAND.reason)
-            values = [] if last is None else [last]
-            writes.apply(
-                sql, trial.id, Changes(user_attrs={"reason": why, "detail": why}, values=values)
-            )
-            said.append(f"Trial {trial.uid} is stopped.")
-    return said
+        if _has_a_worker(sql, trial):
+            writes.apply(sql, trial.id, Changes(system_attrs={keys.STOP: to_json(True)}))
+            messages.append(f"Trial {trial.uid} stops at its next report.")
+        elif _prune_now(sql, trial):
+            messages.append(f"Trial {trial.uid} is stopped.")
+    return messages
+
+
+def _has_a_worker(sql: Sql, trial: StoredTrial) -> bool:
+    if trial.state != TrialState.RUNNING:
+        return False
+    return not leases.abandoned_among(sql, [trial]).get(trial.id)
+
+
+def _prune_now(sql: Sql, trial: StoredTrial) -> bool:
+    """Prune a trial that no worker holds. Return False if its state has changed meanwhile."""
+    # Going through RUNNING gives a start time to a trial that has only waited.
+    if not writes.change_state(sql, trial.id, trial.state, TrialState.RUNNING):
+        return False
+    writes.change_state(sql, trial.id, TrialState.RUNNING, TrialState.PRUNED)
+    reason = to_json(STOPPED_BY_HAND.reason)
+    last = last_report(trial.intermediate_values)
+    values = [] if last is None else [last]
+    changes = Changes(user_attrs={"reason": reason, "detail": reason}, values=values)
+    writes.apply(sql, trial.id, changes)
+    return True
 
 
 def exclude(sql: Sql, study_id: int, trials: Sequence[StoredTrial], undo: bool) -> list[str]:
+    """Take finished trials out of the ranking and the search, or with `undo`, put them back."""
     writes.lock_study(sql, study_id)
-    excluded = reads.excluded(sql, study_id)
+    excluded = reads.excluded_numbers(sql, study_id)
     for trial in trials:
         if not trial.state.is_finished():
             raise InputError(f"Trial {trial.uid} has not ended. Stop it first.")
-        if (trial.number in excluded) != undo:
-            raise InputError(f"Trial {trial.uid} is {'not' if undo else 'already'} excluded.")
-    numbers = sorted(excluded ^ {trial.number for trial in trials})
-    writes.set_study_attrs(sql, study_id, "user", {keys.EXCLUDED: numbers})
+        if undo and trial.number not in excluded:
+            raise InputError(f"Trial {trial.uid} is not excluded.")
+        if not undo and trial.number in excluded:
+            raise InputError(f"Trial {trial.uid} is already excluded.")
+    numbers = {trial.number for trial in trials}
+    excluded = excluded - numbers if undo else excluded | numbers
+    writes.set_study_attrs(sql, study_id, "user", {keys.EXCLUDED: sorted(excluded)})
     return [f"Trial {trial.uid} is {'back' if undo else 'excluded'}." for trial in trials]

@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from trialwatch._study.code.syntax import Tree
+from trialwatch._study.code.syntax import NormalizedTree
 
 CODE = """
 import trialwatch
@@ -21,7 +21,7 @@ if __name__ == "__main__":
 
 def tree(old="", new="", is_script=True):
     assert old in CODE
-    return Tree(ast.parse(CODE.replace(old, new)), is_script)
+    return NormalizedTree(ast.parse(CODE.replace(old, new)), is_script)
 
 
 @pytest.mark.parametrize(

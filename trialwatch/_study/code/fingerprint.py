@@ -1,11 +1,17 @@
-"""What a study's code is today: a digest of each file, function and value that trains it."""
+"""A study's code as it is now: a digest of each file, function and value that trains it.
+
+    fingerprint(study).digests
+    # {"the objective": "0f3a…", "train.py": "6af9…", "data.py": "91c2…"}
+
+The search for code starts at the objective or the command, at the observers, and at the parameters,
+whose values may be functions or name a config.
+"""
 
 import inspect
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,16 +19,19 @@ from typing import Any
 from trialwatch._config.parameters import Range, values_of
 from trialwatch._config.study_file import StudyFile
 from trialwatch._study.code.local_files import LocalFiles
-from trialwatch._study.code.objects import Referents
-from trialwatch._study.code.source_file import SourceFile
+from trialwatch._study.code.objects import ReferencedObjects
+from trialwatch._study.code.source_file import PYTHON_SHEBANG, SourceFile
 from trialwatch._study.code.syntax import digest_of
 
-OBJECTIVE = "the objective"  # the label of its function's name
+OBJECTIVE = "the objective"  # among the digests, this label holds the name of its function
+MAX_SHEBANG_LENGTH = 500  # a compiled program may have no line end for a long way
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    digests: dict[str, str]  # by a file's name, or a label such as "the function train"
+    """The digests of a study's code."""
+
+    digests: dict[str, str]  # by a file's name, or by a label such as "the function train"
     entry: str | None  # the digest of the objective's own file
     ranges: str  # a digest of the ranges that the code gives to suggest_*
     files: tuple[SourceFile, ...]
@@ -31,108 +40,120 @@ class Fingerprint:
 def fingerprint(study: StudyFile) -> Fingerprint:
     """Read the study's code. Nothing of it is imported."""
     settings = study.settings
-    values = list(_parameter_values(study))
-    texts = [value for value in values if isinstance(value, str)]
-    folders = [study.folder] if settings.command else [study.folder, Path.cwd()]
-    files = LocalFiles(study.folder, folders, texts)
-    referents = Referents(files, study.folder)
-    digests, entry = {}, None
+    listed_values = _listed_values(study)
+    texts = [(name, value) for name, value in listed_values if isinstance(value, str)]
+    import_folders = [study.folder] if settings.command else [study.folder, Path.cwd()]
+    files = LocalFiles(study.folder, import_folders, words=[text for _, text in texts])
+    objects = ReferencedObjects(files, study.folder)
+
+    digests = {}
+    entry_path = None
     if settings.command:
         _add_command(study, files)
     else:
-        entry = _add_named(settings.objective, "objective", study, files, referents)
+        entry_path = _add_code(settings.objective, "objective", study, files, objects)
         digests[OBJECTIVE] = _function_name(settings.objective)
     for observer in settings.observers:
-        named = observer.name
-        kind = named if isinstance(named, (str, type)) else type(named)
-        _add_named(kind, "", study, files, referents)
-    files.add_named_in(_as_options(study))
-    for value in filter(callable, values):
-        referents.add(value)
-    digests |= referents.digests()
-    gathered = files.gathered()
+        is_instance = not isinstance(observer.name, (str, type))
+        _add_code(type(observer.name) if is_instance else observer.name, "", study, files, objects)
+    # A parameter's text may name a config file or a class, as an option's value may.
+    files.add_named_in([f"{name}={text}" for name, text in texts])
+    for _, value in listed_values:
+        if callable(value):
+            objects.add(value)
+
+    digests |= objects.digests()  # first, as this may find more files
+    sources = files.read_all()
+    digests |= {source.name: source.digest for source in sources}
     return Fingerprint(
-        digests | {file.name: file.digest for file in gathered},
-        next((file.digest for file in gathered if file.path == entry), None),
-        digest_of(repr([files.ranges, referents.ranges])),
-        tuple(gathered),
+        digests=digests,
+        entry=next((source.digest for source in sources if source.path == entry_path), None),
+        ranges=digest_of(repr([files.ranges, objects.ranges])),
+        files=tuple(sources),
     )
 
 
+def name_in_reference(reference: str) -> str:
+    """The function's name in a reference such as `train.py:train` or `package.module.train`."""
+    return re.split("[:.]", reference)[-1].strip()
+
+
+def _listed_values(study: StudyFile) -> list[tuple[str, Any]]:
+    """Each choice and each constant of the search space, with its parameter's name."""
+    pairs = []
+    for name, parameter in study.space.parameters.items():
+        if not isinstance(parameter, Range):
+            pairs += [(name, value) for value in values_of(parameter)]
+    return pairs
+
+
 def _add_command(study: StudyFile, files: LocalFiles) -> None:
+    """Add the program that the command runs, the files that it names, and its `config`."""
     words = study.settings.command
-    if "/" in words[0] and not os.path.isabs(words[0]):  # a script, whatever its name ends in
-        script = study.source_path(words[0])
-        if _starts_with(script, rb"#!.*python"):
-            files.add_python(script, is_script=True)
-        elif _starts_with(script, rb"#!"):
-            files.add_config(script)
-    elif program := shutil.which(words[0], path=_search_path()):
-        for module in _imports_of_entry_point(Path(program)):
-            files.add_module(module)
-    files.add_named_in([part for word in words for part in word.split()])  # as after `sh -c`
+    _add_program(words[0], study, files)
+    # One word may be a whole command, as after `sh -c`; or it may be a path with a space in it.
+    files.add_named_in(" ".join(words).split())
     files.add_named_in(words)
     if study.settings.config:
         files.add_config(study.source_path(study.settings.config))
 
 
-def _search_path() -> str:
-    return os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
-
-
-def _starts_with(path: Path, pattern: bytes) -> bool:
-    if not (path.is_file() and os.access(path, os.R_OK)):
-        return False
-    with path.open("rb") as file:
-        return re.match(pattern, file.readline(500)) is not None
+def _add_program(program: str, study: StudyFile, files: LocalFiles) -> None:
+    """Add what a command's first word runs, if that is local code."""
+    if "/" in program and not os.path.isabs(program):  # a script, whatever its name ends in
+        script = study.source_path(program)
+        first_line = _first_line(script)
+        if PYTHON_SHEBANG.match(first_line):
+            files.add_python(script, is_script=True)
+        elif first_line.startswith(b"#!"):
+            files.add_config(script)
+        return
+    search_path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    installed = shutil.which(program, path=search_path)
+    if installed:
+        for module in _imports_of_entry_point(Path(installed)):
+            files.add_module(module)
 
 
 def _imports_of_entry_point(program: Path) -> list[str]:
-    """A program that pip has installed only imports its module, which may be a local one."""
-    if not _starts_with(program, rb"#!.*python"):
+    """The modules that a program installed by pip imports. After `pip install -e`, one is local."""
+    if not PYTHON_SHEBANG.match(_first_line(program)):
         return []
     return re.findall(r"^from ([\w.]+) import", program.read_text(errors="replace"), re.MULTILINE)
 
 
-def _add_named(
-    named: Any, label: str, study: StudyFile, files: LocalFiles, referents: Referents
+def _first_line(path: Path) -> bytes:
+    """The start of a file's first line, or nothing if it cannot be read."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return b""
+    with path.open("rb") as file:
+        return file.readline(MAX_SHEBANG_LENGTH)
+
+
+def _add_code(
+    target: Any, name: str, study: StudyFile, files: LocalFiles, objects: ReferencedObjects
 ) -> Path | None:
-    """Add an object, or what `file.py:name` or `module:name` names. Return the file it is in."""
-    if not isinstance(named, str):
-        referents.add(named, label)
-        code = getattr(_unwrapped(named), "__code__", None)
+    """Add an object, or what `file.py:name` or `module:name` refers to. Return its file."""
+    if not isinstance(target, str):
+        objects.add(target, name)
+        code = getattr(_unwrap(target), "__code__", None)
         return Path(code.co_filename).resolve() if code else None
-    where = named.rpartition(":")[0].strip()
-    if not where.endswith(".py"):
-        return files.add_module(where)
-    path = study.source_path(where)
+    file_or_module = target.rpartition(":")[0].strip()
+    if not file_or_module.endswith(".py"):
+        return files.add_module(file_or_module)
+    path = study.source_path(file_or_module)
     files.add_python(path, is_script=False)
     return path
 
 
 def _function_name(objective: Any) -> str:
+    """The name of an objective's function; or of its class, if it is a callable object."""
     if isinstance(objective, str):
-        return re.split("[:.]", objective)[-1].strip()
-    function = _unwrapped(objective)
+        return name_in_reference(objective)
+    function = _unwrap(objective)
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _unwrapped(function: Any) -> Any:
+def _unwrap(function: Any) -> Any:
+    """The function inside a `partial` and any decorators."""
     return inspect.unwrap(getattr(function, "func", function))
-
-
-def _parameter_values(study: StudyFile) -> Iterator[Any]:
-    for parameter in study.space.parameters.values():
-        if not isinstance(parameter, Range):
-            yield from values_of(parameter)
-
-
-def _as_options(study: StudyFile) -> list[str]:
-    """The parameters that are text, as `name=value`. One may name a config file or a class."""
-    return [
-        f"{name}={value}"
-        for name, parameter in study.space.parameters.items()
-        if not isinstance(parameter, Range)
-        for value in values_of(parameter)
-        if isinstance(value, str)
-    ]

@@ -1,8 +1,17 @@
-"""Gathers the local files that a training uses, by following imports and names from its first.
+"""Finds the user's own files that a training uses, starting from its first script or module.
 
-files = LocalFiles(study_folder, import_folders, words=[])
-files.add_python(Path("train.py"), is_script=True)
-files.gathered()  # train.py, and the data.py that it imports
+    files = LocalFiles(study_folder, import_folders, words=[])
+    files.add_python(Path("train.py"), is_script=True)
+    files.read_all()  # train.py, and the data.py that it imports
+
+Each file that is read may add more:
+
+    Python               its imports, those through `import_module` too; the scripts that it runs;
+                         and the Hydra configs that it chooses
+    a script or config   the scripts, modules and configs that its words name
+
+Nothing is run, so much of this is a guess. A file too many costs the user a needless question after
+an edit, and a file too few lets an edit go unseen. Installed libraries are never followed.
 """
 
 import ast
@@ -17,54 +26,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trialwatch._core.libraries import is_library
-from trialwatch._study.code.source_file import YAML_SUFFIXES, Content, SourceFile, content_of
-from trialwatch._study.code.syntax import digest_of, last_name
+from trialwatch._study.code.source_file import YAML_SUFFIXES, SourceFile, parse_file
+from trialwatch._study.code.syntax import digest_of, is_bare_option, last_name
 
-# Finds the files of a local module by its name, as an import would, but without importing it.
+# Each `cd` in a script may or may not have run, and so doubles the folders that it may be in.
+MAX_WORKING_FOLDERS = 16
+MAX_NAME_LENGTH = 200  # a longer string in the code is not taken for a path or a module
+SYS_PATH_LEVELS = 3  # how many folders up from itself a module is thought to point sys.path
 
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".r", ".jl", ".pl", ".rb", ".js")
+_CONFIG_SUFFIXES = (*YAML_SUFFIXES, ".toml", ".gin", ".cfg", ".ini", ".conf")
+_DEFAULT_HYDRA_FOLDERS = ("conf", "config", "configs")
 
-def root_of(top: str, folders: Sequence[Path], unsure: Sequence[Path] = ()) -> Path | None:
-    """The folder from which a top-level module is imported, or None if it is not a local one.
-
-    `folders` come before the installed packages, and the `unsure` ones after them. As in Python, a
-    folder with no `__init__.py` loses to an installed package: it may be the logs in `wandb/`.
-    """
-    if not top.isidentifier() or top == "trialwatch":
-        return None
-    for folder in folders:
-        if _file_of(folder / top):
-            return folder
-    spec = None
-    with suppress(ImportError, ValueError):
-        spec = importlib.util.find_spec(top)
-    if spec is not None and spec.origin is not None:
-        file = Path(spec.origin)
-        if not spec.has_location or is_library(file):
-            return None
-        return file.parents[1] if file.stem == "__init__" else file.parent
-    places = [Path(place).parent for place in (spec and spec.submodule_search_locations) or ()]
-    for folder in [*folders, *unsure, *places]:
-        if not is_library(folder / top) and (_file_of(folder / top) or os.path.isdir(folder / top)):
-            return folder
-    return None
-
-
-def files_of(module: str, root: Path) -> list[Path]:
-    """The files that importing `a.b.c` runs. Its last parts may be names within a module."""
-    parts = module.split(".")
-    places = (root.joinpath(*parts[: depth + 1]) for depth in range(len(parts)))
-    return [file for place in places if (file := _file_of(place))]
-
-
-def _file_of(place: Path) -> Path | None:
-    candidates = (place / "__init__.py", place.parent / f"{place.name}.py")
-    return next((file for file in candidates if os.path.isfile(file)), None)
-
-
-MOST_FOLDERS = 16  # in which a script with `cd` may be by now
-_SCRIPTS = (".sh", ".bash", ".r", ".jl", ".pl", ".rb", ".js")
-_CONFIGS = (*YAML_SUFFIXES, ".toml", ".gin", ".cfg", ".ini", ".conf")
-_MEANS_A_CONFIG = re.compile(
+# In the words of a command, a script or a config.
+_MEANS_A_CONFIG = re.compile(  # searched in "OPTION FILE"
     r"conf|cfg|param|setting|args|deepspeed|^[\W_]*(base|extend|inherit|include|parent)s?_* ",
     re.IGNORECASE,
 )
@@ -72,135 +47,74 @@ _MEANS_AN_OUTPUT = re.compile(
     r"(?<![a-z])(o|out|outputs?|save|dump|logs?|results?|write|export|metrics|report)(?![a-z])",
     re.IGNORECASE,
 )
-_UP_TO_A_VARIABLE = re.compile(r"""^.*(\$\w+|\$\{\w+\}|\))["']?/""")  # $HERE/train.py
-_RUNS_A_MODULE = re.compile(r"-[uOBEsI]*m|--module")
+_REDIRECTIONS = (">", ">>", "tee")
+_VARIABLE_FOLDER = re.compile(r"""^.*(\$\w+|\$\{\w+\}|\))["']?/""")  # the $HERE/ in $HERE/train.py
+_MODULE_OPTION = re.compile(r"-[uOBEsI]*m|--module")  # as in `python -um train`
 _DOTTED_NAME = re.compile(r"[A-Za-z_]\w*([.:][A-Za-z_]\w*)+")
-_IMPORTS_BY_NAME = {"import_module", "__import__"}
-_RUNS_FILES = {"exec", "run_path", "spec_from_file_location", "subprocess", "system", "fromfile"}
-_HYDRA_FOLDERS = ("conf", "config", "configs")
+_HYDRA_SEPARATORS = re.compile(r"[=/@ +~]|\.ya?ml")  # as in `+optim/lr@a=cosine.yaml`
+
+# Among the names that a Python file uses.
+_IMPORT_FUNCTIONS = {"import_module", "__import__"}
+_FILE_RUNNERS = {"exec", "run_path", "spec_from_file_location", "subprocess", "system", "fromfile"}
+_LIST_ADDERS = {"insert", "append", "extend"}
 
 
-class _Waiting(NamedTuple):
+class _QueuedFile(NamedTuple):
     path: Path
-    root: Path  # its name is relative to this
+    root: Path  # the folder to which its name is relative
     is_script: bool
 
 
 class LocalFiles:
+    """Collects files: the `add_` methods queue them, and `read_all` follows them.
+
+    `folder` is the study's, and `import_folders` stand for the start of `sys.path`. `words` are the
+    texts among the parameters' values, which may name a module or a Hydra config.
+    """
+
     def __init__(self, folder: Path, import_folders: Sequence[Path], words: Iterable[str]) -> None:
-        """`words` are the texts among the parameters. They may name a module or a Hydra config."""
+        self.ranges: list[str] = []  # a digest of what each file gives to suggest_*
         self._folder = folder
         self._import_folders = list(import_folders)
-        self._unsure_folders: list[Path] = []  # those that some module may add to sys.path
-        self._words = set(words)
-        self._config_words: set[str] = set()  # the parts of those in commands and configs
-        self._hydra_configs: dict[Path, Path] = {}  # each with the folder of all of them
-        self._roots: dict[str, Path] = {}
-        self._waiting: deque[_Waiting] = deque()
+        self._guessed_import_folders: list[Path] = []  # those that may be added to sys.path
+        self._root_by_package: dict[str, Path] = {}  # where each top-level module was found
+        self._words = set(words)  # grows by each value in a command, a script or a config
+        self._word_parts: set[str] = set()  # those and their options, split at Hydra's separators
+        self._unnamed_hydra_configs: dict[Path, Path] = {}  # each with its config folder
+        self._queue: deque[_QueuedFile] = deque()
         self._files: dict[Path, SourceFile] = {}
-        self._names: set[str] = set()
-        self.ranges: list[str] = []  # digests of what the files give to suggest_*
+        self._names_taken: set[str] = set()
 
     def add_python(self, path: Path, is_script: bool) -> None:
-        """A file that is named by its path. The modules beside it can be imported."""
+        """Add a Python file by its path. The modules beside it can then be imported."""
         if path.parent not in self._import_folders:
             self._import_folders.insert(0, path.parent)
-        is_inside = is_script and path.is_relative_to(self._folder)
-        self._waiting.append(_Waiting(path, self._folder if is_inside else path.parent, is_script))
+        is_script_in_project = is_script and path.is_relative_to(self._folder)
+        root = self._folder if is_script_in_project else path.parent
+        self._queue.append(_QueuedFile(path, root, is_script))
 
     def add_config(self, path: Path) -> None:
-        self._waiting.append(_Waiting(path, self._folder, is_script=True))
+        """Add a config, or a script in another language."""
+        self._queue.append(_QueuedFile(path, self._folder, is_script=True))
 
     def add_module(self, name: str, is_script: bool = False) -> Path | None:
-        """A module and the packages that it is in, if it is local. Return its own file."""
-        top = name.partition(".")[0]
-        root = self._roots.get(top) or root_of(top, self._import_folders, self._unsure_folders)
+        """Add a module and the packages that it is in, if it is local. Return its own file."""
+        package = name.partition(".")[0]
+        root = self._root_by_package.get(package)
+        if root is None:
+            root = _find_import_root(package, self._import_folders, self._guessed_import_folders)
         if root is None:
             return None
-        self._roots[top] = root
-        files = files_of(f"{name}.__main__" if is_script else name, root)
-        self._waiting += (_Waiting(file, root, is_script and file == files[-1]) for file in files)
-        return files[-1] if files else None
+        self._root_by_package[package] = root
+        paths = _files_run_by_import(f"{name}.__main__" if is_script else name, root)
+        if not paths:
+            return None
+        self._queue_modules(paths[:-1], root)
+        self._queue.append(_QueuedFile(paths[-1], root, is_script))
+        return paths[-1]
 
-    def add_named_in(self, words: Sequence[str], *folders: Path) -> None:
-        """The scripts, modules and configs that a command line, a script or a config names."""
-        places = [self._folder, *folders]
-        written = {after for word, after in pairwise(words) if word in (">", ">>", "tee")}
-        for before, word in pairwise(["", *words]):
-            option, _, value = word.rpartition("=")
-            if not option and before.startswith("-") and "=" not in before:
-                option = before
-            value = _UP_TO_A_VARIABLE.sub("", value)
-            self._words.add(value)
-            self._config_words.update(re.split(r"[=/@ +~]|\.ya?ml", f"{option}={value}"))
-            if before == "cd":
-                places = [*(place / value for place in places), *places][:MOST_FOLDERS]
-            elif option == "PYTHONPATH":
-                entries = word.partition("=")[2].split(":")
-                ends = [_UP_TO_A_VARIABLE.sub("", entry) for entry in entries]
-                self._import_folders += (place / end for place in places for end in ends)
-            elif _RUNS_A_MODULE.fullmatch(option):
-                self._unsure_folders += places
-                self.add_module(value, is_script=True)
-            elif value.endswith(".py") or not (word in written or _MEANS_AN_OUTPUT.search(option)):
-                self._add_by_name(value, option, places)
-
-    def gathered(self) -> list[SourceFile]:
-        """Follow all that was added, and return each file once."""
-        while self._waiting:
-            self._read(self._waiting.popleft())
-            if not self._waiting:
-                self._add_hydra_configs()
-        return list(self._files.values())
-
-    def _add_by_name(self, text: str, option: str, folders: Sequence[Path]) -> None:
-        suffix = os.path.splitext(text)[1].lower()
-        # JSON is often data, or what the program writes.
-        is_json_config = suffix == ".json" and _MEANS_A_CONFIG.search(f"{option} {text}")
-        is_code = suffix in (".py", *_SCRIPTS, *_CONFIGS) or is_json_config
-        paths = [Path(os.path.abspath(folder / text)) for folder in folders] if is_code else []
-        path = next(filter(os.path.isfile, paths), None)
-        if path is not None and suffix == ".py":
-            self.add_python(path, is_script=True)
-        elif path is not None:
-            self.add_config(path)
-        elif _DOTTED_NAME.fullmatch(text):  # such as Hydra's `_target_: models.Net`
-            self.add_module(text.replace(":", "."))
-
-    def _read(self, file: _Waiting) -> None:
-        path = file.path
-        if path in self._files or is_library(path) or not os.path.isfile(path):
-            return
-        raw = path.read_bytes()
-        content = content_of(path, raw, file.is_script)
-        name = os.path.relpath(path, file.root)
-        if name in self._names:
-            name = os.path.join(".", os.path.relpath(path, self._folder))
-        self._names.add(name)
-        self._files[path] = SourceFile(path, name, file.is_script, digest_of(raw), content.digest)
-        self.ranges += filter(None, [content.ranges])
-        self.add_named_in(content.words, path.parent)
-        self._follow_python(file, content)
-
-    def _follow_python(self, file: _Waiting, content: Content) -> None:
-        nodes = list(ast.walk(content.tree)) if content.tree else []
-        names = {last_name(node) for node in nodes if isinstance(node, (ast.Name, ast.Attribute))}
-        texts = [last_name(node) for node in nodes if isinstance(node, ast.Constant)]
-        texts = [text for text in texts if 0 < len(text) < 200 and text.isprintable()]
-        if {"sys", "path"} <= names and names & {"insert", "append", "extend"}:
-            self._guess_import_folders(file.path, texts)
-        for node in nodes:
-            self.follow_import(node, file.path.parent, file.root)
-            if isinstance(node, ast.Call) and last_name(node.func) in _IMPORTS_BY_NAME:
-                self._follow_import_by_name(node, file, texts)
-        if names & _RUNS_FILES:
-            words = [word for text in texts for word in text.split() if word.endswith(".py")]
-            self.add_named_in(words, file.path.parent)
-        if "hydra" in names:
-            self._note_hydra_configs(file.path, nodes, texts)
-
-    def follow_import(self, node: ast.AST, package: Path, root: Path) -> None:
-        """Add what a statement imports. A relative import starts from the folder `package`."""
+    def add_import(self, node: ast.AST, package: Path, root: Path) -> None:
+        """Add what a node imports, if it is an import. A relative one starts from `package`."""
         if isinstance(node, ast.Import):
             for alias in node.names:
                 self.add_module(alias.name)
@@ -208,65 +122,269 @@ class LocalFiles:
             for alias in node.names:
                 name = f"{node.module}.{alias.name}" if node.module else alias.name
                 if node.level:
-                    self._add_relative(name, Path(package, *[".."] * (node.level - 1)), root)
+                    levels_up = [".."] * (node.level - 1)
+                    start = _normalized(package.joinpath(*levels_up))
+                    self._queue_modules(_files_run_by_import(name, start), root)
                 else:
                     self.add_module(name)
 
-    def _add_relative(self, name: str, package: Path, root: Path) -> None:
-        files = files_of(name, Path(os.path.normpath(package)))
-        self._waiting += (_Waiting(file, root, is_script=False) for file in files)
+    def add_named_in(self, words: Sequence[str], *more_folders: Path) -> None:
+        """Add the scripts, modules and configs that are named in a command, a script or a config.
 
-    def _follow_import_by_name(self, call: ast.Call, file: _Waiting, texts: list[str]) -> None:
-        """`import_module(f"models.{name}")` may import any module of that package.
-
-        Of those, only the ones that a parameter names count, if it names any.
+        Paths are looked for in the study's folder and in `more_folders`. A file that seems to be
+        an output is left out, since each trial would change it.
         """
+        folders = [self._folder, *more_folders]
+        redirected_to = {word for previous, word in pairwise(words) if previous in _REDIRECTIONS}
+        for previous, word in pairwise(["", *words]):
+            option, value = _option_and_value(previous, word)
+            self._words.add(value)
+            self._word_parts.update(_HYDRA_SEPARATORS.split(f"{option}={value}"))
+            if previous == "cd":
+                entered = [folder / value for folder in folders]
+                folders = (entered + folders)[:MAX_WORKING_FOLDERS]
+            elif option == "PYTHONPATH":
+                self._add_python_path(word.partition("=")[2], folders)
+            elif _MODULE_OPTION.fullmatch(option):
+                self._guessed_import_folders += folders
+                self.add_module(value, is_script=True)
+            else:
+                is_output = word in redirected_to or _MEANS_AN_OUTPUT.search(option)
+                if value.endswith(".py") or not is_output:
+                    self._add_file_or_module(value, option, folders)
+
+    def read_all(self) -> list[SourceFile]:
+        """Read the files that were added and all that they lead to. Return each file once."""
+        while self._queue:
+            self._read(self._queue.popleft())
+            if not self._queue:
+                self._add_named_hydra_configs()
+        return list(self._files.values())
+
+    def _queue_modules(self, paths: Iterable[Path], root: Path) -> None:
+        self._queue.extend(_QueuedFile(path, root, is_script=False) for path in paths)
+
+    def _add_python_path(self, python_path: str, folders: Sequence[Path]) -> None:
+        """Import from the entries of a PYTHONPATH, which may be relative to any of `folders`."""
+        entries = [_VARIABLE_FOLDER.sub("", entry) for entry in python_path.split(":")]
+        for folder in folders:
+            self._import_folders += [folder / entry for entry in entries]
+
+    def _add_file_or_module(self, value: str, option: str, folders: Sequence[Path]) -> None:
+        """Add what the value of an option names, if that is code or a config."""
+        suffix = os.path.splitext(value)[1].lower()
+        if suffix == ".json":  # which is often data, or what the program writes
+            is_code = _MEANS_A_CONFIG.search(f"{option} {value}") is not None
+        else:
+            is_code = suffix in (".py", *_SCRIPT_SUFFIXES, *_CONFIG_SUFFIXES)
+        path = _find_file(value, folders) if is_code else None
+        if path is None:
+            if _DOTTED_NAME.fullmatch(value):  # such as Hydra's `_target_: models.Net`
+                self.add_module(value.replace(":", "."))
+        elif suffix == ".py":
+            self.add_python(path, is_script=True)
+        else:
+            self.add_config(path)
+
+    def _read(self, file: _QueuedFile) -> None:
+        """Digest a file, and queue what it refers to."""
+        path = file.path
+        if path in self._files or is_library(path) or not os.path.isfile(path):
+            return
+        raw = path.read_bytes()
+        parsed = parse_file(path, raw, file.is_script)
+        name = self._take_name(file)
+        self._files[path] = SourceFile(path, name, file.is_script, digest_of(raw), parsed.digest)
+        if parsed.ranges:
+            self.ranges.append(parsed.ranges)
+        self.add_named_in(parsed.words, path.parent)
+        if parsed.tree is not None:
+            self._follow_python(file, parsed.tree)
+
+    def _take_name(self, file: _QueuedFile) -> str:
+        """A file's path from its root; or, if another file has that, from the study's folder."""
+        name = os.path.relpath(file.path, file.root)
+        if name in self._names_taken:
+            name = os.path.join(".", os.path.relpath(file.path, self._folder))
+        self._names_taken.add(name)
+        return name
+
+    def _follow_python(self, file: _QueuedFile, tree: ast.AST) -> None:
+        """Queue the modules that a Python file imports and the scripts that it runs."""
+        nodes = list(ast.walk(tree))
+        names = {last_name(node) for node in nodes if isinstance(node, (ast.Name, ast.Attribute))}
+        strings = [
+            string
+            for string in _string_literals(nodes)
+            if len(string) < MAX_NAME_LENGTH and string.isprintable()
+        ]
+        may_change_sys_path = {"sys", "path"} <= names and not names.isdisjoint(_LIST_ADDERS)
+        if may_change_sys_path:
+            self._guess_import_folders(file.path, strings)
+        folder = file.path.parent
+        for node in nodes:
+            self.add_import(node, folder, file.root)
+            if isinstance(node, ast.Call) and last_name(node.func) in _IMPORT_FUNCTIONS:
+                self._add_dynamic_import(node, file, strings)
+        if not names.isdisjoint(_FILE_RUNNERS):
+            words = " ".join(strings).split()
+            self.add_named_in([word for word in words if word.endswith(".py")], folder)
+        if "hydra" in names:
+            self._words.update(strings)  # its `config_name` is among them
+            self._list_hydra_configs(file.path, nodes)
+
+    def _guess_import_folders(self, path: Path, strings: list[str]) -> None:
+        """Guess what a module adds to sys.path: a folder near it, or one that it names."""
+        for start in [*path.parents[:SYS_PATH_LEVELS], self._folder]:
+            for relative in [".", *strings]:
+                folder = _normalized(start / relative)
+                if folder not in self._guessed_import_folders and os.path.isdir(folder):
+                    self._guessed_import_folders.append(folder)
+
+    def _add_dynamic_import(self, call: ast.Call, file: _QueuedFile, strings: list[str]) -> None:
+        """Add what a call such as `import_module(f"models.{name}")` may import."""
         argument = call.args[0] if call.args else None
         if isinstance(argument, ast.Constant) and not last_name(argument).startswith("."):
             self.add_module(last_name(argument))
             return
-        constants = [n for n in ast.walk(call) if isinstance(n, ast.Constant) and last_name(n)]
-        start = last_name(constants[0]).rpartition(".")[0] if constants else ""
-        root, package = file.root, file.path.parent
-        if start.strip("."):
-            self.add_module(start)
-            root = self._roots.get(start.partition(".")[0], root)
-            package = root.joinpath(*start.split("."))
-        elif not (package / "__init__.py").exists():  # in no package, so any text may be the name
-            for name in sorted({*self._words, *texts}):
+        literals = _string_literals(ast.walk(call))
+        package = literals[0].rpartition(".")[0] if literals else ""
+        if package.strip("."):
+            self.add_module(package)
+            root = self._root_by_package.get(package.partition(".")[0], file.root)
+            self._add_members(root.joinpath(*package.split(".")), root)
+        elif (file.path.parent / "__init__.py").exists():
+            self._add_members(file.path.parent, file.root)
+        else:  # no package is in sight, so any word or string may be the module's name
+            for name in sorted({*self._words, *strings}):
                 self.add_module(name)
-            return
+
+    def _add_members(self, package: Path, root: Path) -> None:
+        """Add those modules of a package that some word names; or all, if none is named."""
         members = sorted([*package.glob("*.py"), *package.glob("*/__init__.py")])
         named = [member for member in members if _module_name(member) in self._words]
-        self._waiting += (_Waiting(member, root, is_script=False) for member in named or members)
+        self._queue_modules(named or members, root)
 
-    def _guess_import_folders(self, path: Path, texts: list[str]) -> None:
-        """A module that changes sys.path adds a folder near it, or one that it names."""
-        for start in [*list(path.parents)[:3], self._folder]:
-            for text in [".", *texts]:
-                folder = Path(os.path.normpath(start / text))
-                if folder not in self._unsure_folders and os.path.isdir(folder):
-                    self._unsure_folders.append(folder)
+    def _list_hydra_configs(self, app: Path, nodes: list[ast.AST]) -> None:
+        """Note the configs from which a Hydra app can choose. Each counts only once it is named."""
+        config_paths = [
+            last_name(node.value)
+            for node in nodes
+            if isinstance(node, ast.keyword)
+            and node.arg == "config_path"
+            and isinstance(node.value, ast.Constant)
+        ]
+        for config_path in config_paths or _DEFAULT_HYDRA_FOLDERS:
+            if config_path:  # with `config_path=None`, Hydra has no folder
+                config_folder = _normalized(app.parent / config_path)
+                for path in _yaml_files_under(config_folder):
+                    self._unnamed_hydra_configs[path] = config_folder
 
-    def _note_hydra_configs(self, path: Path, nodes: list[ast.AST], texts: list[str]) -> None:
-        given = [n for n in nodes if isinstance(n, ast.keyword) and n.arg == "config_path"]
-        written = [last_name(n.value) for n in given if isinstance(n.value, ast.Constant)]
-        self._words.update(texts)
-        for name in filter(None, written or _HYDRA_FOLDERS):
-            top = Path(os.path.normpath(path.parent / name))
-            for inside, folders, files in os.walk(top):
-                folders[:] = sorted(f for f in folders if not f.startswith("."))  # .hydra is output
-                configs = [Path(inside, f) for f in sorted(files) if f.endswith(YAML_SUFFIXES)]
-                self._hydra_configs |= dict.fromkeys(configs, top)
-
-    def _add_hydra_configs(self) -> None:
-        """Hydra reads a config only if it is named. One in a group needs the group named too."""
-        named = {Path(word).stem for word in self._words} if self._hydra_configs else set()
-        for path, top in list(self._hydra_configs.items()):
-            parts = path.relative_to(top).with_suffix("").parts
-            if path.stem in named if len(parts) == 1 else self._config_words.issuperset(parts):
-                del self._hydra_configs[path]
+    def _add_named_hydra_configs(self) -> None:
+        """Add the Hydra configs that are named by now. One in a group needs the group named too."""
+        if not self._unnamed_hydra_configs:
+            return
+        stems = {Path(word).stem for word in self._words}
+        for path, config_folder in list(self._unnamed_hydra_configs.items()):
+            parts = path.relative_to(config_folder).with_suffix("").parts
+            is_in_a_group = len(parts) > 1
+            is_named = self._word_parts.issuperset(parts) if is_in_a_group else path.stem in stems
+            if is_named:
+                del self._unnamed_hydra_configs[path]
                 self.add_config(path)
+
+
+def _option_and_value(previous: str, word: str) -> tuple[str, str]:
+    """Split `--option=value`, or pair a word with the `--option` before it. Either may be absent.
+
+    A folder that a shell variable gives is taken off the value, as it cannot be known.
+    """
+    option, _, value = word.rpartition("=")
+    if not option and is_bare_option(previous):
+        option = previous
+    return option, _VARIABLE_FOLDER.sub("", value)
+
+
+def _string_literals(nodes: Iterable[ast.AST]) -> list[str]:
+    """The strings among some nodes that are not empty."""
+    values = [node.value for node in nodes if isinstance(node, ast.Constant)]
+    return [value for value in values if isinstance(value, str) and value]
+
+
+def _normalized(path: Path) -> Path:
+    return Path(os.path.normpath(path))
+
+
+def _find_file(relative: str, folders: Sequence[Path]) -> Path | None:
+    """The file at a relative path, in the first of the folders that has it."""
+    for folder in folders:
+        path = Path(os.path.abspath(folder / relative))
+        if os.path.isfile(path):
+            return path
+    return None
+
+
+def _yaml_files_under(top: Path) -> list[Path]:
+    """The YAML files in a tree, in order, but not in hidden folders: `.hydra` holds outputs."""
+    paths = []
+    for folder, subfolders, names in os.walk(top):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        paths += [Path(folder, name) for name in sorted(names) if name.endswith(YAML_SUFFIXES)]
+    return paths
+
+
+# Finding a module as an import would, but without importing it
+
+
+def _find_import_root(
+    name: str, import_folders: Sequence[Path], guessed_folders: Sequence[Path]
+) -> Path | None:
+    """The folder from which a top-level module is imported, or None if it is not a local one.
+
+    `import_folders` come before the installed packages, and `guessed_folders` after them. As in
+    Python, a folder with no `__init__.py` loses to an installed package: `wandb/` may be its logs.
+    """
+    if not name.isidentifier() or name == "trialwatch":
+        return None
+    for folder in import_folders:
+        if _module_file(folder / name):
+            return folder
+
+    spec = None
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(name)
+    if spec is not None and spec.origin is not None:
+        file = Path(spec.origin)
+        if not spec.has_location or is_library(file):
+            return None
+        return file.parents[1] if file.stem == "__init__" else file.parent
+
+    candidates = [*import_folders, *guessed_folders]
+    if spec is not None and spec.submodule_search_locations:  # a namespace package
+        candidates += [Path(location).parent for location in spec.submodule_search_locations]
+    for folder in candidates:
+        path = folder / name
+        if not is_library(path) and (_module_file(path) or os.path.isdir(path)):
+            return folder
+    return None
+
+
+def _files_run_by_import(module: str, root: Path) -> list[Path]:
+    """The files that importing `a.b.c` runs. Its last parts may be names within a module."""
+    parts = module.split(".")
+    files = []
+    for depth in range(1, len(parts) + 1):
+        if file := _module_file(root.joinpath(*parts[:depth])):
+            files.append(file)
+    return files
+
+
+def _module_file(path: Path) -> Path | None:
+    """For the path `a/b`, the file `a/b/__init__.py` or else `a/b.py`, if there is one."""
+    for file in (path / "__init__.py", path.parent / f"{path.name}.py"):
+        if os.path.isfile(file):
+            return file
+    return None
 
 
 def _module_name(file: Path) -> str:

@@ -1,7 +1,16 @@
-"""The code of an objective that is given as an object, and of all that it refers to.
+"""Digests an objective that is given as an object, and all that it refers to.
 
-A function from a file is that file's matter. One from a notebook has no file, so it gets a digest
-of its own, and so do the functions, classes and plain values that it names.
+A function that is defined in a file needs no digest here: its file is handed to `LocalFiles`. One
+from a notebook has no file. So it gets a digest of its own, and so do the functions, the classes
+and the values that it names:
+
+    EPOCHS = 3                      "the value of EPOCHS"
+    class Net(nn.Module):           "the class Net"
+        def forward(self, x): ...   "the function Net.forward"
+    def train(run): ...             "the function train", which uses EPOCHS and Net
+
+A value is digested by a description that shows an edit, but stays the same when the notebook is run
+again. So data counts by its shape and not by its numbers, which may be drawn anew each time.
 """
 
 import ast
@@ -27,279 +36,368 @@ import numpy as np
 from trialwatch._core.libraries import is_library, is_users_class
 from trialwatch._core.names import in_snake_case
 from trialwatch._study.code.local_files import LocalFiles
-from trialwatch._study.code.syntax import Tree, digest_of, last_name, parsed, without_incidentals
+from trialwatch._study.code.syntax import (
+    NormalizedTree,
+    digest_of,
+    last_name,
+    mask_secrets_and_log_paths,
+    try_parse,
+)
 
-# Describes a notebook's value by what would show an edit, and is the same when it is run again.
-#
-# So data counts by its shape and not by its numbers, which may be drawn anew each time.
+MAX_ITEMS = 100  # a longer container is taken for data, and counts by its length
+MAX_DEPTH = 4  # deeper nesting would show more edits, but make a large model slow to walk
 
-MOST_ITEMS = 100  # a longer list is data
-MOST_DEPTH = 4
-_A_DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
-_OF_TORCH = ("torch.nn.", "torch.optim.", "torch.utils.data.", "torchvision.transforms.")
-# By name, and not all attributes, as a newer torch may add some.
-_SETTINGS = (
+# The names of values that a script works out anew on each host or for each launch, or that only
+# steer the search. Their values are no change.
+_NAME_OF_A_VOLATILE_VALUE = re.compile(
+    r"(^|_)(device|workers|threads|cpus|host|hostname|port|pid|(job|run)_(id|name)|t0|start_time|"
+    r"timestamp|trials|timeout|(out|output|save|tmp|temp|work|run|ckpt|checkpoint|cache)_?"
+    r"(dir|folder|path))$"
+)
+_DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
+_ADDING_METHODS = ("append", "extend", "add")
+
+_TORCH_PACKAGES = ("torch.nn.", "torch.optim.", "torch.utils.data.", "torchvision.transforms.")
+# The attributes that describe such an object. They are listed because a newer torch may add others.
+_TORCH_SETTINGS = (
     *("batch_size", "drop_last", "sampler", "dataset", "tensors", "transform", "transforms"),
     *("p", "size", "mean", "std", "reduction", "label_smoothing", "ignore_index", "margin"),
     *("beta", "delta", "negative_slope", "in_features", "out_features", "out_channels"),
 )
 
 
-def description_of(thing: Any, depth: int = 0) -> Any:
-    """Plain data. The entries of a mapping, and the attributes of an object, are left out."""
-    kind = type(thing)
-    if issubclass(kind, (str, PurePath)):
-        return _of_text(str(thing))
-    if thing is None or kind in (bool, int, float):
-        return thing
-    if issubclass(kind, np.generic):
-        return thing.item()
-    if issubclass(kind, enum.Enum):
-        return thing.name
-    if kind in (list, tuple, set, frozenset, dict):
-        return _of_container(thing, depth)
-    if kind is partial:
-        return [description_of(thing.func), len(thing.args), sorted(thing.keywords)]
-    if issubclass(kind, ModuleType):
-        return thing.__name__
-    if callable(thing) and isinstance(name := getattr(thing, "__qualname__", None), str):
-        return name
-    if kind.__name__ in ("Tensor", "ndarray", "DataFrame"):
-        return list(thing.shape)
-    if kind.__module__.startswith(_OF_TORCH) and depth < MOST_DEPTH:
-        return [kind.__name__, _settings_of(thing, depth)]
-    return kind.__name__
+class ReferencedObjects:
+    """Walks from the objects that are added to all that they refer to, and digests each.
 
+    Each module that is reached goes to `files`. A notebook's relative imports start from `folder`.
+    """
 
-def _of_text(text: str) -> str:
-    """Only the end of an absolute path is the same on every host."""
-    if _A_DEVICE.fullmatch(text) or os.path.dirname(text) == tempfile.gettempdir():
-        return ""
-    return os.path.basename(text) if os.path.isabs(text) else text
-
-
-def _of_container(items: Any, depth: int) -> Any:
-    if len(items) > MOST_ITEMS or depth >= MOST_DEPTH:
-        return len(items)
-    described = [description_of(item, depth + 1) for item in items]
-    if isinstance(items, dict) and depth:  # nothing else looks into a dict within a list
-        described += [description_of(value, depth + 1) for value in items.values()]
-    return described if isinstance(items, (list, tuple)) else sorted(described, key=repr)
-
-
-def _settings_of(thing: Any, depth: int) -> dict[str, Any]:
-    """Of a layer, a loss, a transform or a loader: its usual settings, and its children's."""
-    settings = {
-        key: description_of(value, depth + 1)
-        for key, value in sorted(vars(thing).items())
-        if key in _SETTINGS
-    }
-    children = thing.children() if hasattr(thing, "children") else ()
-    return settings | {"children": [description_of(child, depth + 1) for child in children]}
-
-
-_ADDING_METHODS = ("append", "extend", "add")
-# What a script works out anew on each host or for each launch, and what only steers the search.
-_NAME_OF_A_CIRCUMSTANCE = re.compile(
-    r"(^|_)(device|workers|threads|cpus|host|hostname|port|pid|(job|run)_(id|name)|t0|start_time|"
-    r"timestamp|trials|timeout|(out|output|save|tmp|temp|work|run|ckpt|checkpoint|cache)_?"
-    r"(dir|folder|path))$"
-)
-
-
-class Referents:
     def __init__(self, files: LocalFiles, folder: Path) -> None:
-        """Each module that is reached is added to `files`."""
-        self._files, self._folder = files, folder
-        self._seen: dict[int, Any] = {}
-        self._digests: dict[str, str] = {}
-        self._namespaces: dict[str, Namespace] = {}
-        self._attributes: set[str] = set()  # those that the functions read, of any object
-        self._results: set[str] = set()  # names that a function writes, such as a list of losses
-        self.ranges: list[str] = []
+        self.ranges: list[str] = []  # a digest of what each function gives to suggest_*
+        self._files = files
+        self._folder = folder
+        self._digests: dict[str, str] = {}  # by label
+        self._visited: dict[int, Any] = {}  # by id. Holding each object keeps its id from reuse.
+        self._parsed_arguments: dict[str, Namespace] = {}  # argparse's results, by their names
+        self._attributes_used: set[str] = set()  # by any of the functions, of any object
+        self._names_written: set[str] = set()  # by any of the functions, such as a list of losses
+
+    def add(self, value: Any, name: str = "", depth: int = 0) -> None:
+        """Follow a function, a class or any other object.
+
+        With a `name`, it also counts that the name has this value.
+        """
+        if name and not _NAME_OF_A_VOLATILE_VALUE.search(in_snake_case(name)):
+            description = mask_secrets_and_log_paths(_describe(value), name)
+            self._record(f"the value of {name}", digest_of(repr(description)))
+        if id(value) not in self._visited and depth <= MAX_DEPTH:
+            self._visited[id(value)] = value
+            self._follow(value, name, depth)
 
     def digests(self) -> dict[str, str]:
-        """By a label, such as "the function train" or "the value of EPOCHS"."""
-        while self._namespaces:  # a command line also has options that no training reads
-            name, namespace = self._namespaces.popitem()
-            read = {key: value for key, value in vars(namespace).items() if key in self._attributes}
-            self._add_parts(read, name, depth=0)
-        written = {f"the value of {name}" for name in self._results}
+        """Finish the walk, and return the digests by their labels."""
+        # A command line also has options that no training reads, so these had to wait until all
+        # the functions were known.
+        while self._parsed_arguments:
+            name, arguments = self._parsed_arguments.popitem()
+            used = {
+                option: value
+                for option, value in vars(arguments).items()
+                if option in self._attributes_used
+            }
+            self._add_members(used, name, depth=0)
+        # What the training itself writes is a result, and differs after each run.
+        results = {f"the value of {name}" for name in self._names_written}
         return {
             label: digest
             for label, digest in self._digests.items()
-            if label.partition(".")[0] not in written
+            if label.partition(".")[0] not in results
         }
 
-    def add(self, thing: Any, name: str = "", depth: int = 0) -> None:
-        """Follow a function, a class or an object. With a `name`, what that stands for counts."""
-        if name and not _NAME_OF_A_CIRCUMSTANCE.search(in_snake_case(name)):
-            described = without_incidentals(description_of(thing), name)
-            self._note(f"the value of {name}", digest_of(repr(described)))
-        if id(thing) not in self._seen and depth <= MOST_DEPTH:
-            self._seen[id(thing)] = thing
-            self._add_object(thing, name, depth)
-
-    def _add_object(self, thing: Any, name: str, depth: int) -> None:
-        kind = type(thing)
-        if issubclass(kind, ModuleType):
-            self._add_module(thing)
-        elif kind is FunctionType:
-            self._add_function(thing)
-        elif issubclass(kind, type):
-            self._add_class(thing)
-        elif kind is MethodType:
-            self.add(thing.__func__)
-            self.add(thing.__self__, name and f"{name}.self", depth)
-        elif kind is partial:
-            self.add(thing.func)
-            self._add_parts(dict(enumerate(thing.args)) | thing.keywords, name, depth)
-        elif kind in (list, tuple) and len(thing) <= MOST_ITEMS:
-            for item in thing:
+    def _follow(self, value: Any, name: str, depth: int) -> None:
+        """Add what an object is made of, according to its type."""
+        cls = type(value)  # `isinstance` could run a proxy's own code
+        if issubclass(cls, ModuleType):
+            self._add_module(value)
+        elif cls is FunctionType:
+            self._add_function(value)
+        elif issubclass(cls, type):
+            self._add_class(value)
+        elif cls is MethodType:
+            self.add(value.__func__)
+            self.add(value.__self__, _member_name(name, "self"), depth)
+        elif cls is partial:
+            self.add(value.func)
+            self._add_members(dict(enumerate(value.args)) | value.keywords, name, depth)
+        elif cls in (list, tuple) and len(value) <= MAX_ITEMS:
+            for item in value:
                 self.add(item, depth=depth + 1)
-        elif kind is dict and len(thing) <= MOST_ITEMS:
-            self._add_parts({key: v for key, v in thing.items() if type(key) is str}, name, depth)
-        elif kind is Namespace:
-            self._namespaces[name] = thing
-        elif is_users_class(kind) or kind is SimpleNamespace:
-            self.add(kind)
-            self._add_parts(getattr(thing, "__dict__", {}), name, depth)
-        elif callable(thing):  # such as what `watch` or `functools.cache` returns
-            self.add(inspect.getattr_static(thing, "__wrapped__", None))
+        elif cls is dict and len(value) <= MAX_ITEMS:
+            named_items = {key: item for key, item in value.items() if type(key) is str}
+            self._add_members(named_items, name, depth)
+        elif cls is Namespace:
+            self._parsed_arguments[name] = value
+        elif is_users_class(cls) or cls is SimpleNamespace:
+            self.add(cls)
+            self._add_members(getattr(value, "__dict__", {}), name, depth)
+        elif callable(value):  # such as what `watch` or `functools.cache` returns
+            self.add(inspect.getattr_static(value, "__wrapped__", None))
 
-    def _add_parts(self, parts: dict[Any, Any], name: str, depth: int) -> None:
-        for key, part in list(parts.items())[:MOST_ITEMS]:
-            self.add(part, name and f"{name}.{key}", depth + 1)
+    def _add_members(self, members: dict[Any, Any], name: str, depth: int) -> None:
+        """Add the items or attributes of the object called `name`, each as `name.key`."""
+        for key, member in list(members.items())[:MAX_ITEMS]:
+            self.add(member, _member_name(name, key), depth + 1)
 
     def _add_module(self, module: ModuleType) -> None:
+        """Hand a module's file to `LocalFiles`, by its path if an import would not find it."""
         file = vars(module).get("__file__")
         if not file or is_library(file):
             return
-        if module.__name__ == "__main__" or self._files.add_module(module.__name__) is None:
-            self._files.add_python(Path(file).resolve(), is_script=module.__name__ == "__main__")
+        if module.__name__ == "__main__":
+            self._files.add_python(Path(file).resolve(), is_script=True)
+        elif self._files.add_module(module.__name__) is None:
+            self._files.add_python(Path(file).resolve(), is_script=False)
 
     def _add_function(self, function: FunctionType) -> None:
+        """Add a function's code, with the variables of its closure and the globals that it uses."""
         self.add(vars(function).get("__wrapped__"))
         code = function.__code__
         if is_library(code.co_filename):
             return
-        self._results.update(_names_written_in(code))
+        instructions = list(_instructions(code))
+        self._names_written.update(_names_written_by(instructions))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # it is not set yet
+            with suppress(ValueError):  # the variable is not set yet
                 self.add(cell.cell_contents, name)
-        self._attributes.update(step.argval for step in _steps(code) if "ATTR" in step.opname)
-        used = {step.argval for step in _steps(code) if step.opname == "LOAD_GLOBAL"}
-        in_a_file = _has_a_file(function.__globals__)
-        if in_a_file:
-            module = sys.modules.get(function.__globals__.get("__name__", ""))
-            if module is not None and vars(module) is function.__globals__:
-                self._add_module(module)
-            else:  # it was run by its path
-                self._files.add_python(Path(code.co_filename).resolve(), is_script=True)
-        else:
-            self._add_definition(function)
-        if not in_a_file or function.__module__ == "__main__":
-            self._add_globals(function, used, in_a_file)
+        self._attributes_used.update(op.argval for op in instructions if "ATTR" in op.opname)
 
-    def _add_globals(self, function: FunctionType, used: set[str], in_a_script: bool) -> None:
-        """A script's values follow from its text, but for those from its command line."""
         namespace = function.__globals__
-        typed = _set_from_the_command_line(namespace) if in_a_script else set()
-        for name in sorted(used & namespace.keys()):
-            if not in_a_script or name in typed or type(namespace[name]) is Namespace:
-                self.add(namespace[name], name)
-            elif type(namespace[name]) is FunctionType:
-                self.add(namespace[name])
-
-    def _add_definition(self, function: FunctionType) -> None:
-        label, code = f"the function {function.__qualname__}", function.__code__
-        if (node := _definition_of(code)) is None:
-            self._note(label, _digest_of_bytecode(code))
+        loaded = {op.argval for op in instructions if op.opname == "LOAD_GLOBAL"}
+        global_names = sorted(loaded & namespace.keys())
+        if _is_from_a_file(namespace):
+            self._add_file_of(function)
+            if function.__module__ == "__main__":
+                self._add_script_globals(namespace, global_names)
         else:
-            tree = Tree(node)
-            self._note(label, tree.digest)
-            self.ranges += filter(None, [tree.ranges])
-            for inner in ast.walk(tree.root):
-                self._files.follow_import(inner, self._folder, self._folder)
-        names = code.co_varnames[: code.co_argcount][::-1]
-        defaults = dict(zip(names, (function.__defaults__ or ())[::-1], strict=False))
-        self._add_parts(defaults | (function.__kwdefaults__ or {}), function.__name__, 0)
+            self._add_notebook_function(function)
+            for name in global_names:
+                self.add(namespace[name], name)
 
-    def _add_class(self, kind: type) -> None:
-        if not is_users_class(kind):
+    def _add_file_of(self, function: FunctionType) -> None:
+        module = sys.modules.get(function.__globals__.get("__name__", ""))
+        if module is not None and vars(module) is function.__globals__:
+            self._add_module(module)
+        else:  # the file was run by its path
+            self._files.add_python(Path(function.__code__.co_filename).resolve(), is_script=True)
+
+    def _add_script_globals(self, namespace: dict[str, Any], names: list[str]) -> None:
+        """Add those of a script's globals that come from its command line.
+
+        The others follow from its text. Its functions are followed, as they may use such globals.
+        """
+        from_command_line = _globals_from_command_line(namespace)
+        for name in names:
+            value = namespace[name]
+            if name in from_command_line or type(value) is Namespace:
+                self.add(value, name)
+            elif type(value) is FunctionType:
+                self.add(value)
+
+    def _add_notebook_function(self, function: FunctionType) -> None:
+        """Digest a function that has no file, and add its imports and its defaults."""
+        label = f"the function {function.__qualname__}"
+        definition = _find_definition(function.__code__)
+        if definition is None:
+            self._record(label, _digest_of_bytecode(function.__code__))
+        else:
+            tree = NormalizedTree(definition)
+            self._record(label, tree.digest)
+            if tree.ranges:
+                self.ranges.append(tree.ranges)
+            for node in ast.walk(tree.root):
+                self._files.add_import(node, self._folder, self._folder)
+        self._add_members(_defaults_of(function), function.__name__, depth=0)
+
+    def _add_class(self, cls: type) -> None:
+        """Add a class of the user's: its file, or else its bases, methods and public attributes."""
+        if not is_users_class(cls):
             return
-        module = sys.modules.get(kind.__module__)
-        if module is not None and _has_a_file(vars(module)):
-            return self._add_module(module)
-        bases = ", ".join(base.__qualname__ for base in kind.__bases__)
-        self._note(f"the class {kind.__qualname__}", digest_of(bases))
-        for base in kind.__bases__:
+        module = sys.modules.get(cls.__module__)
+        if module is not None and _is_from_a_file(vars(module)):
+            self._add_module(module)
+            return
+        label = f"the class {cls.__qualname__}"
+        self._record(label, digest_of(", ".join(base.__qualname__ for base in cls.__bases__)))
+        for base in cls.__bases__:
             self.add(base)
-        for name, member in sorted(vars(kind).items()):
-            # For a staticmethod, a classmethod and a property.
-            member = getattr(member, "__func__", None) or getattr(member, "fget", member)
+        for name, member in sorted(vars(cls).items()):
+            member = _without_descriptor(member)
             if type(member) is FunctionType or not name.startswith("_"):
-                self.add(member, f"{kind.__name__}.{name}")
-        methods = sorted(name for name, member in vars(kind).items() if callable(member))
-        self._note(f"the class {kind.__qualname__}", digest_of(repr(methods)))
+                self.add(member, f"{cls.__name__}.{name}")
+        method_names = sorted(name for name, member in vars(cls).items() if callable(member))
+        self._record(label, digest_of(repr(method_names)))
 
-    def _note(self, label: str, digest: str) -> None:
-        """Two things may have one label, as all lambdas do."""
-        earlier = self._digests.get(label, digest)
-        self._digests[label] = digest if earlier == digest else digest_of(earlier + digest)
+    def _record(self, label: str, digest: str) -> None:
+        """Set a label's digest, or combine it with the one there: all lambdas share a label."""
+        earlier = self._digests.get(label)
+        if earlier is None:
+            self._digests[label] = digest
+        elif earlier != digest:
+            self._digests[label] = digest_of(earlier + digest)
 
 
-def _has_a_file(namespace: dict[str, Any]) -> bool:
+def _member_name(name: str, key: object) -> str:
+    """`name.key`. The members of an object with no name have none either."""
+    return f"{name}.{key}" if name else ""
+
+
+def _without_descriptor(member: Any) -> Any:
+    """The function in a staticmethod, a classmethod or a property. Any other member is itself."""
+    return getattr(member, "__func__", None) or getattr(member, "fget", member)
+
+
+# Describing values
+
+
+def _describe(value: Any, depth: int = 0) -> Any:
+    """Plain data that stands for a value in a digest.
+
+    A dict's values and an object's attributes are left out: each is added under its own name.
+    """
+    cls = type(value)
+    if issubclass(cls, (str, PurePath)):
+        return _describe_text(str(value))
+    if value is None or cls in (bool, int, float):
+        return value
+    if issubclass(cls, np.generic):
+        return value.item()
+    if issubclass(cls, enum.Enum):
+        return value.name
+    if cls in (list, tuple, set, frozenset, dict):
+        return _describe_container(value, depth)
+    if cls is partial:
+        return [_describe(value.func), len(value.args), sorted(value.keywords)]
+    if issubclass(cls, ModuleType):
+        return value.__name__
+    if callable(value):
+        qualified_name = getattr(value, "__qualname__", None)
+        if isinstance(qualified_name, str):
+            return qualified_name
+    if cls.__name__ in ("Tensor", "ndarray", "DataFrame"):
+        return list(value.shape)
+    if cls.__module__.startswith(_TORCH_PACKAGES) and depth < MAX_DEPTH:
+        return [cls.__name__, _describe_torch_settings(value, depth)]
+    return cls.__name__
+
+
+def _describe_text(text: str) -> str:
+    """A text without what differs between hosts: a device, a temporary name, a path's folders."""
+    if _DEVICE.fullmatch(text) or os.path.dirname(text) == tempfile.gettempdir():
+        return ""
+    return os.path.basename(text) if os.path.isabs(text) else text
+
+
+def _describe_container(container: Any, depth: int) -> Any:
+    """A description of each item; or only the length, if there are many or they are deep."""
+    if len(container) > MAX_ITEMS or depth >= MAX_DEPTH:
+        return len(container)
+    items = [_describe(item, depth + 1) for item in container]
+    if isinstance(container, dict) and depth > 0:  # within a list, its values get no names
+        items += [_describe(item, depth + 1) for item in container.values()]
+    return items if isinstance(container, (list, tuple)) else sorted(items, key=repr)
+
+
+def _describe_torch_settings(value: Any, depth: int) -> dict[str, Any]:
+    """The usual settings of a layer, a loss, a transform or a loader, and of its children."""
+    settings = {
+        name: _describe(setting, depth + 1)
+        for name, setting in sorted(vars(value).items())
+        if name in _TORCH_SETTINGS
+    }
+    children = value.children() if hasattr(value, "children") else ()
+    settings["children"] = [_describe(child, depth + 1) for child in children]
+    return settings
+
+
+# Reading functions
+
+
+def _is_from_a_file(namespace: dict[str, Any]) -> bool:
+    """Whether a module's globals belong to a Python file that exists."""
     file = namespace.get("__file__")
     return bool(file) and str(file).endswith(".py") and os.path.isfile(str(file))
 
 
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
-    """Its instructions, and those of the functions within it."""
+def _defaults_of(function: FunctionType) -> dict[str, Any]:
+    """A function's default values, by the names of their parameters."""
+    code = function.__code__
+    positional_names = code.co_varnames[: code.co_argcount]
+    # The defaults belong to the last of the positional parameters.
+    pairs = zip(reversed(positional_names), reversed(function.__defaults__ or ()), strict=False)
+    return dict(pairs) | (function.__kwdefaults__ or {})
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """A function's bytecode, and that of the functions within it."""
     yield from dis.get_instructions(code)
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _steps(inner)
+    for constant in code.co_consts:
+        if inspect.iscode(constant):
+            yield from _instructions(constant)
 
 
-def _names_written_in(code: CodeType) -> Iterator[str]:
-    """As in `name = …` and `name.append(…)`."""
-    for step, following in pairwise(_steps(code)):
-        is_added_to = following.argval in _ADDING_METHODS
-        is_loaded = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
-        if step.opname in ("STORE_GLOBAL", "STORE_DEREF") or (is_loaded and is_added_to):
-            yield step.argval
+def _names_written_by(instructions: list[dis.Instruction]) -> Iterator[str]:
+    """The globals and closure variables that are changed, as in `name = …` or `name.append(…)`."""
+    for op, next_op in pairwise(instructions):
+        is_assigned = op.opname in ("STORE_GLOBAL", "STORE_DEREF")
+        is_loaded = op.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
+        if is_assigned or (is_loaded and next_op.argval in _ADDING_METHODS):
+            yield op.argval
 
 
-def _set_from_the_command_line(namespace: dict[str, Any]) -> set[str]:
-    """The globals that a script sets as in `EPOCHS = args.epochs`."""
-    sources = {"argv", *(name for name, value in namespace.items() if type(value) is Namespace)}
-    script = parsed("".join(linecache.getlines(namespace["__file__"])))
+def _nodes_of_source(filename: str) -> Iterator[ast.AST]:
+    """The nodes of a file, or of a notebook's cell, whose text IPython keeps in `linecache`."""
+    tree = try_parse("".join(linecache.getlines(filename)))
+    if tree is not None:
+        yield from ast.walk(tree)
+
+
+def _globals_from_command_line(namespace: dict[str, Any]) -> set[str]:
+    """The names that a script sets from `sys.argv` or argparse, as in `EPOCHS = args.epochs`."""
+    sources = {name for name, value in namespace.items() if type(value) is Namespace}
+    sources.add("argv")
     names = set()
-    for node in ast.walk(script) if script else ():
-        if isinstance(node, ast.Assign) and sources & set(map(last_name, ast.walk(node.value))):
-            names |= {last_name(part) for target in node.targets for part in ast.walk(target)}
+    for node in _nodes_of_source(namespace["__file__"]):
+        if isinstance(node, ast.Assign) and not sources.isdisjoint(_names_in(node.value)):
+            for target in node.targets:
+                names |= _names_in(target)
     return names
 
 
-def _definition_of(code: CodeType) -> ast.AST | None:
-    """A function's tree, from the text that the notebook keeps of its cell."""
-    cell = parsed("".join(linecache.getlines(code.co_filename)))
-    for node in ast.walk(cell) if cell else ():
-        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
-            lines = [part.lineno for part in (node, *getattr(node, "decorator_list", ()))]
-            if getattr(node, "name", "<lambda>") == code.co_name and code.co_firstlineno in lines:
-                return node
+def _names_in(expression: ast.expr) -> set[str]:
+    return {last_name(node) for node in ast.walk(expression)}
+
+
+def _find_definition(code: CodeType) -> ast.AST | None:
+    """The `def` or the lambda from which a function was compiled, if its text is still known."""
+    for node in _nodes_of_source(code.co_filename):
+        if not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
+            continue
+        name = getattr(node, "name", "<lambda>")
+        decorators = getattr(node, "decorator_list", ())  # a decorated function starts at one
+        start_lines = [part.lineno for part in (node, *decorators)]
+        if name == code.co_name and code.co_firstlineno in start_lines:
+            return node
     return None
 
 
 def _digest_of_bytecode(code: CodeType) -> str:
-    """For a function whose text is gone, as after `python -c`."""
-    constants = [
-        _digest_of_bytecode(constant) if inspect.iscode(constant) else _in_order(constant)
-        for constant in code.co_consts
-    ]
+    """A digest for a function whose text is gone, as after `python -c`."""
+    constants: list[Any] = []
+    for constant in code.co_consts:
+        if inspect.iscode(constant):
+            constants.append(_digest_of_bytecode(constant))
+        elif isinstance(constant, frozenset):  # whose order differs between processes
+            constants.append(sorted(map(repr, constant)))
+        else:
+            constants.append(constant)
     return digest_of(repr([code.co_code, code.co_names, constants]))
-
-
-def _in_order(constant: Any) -> Any:
-    return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant

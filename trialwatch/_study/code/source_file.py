@@ -1,4 +1,11 @@
-"""One file of a study's code: a Python module, a config, or a script in another language."""
+"""One file of a study's code: its digest, and whether it has been edited since.
+
+How a file is digested depends on what it is, so that a new layout or comment is no change:
+
+    Python         by its syntax tree (see `syntax`)
+    JSON and YAML  by their values
+    other text     by its lines, without comments: a shell script, say, or a TOML config
+"""
 
 import ast
 import json
@@ -16,27 +23,29 @@ from ruamel.yaml.nodes import ScalarNode
 
 from trialwatch._core.secrets import without_secrets
 from trialwatch._study.code.syntax import (
-    Tree,
+    NormalizedTree,
     digest_of,
-    is_incidental,
-    parsed,
-    without_incidentals,
+    is_secret_or_log_path,
+    mask_secrets_and_log_paths,
+    try_parse,
 )
 
 YAML_SUFFIXES = (".yaml", ".yml")
-_JSON_TEXT = re.compile(r'(?:"([^"\s]+)": \[?)?"([^"\s]+)"')  # with its key, if it has one
-_COMMENT_LINE = re.compile(r"\s*(#(?!!)|//|$)")
-_COMMENT_AT_THE_END = re.compile(r"""\s+# [^'"]*$""")
+PYTHON_SHEBANG = re.compile(rb"#!.*python")
+
+_JSON_STRING = re.compile(r'(?:"([^"\s]+)": \[?)?"([^"\s]+)"')  # with its key, if it has one
+_BLANK_OR_COMMENT_LINE = re.compile(r"\s*(#(?!!)|//|$)")  # a shebang is no comment
+_TRAILING_COMMENT = re.compile(r"""\s+# [^'"]*$""")  # with a quote after it, # may be in a string
 
 
 @dataclass
-class Content:
-    """What a file holds, as far as it matters."""
+class ParsedFile:
+    """A file's digest, and what is needed to find the files that it refers to."""
 
     digest: str
     ranges: str = ""  # a digest of the ranges that it gives to suggest_*
     tree: ast.AST | None = None  # of a Python file
-    words: list[str] = field(default_factory=list)  # of any other. They may name more files.
+    words: list[str] = field(default_factory=list)  # of any other, as on a command line
 
 
 @dataclass(frozen=True)
@@ -44,80 +53,93 @@ class SourceFile:
     """A file as it was when the launch began."""
 
     path: Path
-    name: str  # the same wherever the checkout is
-    is_script: bool  # it is run, and not imported
+    name: str  # a relative path, which is the same wherever the checkout is
+    is_script: bool  # whether it is run, and not imported
     raw_digest: str  # of its bytes
-    digest: str  # of its `Content`
+    digest: str  # as `parse_file` gives it
 
 
 class Edits:
-    """Tells which files have been edited. A file is read again only once it has been touched."""
+    """Tells which files have been edited since the launch began.
+
+    A worker asks before and after each trial, so a file is read again only if its `stat` changes.
+    """
 
     def __init__(self, files: Iterable[SourceFile]) -> None:
         self._files = list(files)
-        self._unedited: dict[Path, tuple[int, ...]] = {}  # the state in which each was last seen
+        self._stat_when_unedited: dict[Path, tuple[int, ...]] = {}
 
     def files(self) -> list[SourceFile]:
-        return list(filter(self._is_edited, self._files))
+        """The files whose digests are no longer what they were."""
+        return [file for file in self._files if self._is_edited(file)]
 
     def _is_edited(self, file: SourceFile) -> bool:
-        with suppress(OSError):  # a file that is missing trains no trial with other code
-            about = os.stat(file.path)
-            state = (about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns)
-            if self._unedited.get(file.path) != state:
-                raw = file.path.read_bytes()
-                is_same = digest_of(raw) == file.raw_digest
-                if not is_same and content_of(file.path, raw, file.is_script).digest != file.digest:
-                    return True
-                self._unedited[file.path] = state
+        try:
+            stat = os.stat(file.path)
+            signature = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            if self._stat_when_unedited.get(file.path) == signature:
+                return False
+            raw = file.path.read_bytes()
+        except OSError:
+            return False  # a file that is missing trains no trial with other code
+        has_other_bytes = digest_of(raw) != file.raw_digest
+        if has_other_bytes and parse_file(file.path, raw, file.is_script).digest != file.digest:
+            return True
+        self._stat_when_unedited[file.path] = signature
         return False
 
 
-def content_of(path: Path, raw: bytes, is_script: bool) -> Content:
-    """A file that cannot be parsed counts byte for byte."""
+def parse_file(path: Path, raw: bytes, is_script: bool) -> ParsedFile:
+    """Digest a file's bytes by its kind. A file that cannot be parsed counts byte for byte."""
     suffix = path.suffix.lower()
-    is_python = suffix == ".py" or re.match(rb"#!.*python", raw)
+    is_python = suffix == ".py" or PYTHON_SHEBANG.match(raw) is not None
     with suppress(ValueError, YAMLError, RecursionError):
-        if is_python and (module := parsed(raw)):
-            tree = Tree(module, is_script)
-            return Content(tree.digest, tree.ranges, tree.root)
+        if is_python and (module := try_parse(raw)):
+            tree = NormalizedTree(module, is_script)
+            return ParsedFile(tree.digest, tree.ranges, tree.root)
         if suffix == ".json":
-            text = json.dumps(without_incidentals(json.loads(raw)))
-            texts = _JSON_TEXT.findall(text)
-            words = [f"{key}={value}" if key else value for key, value in texts]
-            return Content(digest_of(text), words=words)
+            return _parse_json(raw)
         if suffix in YAML_SUFFIXES:
-            return _of_yaml(raw)
+            return _parse_yaml(raw)
         if not is_python:
-            return _of_lines(raw.decode())
-    return Content(digest_of(raw))
+            return _parse_lines(raw.decode())
+    return ParsedFile(digest_of(raw))
 
 
-def _of_yaml(raw: bytes) -> Content:
-    """By the parser's events, in which no alias is written out and no object is built."""
+def _parse_json(raw: bytes) -> ParsedFile:
+    text = json.dumps(mask_secrets_and_log_paths(json.loads(raw)))
+    words = [f"{key}={value}" if key else value for key, value in _JSON_STRING.findall(text)]
+    return ParsedFile(digest_of(text), words=words)
+
+
+def _parse_yaml(raw: bytes) -> ParsedFile:
+    """Digest YAML by the parser's events, so that no alias is expanded and no object is built."""
     yaml = YAML(typ="safe", pure=True)
     parts: list[object] = []
-    words, before = [], ""
+    words = []
+    previous_scalar = ""  # for a value in a mapping, this is its key
     for event in yaml.parse(raw):
         if isinstance(event, ScalarEvent):
             tag = event.tag or yaml.resolver.resolve(ScalarNode, event.value, event.implicit)
-            if not is_incidental(before, event.value):
+            if not is_secret_or_log_path(previous_scalar, event.value):
                 parts.append((str(tag), without_secrets(event.value), event.anchor))
-                words.append(f"{before}={event.value}")
-            before = event.value
+                words.append(f"{previous_scalar}={event.value}")
+            previous_scalar = event.value
         else:
-            is_alias = isinstance(event, AliasEvent)
-            tag = None if is_alias else getattr(event, "tag", None)
+            tag = None if isinstance(event, AliasEvent) else getattr(event, "tag", None)
             parts.append((type(event).__name__, str(tag), getattr(event, "anchor", None)))
-            before = ""
-    return Content(digest_of(repr(parts)), words=words)
+            previous_scalar = ""
+    return ParsedFile(digest_of(repr(parts)), words=words)
 
 
-def _of_lines(text: str) -> Content:
-    lines = [
-        without_secrets(_COMMENT_AT_THE_END.sub("", line).rstrip())
-        for line in text.splitlines()
-        if not _COMMENT_LINE.match(line)
-    ]
-    words = [word.strip("'\";") for line in lines for word in line.split()]
-    return Content(digest_of("\n".join(lines)), words=words)
+def _parse_lines(text: str) -> ParsedFile:
+    """Digest a text by its lines, without comments, blank lines or secrets."""
+    lines = []
+    words = []
+    for line in text.splitlines():
+        if _BLANK_OR_COMMENT_LINE.match(line):
+            continue
+        code = without_secrets(_TRAILING_COMMENT.sub("", line).rstrip())
+        lines.append(code)
+        words += [word.strip("'\";") for word in code.split()]
+    return ParsedFile(digest_of("\n".join(lines)), words=words)
