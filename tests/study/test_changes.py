@@ -230,7 +230,9 @@ def test_an_edit_during_the_last_trial_stops_nothing(project):
     project.run("study.yaml", "trials=2", status=2)
 
 
-@pytest.mark.parametrize("cluster", [None, "distributed:LocalCluster"])
+@pytest.mark.parametrize(
+    "cluster", [None, pytest.param("distributed:LocalCluster", marks=pytest.mark.slow)]
+)
 def test_running_trials_end_and_keep_others_off_meanwhile(project, cluster):
     (project.folder / "hold").touch()
     launch = study(project, workers=2, trials=6, cluster=cluster).start()

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from tests.support import Project
-from trialwatch._commands.main import main
 
 CODE = "def train(run, **params):\n  run.log('val', loss=params['x'], acc=1)"
 SPACE = {"x": {"low": 0.1, "high": 1.0}, "c": ["b", 1], "fixed": 1}
@@ -42,9 +41,9 @@ def finished(tmp_path_factory):
         "space.c=[1, 2]",
     ],
 )
-def test_a_change_that_makes_trials_incomparable_is_refused(finished, change, capsys):
+def test_a_change_that_makes_trials_incomparable_is_refused(finished, change):
     before = finished.study().user_attrs
     for command in ("check", "run"):
-        assert main([command, str(finished.folder / "study.yaml"), "enqueue=[]", change]) == 2
-        assert "name=study-2" in capsys.readouterr().err
+        refused = finished.run(command, "study.yaml", "enqueue=[]", change, status=2)
+        assert "name=study-2" in refused.stderr
     assert finished.study().user_attrs == before

@@ -1,4 +1,8 @@
+import shutil
+
 import pytest
+
+from tests.support import Project
 
 RANGE = {"low": 0.0, "high": 1.0}
 CODE = """
@@ -8,14 +12,21 @@ def train(run, x, y, z=0.5, scale=1):
 """
 
 
-@pytest.fixture
-def earlier(project):
+@pytest.fixture(scope="module")
+def earlier_folder(tmp_path_factory):
     """On another scale and in the other direction, with a parameter that is then dropped."""
+    project = Project(tmp_path_factory.mktemp("earlier"))
     space = dict.fromkeys("xyz", RANGE) | {"scale": -100}
     project.write(
         CODE, space=space, direction="maximize", name="old", trials=30, pruner="auto"
     ).run()
     (project.folder / "study.yaml").rename(project.folder / "old.yaml")
+    return project.folder
+
+
+@pytest.fixture
+def earlier(project, earlier_folder):
+    shutil.copytree(earlier_folder, project.folder, dirs_exist_ok=True)
     return project
 
 
@@ -59,3 +70,10 @@ def test_what_cannot_be_learnt_from_is_refused(earlier, settings, cause):
     for command in ("check", "run"):
         assert cause in earlier.run(command, "study.yaml", status=2).stderr
     assert not (earlier.folder / "runs/study").exists()
+
+
+def test_a_database_of_several_studies_is_refused_with_advice_that_fits(earlier):
+    earlier.run("old.yaml", "name=other", "output=runs/old", "trials=1")
+    assert "old, other. Choose with name=…." in earlier.run("best", "runs/old", status=2).stderr
+    earlier.write(CODE, space=dict.fromkeys("xy", RANGE), warm_start="runs/old")
+    assert "old, other. Name the study file of one." in earlier.run(status=2).stderr
