@@ -1,4 +1,12 @@
-"""The user's source files, packed for hosts that lack them."""
+"""Collects the user's source files, for workers on hosts that do not have them.
+
+1. On the launching host, `pack` reads the files that the study names, and the local modules that
+   those import. Nothing is run: imports are found by parsing.
+2. On a worker's host, `Sources.unpack` writes them into a scratch folder, each under its whole
+   path: /home/me/train.py becomes <scratch>/home/me/train.py.
+3. In the worker, `adopt` makes that folder the root of the sources. From then on, `here` turns a
+   path of the launching host into the path of its copy.
+"""
 
 import ast
 import json
@@ -11,55 +19,58 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trialwatch._config.study_file import StudyFile
 
-VARIABLE = "TRIALWATCH_SOURCES"
-_SCRIPTS = (
-    ".py",
-    ".sh",
-    ".bash",
-    ".r",
-    ".jl",
-    ".pl",
-    ".rb",
-    ".js",
-    ".yaml",
-    ".yml",
-    ".toml",
-    ".gin",
-)
-LARGEST_NAMED_CONFIG = 256 * 1024  # bytes: a larger JSON file is data
-_CONFIG_NAME = re.compile(r"(?<![\w./-])[\w.][\w./-]{0,200}\.(?:ya?ml|json)\b")
-_HYDRA_FOLDERS = ("conf", "config", "configs")
-_root = Path("/")  # in a worker: where the files are, each under its whole path
+VARIABLE = "TRIALWATCH_SOURCES"  # from `unpack` to `adopt`: [root, cwd, *folders], as JSON
+MAX_CONFIG_BYTES = 256 * 1024  # a larger JSON file is data
+
+_SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".r", ".jl", ".pl", ".rb", ".js")
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".gin")
+_RELATIVE_CONFIG_PATH = re.compile(r"(?<![\w./-])[\w.][\w./-]{0,200}\.(?:ya?ml|json)\b")
+_HYDRA_FOLDERS = ("conf", "config", "configs")  # beside a script, which need not name them
+
+_root = Path("/")  # under which this process has the source files. `adopt` changes it.
 
 
 @dataclass
 class Sources:
-    files: dict[Path, bytes]
-    folders: list[Path]  # those that imports start from
+    """The user's source files, and what a worker needs to import them."""
+
+    files: dict[Path, bytes]  # by their absolute paths on the launching host
+    folders: list[Path]  # those that imports start from, as for `sys.path`
     cwd: Path
 
     def unpack(self, scratch: Path) -> dict[str, str]:
-        """Return the environment that lets a worker `adopt` them."""
-        in_place = all(f.is_file() and f.read_bytes() == text for f, text in self.files.items())
-        for file, text in () if in_place else self.files.items():
-            copy = scratch / file.relative_to("/")
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(text)
-        places = ["/" if in_place else scratch, self.cwd, *self.folders]
-        return {VARIABLE: json.dumps(list(map(str, places)))}
+        """Write the files under `scratch`, and return the environment that `adopt` reads.
+
+        Nothing is written on a host that has the same files already, as on a shared disk.
+        """
+        if self._are_on_this_host():
+            root = Path("/")
+        else:
+            root = scratch
+            for file, content in self.files.items():
+                copy = scratch / file.relative_to("/")
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(content)
+        return {VARIABLE: json.dumps([str(path) for path in (root, self.cwd, *self.folders)])}
+
+    def _are_on_this_host(self) -> bool:
+        files = self.files.items()
+        return all(file.is_file() and file.read_bytes() == content for file, content in files)
 
 
 def adopt() -> None:
+    """Make this worker use the files that `Sources.unpack` has prepared for it, if any."""
     global _root
-    if VARIABLE in os.environ:
-        _root, cwd, *folders = map(Path, json.loads(os.environ.pop(VARIABLE)))
-        sys.path[:0] = [str(here(folder)) for folder in folders]
-        with suppress(OSError):
-            os.chdir(cwd)
+    if VARIABLE not in os.environ:
+        return
+    _root, cwd, *folders = map(Path, json.loads(os.environ.pop(VARIABLE)))
+    sys.path[:0] = [str(here(folder)) for folder in folders]
+    with suppress(OSError):  # this host may not have that folder
+        os.chdir(cwd)
 
 
 def here(path: Path) -> Path:
@@ -69,104 +80,150 @@ def here(path: Path) -> Path:
 
 
 def folder_here(path: Path) -> Path:
-    """A folder from which relative paths lead to the files that travelled."""
-    (copy := _root / path.relative_to("/")).mkdir(parents=True, exist_ok=True)
+    """This host's copy of a folder, from which relative paths lead to the unpacked files.
+
+    Unlike `here`, it makes the copy if no file was unpacked into it.
+    """
+    copy = _root / path.relative_to("/")
+    copy.mkdir(parents=True, exist_ok=True)
     return copy
 
 
+def pack(study: StudyFile) -> Sources:
+    """Read the files that the study names, and the local modules that they import."""
+    settings = study.settings
+    files: list[Path] = []
+    folders = [study.folder, Path.cwd()]
+    components = [settings.objective, settings.sampler, settings.pruner, *settings.observers]
+    for value in _leaves(components):  # an option may name an object too
+        if isinstance(value, str):
+            where = value.rpartition(":")[0].strip()
+            if where.endswith(".py"):
+                file = study.source_path(where)
+                files.append(file)
+                folders.insert(0, file.parent)
+            else:
+                files += _files_of_module(where, folders)
+        elif origin := _origin_of(value):
+            files.append(origin.file)
+            folders.insert(0, origin.import_folder)
+    for file in of_command(study):
+        files.append(file)
+        if file.suffix == ".py":
+            folders.insert(0, file.parent)
+            for name in _HYDRA_FOLDERS:
+                files += file.parent.glob(f"{name}/**/*.yaml")
+    return Sources(with_local_imports(files, folders), list(dict.fromkeys(folders)), Path.cwd())
+
+
 def of_command(study: StudyFile) -> list[Path]:
-    """The scripts and configs that it names. Other files may be data, or what it writes."""
-    words, config = study.settings.command or [], study.settings.config
-    named = [word.rpartition("=")[2] for word in words if word.lower().endswith(_SCRIPTS)]
-    named += [word for word in words[:1] if "/" in word and not word.startswith("/")]
-    for module in [after.replace(".", "/") for word, after in pairwise(words) if word == "-m"]:
-        named += [f"{module}.py", f"{module}/__main__.py"]
-    paths = map(study.source_path, [*named, *filter(None, [config])])
+    """The scripts and configs that the study's command names, and its `config`.
+
+    Other files that it names are left out: they may be data, or what the command writes.
+    """
+    words = study.settings.command or []
+    names = []
+    for word in words:
+        if word.lower().endswith(_SCRIPT_SUFFIXES + _CONFIG_SUFFIXES):
+            names.append(word.rpartition("=")[2])  # it may be `--config=base.yaml`
+    program = words[0] if words else ""
+    if "/" in program and not program.startswith("/"):  # such as ./train
+        names.append(program)
+    for word, next_word in pairwise(words):
+        if word == "-m":
+            module_path = next_word.replace(".", "/")
+            names += [f"{module_path}.py", f"{module_path}/__main__.py"]
+    if study.settings.config:
+        names.append(study.settings.config)
+    paths = map(study.source_path, names)
     return [path for path in paths if os.path.isfile(here(path))]
 
 
-def pack(study: StudyFile) -> Sources:
-    """The files that the study names, and the local modules that they import."""
-    settings = study.settings
-    folders, waiting = [study.folder, Path.cwd()], list[Path]()
-    parts = [settings.sampler, settings.pruner, *settings.observers]
-    for named in _within([settings.objective, *parts]):
-        where = named.rpartition(":")[0].strip() if isinstance(named, str) else ""
-        if where.endswith(".py"):
-            waiting.append(file := study.source_path(where))
-            folders.insert(0, file.parent)
-        elif where:
-            waiting += _local(where, folders)
-        elif not isinstance(named, str) and (found := _home_of(named)):
-            waiting.append(found[0])
-            folders.insert(0, found[1])
-    for file in of_command(study):
-        waiting.append(file)
-        if file.suffix == ".py":
-            folders.insert(0, file.parent)
-            waiting += [f for name in _HYDRA_FOLDERS for f in file.parent.glob(f"{name}/**/*.yaml")]
-    return Sources(with_local_imports(waiting, folders), list(dict.fromkeys(folders)), Path.cwd())
-
-
 def configs_named_by(study: StudyFile) -> dict[Path, bytes]:
-    """Its `config` may inherit from another, which it names by a path from its own folder."""
+    """Read the study's `config`, the configs that it names, those that they name, and so on.
+
+    A config may inherit from another, which it names by a path from its own folder.
+    """
     config = study.settings.config
-    found: dict[Path, bytes] = {}
-    waiting = [study.source_path(config)] if config else []
-    while waiting:
-        file = waiting.pop()
-        if file in found or not os.path.isfile(file) or file.stat().st_size > LARGEST_NAMED_CONFIG:
+    contents: dict[Path, bytes] = {}
+    to_read = [study.source_path(config)] if config else []
+    while to_read:
+        file = to_read.pop()
+        if file in contents or not os.path.isfile(file) or file.stat().st_size > MAX_CONFIG_BYTES:
             continue
-        found[file] = file.read_bytes()
-        names = _CONFIG_NAME.findall(found[file].decode(errors="replace"))
-        waiting += [Path(os.path.realpath(file.parent / name)) for name in names]
-    return found
+        contents[file] = file.read_bytes()
+        names = _RELATIVE_CONFIG_PATH.findall(contents[file].decode(errors="replace"))
+        to_read += [Path(os.path.realpath(file.parent / name)) for name in names]
+    return contents
 
 
 def with_local_imports(start: list[Path], folders: list[Path]) -> dict[Path, bytes]:
-    """The contents of these files, and of the modules that they import from those folders."""
-    files: dict[Path, bytes] = {}
-    waiting = list(start)
-    while waiting:
-        if (file := waiting.pop()) not in files and file.is_file():
-            files[file] = file.read_bytes()
-            for module in _imported(files[file]):
-                waiting += _local(module, folders)
-    return files
+    """Read these files, and all the modules in `folders` that they import, directly or not."""
+    contents: dict[Path, bytes] = {}
+    to_read = list(start)
+    while to_read:
+        file = to_read.pop()
+        if file in contents or not file.is_file():
+            continue
+        contents[file] = file.read_bytes()
+        for module in _absolute_imports(contents[file]):
+            to_read += _files_of_module(module, folders)
+    return contents
 
 
-def _within(named: Any) -> Iterator[Any]:
-    """Each name, and each option, which may name an object too."""
-    if isinstance(named, (list, tuple, dict)):
-        for inner in named.values() if isinstance(named, dict) else named:
-            yield from _within(inner)
+def _leaves(value: Any) -> Iterator[Any]:
+    """The values at any depth in nested lists, tuples and dicts."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        for inner in value:
+            yield from _leaves(inner)
     else:
-        yield named
+        yield value
 
 
-def _home_of(thing: Any) -> tuple[Path, Path] | None:
-    """The file that defines it, unless that is installed, and the folder it is imported from."""
-    name = getattr(thing, "__module__", "")
-    if not (file := getattr(sys.modules.get(name), "__file__", None)):
+class _Origin(NamedTuple):
+    file: Path
+    import_folder: Path  # the entry of `sys.path` through which the file is imported
+
+
+def _origin_of(thing: Any) -> _Origin | None:
+    """Where an object, or its class, is defined. None if that is installed, or is in no file."""
+    module_name = getattr(thing, "__module__", "")
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    if not file:
         return None
     path = Path(file).resolve()
-    if name.startswith("trialwatch") or path.is_relative_to(sysconfig.get_path("purelib")):
+    if module_name.startswith("trialwatch") or path.is_relative_to(sysconfig.get_path("purelib")):
         return None
-    return path, path.parents[name.count(".") + (path.name == "__init__.py")]
+    n_packages = module_name.count(".")
+    if path.name == "__init__.py":
+        n_packages += 1
+    return _Origin(path, path.parents[n_packages])
 
 
-def _local(module: str, folders: list[Path]) -> list[Path]:
-    """A package travels whole, so its relative and dynamic imports work too."""
-    top = module.partition(".")[0]
-    for folder in folders if top not in ("", "trialwatch") else ():
-        if (file := folder / f"{top}.py").is_file():
+def _files_of_module(module: str, folders: list[Path]) -> list[Path]:
+    """The files of a module in the first of the folders that has it, or none.
+
+    For a module in a package, those are all the package's files, so that its relative and dynamic
+    imports work too.
+    """
+    top_level = module.partition(".")[0]
+    if top_level in ("", "trialwatch"):
+        return []
+    for folder in folders:
+        file = folder / f"{top_level}.py"
+        if file.is_file():
             return [file]
-        if (folder / top).is_dir() and (package := list((folder / top).rglob("*.py"))):
-            return package
+        package = folder / top_level
+        package_files = list(package.rglob("*.py")) if package.is_dir() else []
+        if package_files:
+            return package_files
     return []
 
 
-def _imported(source: bytes) -> Iterator[str]:
+def _absolute_imports(source: bytes) -> Iterator[str]:
+    """The names of the modules that a Python source imports, anywhere in it."""
     with suppress(SyntaxError, ValueError):  # the worker reports it, with its line
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):

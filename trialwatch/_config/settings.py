@@ -1,4 +1,13 @@
-"""The keys of a study file, and what each may hold."""
+"""The keys of a study file, and what each may hold.
+
+`Settings`, at the end, is the list of keys. It is a strict pydantic model, so nothing is converted
+unless a validator here says so. The validators come first, and then the annotated types that tie
+each to its JSON schema.
+
+A validator gets a value as it was written, and returns it in the form that the code uses. It raises
+a `ValueError` whose message will follow the key's place and name, as in
+"study.yaml:4: budget: it must be above 0." Checks across keys are in `study_file`.
+"""
 
 import json
 import os
@@ -20,22 +29,171 @@ from pydantic import (
 from trialwatch._core.ranking import parse_direction
 from trialwatch._core.text import counted, did_you_mean, format_duration
 
-# Reads the keys of a study whose objective is a program.
+SAMPLERS = ("auto", "tpe", "random", "grid", "qmc", "cmaes", "gp", "nsga2")
+PRUNERS = ("auto", "none", "median", "percentile", "asha", "hyperband", "threshold")
 
-_FOR_A_SHELL = re.compile(r"\|\|?|&&?|\S*;|<|\d?>[>&]?\S*|\S+\.(py|sh)[>|&]\S*")
+MAX_MAGNITUDE = 1e300  # a number this large counts as infinite: sums of such would overflow
+MAX_PROCESSES = 4096  # for workers, ranks and GPUs. More is taken for a typing mistake.
+
+# --- Simple values -------------------------------------------------------------------------------
 
 
-def read_words(written: Any) -> list[str]:
+def _as_int_if_whole(written: Any) -> Any:
+    """Allow `trials: 1e3`, which YAML reads as a float."""
+    if isinstance(written, float) and written.is_integer():
+        return int(written)
+    return written
+
+
+def _as_list(written: Any) -> list[Any]:
+    """Allow a single value in place of a list of one."""
+    return list(written) if isinstance(written, (list, tuple)) else [written]
+
+
+def _as_printable_text(written: Any) -> Any:
+    """Allow a path, or an integer as in `name: 2024`, in place of text."""
+    if isinstance(written, os.PathLike):
+        return os.fspath(written)
+    if isinstance(written, str) and not written.isprintable():
+        raise ValueError("it has a character that cannot be printed.")
+    return str(written) if type(written) is int else written
+
+
+def _in_lower_case(written: Any) -> Any:
+    return written.strip().lower() if isinstance(written, str) else written
+
+
+def _read_objective(written: Any) -> Any:
+    is_reference = isinstance(written, str) and re.fullmatch(".+:.+", written)
+    if not is_reference and not callable(written):
+        raise ValueError("write a file and a function, such as train.py:train.")
+    return written
+
+
+def _read_bounds(written: Any) -> dict[str, float]:
+    """Read one entry of `constraints`: a `min`, a `max`, or both."""
+    if not isinstance(written, Mapping) or not written:
+        raise ValueError("write its bounds, such as {max: 1e6} or {min: 0.9}.")
+    for word, bound in written.items():
+        if word not in ("min", "max"):
+            meant = {"low": "min", "high": "max"}.get(word, word)
+            raise ValueError(f"{word!r} is not a bound. {did_you_mean(meant, ['min', 'max'])}")
+        is_finite = type(bound) in (int, float) and abs(bound) < MAX_MAGNITUDE
+        if not is_finite:
+            raise ValueError(f"{word} must be a finite number, not {bound!r}.")
+    if "min" in written and "max" in written and written["min"] > written["max"]:
+        raise ValueError("min is above max, so no trial could meet it. Swap them.")
+    return dict(written)
+
+
+# --- Durations and budgets -----------------------------------------------------------------------
+
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}
+_NUMBER_AND_UNIT = r"(\d+\.?\d*|\.\d+) *(ms|min|s|m|h|d|) *"
+_MAX_DURATION_LENGTH = 24  # characters. The pattern backtracks badly on a long run of digits.
+_EPOCHS = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,12}) *epochs?")
+
+
+def _parse_duration(text: str) -> float | None:
+    """The seconds in a duration such as `90`, `10m` or `1h 30m`, or None if it is not one."""
+    if len(text) > _MAX_DURATION_LENGTH or not re.fullmatch(f"(?:{_NUMBER_AND_UNIT})+", text):
+        return None
+    parts = re.findall(_NUMBER_AND_UNIT, text)
+    return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts)
+
+
+def _as_seconds(written: Any) -> Any:
+    """Allow a duration with units in place of a number of seconds."""
+    if not isinstance(written, str):
+        return written
+    seconds = _parse_duration(written.strip().lower())
+    if seconds is None:
+        raise ValueError(f"{written!r} is not a duration. Write seconds, or 90s, 10m, 2h.")
+    return seconds
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The total of training that a study may spend, in epochs or in seconds."""
+
+    amount: float
+    in_seconds: bool
+
+    def __str__(self) -> str:
+        """The budget in a form that `read_budget` reads back."""
+        return f"{self.amount:.10g}s" if self.in_seconds else f"{self.amount} epochs"
+
+    def progress(self, spent: float) -> str:
+        """How much has been spent, such as `120 of 600 epochs`."""
+        if self.in_seconds:
+            return f"{format_duration(spent)} of {format_duration(self.amount)}"
+        return f"{spent:,.0f} of {counted(int(self.amount), 'epoch')}"
+
+
+def read_budget(written: Any) -> Budget:
+    """Read `600 epochs` or `8h`. A bare number is refused, as it could be either."""
+    text = written.strip().lower() if isinstance(written, str) else ""
+    epochs = _EPOCHS.fullmatch(text)
+    seconds = _parse_duration(text)
+    if epochs:
+        budget = Budget(int(re.sub("[,_]", "", epochs[1])), in_seconds=False)
+    elif seconds is not None and text[-1].isalpha():
+        budget = Budget(seconds, in_seconds=True)
+    else:
+        raise ValueError(f"write epochs or a time, such as 600 epochs or 8h, not {written!r}.")
+    if budget.amount == 0:
+        raise ValueError("it must be above 0.")
+    return budget
+
+
+# --- Samplers, pruners, observers and clusters ---------------------------------------------------
+
+
+class Component(NamedTuple):
+    """A sampler, pruner, observer or cluster, as the study file names it."""
+
+    name: Any  # a built-in name such as "tpe", a reference such as "file.py:Class", or an object
+    options: dict[str, Any]
+
+
+def read_component(
+    written: Any, built_in_names: Sequence[str], allow_any_text: bool = False
+) -> Component:
+    """Read a name, or `{name: …, option: value}`.
+
+    Text must be a built-in name or a reference, unless `allow_any_text`, as for a host's name.
+    """
+    options = dict(written) if isinstance(written, Mapping) else {"name": written}
+    if "name" not in options:
+        raise ValueError("with options, it needs a name: {name: …, option: value}.")
+    name = options.pop("name")
+    if name is None and "none" in built_in_names:
+        return Component("none", options)
+    if isinstance(name, str):
+        if name.strip().lower() in built_in_names:
+            return Component(name.strip().lower(), options)
+        is_valid = ":" in name or allow_any_text
+    else:  # from Python it may be a class or an instance, but not plain data
+        is_valid = not isinstance(name, (int, float, list, dict, type(None)))
+    if not is_valid:
+        hint = did_you_mean(name, built_in_names) or "Write file.py:Class or module:Class."
+        raise ValueError(f"{name!r} is not known. {hint}")
+    return Component(name, options)
+
+
+# --- The keys of a study that runs a program -----------------------------------------------------
+
+# A word that only a shell would act on: a pipe, `&`, `;` or a redirection, even as in `a.py>log`.
+_SHELL_SYNTAX = re.compile(r"\|\|?|&&?|\S*;|<|\d?>[>&]?\S*|\S+\.(py|sh)[>|&]\S*")
+_QUOTED_OR_ESCAPED = re.compile(r"""'[^']*'|"[^"]*"|\\.""")
+
+
+def _read_command_line(written: Any) -> list[str]:
+    """Read `command` or `resume`: a list of words, or text that is split as a shell splits it."""
     if isinstance(written, str):
-        text = written.replace("\\\n", "")
-        try:
-            words, unquoted = shlex.split(text), re.sub(r"""'[^']*'|"[^"]*"|\\.""", "_", text)
-        except ValueError as error:
-            raise ValueError(f"it cannot be split into words: {error}.") from None
-        if special := next(filter(_FOR_A_SHELL.fullmatch, unquoted.split()), None):
-            raise ValueError(f"no shell runs it, so {special} would be a word. Write a script.")
+        words = _split_into_words(written)
     elif isinstance(written, (list, tuple)):
-        words = list(map(_command_word, written))
+        words = [_read_word(word) for word in written]
     else:
         raise ValueError("write text, or a list of words.")
     if not words or any("\0" in word for word in words):
@@ -43,16 +201,51 @@ def read_words(written: Any) -> list[str]:
     return words
 
 
-def _command_word(written: Any) -> str:
+def _split_into_words(command_line: str) -> list[str]:
+    """Split a command line, and refuse one that counts on being run by a shell."""
+    text = command_line.replace("\\\n", "")  # a backslash continues the line
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise ValueError(f"it cannot be split into words: {error}.") from None
+    for word in _QUOTED_OR_ESCAPED.sub("_", text).split():
+        if _SHELL_SYNTAX.fullmatch(word):
+            raise ValueError(f"no shell runs it, so {word} would be a word. Write a script.")
+    return words
+
+
+def _read_word(written: Any) -> str:
+    """Read one item of a list of words."""
     if isinstance(written, Mapping) and list(written.values()) == [None]:
-        return f"{{{next(iter(written))}}}"  # YAML took a placeholder for a mapping
-    if type(written) not in (str, int, float) and not hasattr(written, "__fspath__"):
+        (placeholder,) = written  # YAML has read an unquoted {seed} as a mapping
+        return f"{{{placeholder}}}"
+    if type(written) not in (str, int, float) and not isinstance(written, os.PathLike):
         raise ValueError(f"{written!r} is not a word. Put it in quotes.")
     return str(written)
 
 
-def read_form(written: Any) -> str | dict[str, Any]:
-    """A pattern, or a form's name with its text and any `where`. The reader knows the names."""
+def _read_words_by_value(written: Any) -> dict[Any, list[str]]:
+    """Read one parameter's entry of `words`: the words to pass for each of some of its values."""
+    if not isinstance(written, Mapping) or not written:
+        raise ValueError("write the words for each value, such as {true: --on, false: --off}.")
+    return {value: _read_words_of_value(words) for value, words in written.items()}
+
+
+def _read_words_of_value(written: Any) -> list[str]:
+    if written is None:
+        raise ValueError("a value has no words. For none, write [].")
+    items = written if isinstance(written, list) else [written]
+    words = [_read_word(item) for item in items]
+    if any("\0" in word for word in words):
+        raise ValueError("a word cannot hold a NUL.")
+    return words
+
+
+def _read_form(written: Any) -> str | dict[str, Any]:
+    """Read one entry of `read`: a pattern, or a form such as `{csv: log.csv, where: {phase: val}}`.
+
+    Only its shape is checked. The code that reads a program's output knows the names of the forms.
+    """
     if isinstance(written, str):
         return written
     forms = [key for key in written if key != "where"] if isinstance(written, Mapping) else []
@@ -62,226 +255,136 @@ def read_form(written: Any) -> str | dict[str, Any]:
             "Only `where` may stand beside a form."
         )
     (form,) = forms
-    if written[form] is None:
+    text = written[form]
+    if text is None:  # YAML has read an unquoted pattern, such as {loss}, as a mapping
         raise ValueError(f"{form!r} is not a form. Put a pattern in quotes.")
-    if not isinstance(written[form], str) or not written[form]:
+    if not isinstance(text, str) or not text:
         raise ValueError(f"{form} takes text. Put it in quotes.")
-    where = written.get("where") or {}
-    if not isinstance(where, Mapping) or any(isinstance(v, list | dict) for v in where.values()):
+    if not written.get("where"):
+        return {form: text}
+    return {form: text, "where": _read_where(written["where"])}
+
+
+def _read_where(written: Any) -> dict[str, Any]:
+    """Read a form's `where`: the value that each of some fields must have in a record."""
+    is_mapping = isinstance(written, Mapping)
+    if not is_mapping or any(isinstance(value, (list, dict)) for value in written.values()):
         raise ValueError("`where` gives one value for each field, such as {phase: val}.")
-    picks = {str(field): value for field, value in where.items()}
-    return {form: written[form], "where": picks} if picks else {form: written[form]}
+    return {str(field): value for field, value in written.items()}
 
 
-def read_value_words(written: Any) -> dict[Any, list[str]]:
-    """One parameter's entry of `words`: the words for each of some values."""
-    if not isinstance(written, Mapping) or not written:
-        raise ValueError("write the words for each value, such as {true: --on, false: --off}.")
-    return {value: _one_or_more_words(words) for value, words in written.items()}
-
-
-def _one_or_more_words(written: Any) -> list[str]:
-    if written is None:
-        raise ValueError("a value has no words. For none, write [].")
-    words = [_command_word(word) for word in (written if isinstance(written, list) else [written])]
-    if any("\0" in word for word in words):
-        raise ValueError("a word cannot hold a NUL.")
-    return words
-
-
-SAMPLERS = ("auto", "tpe", "random", "grid", "qmc", "cmaes", "gp", "nsga2")
-PRUNERS = ("auto", "none", "median", "percentile", "asha", "hyperband", "threshold")
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}
-_DURATION = r"(\d+\.?\d*|\.\d+) *(ms|min|s|m|h|d|) *"
-
-
-class Component(NamedTuple):
-    """A sampler, pruner, observer or cluster: a known word, `module:Class` or an object."""
-
-    name: Any
-    options: dict[str, Any]
-
-
-def read_component(written: Any, words: Sequence[str], free: bool = False) -> Component:
-    options = dict(written) if isinstance(written, Mapping) else {"name": written}
-    if "name" not in options:
-        raise ValueError("with options, it needs a name: {name: …, option: value}.")
-    name = options.pop("name")
-    if name is None and "none" in words:
-        name = "none"
-    if isinstance(name, str) and name.strip().lower() in words:
-        name = name.strip().lower()
-    elif isinstance(name, (int, float, list, dict, type(None))) or (
-        isinstance(name, str) and ":" not in name and not free
-    ):
-        hint = did_you_mean(name, words) or "Write file.py:Class or module:Class."
-        raise ValueError(f"{name!r} is not known. {hint}")
-    return Component(name, options)
-
-
-def _part(*words: str, free: bool = False) -> Any:
-    reference = {"type": "string", "pattern": ":"}
-    name = {"anyOf": [{"enum": words}, reference]} if words else reference
-    with_options = {"type": "object", "properties": {"name": name}, "required": ["name"]}
-    schema = WithJsonSchema({"anyOf": [name, with_options]})
-    return Annotated[
-        Any, PlainValidator(lambda written: read_component(written, words, free)), schema
-    ]
-
-
-def _seconds(written: Any) -> Any:
-    if not isinstance(written, str):
-        return written
-    text = written.strip().lower()
-    if len(text) > 24 or not re.fullmatch(f"(?:{_DURATION})+", text):
-        raise ValueError(f"{written!r} is not a duration. Write seconds, or 90s, 10m, 2h.")
-    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION, text))
-
-
-@dataclass(frozen=True)
-class Budget:
-    amount: float
-    in_seconds: bool
-
-    def __str__(self) -> str:
-        """As a study file may have it."""
-        return f"{self.amount:.10g}s" if self.in_seconds else f"{self.amount} epochs"
-
-    def progress(self, spent: float) -> str:
-        if self.in_seconds:
-            return f"{format_duration(spent)} of {format_duration(self.amount)}"
-        return f"{spent:,.0f} of {counted(int(self.amount), 'epoch')}"
-
-
-def read_budget(written: Any) -> Budget:
-    text = written.strip().lower() if isinstance(written, str) else ""
-    if match := re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,12}) *epochs?", text):
-        budget = Budget(int(re.sub("[,_]", "", match[1])), in_seconds=False)
-    elif len(text) <= 24 and re.fullmatch(f"(?:{_DURATION})+", text) and text[-1].isalpha():
-        budget = Budget(_seconds(text), in_seconds=True)
-    else:
-        raise ValueError(f"write epochs or a time, such as 600 epochs or 8h, not {written!r}.")
-    if not budget.amount:
-        raise ValueError("it must be above 0.")
-    return budget
-
-
-def _whole(written: Any) -> Any:
-    return int(written) if isinstance(written, float) and written.is_integer() else written
-
-
-def _listed(written: Any) -> Any:
-    return list(written) if isinstance(written, (list, tuple)) else [written]
-
-
-def _text(written: Any) -> Any:
-    if isinstance(written, os.PathLike):
-        return os.fspath(written)
-    if isinstance(written, str) and not written.isprintable():
-        raise ValueError("it has a character that cannot be printed.")
-    return str(written) if type(written) is int else written
-
-
-def _objective(written: Any) -> Any:
-    if not callable(written) and not (isinstance(written, str) and re.fullmatch(".+:.+", written)):
-        raise ValueError("write a file and a function, such as train.py:train.")
-    return written
-
-
-def _bounds(written: Any) -> dict[str, float]:
-    if not isinstance(written, Mapping) or not written:
-        raise ValueError("write its bounds, such as {max: 1e6} or {min: 0.9}.")
-    for word, bound in written.items():
-        if word not in ("min", "max"):
-            meant = {"low": "min", "high": "max"}.get(word, word)
-            raise ValueError(f"{word!r} is not a bound. {did_you_mean(meant, ['min', 'max'])}")
-        if type(bound) not in (int, float) or not abs(bound) < 1e300:
-            raise ValueError(f"{word} must be a finite number, not {bound!r}.")
-    if written.get("min", -1e300) > written.get("max", 1e300):
-        raise ValueError("min is above max, so no trial could meet it. Swap them.")
-    return dict(written)
-
-
-def _word(written: Any) -> Any:
-    return written.strip().lower() if isinstance(written, str) else written
-
-
-def _length(written: Any) -> int | str:
-    length = _whole(written)
-    if (type(length) is int and length > 0) or (isinstance(length, str) and length):
+def _read_length(written: Any) -> int | str:
+    length = _as_int_if_whole(written)
+    if type(length) is int and length > 0:
+        return length
+    if isinstance(length, str) and length:
         return length
     raise ValueError("write the number of rows of a whole training, or a parameter's name.")
 
 
-def _one_or_list(item: dict[str, Any]) -> WithJsonSchema:
-    return WithJsonSchema({"anyOf": [item, {"type": "array", "items": item}]})
+# --- The types of the keys -----------------------------------------------------------------------
 
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
-Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
-Processes = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_whole)]
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
-Direction = Annotated[Literal["minimize", "maximize"], BeforeValidator(parse_direction)]
-Seconds = Annotated[
-    float,
-    Field(gt=0, lt=1e9),
-    BeforeValidator(_seconds),
-    WithJsonSchema({"type": ["number", "string"]}),
-]
-_DIRECTION = {"enum": ["minimize", "maximize", "min", "max", "minimise", "maximise"]}
-_RANGE = {key: {"type": "number"} for key in ("low", "high", "step")}
-_LONG_FORM = _RANGE | {
-    "log": {"type": "boolean"},
-    "type": {"enum": ["int", "float"]},
-    "choices": {"type": "array"},
-    "value": {},
-    "when": {"type": "object"},
+def _read_by(validator: Any, schema: dict[str, Any]) -> Any:
+    """The type of a value that `validator` alone checks, and that editors know by `schema`."""
+    return Annotated[Any, PlainValidator(validator), WithJsonSchema(schema)]
+
+
+def _one_or_list(item_schema: dict[str, Any]) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [item_schema, {"type": "array", "items": item_schema}]})
+
+
+def _component_type(*built_in_names: str, allow_any_text: bool = False) -> Any:
+    """The type of a key that holds a `Component`."""
+    name: dict[str, Any] = {"type": "string", "pattern": ":"}
+    if built_in_names:
+        name = {"anyOf": [{"enum": built_in_names}, name]}
+    with_options = {"type": "object", "properties": {"name": name}, "required": ["name"]}
+    return _read_by(
+        lambda written: read_component(written, built_in_names, allow_any_text),
+        {"anyOf": [name, with_options]},
+    )
+
+
+_NUMBER_SCHEMA = {"type": "number"}
+_DIRECTION_SCHEMA = {"enum": ["minimize", "maximize", "min", "max", "minimise", "maximise"]}
+_BOUNDS_SCHEMA = {
+    "type": "object",
+    "properties": {"min": _NUMBER_SCHEMA, "max": _NUMBER_SCHEMA},
+    "additionalProperties": False,
 }
-_GROUP = {
+_PARAMETER_SCHEMA = {
+    "properties": {
+        "low": _NUMBER_SCHEMA,
+        "high": _NUMBER_SCHEMA,
+        "step": _NUMBER_SCHEMA,
+        "log": {"type": "boolean"},
+        "type": {"enum": ["int", "float"]},
+        "choices": {"type": "array"},
+        "value": {},
+        "when": {"type": "object"},
+    },
+    "additionalProperties": False,
+}
+_GROUP_SCHEMA = {  # any mapping that does not look like a parameter
     "propertyNames": {"not": {"enum": ["low", "high", "choices", "value", "lo", "hi"]}},
     "not": {"required": ["min", "max"]},
 }
-_Form = Annotated[
-    Any,
-    WithJsonSchema({"anyOf": [{"properties": _LONG_FORM, "additionalProperties": False}, _GROUP]}),
-]
-_Words = Annotated[Any, PlainValidator(read_words), WithJsonSchema({"type": ["string", "array"]})]
-_Texts = Annotated[list[Text], BeforeValidator(_listed), _one_or_list({"type": "string"})]
-_READ = {
+_READ_FORM_SCHEMA = {
     "type": ["string", "object"],
     "properties": {"where": {"type": "object"}},
     "additionalProperties": {"type": "string"},
 }
-_Read = Annotated[
-    list[Annotated[Any, PlainValidator(read_form)]], BeforeValidator(_listed), _one_or_list(_READ)
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_as_int_if_whole)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_as_int_if_whole)]
+Processes = Annotated[int, Field(ge=1, le=MAX_PROCESSES), BeforeValidator(_as_int_if_whole)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_printable_text)]
+Direction = Annotated[Literal["minimize", "maximize"], BeforeValidator(parse_direction)]
+Seconds = Annotated[
+    float,
+    Field(gt=0, lt=1e9),
+    BeforeValidator(_as_seconds),
+    WithJsonSchema({"type": ["number", "string"]}),
 ]
-_ValueWords = Annotated[Any, PlainValidator(read_value_words), WithJsonSchema({"type": "object"})]
-_Style = Annotated[Literal["equals", "spaced", "hydra", "python"], BeforeValidator(_word)]
-_Length = Annotated[
-    Any, PlainValidator(_length), WithJsonSchema({"type": ["integer", "string"], "minimum": 1})
+_Texts = Annotated[list[Text], BeforeValidator(_as_list), _one_or_list({"type": "string"})]
+_Directions = Annotated[
+    list[Direction], Field(min_length=1), BeforeValidator(_as_list), _one_or_list(_DIRECTION_SCHEMA)
 ]
-_BOUNDS = {key: {"type": "number"} for key in ("min", "max")}
-_Bounds = Annotated[
-    Any,
-    PlainValidator(_bounds),
-    WithJsonSchema({"type": "object", "properties": _BOUNDS, "additionalProperties": False}),
+_ArgumentStyle = Annotated[
+    Literal["equals", "spaced", "hydra", "python"], BeforeValidator(_in_lower_case)
 ]
-_Sampler: Any = _part(*SAMPLERS)
-_Pruner: Any = _part(*PRUNERS)
-_Observer: Any = _part()
-_Cluster: Any = _part(free=True)
+_ReadForms = Annotated[
+    list[Annotated[Any, PlainValidator(_read_form)]],
+    BeforeValidator(_as_list),
+    _one_or_list(_READ_FORM_SCHEMA),
+]
+# It has no validator, as `space_reader` checks it.
+_SpaceEntry = Annotated[Any, WithJsonSchema({"anyOf": [_PARAMETER_SCHEMA, _GROUP_SCHEMA]})]
+
+_Objective: Any = _read_by(_read_objective, {"type": "string"})
+_Budget: Any = _read_by(read_budget, {"type": "string"})
+_Bounds: Any = _read_by(_read_bounds, _BOUNDS_SCHEMA)
+_CommandLine: Any = _read_by(_read_command_line, {"type": ["string", "array"]})
+_ValueWords: Any = _read_by(_read_words_by_value, {"type": "object"})
+_Length: Any = _read_by(_read_length, {"type": ["integer", "string"], "minimum": 1})
+_Sampler: Any = _component_type(*SAMPLERS)
+_Pruner: Any = _component_type(*PRUNERS)
+_Observer: Any = _component_type()
+_Cluster: Any = _component_type(allow_any_text=True)
 
 
 class Settings(BaseModel):
     """A trialwatch study file."""
 
+    # The docstrings in this class are the help that editors show: see `json_schema`.
     model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
 
-    objective: Annotated[Any, PlainValidator(_objective), WithJsonSchema({"type": "string"})] = None
+    objective: _Objective = None
     """The training function: file.py:function, or package.module:function."""
-    command: _Words = None
+    command: _CommandLine = None
     """In place of objective: a program and its arguments. No shell runs it."""
-    arguments: _Style | None = None
+    arguments: _ArgumentStyle | None = None
     """How the command gets parameters: --lr=0.1 (the default), --lr 0.1, lr=0.1, or literals."""
     switches: _Texts = []
     """Parameters that the command gets as a bare --name when they are true."""
@@ -289,15 +392,13 @@ class Settings(BaseModel):
     """Exact words for some values of a parameter: {augment: {false: --no-augment}}."""
     config: Text | None = None
     """A YAML or JSON file, of which {config} is a copy with the parameters set."""
-    read: _Read = []
+    read: _ReadForms = []
     """A pattern, or regex, csv, jsonl or tensorboard. By default, the pairs that are printed."""
     length: _Length = None
     """The rows of the command's whole training: a number, or a parameter's name."""
-    resume: _Words = None
+    resume: _CommandLine = None
     """Words to add to the command when an interrupted trial goes on."""
-    direction: Annotated[
-        list[Direction], Field(min_length=1), BeforeValidator(_listed), _one_or_list(_DIRECTION)
-    ]
+    direction: _Directions
     """Whether lower or higher values are better; a list for several objectives."""
     metric: _Texts = []
     """The logged key to optimise, such as val/loss; a list for several objectives."""
@@ -305,9 +406,9 @@ class Settings(BaseModel):
     """The study's name. By default, the file's stem."""
     trials: Count | None = None
     """The total of complete and pruned trials, over all workers and launches."""
-    budget: Annotated[Any, PlainValidator(read_budget), WithJsonSchema({"type": "string"})] = None
+    budget: _Budget = None
     """The study's total of training, over all workers and launches: 600 epochs, or 8h."""
-    space: dict[Any, _Form] = {}
+    space: dict[Any, _SpaceEntry] = {}
     """Each parameter's range, choices or constant; or a group of parameters."""
     sampler: _Sampler = Component("auto", {})
     """How parameters are drawn."""
@@ -317,25 +418,25 @@ class Settings(BaseModel):
     """Report the metric every N train batches, and not each epoch."""
     patience: Count | None = None
     """End a trial after N reports without a better value."""
-    best: dict[Text, Annotated[Direction, WithJsonSchema(_DIRECTION)]] = {}
+    best: dict[Text, Annotated[Direction, WithJsonSchema(_DIRECTION_SCHEMA)]] = {}
     """More keys to keep the best values of, each with its direction."""
     constraints: dict[Text, _Bounds] = {}
     """Bounds on logged keys, such as {params: {max: 1e6}}. A trial that breaks one cannot win."""
-    nan: Annotated[Literal["prune", "skip"], BeforeValidator(_word)] = "prune"
+    nan: Annotated[Literal["prune", "skip"], BeforeValidator(_in_lower_case)] = "prune"
     """Whether a NaN metric prunes the trial, or is an epoch without the metric."""
-    observers: Annotated[list[_Observer], BeforeValidator(_listed)] = []
+    observers: Annotated[list[_Observer], BeforeValidator(_as_list)] = []
     """Observers for each trial: file.py:Class, or {name: file.py:Class, option: value}."""
     enqueue: list[dict[str, Any]] = []
     """Parameter sets to try first, each once."""
     warm_start: _Texts = []
     """Earlier studies to learn from: their folders or study files. They are only read."""
-    changed: Annotated[Literal["ask", "fresh", "same"], BeforeValidator(_word)] = "ask"
+    changed: Annotated[Literal["ask", "fresh", "same"], BeforeValidator(_in_lower_case)] = "ask"
     """After a change of the code or a constant: stop, start a new study, or go on as before."""
     seed: Natural | None = None
     """The seed of the sampler and of each trial. By default it is drawn once, and stored."""
     workers: Processes = 1
     """Trials at a time."""
-    gpus_per_trial: Annotated[float, Field(ge=0, le=4096)] | None = None
+    gpus_per_trial: Annotated[float, Field(ge=0, le=MAX_PROCESSES)] | None = None
     """0, a share of one GPU, or a whole number. By default the visible GPUs are shared out."""
     ranks: Processes = 1
     """Processes that form one trial under torch.distributed."""
@@ -360,11 +461,12 @@ class Settings(BaseModel):
 
 
 def json_schema() -> str:
-    """For editors' completion: `make schema` writes it to study.schema.json."""
+    """The JSON schema of a study file, for editors. `make schema` writes study.schema.json."""
     schema: dict[str, Any] = Settings.model_json_schema() | {"title": "trialwatch study"}
     for key, entry in schema["properties"].items():
         del entry["title"]
-        if isinstance(default := Settings.model_fields[key].default, Component):
+        default = Settings.model_fields[key].default
+        if isinstance(default, Component):
             entry["default"] = default.name
         elif not default:
             entry.pop("default", None)

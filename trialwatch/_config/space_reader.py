@@ -1,4 +1,16 @@
-"""Turns what is written under `space` and `enqueue` into a Space and its points."""
+"""Reads what a study file has under `space` and `enqueue`, and refuses each mistake at its line.
+
+What is written for one parameter is called its form:
+
+    lr: {low: 1e-5, high: 0.1, log: true}           # a range
+    optimizer: [adam, sgd]                          # choices, short for {choices: [adam, sgd]}
+    epochs: 20                                      # a constant, short for {value: 20}
+    momentum: {value: 0.9, when: {optimizer: sgd}}  # any long form may have a condition
+    model: {depth: [2, 4], width: 64}               # a group, of model.depth and model.width
+
+`read_space` flattens the groups, reads each form and each condition, and then puts the parameters
+in an order in which they can be drawn.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set, ValuesView
@@ -6,301 +18,437 @@ from dataclasses import replace
 from decimal import Decimal
 from difflib import get_close_matches
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trialwatch._config.document import Document, Keys
 from trialwatch._config.parameters import Choices, Constant, Parameter, Range, is_equal, ordinary
-from trialwatch._config.space import MOST_GRID_POINTS, Space
+from trialwatch._config.settings import MAX_MAGNITUDE
+from trialwatch._config.space import MOST_GRID_POINTS, Condition, Space
 from trialwatch._core.serialization import as_text
-from trialwatch._core.text import did_you_mean
+from trialwatch._core.text import closest_match, did_you_mean
 
-# Flattens the groups of a space, and tells a group from a misspelt range.
+FORM_KEYS = ("low", "high", "log", "step", "type", "choices", "value", "when")
+MAX_INTEGER = 2**53  # Optuna stores a parameter as a double, which is exact up to here
+MAX_NAME_LENGTH = 200  # characters of a flat name
 
-_OWN = ("low", "high", "choices", "value")
-_BOUNDS = (
-    *(
-        "low",
-        "high",
-        "lo",
-        "hi",
-        "min",
-        "max",
-        "lower",
-        "upper",
-        "minimum",
-        "maximum",
-        "from",
-        "to",
-    ),
-    *("min_value", "max_value", "lower_bound", "upper_bound", "lb", "ub", "lowest", "highest"),
-    *("start", "stop"),
+# For a hint: our word for each that other tuning tools use.
+_OUR_WORD_FOR = {"min": "low", "max": "high", "values": "choices", "q": "step", "if": "when"}
+
+
+def read_space(written: Mapping[Any, Any], document: Document) -> Space:
+    """Read the value of `space`. A mistake is refused at its place in the `document`."""
+    entries = _flatten(ordinary(dict(written)), document)
+    parameters = {
+        name: _read_parameter(entry.form, name, document) for name, entry in entries.items()
+    }
+    conditions = {
+        name: _read_conditions(entry.whens, name, parameters, document)
+        for name, entry in entries.items()
+        if entry.whens
+    }
+    groups = {name: entry.path for name, entry in entries.items() if len(entry.path) > 1}
+    return Space(_parents_first(parameters, conditions, document), conditions, groups)
+
+
+# --- Groups --------------------------------------------------------------------------------------
+
+_DEFINING_KEYS = ("low", "high", "choices", "value")  # a mapping with one of these is no group
+
+# The words in which people and other tools write a parameter: a bound, all of its values, its type,
+# and the options that stand beside those.
+_BOUND_WORDS = (
+    *("low", "high", "lo", "hi", "min", "max", "lower", "upper", "minimum", "maximum"),
+    *("from", "to", "min_value", "max_value", "lower_bound", "upper_bound", "lb", "ub"),
+    *("lowest", "highest", "start", "stop"),
 )
-_FORMS = ("choices", "value", "values", "options", "range", "bounds", "uniform", "loguniform")
-_KINDS = (*_FORMS, "int", "float", "choice", "categorical", "randint")
-_BESIDE = ("log", "log_scale", "step", "q", "scale", "type", "_type", "distribution", "if")
+_VALUES_WORDS = (
+    *("choices", "value", "values", "options"),
+    *("range", "bounds", "uniform", "loguniform"),
+)
+_TYPE_WORDS = (*_VALUES_WORDS, "int", "float", "choice", "categorical", "randint")
+_OPTION_WORDS = ("log", "log_scale", "step", "q", "scale", "type", "_type", "distribution", "if")
+
+# The similarity, from 0 to 1, at which a key counts as a typo of such a word. A lower one would
+# refuse real groups, such as one with `height`, which is like `high`.
+_TYPO_SIMILARITY = 0.85
 
 
-def flattened(
-    written: Mapping[Any, Any], document: Document
-) -> tuple[dict[str, Any], dict[str, tuple[str, ...]], dict[str, list[Any]]]:
-    """By flat name: each form, its path if it is in a group, and the conditions of its groups."""
-    forms, paths, inherited = dict[str, Any](), {}, {}
-    for path, form, conditions in _members(written, (), [], document):
-        if (name := ".".join(path)) in forms:
-            document.refuse(("space", *path), "it is given in a group and with dots. Keep one.")
-        forms[name], inherited[name] = form, conditions
-        if len(path) > 1:
-            paths[name], keys = path, ("space", *path)
-            document.places |= {
-                ("space", name, *at[len(keys) :]): place
-                for at, place in document.places.items()
-                if at[: len(keys)] == keys
-            }
-    return forms, paths, inherited
+class _Entry(NamedTuple):
+    """A parameter as it is written."""
+
+    path: tuple[str, ...]  # its groups, and then its own name
+    form: Any
+    whens: list[Any]  # the `when` of each of those groups that has one, and then its own
 
 
-def flat_point(entry: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """An enqueued point may write a group either way."""
-    flat: dict[str, Any] = {}
-    for name, value in entry.items():
-        in_group = name not in names and any(other.startswith(f"{name}.") for other in names)
-        if in_group and isinstance(value, Mapping):
-            flat |= flat_point({f"{name}.{key}": inner for key, inner in value.items()}, names)
-        else:
-            flat[name] = value
-    return flat
+def _flatten(written: Mapping[Any, Any], document: Document) -> dict[str, _Entry]:
+    """Every parameter by its flat name. The document learns that name too, for later errors."""
+    entries: dict[str, _Entry] = {}
+    for entry in _entries_in(written, (), [], document):
+        name = ".".join(entry.path)
+        keys = ("space", *entry.path)
+        if name in entries:
+            document.refuse(keys, "it is given in a group and with dots. Keep one.")
+        entries[name] = entry
+        if len(entry.path) > 1:
+            document.add_alias(("space", name), keys)
+    return entries
 
 
-def _members(
-    group: Mapping[Any, Any], above: Keys, conditions: list[Any], document: Document
-) -> Iterator[tuple[Keys, Any, list[Any]]]:
+def _entries_in(
+    group: Mapping[Any, Any], group_path: Keys, group_whens: list[Any], document: Document
+) -> Iterator[_Entry]:
+    """The parameters at any depth in a group."""
     for name, form in group.items():
-        path = (*above, name)
-        if (
-            not isinstance(name, str)
-            or not 0 < len(".".join(path)) <= 200
-            or not name.isprintable()
-        ):
+        path = (*group_path, name)
+        is_text = isinstance(name, str) and name.isprintable()
+        if not is_text or not 0 < len(".".join(path)) <= MAX_NAME_LENGTH:
             document.refuse(("space", *path), "a parameter's name must be text, such as lr.")
+        whens = list(group_whens)
+        if isinstance(form, Mapping) and "when" in form:
+            whens.append(form["when"])
         if _is_group(form):
             members = {key: inner for key, inner in form.items() if key != "when"}
-            own = [form["when"]] if "when" in form else []
-            yield from _members(members, path, conditions + own, document)
+            yield from _entries_in(members, path, whens, document)
         else:
-            yield path, form, conditions
+            yield _Entry(path, form, whens)
 
 
 def _is_group(form: Any) -> bool:
-    if not isinstance(form, Mapping) or any(key in form for key in _OWN):
+    """Whether a form is a group of parameters, and not one parameter.
+
+    `{min: 1, max: 9}` could be a group of two constants, but is far more likely a range in another
+    tool's words. Taken as a group it would silently not be searched. So it counts as a parameter,
+    which is then refused with a hint.
+    """
+    if not isinstance(form, Mapping) or any(key in form for key in _DEFINING_KEYS):
         return False
     members = {str(key).lower(): inner for key, inner in form.items() if key != "when"}
     if any(isinstance(inner, Mapping) for key, inner in members.items() if key != "if"):
         return True
-    if any(inner is None and set(key) & set(":= ") for key, inner in members.items()):
-        return False  # such as {low:1, high:2}
-    single = {key: inner for key, inner in members.items() if not isinstance(inner, (list, tuple))}
-    bounds = {key for key in single if _is_like(key, _BOUNDS)}
-    others = [
-        key for key in members if key not in bounds and not (key in single and key in _BESIDE)
-    ]
-    kind = str(single.get("type", "int")).lower()
-    if len(bounds) > 1 or "distribution" in single or (bounds and single.get("log") is True):
-        return False
-    return not (_is_like(kind, _KINDS) and all(_is_like(key, _FORMS) for key in others))
+    return not _looks_like_one_parameter(members)
 
 
-def _is_like(key: str, words: Collection[str]) -> bool:
-    swapped = any(sorted(key) == sorted(word) for word in words)
-    return swapped or bool(get_close_matches(key, words, cutoff=0.85))
+def _looks_like_one_parameter(members: dict[str, Any]) -> bool:
+    """Whether a mapping, with its keys in lower case, was probably meant as a range or choices."""
+    for key, inner in members.items():
+        if inner is None and any(character in key for character in ":= "):
+            return True  # YAML reads {low:1, high:2} as two keys without values
+    scalars = {key: inner for key, inner in members.items() if not isinstance(inner, (list, tuple))}
+    bounds = {key for key in scalars if _resembles(key, _BOUND_WORDS)}
+    if len(bounds) > 1 or "distribution" in scalars:
+        return True
+    if bounds and scalars.get("log") is True:
+        return True
+    if "type" in scalars and not _resembles(str(scalars["type"]).lower(), _TYPE_WORDS):
+        return False  # such as `type: mlp`
+    options = scalars.keys() & _OPTION_WORDS
+    return all(_resembles(key, _VALUES_WORDS) for key in members.keys() - bounds - options)
 
 
-RANGE_KEYS = ("low", "high", "log", "step", "type")
-KEYS = (*RANGE_KEYS, "choices", "value", "when")
-LARGEST_WHOLE = 2**53  # Optuna stores a parameter as a double
-_OTHER_TOOLS = {"min": "low", "max": "high", "values": "choices", "q": "step", "if": "when"}
+def _resembles(key: str, words: Collection[str]) -> bool:
+    """Whether a key is one of the words, perhaps with a typo or with its letters swapped."""
+    is_anagram = any(sorted(key) == sorted(word) for word in words)
+    return is_anagram or bool(get_close_matches(key, words, cutoff=_TYPO_SIMILARITY))
 
 
-def read_space(written: Mapping[Any, Any], document: Document) -> Space:
-    parameters: dict[str, Parameter] = {}
-    written, groups, inherited = flattened(ordinary(dict(written)), document)
-    for name, form in written.items():
-        parameters[name] = _parameter(_from_optuna(form), ("space", name), document)
-    conditions: dict[str, dict[str, set[int]]] = {}
-    for name, form in written.items():
-        own = [form["when"]] if isinstance(form, Mapping) and "when" in form else []
-        for when in inherited[name] + own:
-            for parent, allowed in _condition(when, name, parameters, document).items():
-                known = conditions.setdefault(name, {})
-                known[parent] = known.get(parent, allowed) & allowed
-    ordered: dict[str, Parameter] = {}
-    while waiting := [name for name in parameters if name not in ordered]:
-        for name in waiting:
-            if conditions.get(name, {}).keys() <= ordered.keys():
-                ordered[name] = parameters[name]
-        if not any(name in ordered for name in waiting):
-            circle = f"the conditions of {', '.join(waiting)} go round in a circle."
-            document.refuse(("space", waiting[0], "when"), circle)
-    return Space(ordered, conditions, groups)
+# --- One parameter -------------------------------------------------------------------------------
 
 
-def read_enqueued(
-    entries: list[dict[str, Any]], space: Space, document: Document
-) -> list[dict[str, Any]]:
-    """Each entry as Optuna stores it. Optuna itself would take wrong names and values silently."""
-    queue = []
-    for position, entry in enumerate(entries):
-        stored, entry = {}, flat_point(entry, space.parameters)
-        for name, value in entry.items():
-            keys = ("enqueue", position, name)
-            if (parameter := space.parameters.get(name)) is None:
-                if space.searched:
-                    document.refuse(keys, f"not in the space. {did_you_mean(name, space.searched)}")
-                if not isinstance(value, (str, int, float, type(None))):
-                    document.refuse(keys, "suggest_* takes a number, text, true, false or null.")
-                stored[name] = value  # for the function's own suggest_*
-                continue
-            if not _admits(parameter, value):
-                document.refuse(keys, f"{as_text(value)} is not in {as_text(parameter.written())}.")
-            for parent, allowed in space.conditions.get(name, {}).items():
-                if parent not in entry and space.parameters[parent].size != 1:
-                    document.refuse(keys, f"it depends on {parent}, so give {parent} here too.")
-                if parent in entry and space.parameters[parent].index(entry[parent]) not in allowed:
-                    document.refuse(keys, f"it is not used when {parent} is {entry[parent]}.")
-            if not isinstance(parameter, Constant):
-                stored[name] = parameter.stored(value)
-        queue.append(stored)
-    return queue
-
-
-def _admits(parameter: Parameter, value: Any) -> bool:
-    if isinstance(parameter, Range) and parameter.size is None:
-        return parameter.spans(value)
-    return parameter.index(value) is not None
-
-
-def _from_optuna(form: Any) -> Any:
-    if not hasattr(form, "to_internal_repr"):
-        return form
-    if hasattr(form, "choices"):
-        return list(form.choices)
-    kind = "int" if type(form).__name__.startswith("Int") else "float"
-    return {"low": form.low, "high": form.high, "log": form.log, "step": form.step, "type": kind}
-
-
-def _parameter(form: Any, keys: Keys, document: Document) -> Parameter:
+def _read_parameter(form: Any, name: str, document: Document) -> Parameter:
+    keys = ("space", name)
+    if hasattr(form, "to_internal_repr"):
+        form = _form_of_distribution(form)
     if isinstance(form, Iterator):
         document.refuse(keys, "an iterator can be read only once. Put list(…) around it.")
-    if _is_several(form):
-        return _choices(form, keys, document)
+    if _is_collection(form):
+        return _read_choices(form, name, keys, document)
     if not isinstance(form, Mapping):
         return Constant(form)
-    for key in form:
-        if key not in KEYS:
-            hint = did_you_mean(_OTHER_TOOLS.get(key, key), KEYS)
-            constant = "" if hint.startswith("Did") else " Write a constant mapping as {value: …}."
-            document.refuse((*keys, key), f"unknown key. {hint}{constant}")
-    given = [key for key in form if key != "when"]
-    for alone in ("choices", "value"):
-        if alone in form and len(given) > 1:
-            other = next(key for key in given if key != alone)
-            document.refuse((*keys, other), f"it does not go with '{alone}'. Keep one of them.")
+    _check_form_keys(form, keys, document)
     if "choices" in form:
-        return _choices(form["choices"], (*keys, "choices"), document)
-    return Constant(form["value"]) if "value" in form else _range(form, keys, document)
+        return _read_choices(form["choices"], name, (*keys, "choices"), document)
+    if "value" in form:
+        return Constant(form["value"])
+    return _read_range(form, keys, document)
 
 
-def _is_several(form: Any) -> bool:
+def _form_of_distribution(distribution: Any) -> Any:
+    """The form that says the same as one of Optuna's distributions."""
+    if hasattr(distribution, "choices"):
+        return list(distribution.choices)
+    return {
+        "low": distribution.low,
+        "high": distribution.high,
+        "log": distribution.log,
+        "step": distribution.step,
+        "type": "int" if type(distribution).__name__.startswith("Int") else "float",
+    }
+
+
+def _is_collection(form: Any) -> bool:
+    """Whether a form lists several values. A string, a tensor or a matrix is a single value."""
     if isinstance(form, (str, bytes, bytearray)):
         return False
-    is_row = hasattr(form, "dtype") and not hasattr(form, "numel") and getattr(form, "ndim", 0) == 1
-    return is_row or isinstance(form, (Sequence, Set, ValuesView))
+    is_array = hasattr(form, "dtype") and not hasattr(form, "numel")  # NumPy's or pandas's
+    if is_array and getattr(form, "ndim", 0) == 1:
+        return True
+    return isinstance(form, (Sequence, Set, ValuesView))
 
 
-def _choices(written: Any, keys: Keys, document: Document) -> Choices:
-    if not (_is_several(written) or isinstance(written, np.ndarray)) or not len(written):
+def _check_form_keys(form: Mapping[Any, Any], keys: Keys, document: Document) -> None:
+    """Refuse a long form with an unknown key, or with keys that do not go together."""
+    for key in form:
+        if key not in FORM_KEYS:
+            meant = _OUR_WORD_FOR.get(key, key)
+            hint = did_you_mean(meant, FORM_KEYS)
+            if closest_match(meant, FORM_KEYS) is None:
+                hint += " Write a constant mapping as {value: …}."
+            document.refuse((*keys, key), f"unknown key. {hint}")
+    for alone in ("choices", "value"):
+        others = [key for key in form if key not in (alone, "when")]
+        if alone in form and others:
+            document.refuse((*keys, others[0]), f"it does not go with '{alone}'. Keep one of them.")
+
+
+def _read_choices(written: Any, name: str, keys: Keys, document: Document) -> Choices:
+    is_collection = _is_collection(written) or isinstance(written, np.ndarray)
+    if not is_collection or len(written) == 0:
         document.refuse(keys, "choices are a list of one value or more, such as [adam, sgd].")
     if len(written) > MOST_GRID_POINTS:
         document.refuse(keys, "these are too many choices. Write a range, or {value: …}.")
     values = ordinary(list(written))
     if isinstance(written, (set, frozenset)):  # whose order differs between processes
-        values.sort(key=lambda v: (0, v) if type(v) in (int, float) else (1, as_text(v)))
-    seen: dict[str, Any] = {}
-    for position, (text, value) in enumerate(zip(map(as_text, values), values, strict=True)):
-        if text in seen and (seen[text] is value or is_equal(seen[text], value) or text == "NaN"):
-            document.refuse((*keys, position), f"the choice {text} is given twice. Keep one.")
-        seen[text] = value
-    return Choices(values, name=keys[1])
+        values.sort(key=_numbers_first)
+    by_text: dict[str, Any] = {}
+    for position, value in enumerate(values):
+        text = as_text(value)
+        if text in by_text:  # not yet a repeat: two lambdas, or two secrets, have the same text
+            earlier = by_text[text]
+            if earlier is value or is_equal(earlier, value) or text == "NaN":
+                document.refuse((*keys, position), f"the choice {text} is given twice. Keep one.")
+        by_text[text] = value
+    return Choices(values, name)
 
 
-def _range(form: Mapping[str, Any], keys: Keys, document: Document) -> Range:
-    for key in ("low", "high"):
-        if key not in form:
-            document.refuse(keys, f"a range needs 'low' and 'high', and '{key}' is missing.")
-    numbers = {key: form[key] for key in ("low", "high")}
-    numbers |= {"step": form["step"]} if form.get("step") is not None else {}
-    numbers = {k: float(v) if isinstance(v, (Decimal, Fraction)) else v for k, v in numbers.items()}
-    for key, number in numbers.items():
-        is_number = isinstance(number, (int, float)) and not isinstance(number, bool)
-        if not is_number or not abs(number) < 1e300:
-            document.refuse((*keys, key), f"{as_text(number)} is not a finite number.")
-    low, high, step = numbers["low"], numbers["high"], numbers.get("step")
+def _numbers_first(value: Any) -> tuple[int, Any]:
+    """A sort key for values of any types: numbers by size, and then the others by their text."""
+    if type(value) in (int, float):
+        return 0, value
+    return 1, as_text(value)
+
+
+def _read_range(form: Mapping[str, Any], keys: Keys, document: Document) -> Range:
+    numbers = _read_numbers(form, keys, document)
     log = form.get("log", False)
     if not isinstance(log, bool):
         document.refuse((*keys, "log"), f"write true or false, not {as_text(log)}.")
-    all_whole = all(isinstance(number, int) for number in numbers.values())
-    kind = str(form.get("type", "int" if all_whole else "float")).lower()
-    if kind not in ("int", "float"):
-        document.refuse((*keys, "type"), f"unknown type. {did_you_mean(kind, ['int', 'float'])}")
-    whole = kind == "int"
-    if all_whole and (low, high, step) == (0, 1, None) and "type" not in form:
-        document.refuse(
-            keys,
-            "{low: 0, high: 1} is ambiguous. Write 0.0 and 1.0 (or type: float) for any number "
-            "between them, or type: int for just 0 and 1.",
-        )
-    for key, number in numbers.items() if whole else ():
-        if number != math.floor(number) or abs(number) > LARGEST_WHOLE:
-            document.refuse((*keys, key), f"an int range needs whole numbers up to 2^53: {number}.")
+    is_int = _is_int_range(form, numbers, keys, document)
+    low = numbers["low"]
+    high = numbers["high"]
+    step = numbers.get("step")
     if low > high:
         document.refuse(keys, f"low ({low}) is above high ({high}). Swap them.")
     if step is not None and step <= 0:
         document.refuse((*keys, "step"), "it must be above 0.")
-    if step is not None and (high - low) / step > LARGEST_WHOLE:
+    if step is not None and (high - low) / step > MAX_INTEGER:
         document.refuse((*keys, "step"), "it is too small for this range.")
     if log and low <= 0:
         document.refuse((*keys, "low"), "on a log scale it must be above 0.")
-    if whole:
-        found = Range(int(low), int(high), log, int(step or 1), True, "type" in form or bool(step))
+
+    if is_int:
+        is_inferred = "type" not in form and step is None
+        parameter = Range(
+            int(low), int(high), log, int(step or 1), whole=True, type_is_inferred=is_inferred
+        )
     else:
-        found = Range(float(low), float(high), log, step and float(step), False)
-    return replace(found, high=found.at(found.size - 1)) if found.size else found
+        float_step = None if step is None else float(step)
+        parameter = Range(float(low), float(high), log, float_step, whole=False)
+    if parameter.size is None:
+        return parameter
+    return replace(parameter, high=parameter.at(parameter.size - 1))  # `high` may be between steps
 
 
-def _condition(
-    when: Any, name: str, parameters: dict[str, Parameter], document: Document
-) -> dict[str, set[int]]:
+def _read_numbers(form: Mapping[str, Any], keys: Keys, document: Document) -> dict[str, float]:
+    """A range's `low` and `high`, and its `step` if it has one, each as a finite int or float."""
+    wanted = ["low", "high"]
+    for key in wanted:
+        if key not in form:
+            document.refuse(keys, f"a range needs 'low' and 'high', and '{key}' is missing.")
+    if form.get("step") is not None:
+        wanted.append("step")
+    numbers = {}
+    for key in wanted:
+        number = form[key]
+        if isinstance(number, (Decimal, Fraction)):
+            number = float(number)
+        is_number = isinstance(number, (int, float)) and not isinstance(number, bool)
+        is_finite = is_number and abs(number) < MAX_MAGNITUDE
+        if not is_finite:
+            document.refuse((*keys, key), f"{as_text(number)} is not a finite number.")
+        numbers[key] = number
+    return numbers
+
+
+def _is_int_range(
+    form: Mapping[str, Any], numbers: dict[str, float], keys: Keys, document: Document
+) -> bool:
+    """Whether a range is of integers: as its `type` says, or else if all its numbers are."""
+    if "type" not in form:
+        is_int = all(isinstance(number, int) for number in numbers.values())
+        if is_int and numbers == {"low": 0, "high": 1}:
+            document.refuse(
+                keys,
+                "{low: 0, high: 1} is ambiguous. Write 0.0 and 1.0 (or type: float) for any number "
+                "between them, or type: int for just 0 and 1.",
+            )
+    else:
+        type_name = str(form["type"]).lower()
+        if type_name not in ("int", "float"):
+            hint = did_you_mean(type_name, ["int", "float"])
+            document.refuse((*keys, "type"), f"unknown type. {hint}")
+        is_int = type_name == "int"
+    if is_int:
+        for key, number in numbers.items():
+            if number != math.floor(number) or abs(number) > MAX_INTEGER:
+                message = f"an int range needs whole numbers up to 2^53: {number}."
+                document.refuse((*keys, key), message)
+    return is_int
+
+
+# --- Conditions ----------------------------------------------------------------------------------
+
+
+def _read_conditions(
+    whens: list[Any], name: str, parameters: dict[str, Parameter], document: Document
+) -> Condition:
+    """The one condition that holds where each `when` of a parameter and of its groups does."""
     keys = ("space", name, "when")
-    if not isinstance(when, Mapping) or not when:
-        document.refuse(keys, "write a parameter and its value, such as {optimizer: sgd}.")
-    condition: dict[str, set[int]] = {}
-    for parent, wanted in when.items():
-        others = [other for other in parameters if other != name]
-        if parent not in others:
-            document.refuse((*keys, parent), f"not in the space. {did_you_mean(parent, others)}")
-        parameter = parameters[parent]
-        if parameter.size is None:
-            document.refuse((*keys, parent), "a condition needs choices, or a range with steps.")
-        several = _is_several(wanted) and parameter.index(wanted) is None
-        wanted = ordinary(list(wanted)) if several else wanted
-        if several and not wanted:
-            document.refuse((*keys, parent), "the list is empty, so this would never be drawn.")
-        condition[parent] = set()
-        for value in wanted if several else [wanted]:
-            if (index := parameter.index(value)) is not None:
-                condition[parent].add(index)
-            elif not isinstance(parameter, Constant):  # an override may pin the parent
-                hint = did_you_mean(value, getattr(parameter, "values", ()))
-                document.refuse((*keys, parent), f"{parent} is never {as_text(value)}. {hint}")
+    others = [other for other in parameters if other != name]
+    condition: Condition = {}
+    for when in whens:
+        if not isinstance(when, Mapping) or not when:
+            document.refuse(keys, "write a parameter and its value, such as {optimizer: sgd}.")
+        for parent, wanted in when.items():
+            parent_keys = (*keys, parent)
+            if parent not in others:
+                document.refuse(parent_keys, f"not in the space. {did_you_mean(parent, others)}")
+            allowed = _allowed_indexes(wanted, parameters[parent], parent_keys, document)
+            if parent in condition:
+                allowed &= condition[parent]
+            condition[parent] = allowed
     return condition
+
+
+def _allowed_indexes(wanted: Any, parent: Parameter, keys: Keys, document: Document) -> set[int]:
+    """The indexes of the value, or of the list of values, that a condition asks of a parent."""
+    if parent.size is None:
+        document.refuse(keys, "a condition needs choices, or a range with steps.")
+    is_list_of_values = _is_collection(wanted) and parent.index(wanted) is None  # not a choice
+    values = ordinary(list(wanted)) if is_list_of_values else [wanted]
+    if not values:
+        document.refuse(keys, "the list is empty, so this would never be drawn.")
+    indexes = set()
+    for value in values:
+        index = parent.index(value)
+        if index is not None:
+            indexes.add(index)
+        elif not isinstance(parent, Constant):  # an override may pin the parent to another value
+            hint = did_you_mean(value, parent.values) if isinstance(parent, Choices) else ""
+            document.refuse(keys, f"{keys[-1]} is never {as_text(value)}. {hint}")
+    return indexes
+
+
+def _parents_first(
+    parameters: dict[str, Parameter], conditions: dict[str, Condition], document: Document
+) -> dict[str, Parameter]:
+    """The parameters in the file's order, except that each comes after its parents.
+
+    What a seeded search draws depends on this order.
+    """
+    ordered: dict[str, Parameter] = {}
+    waiting = list(parameters)
+    while waiting:
+        blocked = []
+        for name in waiting:
+            if all(parent in ordered for parent in conditions.get(name, ())):
+                ordered[name] = parameters[name]
+            else:
+                blocked.append(name)
+        if blocked == waiting:
+            message = f"the conditions of {', '.join(blocked)} go round in a circle."
+            document.refuse(("space", blocked[0], "when"), message)
+        waiting = blocked
+    return ordered
+
+
+# --- Enqueued points -----------------------------------------------------------------------------
+
+
+def read_enqueued(
+    entries: list[dict[str, Any]], space: Space, document: Document
+) -> list[dict[str, Any]]:
+    """Check each entry of `enqueue` against the space, and return it as Optuna stores it.
+
+    Optuna itself would take a wrong name or value silently.
+    """
+    return [
+        _read_point(_with_flat_names(entry, space.parameters), space, ("enqueue", index), document)
+        for index, entry in enumerate(entries)
+    ]
+
+
+def _with_flat_names(entry: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Turn `{optim: {lr: 0.1}}` into `{optim.lr: 0.1}`, where the space has such a group."""
+    flat: dict[str, Any] = {}
+    for name, value in entry.items():
+        is_group = name not in names and any(other.startswith(f"{name}.") for other in names)
+        if is_group and isinstance(value, Mapping):
+            members = {f"{name}.{key}": inner for key, inner in value.items()}
+            flat |= _with_flat_names(members, names)
+        else:
+            flat[name] = value
+    return flat
+
+
+def _read_point(
+    point: dict[str, Any], space: Space, point_keys: Keys, document: Document
+) -> dict[str, Any]:
+    stored = {}
+    for name, value in point.items():
+        keys = (*point_keys, name)
+        parameter = space.parameters.get(name)
+        if parameter is None:  # allowed only where the function draws with its own suggest_*
+            if space.searched:
+                document.refuse(keys, f"not in the space. {did_you_mean(name, space.searched)}")
+            if not isinstance(value, (str, int, float, type(None))):
+                document.refuse(keys, "suggest_* takes a number, text, true, false or null.")
+            stored[name] = value
+            continue
+        if not _can_take(parameter, value):
+            document.refuse(keys, f"{as_text(value)} is not in {as_text(parameter.written())}.")
+        _check_is_active(name, point, space, keys, document)
+        if not isinstance(parameter, Constant):
+            stored[name] = parameter.stored(value)
+    return stored
+
+
+def _can_take(parameter: Parameter, value: Any) -> bool:
+    if isinstance(parameter, Range) and parameter.size is None:
+        return parameter.spans(value)
+    return parameter.index(value) is not None
+
+
+def _check_is_active(
+    name: str, point: dict[str, Any], space: Space, keys: Keys, document: Document
+) -> None:
+    """Refuse an enqueued value that the trial might not use, because of its parents' values."""
+    for parent, allowed in space.conditions.get(name, {}).items():
+        parameter = space.parameters[parent]
+        if parent not in point:
+            if parameter.size != 1:
+                document.refuse(keys, f"it depends on {parent}, so give {parent} here too.")
+        elif parameter.index(point[parent]) not in allowed:
+            document.refuse(keys, f"it is not used when {parent} is {point[parent]}.")

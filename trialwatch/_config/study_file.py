@@ -1,6 +1,13 @@
-"""Loads a study file and its overrides, and refuses every mistake that shows in them."""
+"""Loads a study file with its overrides, and refuses every mistake that shows in them.
 
-import json
+    study = load("study.yaml", ["trials=100", "space.lr.high=0.01"])
+    study.settings.trials  # 100
+    study.location         # <the file's folder>/runs/study/study.db
+
+Loading writes nothing, and imports none of the user's code. What only that code can tell, such as
+the function's defaults, is found later and kept in a `Definition`.
+"""
+
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -19,14 +26,41 @@ from trialwatch._config.space import Space
 from trialwatch._config.space_reader import read_space
 from trialwatch._core.errors import InputError
 from trialwatch._core.masking import remember_secrets
-from trialwatch._core.serialization import as_text
+from trialwatch._core.serialization import as_stored, as_text
 from trialwatch._core.text import did_you_mean, printable
 
+MAX_NAME_BYTES = 200  # a study's name is a folder's too, which has at most 255 with any suffix
+MAX_ERRORS_SHOWN = 10
+MAX_VALUE_SHOWN = 80  # characters of a wrong value, in a message
+
+_KEYS_THAT_NEED_A_COMMAND = ("arguments", "switches", "words", "config", "read", "length", "resume")
+# An override of these is not parsed as YAML, so that it may hold braces or a #.
+_VERBATIM_KEYS = ("name", "output", "storage", "objective")
+
+# For a hint: our key for each that other tuning tools use.
+_OUR_KEY_FOR = {
+    "n_trials": "trials",
+    "n_jobs": "workers",
+    "parameters": "space",
+    "params": "space",
+    "program": "command",
+    "script": "command",
+}
+# What a value must be, by the type of pydantic's error.
+_WANTED_BY_ERROR = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "string_type": "text",
+    "list_type": "a list",
+    "dict_type": "a mapping",
+}
 _NO_DIRECTION = "It is never guessed: write `direction: minimize` or `direction: maximize`."
-_OF_A_COMMAND = ("arguments", "switches", "words", "config", "read", "length", "resume")
-_OTHER_TOOLS = {"n_trials": "trials", "n_jobs": "workers", "parameters": "space", "params": "space"}
-_OTHER_TOOLS |= {"program": "command", "script": "command"}
-_KINDS = {"int": "a whole number", "float": "a number", "string": "text", "list": "a list"}
+_HOW_TO_WRITE_STORAGE = "write a file, or postgresql://user@host:5432/name."
+
+_SQLITE_HEADER = b"SQLite format 3\0"
+# A mistyped URL, or a libpq connection string. Taken for a path, it would become the name of a new
+# file, with any password in it.
+_NOT_A_PATH = re.compile(r"^[\w+]+:|password=|host=|:.*@|^\s*(postgres|sqlite)[\w+]*\W?//")
 
 
 @dataclass
@@ -34,7 +68,7 @@ class StudyLocation:
     """Where a study is stored."""
 
     name: str
-    output: Path
+    output: Path  # the study's folder
     location: Path | str  # a SQLite file, or a PostgreSQL URL that may hold a password
 
     @property
@@ -44,66 +78,112 @@ class StudyLocation:
 
 @dataclass
 class StudyFile(StudyLocation):
+    """A study file that has been loaded and checked, with its overrides applied."""
+
     settings: Settings
-    document: Document
+    document: Document  # for refusing a value at its line
     folder: Path  # paths in the file are relative to it
     space: Space
 
     def source_path(self, written: str) -> Path:
-        return Path(os.path.realpath(_path(self.folder, written.replace("\\", "/"))))
+        """The real, absolute path of a source file that the study file names."""
+        with_slashes = written.replace("\\", "/")  # the file may have been written on Windows
+        return Path(os.path.realpath(_absolute_path(self.folder, with_slashes)))
 
     def apart_from_the_search(self) -> "StudyFile":
-        """For `try` and `rerun`: a pinned value may rule out what is enqueued."""
+        """A copy for `try` and `rerun`, which need no starting points and no number of trials.
+
+        They may pin a parameter to a value that rules out what is enqueued.
+        """
         changes = {"enqueue": [], "warm_start": [], "trials": self.settings.trials or 1}
         return replace(self, settings=self.settings.model_copy(update=changes))
 
     def remember_secrets(self) -> None:
         """From now on, mask the study's secrets in all that this process stores or shows."""
-        settings = self.settings
         remember_secrets(self.document.data)
-        remember_secrets([settings.command, settings.resume, str(self.location)])
+        # These hold more than the document shows: words that were split, and variables filled in.
+        remember_secrets([self.settings.command, self.settings.resume, str(self.location)])
 
     def as_understood(self) -> dict[str, Any]:
-        """Every setting as plain data, without secrets."""
-        shown = {key: _plain(value) for key, value in self.settings if value not in (None, [], {})}
+        """Every setting that has a value, defaults included, as plain data without secrets."""
+        shown = {
+            key: _as_written(value) for key, value in self.settings if value not in (None, [], {})
+        }
         for key in ("metric", "direction"):
             if len(shown.get(key, ())) == 1:
                 shown[key] = shown[key][0]
-        shown |= {"name": self.name, "output": str(self.output)}
-        shown |= {"storage": self.settings.storage or str(self.location)}
-        shown |= {"space": self.space.written()} if self.space.parameters else {}
-        ordered = {key: shown[key] for key in Settings.model_fields if key in shown}
-        return json.loads(as_text(ordered))  # type: ignore[no-any-return]
+        shown["name"] = self.name
+        shown["output"] = str(self.output)
+        shown["storage"] = self.settings.storage or str(self.location)
+        if self.space.parameters:
+            shown["space"] = self.space.written()
+        in_order = {key: shown[key] for key in Settings.model_fields if key in shown}
+        understood: dict[str, Any] = as_stored(in_order)
+        return understood
+
+
+def _as_written(value: Any) -> Any:
+    """A validated setting in the form that a study file has. An instance is named by its class."""
+    if isinstance(value, Component):
+        name = value.name if isinstance(value.name, (str, type)) else type(value.name)
+        return {"name": name, **value.options} if value.options else name
+    if isinstance(value, Budget):
+        return str(value)
+    if isinstance(value, list):
+        return [_as_written(item) for item in value]
+    return value
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What is known of a study once its objective has been imported.
+
+    It is plain data, so that a worker can send it to a supervisor which has imported none of the
+    user's code.
+    """
+
+    metrics: list[str]
+    space: dict[str, dict[str, Any]]  # each parameter's long form
+    labels: dict[str, list[Any]]  # by parameter, each choice as Optuna stores it
+    queue: list[dict[str, Any]]  # the points to try first
+    source: str | None  # a hash of the objective's file, to compare with an earlier release's
+    remarks: list[str]  # warnings about settings that may not do what was meant
+    example: str = ""  # for a program, a command line that a trial might get
+    defaults: dict[str, Any] = field(default_factory=dict)  # the function's, or the config's
 
 
 def load(
     study: str | os.PathLike[str] | Mapping[str, Any],
     overrides: Sequence[str] | Mapping[str, Any] = (),
 ) -> StudyFile:
-    """`overrides` are `key=value` words, or values by key."""
+    """Load a study from a file or a mapping, or raise an `InputError` that names the mistake.
+
+    `overrides` are `key=value` words from the command line, or values by their dotted keys.
+    """
     if isinstance(study, Mapping):
-        document, folder, stem = Document(dict(study), "the study"), Path.cwd(), None
+        document = Document(dict(study), "the study")
+        folder = Path.cwd()
+        default_name = None
     else:
-        if is_stored(path := Path(study)):
+        path = Path(study)
+        if is_stored(path):
             raise InputError(
                 f"{path} is not a study file. This needs the file, such as study.yaml."
             )
-        document, folder, stem = read_yaml_file(path), path.absolute().parent, path.stem
+        document = read_yaml_file(path)
+        folder = path.absolute().parent
+        default_name = path.stem
     if not isinstance(document.data, dict):
         document.refuse((), "a study file is a mapping, with keys such as objective and direction.")
-    _override(document, overrides)
+    _apply_overrides(document, overrides)
     document.data = ordinary(document.data)
-    remember_secrets(document.data)
-    settings = _validated(document)
-    if (name := settings.name or stem) is None:
-        document.refuse(("name",), "a study that is not in a file needs a name.")
-    if not name.isprintable() or len(name.encode()) > 200:
-        document.refuse(("name",), "it must be printable text of at most 200 bytes.")
-    if settings.output is None and (Path(name).is_absolute() or ".." in Path(name).parts):
-        document.refuse(("name",), "it would lead out of runs/. Choose another, or set `output`.")
-    _check_kind(settings, document)
+    remember_secrets(document.data)  # before any message can quote a value
+
+    settings = _validate(document)
+    name = _read_name(settings, default_name, document)
+    _check_objective_or_command(settings, document)
     check_objectives(settings, document)
-    output = _path(folder, settings.output or f"runs/{name}")
+    output = _absolute_path(folder, settings.output or f"runs/{name}")
     location = read_location(settings.storage, folder, document) or output / "study.db"
     space = read_space(settings.space, document)
     loaded = StudyFile(name, output, location, settings, document, folder, space)
@@ -112,40 +192,126 @@ def load(
 
 
 def is_stored(path: Path) -> bool:
-    """Whether it is a folder or a database."""
+    """Whether a path is that of a stored study: a folder, a database, or a database's URL."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return file.read(16) == b"SQLite format 3\0"
-    return path.is_dir() or re.match(r"(postgres|sqlite)[\w+]*:/", str(path)) is not None
+                return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+    is_url = re.match(r"(postgres|sqlite)[\w+]*:/", str(path)) is not None  # Path has joined the //
+    return path.is_dir() or is_url
 
 
-def _check_kind(settings: Settings, document: Document) -> None:
-    if settings.command is None:
-        if settings.objective is None:
-            document.refuse(
-                (),
-                "'objective' is missing. Name the training function, such as `objective: "
-                "train.py:train`, or a program, such as `command: python train.py`.",
+# --- Overrides -----------------------------------------------------------------------------------
+
+
+def _apply_overrides(document: Document, overrides: Sequence[str] | Mapping[str, Any]) -> None:
+    if isinstance(overrides, Mapping):
+        for key, value in overrides.items():
+            document.override(key, value, f"the override {key}")
+        return
+    for word in overrides:
+        key, equals_sign, text = word.partition("=")
+        shown = key if key == "storage" else word  # a mistyped URL's password cannot be masked
+        source = printable(f"the override {shown}")
+        if not equals_sign or "" in key.split("."):
+            raise InputError(
+                f"{source}: write key=value, such as trials=100 or space.lr.high=0.01."
             )
-        for key in [key for key in _OF_A_COMMAND if getattr(settings, key)]:
+        document.override(key, _parse_override(key, text, source), source)
+
+
+def _parse_override(key: str, text: str, source: str) -> Any:
+    """The value of the override `key=text`. Most are YAML, as they would be in the file."""
+    if key in COMMAND_KEYS:
+        if text.startswith("["):  # parsed under its key, where each word is kept as it is written
+            return parse_yaml(f"{key}: {text}", source, numbered=False).data[key]
+        return None if text == "null" else text
+    if key in _VERBATIM_KEYS:
+        return text
+    return parse_yaml(text, source, numbered=False).data
+
+
+# --- Checks --------------------------------------------------------------------------------------
+
+
+def _validate(document: Document) -> Settings:
+    """Check each key by itself, and refuse the wrong values together, each on a line."""
+    for key in document.data:
+        if key not in Settings.model_fields:
+            hint = did_you_mean(_OUR_KEY_FOR.get(key, key), Settings.model_fields)
+            document.refuse((key,), f"unknown key. {hint}")
+    # A key with nothing after it has its default; but `pruner: null` can only mean none.
+    given = {
+        key: value for key, value in document.data.items() if value is not None or key == "pruner"
+    }
+    try:
+        return Settings.model_validate(given)
+    except ValidationError as invalid:
+        lines = [_explain(error, document) for error in invalid.errors()[:MAX_ERRORS_SHOWN]]
+        raise InputError("\n".join(lines)) from None
+
+
+def _explain(error: Mapping[str, Any], document: Document) -> str:
+    """Put one of pydantic's errors into our words, with its place."""
+    keys = error["loc"]
+    if not isinstance(document.data.get(keys[0]), (list, dict)):
+        keys = keys[:1]  # a single value stood for a list of one, so it has no position
+    if error["type"] == "missing":  # only `direction` is required
+        return document.describe((), f"'{keys[0]}' is missing. {_NO_DIRECTION}")
+    if error["type"] == "value_error":  # from a validator of ours
+        return document.describe(keys, str(error["ctx"]["error"]))
+    if error["type"] in _WANTED_BY_ERROR:
+        rule = f"it must be {_WANTED_BY_ERROR[error['type']]}"
+    else:
+        rule = error["msg"].replace("Input should", "it must")
+    return document.describe(keys, f"{rule}, not {as_text(error['input'])[:MAX_VALUE_SHOWN]}.")
+
+
+def _read_name(settings: Settings, default: str | None, document: Document) -> str:
+    """The study's name, which must do as the name of its folder."""
+    name = settings.name or default
+    if name is None:
+        document.refuse(("name",), "a study that is not in a file needs a name.")
+    if not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
+        document.refuse(("name",), f"it must be printable text of at most {MAX_NAME_BYTES} bytes.")
+    leaves_its_folder = Path(name).is_absolute() or ".." in Path(name).parts
+    if settings.output is None and leaves_its_folder:
+        document.refuse(("name",), "it would lead out of runs/. Choose another, or set `output`.")
+    return name
+
+
+def _check_objective_or_command(settings: Settings, document: Document) -> None:
+    """Check that the study runs either a function or a program, and has the keys for that."""
+    if settings.command is not None:
+        if settings.objective is not None:
+            document.refuse(("command",), "it stands in place of `objective`. Keep one of them.")
+        if not settings.metric:
+            document.refuse(("command",), "it needs a `metric`: the key to read from the program.")
+        return
+    if settings.objective is None:
+        document.refuse(
+            (),
+            "'objective' is missing. Name the training function, such as `objective: "
+            "train.py:train`, or a program, such as `command: python train.py`.",
+        )
+    for key in _KEYS_THAT_NEED_A_COMMAND:
+        if getattr(settings, key):
             document.refuse((key,), "it goes with `command`, and not with `objective`.")
-    elif settings.objective is not None:
-        document.refuse(("command",), "it stands in place of `objective`. Keep one of them.")
-    elif not settings.metric:
-        document.refuse(("command",), "it needs a `metric`: the key to read from the program.")
 
 
 def check_objectives(settings: Settings, document: Document) -> None:
-    metrics, directions = settings.metric, settings.direction
+    """Check that the metrics and their directions agree with each other and with the other keys."""
+    metrics = settings.metric
+    directions = settings.direction
     if metrics and len(metrics) != len(directions):
         counts = f"{len(metrics)} under metric and {len(directions)} here"
         document.refuse(("direction",), f"each metric needs one direction, and there are {counts}.")
     if len(set(metrics)) < len(metrics):
         document.refuse(("metric",), "a metric is given twice. Keep one.")
-    for metric, wanted in zip(metrics, directions, strict=False):
-        if settings.best.get(metric, wanted) != wanted:
-            document.refuse(("best", metric), f"the study is to {wanted} it. Remove this entry.")
+    for metric, direction in zip(metrics, directions, strict=False):
+        if metric in settings.best and settings.best[metric] != direction:
+            message = f"the study is to {direction} it. Remove this entry."
+            document.refuse(("best", metric), message)
     if len(directions) > 1:
         if settings.pruner.name not in ("auto", "none"):
             document.refuse(("pruner",), "with several objectives, use auto or none.")
@@ -155,108 +321,49 @@ def check_objectives(settings: Settings, document: Document) -> None:
             document.refuse(("report_every",), "it works with one objective only.")
 
 
-def _override(document: Document, overrides: Sequence[str] | Mapping[str, Any]) -> None:
-    if isinstance(overrides, Mapping):
-        for key, value in overrides.items():
-            document.override(key, value, f"the override {key}")
-        return
-    for word in overrides:
-        key, equals, text = word.partition("=")
-        place = printable(f"the override {key if key == 'storage' else word}")
-        if not equals or not all(key.split(".")):
-            raise InputError(f"{place}: write key=value, such as trials=100 or space.lr.high=0.01.")
-        is_text = key in ("name", "output", "storage", "objective")  # so braces and # are safe
-        if key in COMMAND_KEYS and text.startswith("["):
-            value = parse_yaml(f"{key}: {text}", place, numbered=False).data[key]
-        elif is_text or (key in COMMAND_KEYS and text != "null"):
-            value = text
-        else:
-            value = parse_yaml(text, place, numbered=False).data
-        document.override(key, value, place)
+# --- Paths and the storage -----------------------------------------------------------------------
 
 
-def _validated(document: Document) -> Settings:
-    fields = Settings.model_fields
-    for key in document.data:
-        if key not in fields:
-            hint = did_you_mean(_OTHER_TOOLS.get(key, key), fields)
-            document.refuse((key,), f"unknown key. {hint}")
-    # A key with nothing after it has its default; but `pruner: null` can only mean none.
-    given = {k: v for k, v in document.data.items() if v is not None or k == "pruner"}
-    try:
-        return Settings.model_validate(given)
-    except ValidationError as invalid:
-        lines = [_explain(error, document) for error in invalid.errors()[:10]]
-        raise InputError("\n".join(lines)) from None
-
-
-def _explain(error: Any, document: Document) -> str:
-    keys, kind = error["loc"], error["type"]
-    if not isinstance(document.data.get(keys[0]), (list, dict)):
-        keys = keys[:1]  # a single value that stands for a list of one
-    if kind == "missing":
-        return document.describe((), f"'{keys[0]}' is missing. {_NO_DIRECTION}")
-    if kind == "value_error":
-        return document.describe(keys, str(error["ctx"]["error"]))
-    wanted = (_KINDS | {"dict": "a mapping"}).get(kind.removesuffix("_type"))
-    rule = f"it must be {wanted}" if wanted else error["msg"].replace("Input should", "it must")
-    return document.describe(keys, f"{rule}, not {as_text(error['input'])[:80]}.")
-
-
-def _path(folder: Path, written: str) -> Path:
+def _absolute_path(folder: Path, written: str) -> Path:
+    """A path that may start with `~` or be relative to `folder`. Links are not resolved."""
     return Path(os.path.abspath(folder / os.path.expanduser(written)))
 
 
 def read_location(written: str | None, folder: Path, document: Document) -> Path | str | None:
-    def expand(match: re.Match[str]) -> str:
-        if match[1] not in os.environ:
-            document.refuse(("storage",), f"the environment variable {match[1]} is not set.")
-        before, after = match.string[: match.start()], match.string[match.end() :]
-        in_login = "://" in before and "@" in after
-        return quote(os.environ[match[1]], safe="") if in_login else os.environ[match[1]]
+    """Read `storage` as the path of a SQLite file or as a PostgreSQL URL, or None if not given.
 
+    No message quotes the value, as it may hold a password in a place where none is looked for.
+    """
     if written is None:
         return None
-    url = re.sub(r"\$\{(\w+)\}", expand, written)
-    scheme, is_url, rest = url.partition("://")
-    dialect = scheme.partition("+")[0].lower()
-    if not is_url:
-        if re.search(r"^[\w+]+:|password=|host=|:.*@|^\s*(postgres|sqlite)[\w+]*\W?//", url):
-            document.refuse(("storage",), "write a file, or postgresql://user@host:5432/name.")
-        return _path(folder, url)
+    text = _expand_variables(written, document)
+    if "://" not in text:
+        if _NOT_A_PATH.search(text):
+            document.refuse(("storage",), _HOW_TO_WRITE_STORAGE)
+        return _absolute_path(folder, text)
+    scheme, _, rest = text.partition("://")
+    dialect = scheme.partition("+")[0].lower()  # without the driver of postgresql+psycopg
     if dialect in ("postgresql", "postgres"):
-        return url
+        return text
     if not dialect.isalnum():  # what stands there may be the password
-        document.refuse(("storage",), "write a file, or postgresql://user@host:5432/name.")
+        document.refuse(("storage",), _HOW_TO_WRITE_STORAGE)
     if dialect != "sqlite":
         document.refuse(("storage",), f"'{dialect}' is not supported. Use sqlite or postgresql.")
     file = unquote(rest.removeprefix("/").partition("?")[0])
     if file in ("", ":memory:"):
         document.refuse(("storage",), "workers share the study through a file: sqlite:///study.db.")
-    return _path(folder, file)
+    return _absolute_path(folder, file)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Component):
-        name = value.name if isinstance(value.name, (str, type)) else type(value.name)
-        return {"name": name, **value.options} if value.options else name
-    if isinstance(value, Budget):
-        return str(value)
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+def _expand_variables(storage: str, document: Document) -> str:
+    """Fill in each `${VAR}` from the environment. In a URL's login it is percent-encoded."""
 
+    def value_of(match: re.Match[str]) -> str:
+        variable = match[1]
+        if variable not in os.environ:
+            document.refuse(("storage",), f"the environment variable {variable} is not set.")
+        value = os.environ[variable]
+        is_in_login = "://" in storage[: match.start()] and "@" in storage[match.end() :]
+        return quote(value, safe="") if is_in_login else value
 
-# What a study is, once its objective has been imported.
-
-
-@dataclass(frozen=True)
-class Definition:
-    """Plain data, for a supervisor that has imported none of the user's code."""
-
-    metrics: list[str]
-    space: dict[str, dict[str, Any]]  # each parameter's long form
-    labels: dict[str, list[Any]]  # each choice as Optuna stores it
-    queue: list[dict[str, Any]]  # the points to try first
-    source: str | None  # a hash of the objective's file, to compare with an earlier release's
-    remarks: list[str]  # on what may not mean what was meant
-    example: str = ""  # a command line
-    defaults: dict[str, Any] = field(default_factory=dict)  # the function's, or the config's
+    return re.sub(r"\$\{(\w+)\}", value_of, storage)
