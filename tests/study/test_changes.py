@@ -39,6 +39,12 @@ def study(project, floor=0, **settings):
     return set_floor(project, floor)
 
 
+def light_study(project, **settings):
+    """For real workers. With no model to checkpoint, they need not import torch."""
+    project.write(CODE.replace(", model=model", ""), space=SPACE, **settings)
+    return set_floor(project, 0)
+
+
 def set_floor(project, floor):
     (project.folder / "data.py").write_text(f"FLOOR = {floor}")
     return project
@@ -235,7 +241,7 @@ def test_an_edit_during_the_last_trial_stops_nothing(project):
 )
 def test_running_trials_end_and_keep_others_off_meanwhile(project, cluster):
     (project.folder / "hold").touch()
-    launch = study(project, workers=2, trials=6, cluster=cluster).start()
+    launch = light_study(project, workers=2, trials=6, cluster=cluster).start()
     wait_for(lambda: len(list(project.folder.glob("held-*"))) == 2)
     alone = ("study.yaml", "workers=1", "cluster=null")
     project.run("check", *alone)  # a second launch would go on unasked
@@ -275,7 +281,7 @@ def test_reruns_of_old_and_new_code_are_never_compared(project):
 
 def test_sqlite_on_a_network_serves_one_host_at_a_time(project, monkeypatch):
     (project.folder / "hold").touch()
-    study(project).start()
+    light_study(project).start()
     wait_for((project.folder / "held-0").exists)
     monkeypatch.setattr("trialwatch._storage.database.network_file_system", lambda path: "nfs")
     project.run("check", "study.yaml")
