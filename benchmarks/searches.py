@@ -66,7 +66,7 @@ def _in_turn(problem: Problem, study: study_file.StudyFile, workers: int) -> Non
             if held is Next.WAIT:
                 yield True
                 continue
-            trial, params, seed = scheduler.start(held)
+            trial, params, seed, _ = scheduler.start(held)
             held.set_system_attr(keys.LAST_STEP, problem.epochs - 1)
             for epoch, loss in zip(
                 range(problem.epochs), problem.curve(params, seed), strict=False
@@ -108,4 +108,6 @@ def peer(problem: Problem, seed: int, method: str, trainings: int) -> dict[str, 
             curves.append(list(study.get_trials(deepcopy=False)[-1].intermediate_values.values()))
     lowest, forty = np.fmin.accumulate(np.concatenate(curves)), sum(map(len, curves[:40]))
     found = {str(n): Result(lowest[n * problem.epochs - 1], n) for n in range(5, trainings + 1, 5)}
-    return found | {"40 trials": Result(lowest[forty - 1], forty / problem.epochs)}
+    if method == "tpe":
+        found["40 trials"] = Result(lowest[forty - 1], forty / problem.epochs)
+    return found
