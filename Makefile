@@ -1,17 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint bench schema
+.PHONY: demo quick test test-all compiled lint bench schema
 
 demo: .venv/examples-ready  ## Tune a small network on handwritten digits
 	$(BIN)/trialwatch studies/digits.yaml
 
-test: .venv/dev-ready  ## Run the tests
-	$(BIN)/python -m compileall -q trialwatch  # or each process may compile it again
-	$(BIN)/pytest -q -n 3
+quick: compiled  ## Run the tests that start no process
+	$(BIN)/pytest -q -n 2 -m "not processes and not slow" --ignore tests/integrations
 
-quick: .venv/dev-ready  ## Run the tests that start no process
-	$(BIN)/pytest -q -n 2 -m "not processes" --ignore tests/integrations
+test: compiled  ## Run the tests, but for those of Slurm, Dask, chaos and the browser
+	$(BIN)/pytest -q -n 3 -m "not slow"
+
+test-all: test  ## Run those too
+	$(BIN)/pytest -q -n 3 -m slow
+
+compiled: .venv/dev-ready  # or each process that a test starts may compile the package again
+	$(BIN)/python -m compileall -q trialwatch
 
 lint: .venv/dev-ready  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

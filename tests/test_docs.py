@@ -86,13 +86,26 @@ def test_links_lead_somewhere():
             assert (page.parent / link).exists(), f"{page.name}: {link}"
 
 
-def test_every_public_name_and_key_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    members = [name for name in dir(trialwatch.Run()) if not name.startswith("_")]
-    for name in [
-        *trialwatch.__all__,
-        *trialwatch.observers.__all__,
-        *members,
-        *Settings.model_fields,
-    ]:
-        assert re.search(rf"[`.]{name}\b", text), name
+def entries(page):
+    """The names that head the rows of a page's first table."""
+    table = re.search(r"(^\|.*\n)+", (ROOT / "docs" / page).read_text(), re.MULTILINE)[0]
+    first_cells = re.findall(r"^\| ([^|]*)\|", table, re.MULTILINE)
+    return set(re.findall(r"`([\w.]+)", " ".join(first_cells)))
+
+
+def test_each_key_of_the_study_file_has_its_row_and_no_other_has():
+    assert entries("study-file.md") == set(Settings.model_fields)
+
+
+def test_each_member_of_run_has_its_row_and_no_other_has():
+    members = {f"run.{name}" for name in dir(trialwatch.Run()) if not name.startswith("_")}
+    assert entries("api.md") == members
+
+
+def test_every_public_name_is_documented():
+    text = "".join(page.read_text() for page in PAGES[:-1])
+    for name in trialwatch.__all__:
+        assert re.search(rf"\btrialwatch\.{name}\b|from trialwatch import .*\b{name}\b", text), name
+    observers = (ROOT / "docs/observers.md").read_text()
+    for name in trialwatch.observers.__all__:
+        assert re.search(rf"`{name}[`(]", observers), name

@@ -5,21 +5,21 @@ from ruamel.yaml import YAML
 
 from tests.support import ROOT, wait_for
 
-pytestmark = pytest.mark.processes
+pytestmark = pytest.mark.processes  # or they train for longer than `make quick` has
 
 
 @pytest.fixture
 def example(project):
-    def run(name, *overrides):
+    def run(name, *overrides, command=project.run):
         file = ROOT / "studies" / f"{name}.yaml"
-        project.launch(file, f"output={project.location.parent}", *overrides)
+        command(file, f"output={project.location.parent}", *overrides)
         return project.study(name)
 
     return run
 
 
-def test_digits(example):
-    study = example("digits", "trials=14")
+def test_digits(example, project):
+    study = example("digits", "trials=14", command=project.launch)  # as `make demo` does
     assert study.best_trial.user_attrs["best/val/acc"] > 0.96
     assert any(trial.state.name == "PRUNED" for trial in study.trials)
     lines = (ROOT / "examples/digits.py").read_text().splitlines()
@@ -38,8 +38,9 @@ def test_a_custom_observer(example):
     assert attrs["at_best/gap"] == attrs["at_best/val/loss"] - attrs["at_best/train/loss"]
 
 
-def test_ddp(example):
-    assert example("ddp", "trials=1").best_trial.user_attrs["best/val/acc"] > 0.9
+def test_ddp(example, project):
+    study = example("ddp", "trials=1", command=project.launch)
+    assert study.best_trial.user_attrs["best/val/acc"] > 0.9
 
 
 def test_lightning(example):
@@ -67,7 +68,7 @@ def test_the_best_model_under_a_size(example):
 
 
 def test_a_script_that_is_killed_has_each_epoch_once(project):
-    words = (ROOT / "studies/script.yaml", f"output={project.location.parent}", "space.epochs=40")
+    words = (ROOT / "studies/script.yaml", f"output={project.location.parent}", "space.epochs=20")
     launch, folder = project.start(*words, "trials=1"), project.location.parent / "trials"
     wait_for(lambda: [log for log in folder.glob("*/output.log") if "epoch   5" in log.read_text()])
     for child in psutil.Process(launch.pid).children(recursive=True):
@@ -78,7 +79,7 @@ def test_a_script_that_is_killed_has_each_epoch_once(project):
     assert "--resume" in (project.directory(trial) / "output.log").read_text()
     project.run(*words, "trials=1", "name=calm")
     assert trial.intermediate_values == project.trials("calm")[0].intermediate_values
-    assert [row["epoch"] for row in project.history(trial)] == list(range(40))
+    assert [row["epoch"] for row in project.history(trial)] == list(range(20))
     assert trial.user_attrs["best/val/acc"] > 90
 
 
