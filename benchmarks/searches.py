@@ -26,6 +26,8 @@ from trialwatch._objectives.prepare import prepare
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import Next, Owner
 from trialwatch._storage.worker_storage import WorkerStorage
+from trialwatch._study.changes import CurrentSetup
+from trialwatch._study.code.fingerprint import fingerprint
 from trialwatch._study.open import open_study
 from trialwatch._study.results import Results
 
@@ -56,7 +58,8 @@ def ours(problem: Problem, seed: int, folder: Path, workers: int = 1, **settings
 def _in_turn(problem: Problem, study: study_file.StudyFile, workers: int) -> None:
     """Real schedulers on one database, each of which trains an epoch when its turn comes."""
     with closing(Database(study.location)) as database:
-        plan, _ = open_study(study, prepare(study).definition, database)
+        setup = CurrentSetup(study, prepare(study).definition, fingerprint(study))
+        plan, _ = open_study(setup, database)
     launch = Owner.of_new_launch(60)
 
     def work() -> Any:
