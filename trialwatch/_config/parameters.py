@@ -35,6 +35,7 @@ from optuna.distributions import (
 
 from trialwatch._core import optuna_private
 from trialwatch._core.masking import masked, remember_secrets
+from trialwatch._core.names import with_public_names
 from trialwatch._core.optuna_private import Adjust
 from trialwatch._core.secrets import MASK
 from trialwatch._core.serialization import as_text
@@ -184,6 +185,9 @@ class Choices:
 
     def value_of(self, label: Any) -> Any:
         """The choice that a stored label stands for. An unknown label is returned as it is."""
+        if isinstance(label, str) and label not in self.by_label:
+            # An earlier release labelled an object of ours by its private module.
+            return self.by_label.get(with_public_names(label), label)
         return self.by_label.get(label, label)
 
     def draw(self, trial: Trial, name: str, adjust: Adjust) -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trialwatch._core import ranking
+from trialwatch._core.names import with_public_names
 
 FORMAT_VERSION = 1  # a release refuses a study whose FORMAT is higher than this
 
@@ -169,7 +170,7 @@ def kind_of_rerun(rerun: Mapping[str, Any]) -> str:
     Those have the same constants, the same `time_per_trial` and the same code.
     """
     conditions = [rerun.get("constants", {}), rerun.get("seconds"), rerun.get("code")]
-    return json.dumps(conditions, sort_keys=True)
+    return with_public_names(json.dumps(conditions, sort_keys=True))
 
 
 def is_reserved(key: str) -> bool:

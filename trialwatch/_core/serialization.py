@@ -1,7 +1,7 @@
 """Turns any value into the JSON that is stored for it.
 
 The text is the same in every process, so it can be compared with what an earlier launch stored.
-It holds no memory address and no secret.
+It holds no memory address and no secret, and names our own objects as users import them.
 
     as_text({"act": torch.nn.ReLU, "sizes": np.array([1, 2]), "api_key": "abc123"})
     # {"act": "torch.nn.modules.activation.ReLU", "sizes": [1, 2], "api_key": "***"}
@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from trialwatch._core.masking import masked
+from trialwatch._core.names import with_public_names
 from trialwatch._core.secrets import without_secrets
 
 MAX_ARRAY_SIZE = 1000  # items. A larger array is data, and is stored as its abridged repr.
@@ -46,7 +47,7 @@ def normalize_stored(stored: Any) -> Any:
     """Convert a value that any release has stored to the form in which it is stored today.
 
     Version 0.1 stored NumPy's values, tensors and sets by their repr, and kept addresses and
-    secrets.
+    secrets. Earlier releases also named our own objects by the private modules that they were in.
     """
     if isinstance(stored, dict):
         return {key: normalize_stored(inner) for key, inner in stored.items()}
@@ -60,16 +61,16 @@ def normalize_stored(stored: Any) -> Any:
     if match := _ARRAY_OR_SET_REPR.fullmatch(stored):
         with suppress(ValueError, SyntaxError):
             return as_stored(ast.literal_eval(match[1] or match[2]))
-    return without_secrets(_ADDRESS.sub("", stored))
+    return without_secrets(with_public_names(_ADDRESS.sub("", stored)))
 
 
 def _stand_in(thing: Any) -> Any:
     """Plain data that stands for an object which JSON cannot hold, the same in every process."""
     if hasattr(thing, "__qualname__"):  # a class or a function
-        return f"{thing.__module__}.{thing.__qualname__}"
+        return with_public_names(f"{thing.__module__}.{thing.__qualname__}")
     if isinstance(thing, (set, frozenset)):
         return sorted(thing, key=as_text)
     size = thing.numel() if hasattr(thing, "numel") else getattr(thing, "size", 0)
     if hasattr(thing, "tolist") and size <= MAX_ARRAY_SIZE:  # a tensor or an array
         return thing.tolist()
-    return _ADDRESS.sub("", repr(thing))
+    return with_public_names(_ADDRESS.sub("", repr(thing)))
