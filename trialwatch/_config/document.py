@@ -91,13 +91,14 @@ class Document:
         keys: Keys = (key,)
         while remaining:
             child = container[key] if isinstance(container, list) else container.get(key)
+            if child is None:  # so the override makes it
+                self.places.setdefault(keys, place)
             child = _in_long_form(keys, child)
             if not isinstance(child, (Mapping, list, type(None))):
                 path = ".".join(map(str, keys))
                 raise InputError(
                     f"{source}: {path} is a single value, so it has no '{remaining[0]}'."
                 )
-            self.places.setdefault(keys, place)
             container[key] = copy.copy(child) if isinstance(child, list) else dict(child or {})
             container = container[key]
             key, remaining = _split_first_key(container, remaining, source)
