@@ -3,17 +3,16 @@ import json
 import pytest
 
 from tests.logs import read_log, refusal, suggested_curves
-from trialwatch._objectives.program.reading.forms import FileForm
-from trialwatch._objectives.program.reading.reader import WrittenFiles
-from trialwatch._objectives.program.reading.readings import WantedKeys
+from trialwatch._objectives.program.reading.inputs import FileInput
+from trialwatch._objectives.program.reading.readings import FileForm, WantedKeys
 
 
 class Files:
     def __init__(self, form, glob, folder):
-        self._files = WrittenFiles(FileForm(form, glob, {}), WantedKeys(("metric",)), folder)
+        self._files = FileInput(FileForm(form, glob, {}), WantedKeys(("metric",)), folder)
 
-    def read(self, last):
-        return [reading.values for reading in self._files.read(last)]
+    def read(self, is_complete):
+        return [reading.values for reading in self._files.read(is_complete)]
 
 
 def test_a_csv_that_appears_late_grows_and_is_written_again(tmp_path):
@@ -95,7 +94,7 @@ def test_the_keys_of_a_csv_below_a_title_are_listed(tmp_path):
 )
 def test_no_record_is_dropped_in_silence(tmp_path, monkeypatch, form, text, said):
     module = "trialwatch._objectives.program.reading.file_readers"
-    monkeypatch.setattr(f"{module}.LONGEST_RECORD", 1000)
+    monkeypatch.setattr(f"{module}.MAX_RECORD_SIZE", 1000)
     (tmp_path / "log").write_text(text)
     assert f"{tmp_path}/log, {said}" in refusal("", "loss", {form: "log"}, folder=tmp_path)
 

@@ -3,7 +3,11 @@ import math
 import pytest
 
 from tests.logs import read_log, refusal
-from trialwatch._objectives.program.reading.line_readers import Pairs, Pattern, Regex
+from trialwatch._objectives.program.reading.line_readers import (
+    PairReader,
+    PatternReader,
+    RegexReader,
+)
 from trialwatch._objectives.program.reading.parsing import numbers_in
 from trialwatch._objectives.program.reading.readings import WantedKeys
 
@@ -34,7 +38,11 @@ def values_in(line, reader):
     ],
 )
 def test_a_number_is_read_alike_in_every_form(text, value):
-    for reader in (Pairs(WANTED), Pattern("x = {x}", WANTED), Regex(r"x = (?P<x>.*) \|", WANTED)):
+    for reader in (
+        PairReader(WANTED),
+        PatternReader("x = {x}"),
+        RegexReader(r"x = (?P<x>.*) \|", WANTED),
+    ):
         assert repr(values_in(f"| x = {text} |", reader).get("x")) == repr(value and float(value))
 
 
@@ -52,7 +60,7 @@ def test_a_number_is_read_alike_in_every_form(text, value):
     ],
 )
 def test_pairs(line, values):
-    assert repr(values_in(line, Pairs(WANTED))) == repr(values)
+    assert repr(values_in(line, PairReader(WANTED))) == repr(values)
 
 
 @pytest.mark.parametrize(
@@ -74,13 +82,13 @@ def test_pairs(line, values):
     ],
 )
 def test_patterns(pattern, line, values):
-    assert list(values_in(line, Pattern(pattern, WANTED)).values()) == values
+    assert list(values_in(line, PatternReader(pattern)).values()) == values
 
 
 @pytest.mark.parametrize("unit", ["a", "1", " ", "a=", "1,000", "{", "tensor(1, a", "a 1 "])
 def test_a_line_that_would_make_a_plain_regex_hang(unit):
     line = unit * (200_000 // len(unit)) + ":"
-    assert not values_in(line, Pattern("{}a{} {x}{}a{}a{}b", WANTED))
+    assert not values_in(line, PatternReader("{}a{} {x}{}a{}a{}b"))
     assert read_log([line, "x=1"], "x").curve == [1]
 
 
@@ -102,7 +110,7 @@ def test_a_line_that_would_make_a_plain_regex_hang(unit):
     ],
 )
 def test_a_regex_reads_whole_numbers(regex, line, values):
-    assert values_in(line, Regex(regex, WANTED)) == values
+    assert values_in(line, RegexReader(regex, WANTED)) == values
 
 
 def test_a_long_record_is_read_and_one_past_the_limit_stops_the_launch():

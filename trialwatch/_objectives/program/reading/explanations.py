@@ -1,296 +1,612 @@
-"""Writes the `read` that picks one kind of line or record, and tries it on what was seen."""
+"""Explains why a program's output gives no certain curve, and suggests a `read` that would.
+
+    The program gives two things as 'loss'. Put the `read` of the right line in the study file:
+      Validation loss: 0.9
+        read: "Validation loss: {loss}"
+      Train loss: 0.3
+        read: "Train loss: {loss}"
+
+While the program runs, `Explainer` keeps a sample of each kind of line or record that names the
+metric. For a message, `_form_for` writes forms for each sample, simplest first, and suggests the
+first that reads this sample and no other.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from glob import escape as escape_glob
+from typing import Any, NamedTuple
 
+from trialwatch._core.errors import SearchError
+from trialwatch._core.text import printable
 from trialwatch._objectives.program.reading.counts import count_in, is_counter
-from trialwatch._objectives.program.reading.inner_loops import mean_behind
-from trialwatch._objectives.program.reading.line_readers import Pattern, Regex, group_name
-from trialwatch._objectives.program.reading.parsing import BARE_NUMBER, NUMBER, number
+from trialwatch._objectives.program.reading.forms import Form, Forms
+from trialwatch._objectives.program.reading.line_readers import (
+    LineReader,
+    PatternReader,
+    RegexReader,
+    group_name,
+)
+from trialwatch._objectives.program.reading.parsing import (
+    BARE_NUMBER,
+    NUMBER,
+    is_identical,
+    parse_number,
+)
 from trialwatch._objectives.program.reading.readings import (
     Conflict,
+    FileForm,
     Problem,
     Reading,
+    Span,
     WantedKeys,
-    mention_of,
 )
 from trialwatch._objectives.program.reading.sources import (
-    BATCH,
+    BATCH_MARK,
+    EVALUATION_PHASES,
+    Source,
     as_words,
     label_of,
     last_phase_in,
     phase_of_key,
     source_in_line,
-    wording_of,
+    template_of,
 )
 
-MOST_SAMPLES = 8
-MOST_WORDINGS = 20_000
-MOST_WORDS = 30  # before a number, from which a pattern is made
+# These two keep a message short enough to read.
+MAX_SAMPLES = 8
+MAX_QUOTE_LENGTH = 200  # characters
+# These two bound the work for a log whose lines are all unlike, and for a long line.
+MAX_TEMPLATES = 20_000  # of lines that are searched for a mention of the metric
+MAX_PATTERN_WORDS = 30  # on each side of a number, from which a pattern is made
 
-_BATCH_OF_ALL = re.compile(r"\[ ?(\d+)/ ?\1\]")  # [78/78]
+# Evaluations come first in a message, as the metric is most often one of them.
+_ORDER_OF_PHASES = {"val": 0, None: 1, "test": 2, "train": 3}
+_LAST_BATCH = re.compile(r"\[ ?(\d+)/ ?\1\]")  # [78/78]
 _SAFE_IN_YAML = re.compile(r"[A-Za-z_][\w./-]*")
 
-Form = str | dict[str, Any]
+
+class _Choice(NamedTuple):
+    """A sample as a message offers it to the user."""
+
+    quote: str
+    read: str | None  # the YAML of a `read` that picks this sample, if one was found
+    is_batch: bool
+
+    @property
+    def note(self) -> str | None:
+        """What the message says below the quote."""
+        if self.read is not None:
+            return f"    read: {self.read}"
+        return "    (a batch, and not an epoch)" if self.is_batch else None
 
 
-class Samples:
-    """A line or record of each kind that names the metric, whether it was read or not."""
+class Explainer:
+    """Collects samples from one run of a program, and writes the messages that quote them.
 
-    def __init__(self, wanted: WantedKeys) -> None:
-        self._wanted, self._mention = wanted, mention_of(wanted.metric)
-        self._samples: list[Reading] = []
-        self._wordings: set[int] = set()  # of the lines that were not read, to look at each once
-        self._first_read: Reading | None = None
+    A sample is a reading of the metric, or a mention: a line that names the metric in a way that
+    the study's `read` does not find.
+    """
+
+    def __init__(self, forms: Forms) -> None:
+        self._wanted = forms.wanted
+        self._metric = forms.wanted.metric
+        self._mention = _mention_regex(self._metric)
+        self._samples: list[Reading] = []  # one of each source
+        self._latest_with_key: dict[str, Reading] = {}  # for each key that the study needs
+        self._searched_templates: set[int] = set()  # their hashes
+        self._first_read: Reading | None = None  # of the metric
         self._unread_evaluation: Reading | None = None
-        self.of_other_keys: dict[str, Reading] = {}  # that the study needs
 
-    @property
-    def all(self) -> list[Reading]:
-        """Evaluations first, as the metric is most often one of them."""
-        order = {"val": 0, None: 1, "test": 2, "train": 3}
-        return sorted(self._samples, key=lambda sample: order[sample.source.phase])
-
-    @property
-    def worth_showing(self) -> list[Reading]:
-        """For `val/loss`, the training's loss is no help where an evaluation's is there."""
-        wants_an_evaluation = phase_of_key(self._wanted.metric) in ("val", "test")
-        has_one = any(each.source.is_evaluation and not counts_batches(each) for each in self.all)
-        if not (wants_an_evaluation and has_one):
-            return self.all
-        return [each for each in self.all if each.source.is_evaluation or not each.is_a_mention]
+    # Collecting samples.
 
     def add(self, reading: Reading) -> None:
-        self.of_other_keys |= dict.fromkeys(reading.values.keys() & self._wanted.needed, reading)
-        if self._wanted.metric in reading.values:
-            self.keep(reading)
-            self._first_read = self._first_read or reading
-        elif reading.form is None and len(self._wordings) < MOST_WORDINGS:
-            wording = hash(wording_of(reading.text).text)
-            if wording not in self._wordings:
-                self._wordings.add(wording)
+        """Take note of a reading. Call this with every one, whether it has the metric or not."""
+        for key in self._wanted.needed:
+            if key in reading.values:
+                self._latest_with_key[key] = reading
+        if self._metric in reading.values:
+            self._keep(reading)
+            if self._first_read is None:
+                self._first_read = reading
+        elif len(self._searched_templates) < MAX_TEMPLATES:
+            template = hash(template_of(reading.text).text)
+            if template not in self._searched_templates:
+                self._searched_templates.add(template)
                 self._keep_mentions(reading)
 
-    def keep(self, reading: Reading) -> None:
-        """Of the lines of batches, the last batch's stays."""
-        for position, known in enumerate(self._samples):
-            is_of_its_file = reading.form is None or known.origin == reading.origin
-            if known.source.is_like(reading.source) and is_of_its_file:
-                is_further = (known.count.batch or 0) < (reading.count.batch or 0)
-                if is_further and reading.count.total is not None:
+    @property
+    def has_only_batches(self) -> bool:
+        return all(map(_is_line_of_batch, self._samples))
+
+    def conflict_with_unread_evaluation(self) -> Conflict | None:
+        """The conflict where `loss=2.3` is read, and `valid loss 2.5` is not, as it has no `=`."""
+        if self._first_read is None or self._unread_evaluation is None:
+            return None
+        if self._first_read.source.is_evaluation:
+            return None
+        return Conflict(Problem.TWO_SOURCES, self._first_read, self._unread_evaluation)
+
+    def _keep(self, reading: Reading) -> None:
+        """Keep the first sample of each source and file. Of batches, keep the last batch's."""
+        for position, sample in enumerate(self._samples):
+            is_same_file = reading.file_form is None or sample.origin == reading.origin
+            if is_same_file and sample.source.matches(reading.source):
+                is_later_batch = (sample.count.batch or 0) < (reading.count.batch or 0)
+                if is_later_batch and reading.count.total is not None:
                     self._samples[position] = reading
                 return
-        if len(self._samples) < MOST_SAMPLES:
+        if len(self._samples) < MAX_SAMPLES:
             self._samples.append(reading)
 
-    def keep_both(self, first: Reading, second: Reading) -> None:
-        """The two of a conflict. They stand in for a sample that did not tell them apart."""
-        if (
-            first.source.numbered != second.source.numbered
-            and first.source.label != second.source.label
-        ):
-            common = replace(first.source, label=first.source.label & second.source.label)
-            self._samples = [each for each in self._samples if not each.source.is_like(common)]
-        self.keep(first)
-        self.keep(second)
-
-    def unread_evaluation(self) -> Conflict | None:
-        """The conflict where `loss=2.3` is read, and `valid loss 2.5` is not for want of a sign."""
-        read, unread = self._first_read, self._unread_evaluation
-        if read is None or unread is None or read.source.is_evaluation:
-            return None
-        return Conflict(Problem.TWO_SOURCES, read, unread)
-
     def _keep_mentions(self, reading: Reading) -> None:
-        metric = self._wanted.metric
-        for match in self._mention.finditer(reading.text):
-            if reading.text[: match.start()].lower().endswith(("best_", "best ")):
+        """Keep a sample for each place where a line names the metric, as if it had been read."""
+        text = reading.text
+        for match in self._mention.finditer(text):
+            if text[: match.start()].lower().endswith(("best_", "best ")):
                 continue
-            count = count_in(reading.text, match.start(1))
-            source = source_in_line(reading.text, *match.span(1), count)
-            values = {metric: number(match[1]) or 0.0}
-            sample = replace(reading, values=values, count=count, source=source, span=match.span(1))
-            sample.is_a_mention = True
-            self.keep(sample)
-            has_its_name = f" {reading.text[: match.start(1)]}".endswith(f" {metric} ")
-            if has_its_name and source.phase == "val":
+            span = Span(*match.span(1))
+            count = count_in(text, span.start)
+            source = source_in_line(text, span.start, span.end, count)
+            values = {self._metric: parse_number(match[1]) or 0.0}
+            sample = replace(
+                reading, values=values, count=count, source=source, span=span, is_mention=True
+            )
+            self._keep(sample)
+            has_exact_name = f" {text[: span.start]}".endswith(f" {self._metric} ")
+            if has_exact_name and source.phase == "val":
                 self._unread_evaluation = sample
 
+    def _keep_both(self, first: Reading, second: Reading) -> None:
+        """Keep the two readings of a conflict.
 
-def counts_batches(sample: Reading) -> bool:
-    source = sample.source
-    return (
-        BATCH in source.label
-        and sample.count.total is not None
-        and not (source.evaluates_at_its_count or sample.is_draw)
+        If a numbered word such as `k=10` tells them apart, they replace the one sample that has so
+        far stood for both.
+        """
+        differ_in_numbers = first.source.numbered_words != second.source.numbered_words
+        if differ_in_numbers and first.source.label != second.source.label:
+            common = replace(first.source, label=first.source.label & second.source.label)
+            self._samples = [each for each in self._samples if not each.source.matches(common)]
+        self._keep(first)
+        self._keep(second)
+
+    # Writing messages. A private method here returns some lines of one.
+
+    def error_for(self, conflict: Conflict) -> SearchError:
+        """The error that tells the user of a conflict, and of what to do about it."""
+        if conflict.problem in (Problem.RESTART, Problem.FOLDS):
+            lines = self._explain_folds(conflict)
+        elif conflict.problem is Problem.OUT_OF_ORDER:
+            lines = self._explain_summary(conflict)
+        elif conflict.problem is Problem.TWO_VALUES:
+            lines = self._explain_two_values(conflict)
+        elif conflict.problem is Problem.BATCHES and conflict.second.is_draw:
+            lines = self._explain_bar(conflict.second)
+        elif conflict.key:
+            lines = self._explain_other_key(conflict)
+        else:
+            lines = self._explain_sources_or_batches(conflict)
+        return SearchError("\n".join(lines))
+
+    def suggestions(self) -> list[str]:
+        """Lines that quote the samples, each with the `read` that picks it."""
+        return _as_lines(self._choices(self._samples_worth_showing()))
+
+    def _explain_folds(self, conflict: Conflict) -> list[str]:
+        lines = [
+            f"The program starts its count again, as for folds or seeds, and the luckiest "
+            f"'{self._metric}' would win:",
+            _quote(conflict.first),
+            _quote(conflict.second),
+            "Each fold is one of a trial's `repeats`: have the program print their mean under a "
+            "name of its own, and make that the metric.",
+        ]
+        if conflict.problem is Problem.RESTART:
+            lines += self._offer_every_line("If these are stages of one training", conflict.second)
+        return lines
+
+    def _explain_summary(self, conflict: Conflict) -> list[str]:
+        return [
+            f"The program gives '{self._metric}' in a summary whose epochs are out of order:",
+            _quote(conflict.first),
+            _quote(conflict.second),
+            "Make the metric what it gives after each epoch. `trialwatch try` shows what is read.",
+        ]
+
+    def _explain_two_values(self, conflict: Conflict) -> list[str]:
+        first = conflict.first
+        second = conflict.second
+        when = f" for {first.count}" if first.count.has_epoch_or_step else " in one epoch"
+        choices = self._choices(
+            [first.distinguished_from(second), second.distinguished_from(first)]
+        )
+        lines = [
+            f"The program gives '{self._metric}' twice{when}, and one count is one row:",
+            *_as_lines(choices),
+        ]
+        if not _are_told_apart(*choices):
+            lines += self._offer_every_line("If both are evaluations of the same data", second)
+        return [*lines, "If they are of different data, have the program name them apart."]
+
+    def _explain_bar(self, last_draw: Reading) -> list[str]:
+        pattern = _form_for(self._metric, last_draw, [], self._wanted)
+        if isinstance(pattern, str) and "100%" in last_draw.text:
+            advice = f"For its last state, write read: {printable(_as_yaml('100%{}' + pattern))}"
+        else:
+            advice = "Have the program print the epoch before the bar, or the value after it."
+        return [
+            f"A bar gives '{self._metric}' for each batch, and the luckiest would win:",
+            _quote(last_draw),
+            advice,
+        ]
+
+    def _explain_other_key(self, conflict: Conflict) -> list[str]:
+        return [
+            f"The program gives two things as '{conflict.key}'. Give it a pattern that picks one:",
+            _quote(conflict.first),
+            _quote(conflict.second),
+        ]
+
+    def _explain_sources_or_batches(self, conflict: Conflict) -> list[str]:
+        self._keep_both(conflict.first, conflict.second)
+        if conflict.problem is Problem.BATCHES:
+            opening = (
+                f"The program gives '{self._metric}' for each batch, and the luckiest would win."
+            )
+            source_of_batches = conflict.second.source
+        else:
+            opening = f"The program gives two things as '{self._metric}'."
+            source_of_batches = None
+        choices = self._choices(self._samples_worth_showing(), source_of_batches)
+        lines = [
+            f"{opening} Put the `read` of the right line in the study file:",
+            *_as_lines(choices),
+        ]
+        if all(choice.read is None for choice in choices):
+            lines.append("No `read` picks one value an epoch. Have the program print one.")
+            if conflict.problem is Problem.BATCHES:
+                lines += self._offer_batch_as_step(conflict.second)
+        return lines
+
+    def _offer_every_line(self, condition: str, sample: Reading) -> list[str]:
+        """Offer a pattern with no `{epoch}`, under which each line like the sample is a row."""
+        if sample.file_form is not None:
+            return []
+        form = _form_for(self._metric, sample, [], self._wanted)
+        if form is None:
+            return []
+        return [f"{condition}, write read: {printable(_as_yaml(form))}"]
+
+    def _offer_batch_as_step(self, sample: Reading) -> list[str]:
+        pattern = _pattern_with_step(self._metric, sample)
+        if pattern is None or sample.source.phase == "train":
+            return []
+        read = printable(_as_yaml(pattern))
+        return [f"If each such line is a whole evaluation, write read: {read}"]
+
+    # Choosing samples, and a `read` for each.
+
+    def _sorted_samples(self) -> list[Reading]:
+        return sorted(self._samples, key=lambda sample: _ORDER_OF_PHASES[sample.source.phase])
+
+    def _samples_worth_showing(self) -> list[Reading]:
+        """The samples that a message lists.
+
+        For a metric such as `val/loss`, a mention of the training's loss is no help where there
+        is a sample of an evaluation's.
+        """
+        samples = self._sorted_samples()
+        wants_evaluation = phase_of_key(self._metric) in EVALUATION_PHASES
+        has_evaluation = any(
+            sample.source.is_evaluation and not _is_line_of_batch(sample) for sample in samples
+        )
+        if not (wants_evaluation and has_evaluation):
+            return samples
+        return [each for each in samples if each.source.is_evaluation or not each.is_mention]
+
+    def _choices(
+        self, samples: list[Reading], source_of_batches: Source | None = None
+    ) -> list[_Choice]:
+        """For each sample, look for a `read` that matches no other sample and no mention."""
+        mentions = [sample for sample in self._sorted_samples() if sample.is_mention]
+        choices = []
+        for sample in samples:
+            is_batch = _is_line_of_batch(sample)
+            if source_of_batches is not None and sample.source.matches(source_of_batches):
+                is_batch = True
+            target = _mean_of_last_batch(sample) if is_batch else sample
+            others = [other for other in samples + mentions if other is not sample]
+            read = None if target is None else self._read_for(target, others)
+            choices.append(_Choice(_quote(sample), read, is_batch))
+        return choices
+
+    def _read_for(self, sample: Reading, others: list[Reading]) -> str | None:
+        """The YAML of a whole `read` that picks a sample, and gives the other needed keys too."""
+        form = _form_for(self._metric, sample, others, self._wanted)
+        if form is None:
+            return None
+        other_keys = self._wanted.needed[1:]
+        if sample.file_form is not None or not other_keys:  # a file's records give all their keys
+            return printable(_as_yaml(form))
+        return printable(_as_yaml([form, *map(self._form_for_other_key, other_keys)]))
+
+    def _form_for_other_key(self, key: str) -> Form:
+        """A form for a second metric or a constraint. It is a guess if the key was never read."""
+        form = None
+        if key in self._latest_with_key:
+            sample = replace(self._latest_with_key[key], span=None)  # that span is the metric's
+            form = _form_for(key, sample, [], self._wanted)
+        return f"{key}: {{{key}}}" if form is None else form
+
+
+def _mention_regex(key: str) -> re.Pattern[str]:
+    """Finds a key in any spelling, with its number as group 1: `val/acc1` finds `Acc@1 70.5`."""
+    parts = re.findall(r"[^\W\d_]+|\d+", key)
+    parts_without_phase = [part for part in parts if not phase_of_key(part)]
+    name = r"[\W_]?".join(map(re.escape, parts_without_phase or parts))
+    return re.compile(
+        rf"(?<![a-z]){name}[a-z]{{0,9}}[ =:|│'\"]{{1,5}}((?>{NUMBER}))", re.IGNORECASE
     )
 
 
-def form_for(key: str, sample: Reading, others: list[Reading], wanted: WantedKeys) -> Form | None:
+def _is_line_of_batch(sample: Reading) -> bool:
+    """Whether a sample is like `Test: [3/50] acc=0.9`, which is printed for each batch."""
+    counts_batches = BATCH_MARK in sample.source.label and sample.count.total is not None
+    return counts_batches and not sample.source.is_whole_evaluation and not sample.is_draw
+
+
+def _mean_of_last_batch(sample: Reading) -> Reading | None:
+    """For `[78/78] Acc@1: 50.0 (70.1)`, a copy whose span is the mean in brackets; else None."""
+    if sample.span is None or not sample.has_running_mean or not _LAST_BATCH.search(sample.text):
+        return None
+    mean = BARE_NUMBER.search(sample.text, sample.span.end)
+    return replace(sample, span=Span(*mean.span())) if mean else None
+
+
+# The parts of a message.
+
+
+def _quote(reading: Reading) -> str:
+    """A line or record as a message shows it. A long line is cut so that its number is seen."""
+    if reading.file_form is not None:
+        pairs = [f"{name}={value}" for name, value in reading.fields.items()]
+        text = f"{reading.origin}: {', '.join(pairs)}"
+    elif reading.span is not None and reading.span.end >= MAX_QUOTE_LENGTH:
+        text = f"…{reading.text[reading.span.end - MAX_QUOTE_LENGTH + 1 :]}"
+    else:
+        text = reading.text
+    return f"  {printable(text)[:MAX_QUOTE_LENGTH]}"
+
+
+def _as_lines(choices: list[_Choice]) -> list[str]:
+    """Each choice's quote and note. A line that gives the metric twice is quoted once."""
+    lines = []
+    previous_quote = None
+    for choice in choices:
+        if choice.quote != previous_quote:
+            lines.append(choice.quote)
+        previous_quote = choice.quote
+        if choice.note is not None:
+            lines.append(choice.note)
+    return lines
+
+
+def _are_told_apart(first: _Choice, second: _Choice) -> bool:
+    """Whether a message has more than their values to tell two samples apart by."""
+    if first.quote == second.quote:
+        return first.note is not None and second.note is not None
+    return first.note is not None or second.note is not None
+
+
+def _as_yaml(value: Any) -> str:
+    """A `read` on one line, in the style of the manual: patterns in quotes, and names without."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_yaml, value))}]"
+    if isinstance(value, dict):
+        entries = [f"{_as_yaml_entry(key)}: {_as_yaml_entry(each)}" for key, each in value.items()]
+        return f"{{{', '.join(entries)}}}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _as_yaml_entry(value: Any) -> str:
+    """A key or a value of a mapping, with quotes only where it needs them."""
+    if isinstance(value, str):
+        if "\\" in value:  # a regex, whose backslashes stay as they are in single quotes
+            return "'" + value.replace("'", "''") + "'"
+        if _SAFE_IN_YAML.fullmatch(value) and value.lower() not in ("true", "false", "null"):
+            return value
+    return _as_yaml(value)
+
+
+# Forms for printed lines.
+
+
+def _form_for(key: str, sample: Reading, others: list[Reading], wanted: WantedKeys) -> Form | None:
     """A form that reads `key` from the sample, and nothing from the others, if there is one."""
-    if sample.form is not None:
-        return _form_of_a_file(sample, others)
+    if sample.file_form is not None:
+        return _form_for_record(sample.file_form, sample, others)
     span = _span_of(key, sample)
     if span is None:
         return None
-    value = number(sample.text[span[0] : span[1]])
-    for form in _forms_of_a_line(key, sample, span, others):
-        reader = Pattern(form, wanted) if isinstance(form, str) else Regex(form["regex"], wanted)
-        lines = {sample.text, *(other.text for other in others if other.form is None)}
-        matches = [(line, reader.read(line, line)) for line in lines]
-        read = [
-            (line, repr(found.value))
-            for line, match in matches
-            for found in (match.numbers if match else ())
-            if found.key == key
-        ]
-        if read == [(sample.text, repr(value))]:
+    value = parse_number(sample.text[span.start : span.end])
+    other_lines = {other.text for other in others if other.file_form is None} - {sample.text}
+    for form in _CandidateForms(key, sample, span).simplest_first(others):
+        reader = (
+            PatternReader(form) if isinstance(form, str) else RegexReader(form["regex"], wanted)
+        )
+        found = _values_read(reader, key, sample.text)
+        reads_sample = len(found) == 1 and is_identical(found[0], value)
+        if reads_sample and not any(_values_read(reader, key, line) for line in other_lines):
             return form
     return None
 
 
-def for_the_last_batch(sample: Reading) -> Reading | None:
-    """A sample of batches, cut down to the mean that the last batch's line has in brackets."""
-    if not (mean_behind(sample) and _BATCH_OF_ALL.search(sample.text) and sample.span):
-        return None
-    mean = BARE_NUMBER.search(sample.text, sample.span[1])
-    return replace(sample, span=mean.span()) if mean else None
+def _values_read(reader: LineReader, key: str, line: str) -> list[float]:
+    match = reader.read(line, line)
+    if match is None:
+        return []
+    return [found.value for found in match.numbers if found.key == key]
 
 
-def with_its_step(key: str, sample: Reading) -> str | None:
-    """A pattern that reads the line's inner counter as `step`, so that each such line is a row."""
-    start, span = sample.count.inner_starts_at, sample.span
-    if start is None or span is None or start > span[0] or mean_behind(sample):
-        return None
-    counter = re.match(r"(\D*)\d", sample.text[start:])
-    name = re.search(r"\S+ ?$", sample.text[: span[0]])
-    if counter is None or name is None or not counter[1].strip():
-        return None
-    return f"{counter[1]}{{step}}{{}}{_as_pattern(name[0], sample)}{{{key}}}"
-
-
-def as_yaml(form: Any) -> str:
-    if isinstance(form, list):
-        return f"[{', '.join(map(as_yaml, form))}]"
-    if not isinstance(form, dict):
-        return json.dumps(form, ensure_ascii=False)
-    entries = [f"{_as_word(key)}: {_as_word(value)}" for key, value in form.items()]
-    return f"{{{', '.join(entries)}}}"
-
-
-def _as_word(value: Any) -> str:
-    if isinstance(value, str) and "\\" in value:
-        return "'" + value.replace("'", "''") + "'"
-    is_bare = isinstance(value, str) and _SAFE_IN_YAML.fullmatch(value)
-    return value if is_bare and value.lower() not in ("true", "false", "null") else as_yaml(value)
-
-
-def _span_of(key: str, sample: Reading) -> tuple[int, int] | None:
-    """Where the line has the key's number. A record's is found by its value."""
+def _span_of(key: str, sample: Reading) -> Span | None:
+    """Where a sample's text has the key's number. In a printed record it is found by its value."""
     if sample.span is not None:
-        return sample.span if sample.span[1] <= len(sample.text) else None
-    for match in mention_of(key.rpartition("/")[2]).finditer(sample.text):
-        if repr(number(match[1])) == repr(sample.values.get(key)):
-            return match.span(1)
+        is_in_kept_text = sample.span.end <= len(sample.text)
+        return sample.span if is_in_kept_text else None
+    for match in _mention_regex(key.rpartition("/")[2]).finditer(sample.text):
+        if is_identical(parse_number(match[1]), sample.values.get(key)):
+            return Span(*match.span(1))
     return None
 
 
-def _forms_of_a_line(
-    key: str, sample: Reading, span: tuple[int, int], others: list[Reading]
-) -> Iterator[Form]:
-    """Patterns with more and more of the line's words; then expressions that exclude a word."""
-    before, behind = sample.text[: span[0]], sample.text[span[1] :]
-    words = re.findall(r"\S+ ?", before)[-MOST_WORDS:]
-    name_starts = max(
-        (at for at, word in enumerate(words) if re.search(r"[^\W\d]", word)), default=0
-    )
-    name = _as_pattern("".join(words[name_starts:]).lstrip("{[("), sample) + f"{{{key}}}"
-    if re.search(r"\( ?$", before):
-        name = name.replace("( {", "({") + ")"
-    if sample.source.key_names_phase and not counts_batches(sample):
-        yield name
-    labelled = [at for at in range(name_starts) if _labels(words[at], sample)]
-    has_many_batches = counts_batches(sample)
-    # With its phase, a pattern also keeps out a test set that has not been printed yet.
-    phase_at = max((at for at in labelled if last_phase_in(words[at])), default=name_starts)
-    for start in reversed([at for at in labelled if at <= phase_at]):
+class _CandidateForms:
+    """Writes forms that may read one number of a line. The caller tries each.
+
+    The text before the number is split into a prefix and a name. In `epoch 3 valid loss: 0.5` the
+    prefix is `epoch 3 valid ` and the name is `loss: `.
+    """
+
+    def __init__(self, key: str, sample: Reading, span: Span) -> None:
+        self._key = key
+        self._sample = sample
+        self._text_after = sample.text[span.end :]
+        before = sample.text[: span.start]
+        words = re.findall(r"\S+ ?", before)[-MAX_PATTERN_WORDS:]
+        with_letters = [index for index, word in enumerate(words) if re.search(r"[^\W\d]", word)]
+        name_index = max(with_letters, default=0)
+        self._prefix_words = words[:name_index]
+        self._name = "".join(words[name_index:])
+
+        # The shortest pattern: `loss: {loss}`.
+        self._pattern = _as_pattern(self._name.lstrip("{[("), sample) + f"{{{key}}}"
+        if re.search(r"\( ?$", before):  # the number stands in brackets
+            self._pattern = self._pattern.replace("( {", "({") + ")"
+
+    def simplest_first(self, others: list[Reading]) -> Iterator[Form]:
+        """Patterns with more and more of the line's words, and then regular expressions."""
+        if _is_line_of_batch(self._sample):  # only the last batch's line must match
+            for prefix in self._prefixes():
+                yield prefix.replace("{} ", "[{batch}/{batch}]{} ", 1) + self._pattern
+            yield f"[{{batch}}/{{batch}}]{{}} {self._pattern}"
+            return
+        if self._sample.source.key_names_phase:
+            yield self._pattern
+        for prefix in self._prefixes():
+            yield prefix + self._pattern
+        yield self._pattern
+        yield from self._patterns_with_word_after()
+        yield from self._regexes(others)
+
+    def _prefixes(self) -> Iterator[str]:
+        """Longer and longer patterns for the prefix, with `{}` for words that are not its label.
+
+        The shortest begins at the phase, if there is one. With its phase, a pattern also keeps out
+        a test set that has not been printed yet.
+        """
+        words = self._prefix_words
+        in_label = [index for index, word in enumerate(words) if _is_label_word(word, self._sample)]
         parts = [
-            _as_pattern(words[at], sample) if at in labelled else "{} "
-            for at in range(start, name_starts)
+            _as_pattern(word, self._sample) if index in in_label else "{} "
+            for index, word in enumerate(words)
         ]
-        opening = re.sub(r"(\{\} )+", "{} ", "".join(parts))
-        if has_many_batches:
-            opening = opening.replace("{} ", "[{batch}/{batch}]{} ", 1)
-        yield opening + name
-    if has_many_batches:
-        yield f"[{{batch}}/{{batch}}]{{}} {name}"
-        return
-    yield name
-    for word in re.findall(r"[^\W\d]{3,}", behind)[:MOST_WORDS]:
-        if word.lower() in sample.source.label:
-            yield f"{name}{{}}{word}"
-    theirs = {word for other in others for word in other.source.label - sample.source.label}
-    unwanted = sorted(re.escape(word) for word in theirs if re.fullmatch(r"\w+", word))
-    literal = re.escape("".join(words[name_starts:]).strip()).replace("\\ ", r"\s+")
-    group = rf"{literal}\s*(?P<{group_name(key)}>\S+)"
-    if unwanted:
-        yield {"regex": rf"^(?!.*(?i:{'|'.join(unwanted)})).*?\b{group}"}
-    yield {"regex": rf"^\s*{group}"}
+        naming_phase = [index for index in in_label if last_phase_in(words[index])]
+        latest_start = max(naming_phase, default=len(words))
+        for start in reversed(in_label):
+            if start <= latest_start:
+                yield re.sub(r"(\{\} )+", "{} ", "".join(parts[start:]))
+
+    def _patterns_with_word_after(self) -> Iterator[str]:
+        """Patterns for a label that follows the number, as in `loss=0.5 (val)`."""
+        for word in re.findall(r"[^\W\d]{3,}", self._text_after)[:MAX_PATTERN_WORDS]:
+            if word.lower() in self._sample.source.label:
+                yield f"{self._pattern}{{}}{word}"
+
+    def _regexes(self, others: list[Reading]) -> Iterator[Form]:
+        """Expressions for a line that differs from the others only by words that it lacks."""
+        name = re.escape(self._name.strip()).replace("\\ ", r"\s+")
+        name_and_number = rf"{name}\s*(?P<{group_name(self._key)}>\S+)"
+        their_words: set[str] = set()
+        for other in others:
+            their_words |= other.source.label - self._sample.source.label
+        excluded = sorted(re.escape(word) for word in their_words if re.fullmatch(r"\w+", word))
+        if excluded:
+            yield {"regex": rf"^(?!.*(?i:{'|'.join(excluded)})).*?\b{name_and_number}"}
+        yield {"regex": rf"^\s*{name_and_number}"}
 
 
-def _labels(word: str, sample: Reading) -> bool:
-    """Whether a word tells this kind of line: it is in the label, or is a mark such as `*`."""
-    in_label = label_of(word) and label_of(word) <= sample.source.label - {"epoch", "step"}
-    if _names_a_set(word, sample):
+def _pattern_with_step(key: str, sample: Reading) -> str | None:
+    """A pattern that reads the line's batch as `step`, so that each such line is a row."""
+    counter_offset = sample.count.inner_offset
+    if counter_offset is None or sample.span is None or sample.has_running_mean:
+        return None
+    if counter_offset > sample.span.start:
+        return None
+    before_counter = re.match(r"(\D*)\d", sample.text[counter_offset:])
+    name = re.search(r"\S+ ?$", sample.text[: sample.span.start])
+    if before_counter is None or name is None or not before_counter[1].strip():
+        return None
+    return f"{before_counter[1]}{{step}}{{}}{_as_pattern(name[0], sample)}{{{key}}}"
+
+
+def _is_label_word(word: str, sample: Reading) -> bool:
+    """Whether a word helps to tell this kind of line: it is in the label, or a mark such as `*`."""
+    if _names_data(word, sample) or re.fullmatch(r"[*>#]+ ?", word):
         return True
-    is_a_pair = BARE_NUMBER.search(word) is not None
-    return bool(in_label and not is_a_pair) or re.fullmatch(r"[*>#]+ ?", word) is not None
+    if BARE_NUMBER.search(word):  # a pair such as `lr=0.1`
+        return False
+    label = label_of(word)
+    return bool(label) and label <= sample.source.label - {"epoch", "step"}
 
 
-def _names_a_set(word: str, sample: Reading) -> bool:
-    """Whether a word is part of a label such as `class 0` or `task=2`."""
-    sets = [entry for entry in sample.source.label if re.search(r"[ =:#]\w+$|\d$", entry)]
-    return any(word.strip(" ,:[]()").lower() in entry.split() for entry in sets)
+def _names_data(word: str, sample: Reading) -> bool:
+    """Whether a word is part of a numbered entry of the label, such as `class 0` or `task=2`."""
+    numbered = [entry for entry in sample.source.label if re.search(r"[ =:#]\w+$|\d$", entry)]
+    return any(word.strip(" ,:[]()").lower() in entry.split() for entry in numbered)
 
 
 def _as_pattern(text: str, sample: Reading) -> str:
-    """With its braces doubled, and `{}` for each number that stands alone."""
-    if _names_a_set(text, sample):
+    """A part of a line as a pattern: with its braces doubled, and `{}` for each lone number."""
+    if _names_data(text, sample):
         return text
     escaped = text.replace("{", "{{").replace("}", "}}")
     return re.sub(rf"(?<![\w@.]){NUMBER}(?!\w)", "{}", escaped)
 
 
-def _form_of_a_file(sample: Reading, others: list[Reading]) -> Form | None:
-    assert sample.form is not None
-    (name, glob), (_, where) = sample.form.items()
-    in_files = [other for other in others if other.form is not None]
-    if any(other.origin != sample.origin for other in in_files):
-        glob = re.sub(r"[\[*?]", r"[\g<0>]", sample.origin)
-    picks: dict[str, Any] = {}
-    for other in in_files:
-        is_left_out = any(other.fields.get(key) != value for key, value in picks.items())
-        if other.origin == sample.origin and not is_left_out:
-            field = _telling_field(sample, other)
-            if field is None:
+# Forms for the records of files.
+
+
+def _form_for_record(form: FileForm, sample: Reading, others: list[Reading]) -> Form | None:
+    """Narrow the form that found a record, by its glob and its `where`, to leave out the others."""
+    records = [other for other in others if other.file_form is not None]
+    glob = form.glob
+    if any(other.origin != sample.origin for other in records):
+        glob = escape_glob(sample.origin)  # only the sample's own file
+
+    conditions: dict[str, Any] = {}
+    for other in records:
+        meets_conditions = all(other.fields.get(key) == value for key, value in conditions.items())
+        if other.origin == sample.origin and meets_conditions:
+            key = _distinguishing_field(sample, other)
+            if key is None:
                 return None
-            picks[field] = sample.fields.get(field)
-    where = where | picks
-    return {name: glob, "where": where} if where else {name: glob}
+            conditions[key] = sample.fields.get(key)
+    where = form.where | conditions
+    return {form.name: glob, "where": where} if where else {form.name: glob}
 
 
-def _telling_field(sample: Reading, other: Reading) -> str | None:
-    """A field by which `where` tells two records apart: a label, or one that the sample lacks."""
-    differing = [key for key in sample.fields if sample.fields[key] != other.fields.get(key)]
-    for key in differing:
-        if f"{key}_{sample.fields[key]}".lower() in sample.source.label:
+def _distinguishing_field(sample: Reading, other: Reading) -> str | None:
+    """A field by which `where` tells two records apart: in the sample's label, or absent there."""
+    label = sample.source.label
+    for key, value in sample.fields.items():
+        if value == other.fields.get(key):
+            continue
+        if f"{key}_{value}".lower() in label or f"{key}={value}".lower() in label:
+            return key  # is_train: false, or task: 2
+        own_words = label_of(as_words(str(value))) & (label - other.source.label)
+        if own_words and key not in sample.values:
+            return key  # phase: val
+    for key in other.fields:
+        if key not in sample.fields and not is_counter(key):
             return key
-        words = label_of(as_words(str(sample.fields[key])))
-        is_text = key not in sample.values and words & (sample.source.label - other.source.label)
-        if is_text or f"{key}={sample.fields[key]}".lower() in sample.source.label:
-            return key
-    lacking = [key for key in other.fields if key not in sample.fields and not is_counter(key)]
-    return lacking[0] if lacking else None
+    return None

@@ -1,4 +1,12 @@
-"""Follows a text file of records while a program appends to it, or writes it again."""
+"""Reads the records of a file while a program writes it. `FileReader` is the interface.
+
+    CsvReader           read: {csv: GLOB}            a table with a header
+    JsonLinesReader     read: {jsonl: GLOB}          a JSON object on each line
+    TensorBoardReader   read: {tensorboard: GLOB}    the scalars of event files
+
+For a new format of file, subclass `FileReader`, and add the class to `FILE_READERS` below. For a
+text format subclass `TextFileReader`, which follows the file and leaves only the parsing to you.
+"""
 
 import csv
 import importlib.util
@@ -11,126 +19,194 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from typing import BinaryIO, NamedTuple, NoReturn
 
 from trialwatch._core.text import printable
-from trialwatch._objectives.program.reading.parsing import Fields, number, numbers_in, record_in
+from trialwatch._objectives.program.reading.parsing import (
+    Fields,
+    numbers_in,
+    parse_number,
+    parse_record,
+)
 from trialwatch._objectives.program.reading.readings import UnreadableRecord, WantedKeys
 
-LONGEST_RECORD = 32 << 20  # bytes
-_COMPARED = 4096  # bytes at the file's start and before the offset, to see that it is the same
 
+class FileReader(ABC):
+    """Gives the records of one file, as the program adds them.
 
-class NewLines:
-    """The whole lines of a file from an offset on. It notes when they have run out."""
-
-    def __init__(self, file: BinaryIO, offset: int, number: int, last: bool) -> None:
-        self._file, self._last = file, last
-        self.offset = offset
-        self.number = number  # of the latest line
-        self.have_run_out = False
-        self.record_start = offset
-        file.seek(offset)
-
-    def __iter__(self) -> Iterator[str]:
-        while not self.is_too_long:
-            line = self._file.readline(LONGEST_RECORD + 1)
-            is_whole = line.endswith(b"\n") or self._last or len(line) > LONGEST_RECORD
-            if not line or not is_whole:
-                break
-            self.offset += len(line)
-            self.number += 1
-            yield line.decode("utf-8-sig", "replace")
-        self.have_run_out = True
-
-    @property
-    def is_too_long(self) -> bool:
-        return self.offset - self.record_start > LONGEST_RECORD
-
-
-class GrowingFile(ABC):
-    """Gives each record once, also when the file is written again with its old records.
-
-    Lightning does that whenever its CSV gains a column.
+    One is built for each file that the form's glob finds in a trial's folder, once that file has
+    appeared. A subclass must implement `read`. The static methods suit a format of single files.
     """
 
     def __init__(self, path: Path, wanted: WantedKeys) -> None:
-        self.path, self.wanted = path, wanted
-        self._given = array("q")  # a hash of each record's numbers
-        self.start_over()
+        self.path = path
+        self.wanted = wanted
+
+    @abstractmethod
+    def read(self, is_complete: bool) -> Iterator[Fields]:
+        """Give the records that are new since the last call, each as a flat dict.
+
+        This is called many times while the program runs, so the file may end in half a record, or
+        be gone. With `is_complete`, the program has ended well and will write no more. Raise
+        `UnreadableRecord` for a record that may hold the metric and cannot be read.
+        """
 
     @staticmethod
-    def check(observers: str) -> None:
+    def check_usable(observers: str) -> None:
+        """Raise ValueError if the format cannot be read in a study, before any trial starts.
+
+        `observers` is the study's setting of that name, as text.
+        """
         return None
 
     @staticmethod
     def files_at(path: Path) -> list[Path]:
+        """The files to read, for a file or folder that the glob has found."""
         return [path]
 
     @staticmethod
     def origin_of(file: Path) -> Path:
+        """The file or folder that tells this file's records from those of another source."""
         return file
 
+
+# Text files.
+
+MAX_RECORD_SIZE = 32 << 20  # bytes; it bounds the memory for a record that never ends
+_FINGERPRINT_SIZE = 4096  # bytes of each part; more would cost more for each record
+
+
+class NewLines:
+    """Iterates over the whole lines of a file from an offset on, and tracks how far it has come."""
+
+    def __init__(self, file: BinaryIO, offset: int, line_number: int, is_complete: bool) -> None:
+        self._file = file
+        self.is_complete = is_complete  # so the last line is whole even without a line break
+        self.offset = offset  # of the end of the latest line
+        self.line_number = line_number  # of the latest line
+        self.record_start = offset  # the offset of the record that is being read
+        self.is_exhausted = False  # a line was asked for, and there was none
+        file.seek(offset)
+
+    def __iter__(self) -> Iterator[str]:
+        while not self.is_record_too_long:
+            line = self._file.readline(MAX_RECORD_SIZE + 1)
+            has_ended = line.endswith(b"\n") or self.is_complete or len(line) > MAX_RECORD_SIZE
+            if not line or not has_ended:
+                break
+            self.offset += len(line)
+            self.line_number += 1
+            yield line.decode("utf-8-sig", "replace")
+        self.is_exhausted = True
+
+    @property
+    def is_record_too_long(self) -> bool:
+        return self.offset - self.record_start > MAX_RECORD_SIZE
+
+
+class _Fingerprint(NamedTuple):
+    """The first and the last bytes of what has been read. They change if the file is rewritten."""
+
+    head: bytes = b""
+    tail: bytes = b""
+
+
+class TextFileReader(FileReader):
+    """Follows a text file, and gives each record once. A subclass implements `parse`.
+
+    If the file is rewritten, it is read again from its start, and the records that were given
+    before are skipped. Lightning rewrites its CSV whenever that gains a column.
+    """
+
+    def __init__(self, path: Path, wanted: WantedKeys) -> None:
+        super().__init__(path, wanted)
+        self._given_hashes = array("q")  # one for each record that was given, of its numbers
+        self.start_over()
+
     @abstractmethod
-    def records(self, lines: NewLines, last: bool) -> Iterator[Fields]:
-        """Parse the lines, and give something for each whole record: {} if it holds nothing."""
+    def parse(self, lines: NewLines) -> Iterator[Fields]:
+        """Give the fields of each whole record, or {} for lines that hold none, such as a header.
+
+        Lines count as read once something has been given for them. Those of a record that is not
+        whole yet come again in the next call. Call `refuse` for a record that cannot be read.
+        """
 
     def start_over(self) -> None:
-        self._offset = self._line_number = self._record_number = 0
-        self._landmarks = (b"", b"")
-
-    def read(self, last: bool) -> Iterator[Fields]:
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
-            if self._landmarks_in(file) != self._landmarks:
-                self.start_over()
-            lines = NewLines(file, self._offset, self._line_number, last)
-            try:
-                yield from self._new_records(file, lines, last)
-            except UnreadableRecord:
-                if self._landmarks_in(file) == self._landmarks:  # else it is being written again
-                    raise
+        """Go back to the file's start. A subclass extends this to forget what it has parsed."""
+        self._offset = 0
+        self._line_number = 0
+        self._record_index = 0
+        self._fingerprint = _Fingerprint()
 
     def refuse(self, problem: str) -> NoReturn:
-        """Stop the launch at the record that is being read."""
-        place = printable(f"{self.path}, line {self._line_number + 1}")
-        raise UnreadableRecord(f"{place}: {problem}")
+        """Stop the launch, and name the file and line of the record that is being read."""
+        location = printable(f"{self.path}, line {self._line_number + 1}")
+        raise UnreadableRecord(f"{location}: {problem}")
 
-    def _new_records(self, file: BinaryIO, lines: NewLines, last: bool) -> Iterator[Fields]:
-        for fields in self.records(lines, last):
-            if lines.is_too_long or self._landmarks_in(file) != self._landmarks:
+    def read(self, is_complete: bool) -> Iterator[Fields]:
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            if self._was_rewritten(file):
+                self.start_over()
+            try:
+                yield from self._new_records(file, is_complete)
+            except UnreadableRecord:
+                if not self._was_rewritten(file):  # else the next call reads it from its start
+                    raise
+
+    def _new_records(self, file: BinaryIO, is_complete: bool) -> Iterator[Fields]:
+        lines = NewLines(file, self._offset, self._line_number, is_complete)
+        for fields in self.parse(lines):
+            if lines.is_record_too_long or self._was_rewritten(file):
                 break
-            self._offset = lines.record_start = lines.offset
-            self._line_number = lines.number
-            self._landmarks = self._landmarks_in(file)
-            if self._is_new(fields):
+            lines.record_start = lines.offset
+            self._offset = lines.offset
+            self._line_number = lines.line_number
+            self._fingerprint = self._fingerprint_of(file)
+            if self._remember_if_new(fields):
                 yield fields
-        if lines.is_too_long:
-            self.refuse(f"this record is longer than {LONGEST_RECORD >> 20} MiB. Write less in it.")
+        if lines.is_record_too_long:
+            self.refuse(
+                f"this record is longer than {MAX_RECORD_SIZE >> 20} MiB. Write less in it."
+            )
 
-    def _is_new(self, fields: Fields) -> bool:
+    def _remember_if_new(self, fields: Fields) -> bool:
+        """Return whether a record has numbers, and others than were given at its position."""
         numbers = numbers_in(fields)
         if not numbers:
             return False
-        mark, position = hash(repr(sorted(numbers.items()))), self._record_number
-        self._record_number += 1
-        if position < len(self._given) and self._given[position] == mark:
+        record_hash = hash(repr(sorted(numbers.items())))
+        index = self._record_index
+        self._record_index += 1
+        if index < len(self._given_hashes) and self._given_hashes[index] == record_hash:
             return False
-        self._given[position:] = array("q", [mark])
+        del self._given_hashes[index:]  # a rewritten file is new from its first difference on
+        self._given_hashes.append(record_hash)
         return True
 
-    def _landmarks_in(self, file: BinaryIO) -> tuple[bytes, bytes]:
-        size = min(self._offset, _COMPARED)
-        return os.pread(file.fileno(), size, 0), os.pread(file.fileno(), size, self._offset - size)
+    def _was_rewritten(self, file: BinaryIO) -> bool:
+        return self._fingerprint_of(file) != self._fingerprint
+
+    def _fingerprint_of(self, file: BinaryIO) -> _Fingerprint:
+        size = min(self._offset, _FINGERPRINT_SIZE)
+        head = os.pread(file.fileno(), size, 0)
+        tail = os.pread(file.fileno(), size, self._offset - size)
+        return _Fingerprint(head, tail)
 
 
-# The form `{csv: GLOB}`: a table with a header, as people and loggers write them.
+# CSV.
 
 DELIMITERS = ",;\t|"
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?%?")
+_QUOTED_CELL_LENGTH = 40  # characters of a cell that a message shows
+_NUMBER_WITH_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?%?")
+_BEGINS_LIKE_NUMBER = re.compile(r"\W{0,3}\d")  # as `[0.1, 0.2]` does, and `n/a` does not
 
 
-class CsvTable(GrowingFile):
-    """Finds the header below any title or comments, and the delimiter from that header."""
+class CsvReader(TextFileReader):
+    """Reads a table as people and loggers write it.
+
+    The header may stand below a title or comments, and may be written again with more columns.
+    The delimiter is found from the header.
+    """
 
     def start_over(self) -> None:
         super().start_over()
@@ -138,127 +214,160 @@ class CsvTable(GrowingFile):
         self._delimiter = ","
         self._has_rows = False
 
-    def records(self, lines: NewLines, last: bool) -> Iterator[Fields]:
-        csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_RECORD))
+    def parse(self, lines: NewLines) -> Iterator[Fields]:
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_SIZE))
         remaining = iter(lines)
         for line in remaining:
-            if self._take_as_header(line) or line.startswith("#") or not self._header:
+            is_header = self._adopt_if_header(line)
+            if is_header or line.startswith("#") or not self._header:
                 yield {}
                 continue
             try:
-                cells = _cells(chain([line], remaining), self._delimiter)
+                cells = _parse_cells(chain([line], remaining), self._delimiter)
             except csv.Error as error:
                 self.refuse(f"this is not a row of a table ({error}).")
-            if not lines.have_run_out:
-                yield self._fields(cells)
-            elif last and not lines.is_too_long and self._has_the_metric:
+            ends_within_quotes = lines.is_exhausted
+            if not ends_within_quotes:
+                yield self._fields_of(cells)
+            elif lines.is_complete and not lines.is_record_too_long and self._has_metric_column:
                 self.refuse("a quote is opened here and never closed. Write it with csv.writer.")
 
     @property
-    def _has_the_metric(self) -> bool:
+    def _has_metric_column(self) -> bool:
         return self.wanted.metric in self._header
 
-    def _take_as_header(self, line: str) -> bool:
-        """A header names the metric; or else it is the widest line of words above the first row."""
-        names_the_metric = self.wanted.metric in line
-        if not names_the_metric and (self._has_rows or self._has_the_metric):
+    def _adopt_if_header(self, line: str) -> bool:
+        """Make a line the header if it is one, and return whether it is.
+
+        A header is a line with the metric as a cell. Until there is one, it is the widest line of
+        words above the first row, so that a message can list the keys that the file does have.
+        """
+        metric = self.wanted.metric
+        if metric not in line and (self._has_rows or self._has_metric_column):
             return False
-        splits = {mark: _cells_of_a_title(line, mark) for mark in DELIMITERS}
-        fitting = [mark for mark in DELIMITERS if self.wanted.metric in splits[mark]]
-        delimiter = max(fitting or DELIMITERS, key=lambda mark: len(splits[mark]))
-        cells = splits[delimiter]
-        if self._header and any(number(cell) is not None for cell in cells):
+
+        cells_by_delimiter = {mark: _parse_header_cells(line, mark) for mark in DELIMITERS}
+        giving_metric = [mark for mark in DELIMITERS if metric in cells_by_delimiter[mark]]
+        delimiter = max(giving_metric or DELIMITERS, key=lambda mark: len(cells_by_delimiter[mark]))
+        cells = cells_by_delimiter[delimiter]
+
+        if self._header and any(map(_is_number, cells)):
             return False
-        is_wider = not line.startswith("#") and len(cells) > len(self._header)
-        if not fitting and (self._has_the_metric or not is_wider):
-            return False
-        self._header, self._delimiter = cells, delimiter
+        if not giving_metric:
+            is_widest = not line.startswith("#") and len(cells) > len(self._header)
+            if self._has_metric_column or not is_widest:
+                return False
+        self._header = cells
+        self._delimiter = delimiter
         return True
 
-    def _fields(self, cells: list[str]) -> Fields:
+    def _fields_of(self, cells: list[str]) -> Fields:
+        """The cells of a row that are not empty, by the names of their columns."""
         if any(cells[len(self._header) :]):
-            if self._has_the_metric:
+            if self._has_metric_column:
                 self.refuse(
                     f"this row has {len(cells)} cells, and the header has {len(self._header)}, so "
                     "its columns are not known. Write the header again when a column is added."
                 )
             return {}
-        pairs = zip(self._header, cells, strict=False)
-        fields = {name: self._with_a_point(cell) for name, cell in pairs if name and cell}
-        cell = fields.get(self.wanted.metric, "")
-        if number(cell) is None and re.match(r"\W{0,3}\d", cell):
-            self.refuse(f"'{self.wanted.metric}' is {cell[:40]!r}. Write it as a plain number.")
-        self._has_rows |= any(number(cell) is not None for cell in fields.values())
+        columns = zip(self._header, cells, strict=False)
+        fields = {name: self._with_decimal_point(cell) for name, cell in columns if name and cell}
+
+        metric_cell = fields.get(self.wanted.metric, "")
+        if not _is_number(metric_cell) and _BEGINS_LIKE_NUMBER.match(metric_cell):
+            shown = metric_cell[:_QUOTED_CELL_LENGTH]
+            self.refuse(f"'{self.wanted.metric}' is {shown!r}. Write it as a plain number.")
+        if any(map(_is_number, fields.values())):
+            self._has_rows = True
         return fields
 
-    def _with_a_point(self, cell: str) -> str:
-        """Semicolons separate cells where the comma is the decimal sign."""
-        has_comma = self._delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell)
-        return cell.replace(",", ".") if has_comma else cell
+    def _with_decimal_point(self, cell: str) -> str:
+        """Turn 0,5 into 0.5 in a table with semicolons, where the comma is the decimal sign."""
+        if self._delimiter == ";" and _NUMBER_WITH_DECIMAL_COMMA.fullmatch(cell):
+            return cell.replace(",", ".")
+        return cell
 
 
-def _cells(lines: Iterator[str], delimiter: str) -> list[str]:
-    """One record, of as many lines as its quotes hold."""
+def _is_number(cell: str) -> bool:
+    return parse_number(cell) is not None
+
+
+def _parse_cells(lines: Iterator[str], delimiter: str) -> list[str]:
+    """The cells of one row. It takes more than one line if a quoted cell holds line breaks."""
     cells = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [])
     return [cell.strip() for cell in cells]
 
 
-def _cells_of_a_title(line: str, delimiter: str) -> list[str]:
+def _parse_header_cells(line: str, delimiter: str) -> list[str]:
+    """The cells of a line that may be a header, which may be written as a comment."""
     try:
-        return _cells(iter([line.lstrip("# ")]), delimiter)
+        return _parse_cells(iter([line.lstrip("# ")]), delimiter)
     except csv.Error:
         return []
 
 
-# The form `{jsonl: GLOB}`: a JSON object on each line.
+# JSON lines.
 
 
-class JsonLines(GrowingFile):
-    """Lines that hold no object, such as a title, are passed over unless they name the metric."""
+class JsonLinesReader(TextFileReader):
+    """Reads a JSON object or a Python dict from each line.
+
+    A line with neither, such as a title, is skipped unless it may hold the metric.
+    """
 
     def start_over(self) -> None:
         super().start_over()
-        self._has_the_metric = False
+        self._has_given_metric = False
 
-    def records(self, lines: NewLines, last: bool) -> Iterator[Fields]:
+    def parse(self, lines: NewLines) -> Iterator[Fields]:
         for line in lines:
-            if lines.is_too_long:
+            if lines.is_record_too_long:
                 return
             start = line.find("{")
-            fields = record_in(line[start:].strip()) if start >= 0 else None
-            if fields is None and self._may_hold_the_metric(line):
-                self.refuse(
-                    f"this is not a JSON object, and it may hold '{self.wanted.metric}'. "
-                    "Write one whole object on each line."
-                )
-            self._has_the_metric |= self.wanted.metric in (fields or ())
-            yield fields or {}
+            fields = parse_record(line[start:].strip()) if start >= 0 else None
+            if fields is None:
+                self._refuse_if_metric_is_lost(line)
+                fields = {}
+            if self.wanted.metric in fields:
+                self._has_given_metric = True
+            yield fields
 
-    def _may_hold_the_metric(self, line: str) -> bool:
+    def _refuse_if_metric_is_lost(self, line: str) -> None:
+        """Refuse an unparsed line that has the metric's key, or may be cut off before that key."""
         name = self.wanted.metric.rpartition("/")[2]
-        if f'{name}":' in line or f"{name}':" in line:
-            return True
-        return self._has_the_metric and line.lstrip().startswith("{")
+        has_key = f'{name}":' in line or f"{name}':" in line
+        if has_key or (self._has_given_metric and line.lstrip().startswith("{")):
+            self.refuse(
+                f"this is not a JSON object, and it may hold '{self.wanted.metric}'. "
+                "Write one whole object on each line."
+            )
 
 
-# The form `{tensorboard: GLOB}`: the scalars of event files.
+# TensorBoard.
 
-SAME_MOMENT = 0.3  # seconds for the other scalars of a step to arrive
+# How long to wait for more scalars of a step. Longer delays each row, and shorter may split one.
+STEP_WAIT_SECONDS = 0.3
 
 
-class EventFile:
-    """Each scalar is an event of its own, so those of one step are gathered into a record."""
+class _Scalar(NamedTuple):
+    step: int
+    tag: str
+    value: float
+
+
+class TensorBoardReader(FileReader):
+    """Reads an event file. Each scalar is an event, so those of one step are joined in a record."""
 
     def __init__(self, path: Path, wanted: WantedKeys) -> None:
         from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
-        self._path = path
+        super().__init__(path, wanted)
         self._loader = EventFileLoader(str(path))
-        self._record: Fields = {}
-        self._latest_arrival = 0.0
+        self._record: Fields = {}  # of the latest step, which may get more scalars
+        self._latest_scalar_at = 0.0
 
     @staticmethod
-    def check(observers: str) -> None:
+    def check_usable(observers: str) -> None:
         if importlib.util.find_spec("tensorboard") is None:
             raise ValueError("it needs: pip install tensorboard")
         if "TensorBoard" in observers:
@@ -270,28 +379,42 @@ class EventFile:
 
     @staticmethod
     def origin_of(file: Path) -> Path:
-        """As in TensorBoard, the files of one folder are one run."""
+        """The file's folder. As in TensorBoard, the files of one folder are one run."""
         return file.parent
 
-    def read(self, last: bool) -> Iterator[Fields]:
-        for step, tag, value in self._new_scalars():
-            if self._record and (self._record["step"] != step or tag in self._record):
+    def read(self, is_complete: bool) -> Iterator[Fields]:
+        for scalar in self._new_scalars():
+            if self._record and (self._record["step"] != scalar.step or scalar.tag in self._record):
                 yield self._take_record()
-            self._record |= {tag: value, "step": step}
-            self._latest_arrival = time.monotonic()
-        if self._record and (last or time.monotonic() - self._latest_arrival > SAME_MOMENT):
+            self._record |= {scalar.tag: scalar.value, "step": scalar.step}
+            self._latest_scalar_at = time.monotonic()
+        has_waited = time.monotonic() - self._latest_scalar_at > STEP_WAIT_SECONDS
+        if self._record and (is_complete or has_waited):
             yield self._take_record()
 
-    def _new_scalars(self) -> Iterator[tuple[int, str, float]]:
+    def _new_scalars(self) -> Iterator[_Scalar]:
         from tensorboard.util.tensor_util import make_ndarray
 
-        for event in self._loader.Load() if self._path.exists() else ():
+        if not self.path.exists():
+            return
+        for event in self._loader.Load():
             for entry in event.summary.value:
-                array = make_ndarray(entry.tensor) if entry.HasField("tensor") else None
-                if array is not None and not array.shape and array.dtype.kind in "fiu":
+                if not entry.HasField("tensor"):
+                    continue
+                tensor = make_ndarray(entry.tensor)
+                if not tensor.shape and tensor.dtype.kind in "fiu":
                     # By way of text, float32's 0.1 is 0.1 and not 0.10000000149.
-                    yield event.step, entry.tag, float(str(array))
+                    yield _Scalar(event.step, entry.tag, float(str(tensor)))
 
     def _take_record(self) -> Fields:
-        record, self._record = self._record, {}
+        record = self._record
+        self._record = {}
         return record
+
+
+# The reader of each `read: {NAME: GLOB}`.
+FILE_READERS: dict[str, type[FileReader]] = {
+    "csv": CsvReader,
+    "jsonl": JsonLinesReader,
+    "tensorboard": TensorBoardReader,
+}

@@ -1,6 +1,13 @@
-"""The table of forms, and the check of a study's `read` against it."""
+r"""Checks a study's `read` setting, and finds the reader for each of its entries.
 
-from collections.abc import Callable
+The manual calls an entry a form. This `read` has three:
+
+    read:
+      - "valid loss {val/loss}"                # a pattern, for printed lines
+      - {regex: 'acc (?P<acc>\S+)'}            # a name in `line_readers.LINE_READERS`
+      - {csv: log.csv, where: {phase: val}}    # a name in `file_readers.FILE_READERS`
+"""
+
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,78 +15,80 @@ from typing import Any
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.files import HISTORY, LOG, PARAMS, READINGS, SPOOLS
 from trialwatch._core.text import did_you_mean
-from trialwatch._objectives.program.reading.file_readers import CsvTable, EventFile, JsonLines
-from trialwatch._objectives.program.reading.line_readers import Pairs, Pattern, Regex
-from trialwatch._objectives.program.reading.readings import (
-    FileReader,
+from trialwatch._objectives.program.reading.counts import EPOCH_AND_STEP
+from trialwatch._objectives.program.reading.file_readers import FILE_READERS
+from trialwatch._objectives.program.reading.line_readers import (
+    LINE_READERS,
     LineReader,
-    WantedKeys,
-    as_given,
+    PairReader,
+    PatternReader,
 )
+from trialwatch._objectives.program.reading.readings import FileForm, WantedKeys, program_key
 
-LINE_FORMS: dict[str, Callable[[str, WantedKeys], LineReader]] = {"regex": Regex}
-FILE_FORMS: dict[str, type[FileReader]] = {
-    "csv": CsvTable,
-    "jsonl": JsonLines,
-    "tensorboard": EventFile,
-}
-
-
-@dataclass(frozen=True)
-class FileForm:
-    name: str
-    glob: str
-    where: dict[str, Any]  # the values that a record must have
-
-    @property
-    def reader(self) -> type[FileReader]:
-        return FILE_FORMS[self.name]
+Form = str | dict[str, Any]  # an entry of `read`, as it is written in a study file
 
 
 @dataclass
 class Forms:
-    """A study's `read`, ready to use."""
+    """A study's `read`, ready to use. It is empty until `add` is called for each written entry."""
 
     wanted: WantedKeys
-    written: list[Any] = field(default_factory=list)
-    of_lines: list[LineReader] = field(default_factory=list)
-    of_files: list[FileForm] = field(default_factory=list)
+    written: list[Any] = field(default_factory=list)  # the entries, as the study file has them
+    line_readers: list[LineReader] = field(default_factory=list)
+    file_forms: list[FileForm] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if not self.written:
-            self.of_lines.append(Pairs(self.wanted))
+        if self.is_default:
+            self.line_readers.append(PairReader(self.wanted))
 
     @property
-    def reads_a_counter(self) -> bool:
-        """False for patterns with neither `epoch` nor `step`, where a count is only a hint."""
-        keys = {key.lower() for reader in self.of_lines for key in reader.keys}
-        return bool(not keys or self.of_files or keys & {"epoch", "step"})
+    def is_default(self) -> bool:
+        """Whether the study has no `read`, so that every `name=0.5` is read."""
+        return not self.written
+
+    @property
+    def line_keys(self) -> list[str]:
+        """The keys that the patterns and regular expressions name."""
+        return [key for reader in self.line_readers for key in reader.keys]
+
+    @property
+    def enforces_count(self) -> bool:
+        """Whether a count that repeats or starts again is a conflict.
+
+        It is not where all forms are patterns with neither `epoch` nor `step`. The user has then
+        said that each matching line is a row, and a count is only a hint.
+        """
+        if self.file_forms or not self.line_keys:
+            return True
+        return any(key.lower() in EPOCH_AND_STEP for key in self.line_keys)
 
     def without_files(self) -> "Forms":
-        return Forms(self.wanted, self.written, self.of_lines if self.written else [])
+        """A copy that reads only printed lines."""
+        line_readers = [] if self.is_default else self.line_readers  # the default is added again
+        return Forms(self.wanted, self.written, line_readers)
 
-    def add(self, form: str | dict[str, Any], observers: str = "") -> None:
-        """Raise ValueError if the form is wrong."""
+    def add(self, form: Form, observers: str = "") -> None:
+        """Prepare one entry of `read`, or raise ValueError to say what is wrong with it."""
         if isinstance(form, str):
-            self.of_lines.append(Pattern(form, self.wanted))
+            self.line_readers.append(PatternReader(form))
             return
         options = dict(form)
         where = options.pop("where", {})
-        ((name, text),) = options.items()
-        if name in FILE_FORMS:
-            FILE_FORMS[name].check(observers)
-            self.of_files.append(FileForm(name, _checked_glob(text), where))
-        elif name not in LINE_FORMS:
-            hint = did_you_mean(name, [*LINE_FORMS, *FILE_FORMS])
-            raise ValueError(f"{name!r} is not a form. {hint}")
-        elif where:
-            raise ValueError(f"`where` picks records of a file. Put those words in the {name}.")
+        [(name, text)] = options.items()
+        if name in FILE_READERS:
+            FILE_READERS[name].check_usable(observers)
+            self.file_forms.append(FileForm(name, _checked_glob(text), where))
+        elif name in LINE_READERS:
+            if where:
+                raise ValueError(f"`where` picks records of a file. Put those words in the {name}.")
+            self.line_readers.append(LINE_READERS[name](text, self.wanted))
         else:
-            self.of_lines.append(LINE_FORMS[name](text, self.wanted))
+            hint = did_you_mean(name, [*LINE_READERS, *FILE_READERS])
+            raise ValueError(f"{name!r} is not a form. {hint}")
 
 
 def forms_of(study: StudyFile) -> Forms:
-    """Refuse a `read` that is wrong, or that cannot give a key which the study needs."""
+    """Prepare a study's `read`. Refuse one that is wrong, or that cannot give a needed key."""
     settings = study.settings
     wanted = WantedKeys(tuple(settings.metric), tuple(settings.constraints), tuple(settings.best))
     forms = Forms(wanted, list(settings.read))
@@ -87,18 +96,24 @@ def forms_of(study: StudyFile) -> Forms:
         try:
             forms.add(form, str(settings.observers))
         except ValueError as error:
-            at = ("read", position) if len(settings.read) > 1 else ("read",)
-            study.document.refuse(at, str(error))
-    given = [as_given(key) for reader in forms.of_lines for key in reader.keys]
-    missing = [key for key in wanted.needed if key not in given]
-    if given and missing and not forms.of_files:
-        hint = did_you_mean(missing[0], given)
-        said = f"it cannot give '{missing[0]}', which the study needs. {hint}"
-        study.document.refuse(("read",), said)
+            path = ("read", position) if len(settings.read) > 1 else ("read",)
+            study.document.refuse(path, str(error))
+    _refuse_missing_key(study, forms)
     return forms
 
 
+def _refuse_missing_key(study: StudyFile, forms: Forms) -> None:
+    given = [program_key(key) for key in forms.line_keys]
+    if forms.file_forms or not given:
+        return  # a file or the default reader may give any key
+    for key in forms.wanted.needed:
+        if key not in given:
+            message = f"it cannot give '{key}', which the study needs. {did_you_mean(key, given)}"
+            study.document.refuse(("read",), message)
+
+
 def _checked_glob(written: str) -> str:
+    """A file form's glob, relative to the trial's folder. Raise ValueError if it is wrong."""
     glob = Path(written.removeprefix("{directory}/"))
     if glob.is_absolute() or ".." in glob.parts or not glob.parts:
         raise ValueError("write a path inside the trial's folder, which is {directory}.")

@@ -1,207 +1,357 @@
-"""Makes readings of the lines that a program prints on one stream."""
+"""Makes a `Reading` of each line that a program prints, and of each record in its files.
 
+A line reader or a file reader only finds numbers. `StreamInput` and `FileInput` run those readers,
+and add what `curve` needs to judge the numbers: their count, their source and their phase.
+"""
+
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
+from trialwatch._core.files import HISTORY, PARAMS, READINGS, SPOOLS
+from trialwatch._core.ownership import prefixed
 from trialwatch._core.text import printable
-from trialwatch._objectives.program.reading.counts import NO_COUNT, Count, count_in
+from trialwatch._objectives.program.reading.counts import EPOCH_AND_STEP, NO_COUNT, Count, count_in
+from trialwatch._objectives.program.reading.file_readers import FILE_READERS, FileReader
 from trialwatch._objectives.program.reading.forms import Forms
+from trialwatch._objectives.program.reading.line_readers import FoundNumber, LineMatch
 from trialwatch._objectives.program.reading.parsing import (
-    LONGEST_LINE,
-    ODD_NUMBER,
+    AMBIGUOUS_NUMBER,
+    MAX_LINE_LENGTH,
+    Fields,
     Line,
     numbers_in,
+    parse_number,
 )
-from trialwatch._objectives.program.reading.progress_bars import Bars
+from trialwatch._objectives.program.reading.progress_bars import ProgressBars
 from trialwatch._objectives.program.reading.readings import (
-    Found,
-    LineMatch,
+    FileForm,
     Reading,
+    Span,
     UnreadableRecord,
+    WantedKeys,
 )
 from trialwatch._objectives.program.reading.sources import (
+    as_words,
+    label_of,
+    last_phase_in,
     source_in_line,
     source_of_record,
-    wording_of,
+    template_of,
 )
 
-LONGEST_KEPT = 3000  # characters of a line, to quote it and to make a pattern of it
-NEAR = 4  # lines below a heading
+MAX_KEPT_LENGTH = 3000  # characters of a line that are kept, to quote it and make a pattern of it
+HEADING_REACH = 4  # the lines below a heading for which it names the phase
 
-_BEFORE_QUOTED_CODE = re.compile(r'File ".*", line \d|\.py:\d+: \w*Warning')
-_NAME_AND_VALUE = re.compile(r"[|│] ?[^\W\d][^|│]{0,80}[|│][^|│]{0,80}[|│]")  # a row of a table
+_QUOTED_LENGTH = 200  # characters of an unreadable line that a message shows
+_CODE_LOCATION_WITHIN = 500  # characters at a line's start
+_CODE_LOCATION = re.compile(r'File ".*", line \d|\.py:\d+: \w*Warning')
+_TABLE_LINE = re.compile(r"[|│] ?[^\W\d][^|│]{0,80}[|│][^|│]{0,80}[|│]")  # | mean_reward | 105 |
 
 
 class _Heading(NamedTuple):
     """A line such as `Validation...`, which names the phase of the metric just below it."""
 
     phase: str | None
-    line: int
+    line_number: int
 
 
-class PrintedLines:
-    """Applies the forms to each line, and says where each reading came from."""
+class StreamInput:
+    """Makes readings of the lines of one stream: standard output, or standard error.
 
-    def __init__(self, forms: Forms, origin: str, bars: Bars) -> None:
-        self._forms, self._wanted, self._origin = forms, forms.wanted, origin
+    Most lines make one reading at once. The lines of a table of names and values make one
+    together, when the table ends. A progress bar's value waits until it is known to be a result.
+    """
+
+    def __init__(self, forms: Forms, name: str, bars: ProgressBars) -> None:
+        self._forms = forms
+        self._wanted = forms.wanted
+        self._metric = forms.wanted.metric
+        self._name = name  # of the stream, as messages call it
         self._bars = bars
-        self._table: Reading | None = None  # the rows so far of a table of names and values
+        self._table: Reading | None = None  # the lines so far of a table that has not ended
         self._heading: _Heading | None = None
-        self._quotes_code_next = False
-        self._line_number = 0
-        self._is_at_a_new_line = True
-        name = re.escape(self._wanted.metric)
-        self._odd_number = re.compile(rf"(?<![\w/]){name}['\"]? ?[=:] ?['\"]?{ODD_NUMBER}")
+        self._follows_code_location = False
+        self._line_number = 0  # as in a terminal, where all draws of a bar are one line
+        self._is_at_new_line = True
+        self._metric_with_ambiguous_number = re.compile(
+            rf"(?<![\w/]){re.escape(self._metric)}['\"]? ?[=:] ?['\"]?{AMBIGUOUS_NUMBER}"
+        )
 
     def read(self, line: Line) -> Iterator[Reading]:
-        """The readings that this line completes."""
-        self._line_number += self._is_at_a_new_line
-        self._is_at_a_new_line = line.stays
-        if self._is_quoted_code(line):
-            return
-        if line.is_cut and self._wanted.is_in(line.text):
-            self._refuse(line.text, f"is longer than {LONGEST_LINE >> 20} MiB. Print less in it")
-        text = "" if line.is_cut else " ".join(line.text.split())
-        readings = self._readings_in(text, line.text)
-        if _NAME_AND_VALUE.fullmatch(text):
-            for reading in readings:
-                yield from self._add_to_table(reading) if reading.values else [reading]
-            return
-        yield from self.after_a_pause()
-        if line.is_bar:
-            yield from self._bars.drawn(readings.pop(0), line.stays)
-        for reading in readings:
-            yield from self._bars.printed(reading)
+        """Give the readings that this line completes."""
+        if self._is_at_new_line:
+            self._line_number += 1
+        self._is_at_new_line = line.stays
 
-    def after_a_pause(self) -> Iterator[Reading]:
-        """A table that may have had more rows."""
-        if self._table is not None:
-            table, self._table = self._table, None
+        # A traceback or a warning names a place in the program's source, and then quotes it.
+        is_quoted_code = self._follows_code_location and line.text.startswith(" ")
+        self._follows_code_location = line.is_error and _is_code_location(line.text)
+        if is_quoted_code:
+            return
+
+        if line.is_cut and self._wanted.metric_appears_in(line.text):
+            self._refuse(line.text, f"is longer than {MAX_LINE_LENGTH >> 20} MiB. Print less in it")
+        text = "" if line.is_cut else " ".join(line.text.split())
+        readings = self._readings_of(text, line.text)
+
+        if _TABLE_LINE.fullmatch(text):
+            for reading in readings:
+                yield from self._add_to_table(reading)
+            return
+        yield from self.end_table()
+        if line.is_bar:
+            yield from self._bars.add_draw(readings.pop(0), line.stays)
+        for reading in readings:
+            yield from self._bars.add_line(reading)
+
+    def end_table(self) -> Iterator[Reading]:
+        """Give the table that is being printed, if there is one. A pause in the output ends it."""
+        table = self._table
+        if table is not None:
+            self._table = None
             yield table
 
     def finish(self) -> Iterator[Reading]:
-        """What is still open when the program has ended well."""
-        yield from self.after_a_pause()
+        """Give the readings that still wait when the program has ended well."""
+        yield from self.end_table()
         yield from self._bars.finish()
 
-    def _is_quoted_code(self, line: Line) -> bool:
-        """A traceback or a warning shows a line of the program's source."""
-        is_code = self._quotes_code_next and line.text.startswith(" ")
-        self._quotes_code_next = line.is_error and bool(_BEFORE_QUOTED_CODE.search(line.text[:500]))
-        return is_code
-
-    def _readings_in(self, text: str, as_printed: str) -> list[Reading]:
-        """One reading, and one more for each further time that the line gives the metric."""
-        match = self._match(text, as_printed)
-        values = numbers_in(match.fields)
-        of_the_metric = []
-        for found in match.numbers:
-            if found.key == self._wanted.metric:
-                of_the_metric.append(found)
-            else:
-                values[found.key] = found.value
-        reading = Reading(values, self._origin, text[:LONGEST_KEPT], fields=match.fields)
-        self._note_phases(reading, match, text)
-        if self._wanted.metric in values:
-            reading.count = count_in(match.before_the_record).with_keys(values)
-            around = (match.before_the_record, match.behind_the_record)
-            reading.source = source_of_record(
-                self._wanted.metric, match.fields, reading.count, *around
-            )
-            return [reading]
-        if of_the_metric:
-            return self._for_each_metric(reading, of_the_metric, text)
-        self._refuse_a_lost_metric(text, match)
-        wording = wording_of(text)
-        reading.source, reading.loads_the_best = wording.source, wording.loads_the_best
-        reading.count = self._with_keys(
-            count_in(text) if wording.gives_the_count else NO_COUNT, reading
+    def _readings_of(self, text: str, raw_text: str) -> list[Reading]:
+        """One reading of a line, and one more for each further time that it gives the metric."""
+        match = self._run_readers(text, raw_text)
+        reading = Reading(
+            numbers_in(match.fields), self._name, text[:MAX_KEPT_LENGTH], fields=match.fields
         )
-        if wording.is_a_heading:
-            self._heading = _Heading(wording.source.phase, self._line_number)
-        elif reading.count.place():
-            self._heading = None
-        return [reading]
-
-    def _match(self, text: str, as_printed: str) -> LineMatch:
-        merged = LineMatch()
-        for reader in self._forms.of_lines:
-            match = reader.read(text, as_printed)
-            if match is not None:
-                known = {(found.key, found.start) for found in merged.numbers}
-                numbers = [self._renamed(found) for found in match.numbers]
-                merged.numbers += [new for new in numbers if (new.key, new.start) not in known]
-                merged.fields |= match.fields
-                merged.before_the_record += match.before_the_record
-                merged.behind_the_record += match.behind_the_record
-                merged.has_broken_record |= match.has_broken_record
-        return merged
-
-    def _renamed(self, found: Found) -> Found:
-        """A pattern may name the metric as the study does, with `final/` before it."""
-        is_the_metric = found.key == self._wanted.metrics[0] and self._wanted.wants_final
-        return found._replace(key=self._wanted.metric) if is_the_metric else found
-
-    def _for_each_metric(self, reading: Reading, found: list[Found], text: str) -> list[Reading]:
-        count = self._with_keys(count_in(text, found[0].start), reading)
-        heading, self._heading = self._heading, None
-        readings: list[Reading] = []
-        for each in sorted(found, key=lambda each: each.start):
-            source = source_in_line(text, each.start, each.end, count)
-            if source.phase is None and heading and self._line_number - heading.line <= NEAR:
-                source = replace(source, phase=heading.phase)
-            if readings and "best" in source.label - readings[0].source.label:
-                continue  # val_loss: 0.5 (best val_loss: 0.4)
-            if readings:
-                source = replace(source, label=source.label | {f"(number {len(readings)})"})
-            others = {} if readings else reading.values
-            values = {**others, each.key: each.value}
-            span = (each.start, each.end)
-            readings.append(replace(reading, values=values, count=count, source=source, span=span))
-        return readings
-
-    def _with_keys(self, count: Count, reading: Reading) -> Count:
-        """A pattern or a record names its counters. A pair such as `best epoch: 2` may be none."""
-        if self._forms.written or reading.fields:
-            return count.with_keys(reading.values)
-        for key in [key for key in reading.values if key.lower() in ("epoch", "step")]:
-            if (counted := getattr(count, key.lower())) is not None:
-                reading.values[key] = counted
-            elif key not in self._wanted.all:
-                del reading.values[key]
-        return count
-
-    def _note_phases(self, reading: Reading, match: LineMatch, text: str) -> None:
+        metric_numbers = []
         for found in match.numbers:
-            if found.key in self._wanted.needed and found.key != self._wanted.metric:
+            if found.key == self._metric:
+                metric_numbers.append(found)
+                continue
+            reading.values[found.key] = found.value
+            if found.key in self._wanted.needed:
                 source = source_in_line(text, found.start, found.end, NO_COUNT)
                 reading.phases[found.key] = source.phase
 
-    def _refuse_a_lost_metric(self, text: str, match: LineMatch) -> None:
-        """Stop at a line that gives the metric in a way that cannot be read."""
-        if not self._wanted.is_in(text) or self._forms.written:
+        if self._metric in reading.values:
+            self._describe_record(reading, match)
+            return [reading]
+        if metric_numbers:
+            return self._readings_of_metric(reading, metric_numbers, text)
+        self._refuse_if_metric_is_lost(text, match)
+        self._describe_other_line(reading, text)
+        return [reading]
+
+    def _run_readers(self, text: str, raw_text: str) -> LineMatch:
+        """All that the study's readers find in a line. A number that two of them find is one."""
+        merged = LineMatch()
+        for reader in self._forms.line_readers:
+            match = reader.read(text, raw_text)
+            if match is None:
+                continue
+            known = {(found.key, found.start) for found in merged.numbers}
+            for found in map(self._without_final_prefix, match.numbers):
+                if (found.key, found.start) not in known:
+                    merged.numbers.append(found)
+            merged.fields |= match.fields
+            merged.before_record += match.before_record
+            merged.after_record += match.after_record
+            merged.has_broken_record |= match.has_broken_record
+        return merged
+
+    def _without_final_prefix(self, found: FoundNumber) -> FoundNumber:
+        """Rename `final/loss` to `loss`, for a pattern that names the metric as the study does."""
+        if found.key == self._wanted.metrics[0] and self._wanted.metric_is_final:
+            return found._replace(key=self._metric)
+        return found
+
+    def _describe_record(self, reading: Reading, match: LineMatch) -> None:
+        """Fill in the count and the source of a printed record that has the metric."""
+        reading.count = count_in(match.before_record).updated_by(reading.values)
+        reading.source = source_of_record(
+            self._metric, match.fields, reading.count, match.before_record, match.after_record
+        )
+
+    def _describe_other_line(self, reading: Reading, text: str) -> None:
+        """Fill in what a line without the metric says of the training, and remember a heading."""
+        template = template_of(text)
+        reading.source = template.source
+        reading.loads_best_model = template.loads_best_model
+        self._set_count(reading, count_in(text) if template.has_count else NO_COUNT)
+        if template.is_heading:
+            self._heading = _Heading(template.source.phase, self._line_number)
+        elif reading.count.has_epoch_or_step:
+            self._heading = None
+
+    def _readings_of_metric(
+        self, line: Reading, metric_numbers: list[FoundNumber], text: str
+    ) -> list[Reading]:
+        """A reading for each value of the metric. The first has the `line`'s other numbers too."""
+        self._set_count(line, count_in(text, metric_numbers[0].start))
+        heading_phase = self._take_heading_phase()
+        readings: list[Reading] = []
+        for found in sorted(metric_numbers, key=lambda found: found.start):
+            source = source_in_line(text, found.start, found.end, line.count)
+            if source.phase is None and heading_phase is not None:
+                source = replace(source, phase=heading_phase)
+            if not readings:
+                values = {**line.values, found.key: found.value}
+            elif "best" in source.label - readings[0].source.label:
+                continue  # the second number of `val_loss: 0.5 (best val_loss: 0.4)`
+            else:
+                # Each position in a line is a source of its own, even if the words are the same.
+                source = replace(source, label=source.label | {f"(number {len(readings)})"})
+                values = {found.key: found.value}
+            span = Span(found.start, found.end)
+            readings.append(replace(line, values=values, source=source, span=span))
+        return readings
+
+    def _take_heading_phase(self) -> str | None:
+        """The phase of a heading just above this line. A heading is used only once."""
+        heading = self._heading
+        self._heading = None
+        if heading is None or self._line_number - heading.line_number > HEADING_REACH:
+            return None
+        return heading.phase
+
+    def _set_count(self, reading: Reading, count_in_words: Count) -> None:
+        """Give a reading its count, and make that agree with its keys `epoch` and `step`.
+
+        The keys of a pattern or a record name counters for certain, so they correct the words. The
+        default reader also makes a key of `best epoch: 2`, so there the words correct the keys.
+        """
+        if not self._forms.is_default or reading.fields:
+            reading.count = count_in_words.updated_by(reading.values)
             return
-        if self._odd_number.search(text):
-            self._refuse(text, "has a number that is not plain. Give it a pattern in `read`")
-        parts = self._wanted.metric.split("/")
-        is_nested = len(parts) > 1 and all(re.search(rf"{re.escape(p)}['\"]:", text) for p in parts)
-        if is_nested and match.has_broken_record:
-            self._refuse(text, "is neither JSON nor a plain dict. Give it a pattern in `read`")
+        reading.count = count_in_words
+        for key in [key for key in reading.values if key.lower() in EPOCH_AND_STEP]:
+            counted = getattr(count_in_words, key.lower())
+            if counted is not None:
+                reading.values[key] = counted
+            elif key not in self._wanted.all:
+                del reading.values[key]
 
     def _add_to_table(self, reading: Reading) -> Iterator[Reading]:
-        """A table of names and values is one record, in whatever order it gives them."""
-        if self._table and self._table.values.keys() & reading.values.keys():
-            yield from self.after_a_pause()
-        earlier = self._table or reading
-        main = reading if self._wanted.metric in reading.values else earlier
-        values = earlier.values | reading.values
-        phases = earlier.phases | reading.phases
-        self._table = replace(main, values=values, phases=phases, count=NO_COUNT.with_keys(values))
+        """Merge one line into the table's reading, so that the order of its lines does not matter.
 
-    def _refuse(self, text: str, problem: str) -> None:
+        A key that the table has already begins the next table.
+        """
+        if not reading.values:
+            yield reading
+            return
+        if self._table is not None and self._table.values.keys() & reading.values.keys():
+            yield from self.end_table()
+        table = reading if self._table is None else self._table
+        values = table.values | reading.values
+        phases = table.phases | reading.phases
+        # The metric's line gives the table its source, and the text that a message quotes.
+        described = reading if self._metric in reading.values else table
+        count = NO_COUNT.updated_by(values)
+        self._table = replace(described, values=values, phases=phases, count=count)
+
+    def _refuse_if_metric_is_lost(self, text: str, match: LineMatch) -> None:
+        """Stop at a line that gives the metric in a way that the default reader cannot read."""
+        if not self._wanted.metric_appears_in(text) or not self._forms.is_default:
+            return
+        if self._metric_with_ambiguous_number.search(text):
+            self._refuse(text, "has a number that is not plain. Give it a pattern in `read`")
+        if match.has_broken_record and _has_nested_key(text, self._metric):
+            self._refuse(text, "is neither JSON nor a plain dict. Give it a pattern in `read`")
+
+    def _refuse(self, text: str, problem: str) -> NoReturn:
         raise UnreadableRecord(
-            f"Line {self._line_number} of the program's {self._origin} may hold "
-            f"'{self._wanted.metric}', and {problem}:\n  {printable(text[:200])}"
+            f"Line {self._line_number} of the program's {self._name} may hold "
+            f"'{self._metric}', and {problem}:\n  {printable(text[:_QUOTED_LENGTH])}"
         )
+
+
+def _is_code_location(text: str) -> bool:
+    return _CODE_LOCATION.search(text, 0, _CODE_LOCATION_WITHIN) is not None
+
+
+def _has_nested_key(text: str, key: str) -> bool:
+    """Whether each part of a key such as `val/loss` stands in the text as a key of a dict."""
+    parts = key.split("/")
+    return len(parts) > 1 and all(re.search(rf"{re.escape(part)}['\"]:", text) for part in parts)
+
+
+class FileInput:
+    """Makes readings of the records in the files of one form, as those appear and grow."""
+
+    def __init__(self, form: FileForm, wanted: WantedKeys, directory: Path) -> None:
+        self.form = form
+        self.left_out: Fields = {}  # the latest record with the metric that `where` did not pick
+        self._wanted = wanted
+        self._directory = directory
+        self._reader_class = FILE_READERS[form.name]
+        self._readers: dict[Path, FileReader] = {}
+        own_files = [directory / name for name in (HISTORY, PARAMS, READINGS, *SPOOLS)]
+        self._trialwatch_files = {*own_files, *map(prefixed, own_files)}
+
+    @property
+    def has_found_files(self) -> bool:
+        return bool(self._readers)
+
+    def read(self, is_complete: bool) -> Iterator[Reading]:
+        """Give a reading of each new record. With `is_complete`, nothing more will be written."""
+        self._find_new_files()
+        for path, reader in self._readers.items():
+            origin = str(reader.origin_of(path).relative_to(self._directory))
+            for fields in reader.read(is_complete):
+                if self._is_picked(fields):
+                    yield self._reading_of(fields, origin)
+                elif self._wanted.metric in fields:
+                    self.left_out = fields
+
+    def _find_new_files(self) -> None:
+        with suppress(OSError):  # the program may remove a folder while it is listed
+            paths: set[Path] = set()
+            for found in self._directory.glob(self.form.glob):
+                paths.update(self._reader_class.files_at(found))
+            new_paths = paths - self._readers.keys() - self._trialwatch_files
+            for path in sorted(filter(Path.is_file, new_paths), key=_order_of_writing):
+                self._readers[path] = self._reader_class(path, self._wanted)
+
+    def _is_picked(self, fields: Fields) -> bool:
+        """Whether a record has every value that the form's `where` names."""
+        return all(_field_equals(fields.get(key), value) for key, value in self.form.where.items())
+
+    def _reading_of(self, fields: Fields, origin: str) -> Reading:
+        """Describe a record. Its path may give the count (`fold_2.csv`) or phase (`val/a.csv`)."""
+        values = numbers_in(fields)
+        path_words = as_words(origin)
+        count = count_in(path_words.replace("_", " ")).updated_by(values)
+        reading = Reading(values, origin, count=count, fields=fields)
+        for key in self._wanted.needed:
+            if key not in values:
+                continue
+            source = source_of_record(key, fields, count)
+            phase = source.phase or last_phase_in(path_words)
+            if key == self._wanted.metric:
+                reading.source = replace(source, phase=phase, file_label=label_of(path_words))
+                reading.file_form = self.form
+            else:
+                reading.phases[key] = phase
+        return reading
+
+
+def _field_equals(found: Any, wanted: Any) -> bool:
+    """Whether a record's value is the one that `where` names, even as text, as a CSV has it."""
+    if found is None or wanted is None:
+        return found is wanted
+    if isinstance(wanted, bool) or isinstance(found, bool):
+        return str(found).lower() == str(wanted).lower()
+    if found == wanted:
+        return True
+    number = parse_number(str(found))
+    return number is not None and number == parse_number(str(wanted))
+
+
+def _order_of_writing(path: Path) -> tuple[float, list[str]]:
+    """A key that sorts files by age, and those of the same instant by name, with 9 before 10."""
+    padded_parts = [part.zfill(12) for part in re.split(r"(\d+)", str(path))]
+    return os.path.getmtime(path), padded_parts

@@ -1,234 +1,202 @@
-"""Reads one run of a program: its lines and its files go in, and rows come out."""
+"""Reads one run of a program: its lines and its files go in, and rows come out.
 
-import os
-import re
+reader = Reader(forms, trial_folder)
+while the program runs:
+    rows = reader.read(new_lines)
+rows = reader.finish()          # or `break_off`, if it has failed or was ended
+reader.check_order()
+"""
+
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from trialwatch._core.errors import SearchError
-from trialwatch._core.files import HISTORY, PARAMS, READINGS, SPOOLS
-from trialwatch._core.ownership import prefixed
-from trialwatch._core.text import did_you_mean, printable
-from trialwatch._objectives.program.reading import refusals
-from trialwatch._objectives.program.reading.counts import count_in
-from trialwatch._objectives.program.reading.explanations import Samples, counts_batches
-from trialwatch._objectives.program.reading.forms import FileForm, Forms
-from trialwatch._objectives.program.reading.inputs import PrintedLines
-from trialwatch._objectives.program.reading.parsing import Fields, Line, Values, number, numbers_in
-from trialwatch._objectives.program.reading.progress_bars import Bars, Heading
-from trialwatch._objectives.program.reading.readings import (
-    Conflict,
-    FileReader,
-    Problem,
-    Reading,
-    WantedKeys,
-)
-from trialwatch._objectives.program.reading.rows import ProgramRow, Rows
-from trialwatch._objectives.program.reading.sources import (
-    Source,
-    as_words,
-    label_of,
-    last_phase_in,
-    source_of_record,
-)
+from trialwatch._core.text import closest_match, did_you_mean, printable
+from trialwatch._objectives.program.reading.explanations import Explainer
+from trialwatch._objectives.program.reading.forms import Forms
+from trialwatch._objectives.program.reading.inputs import FileInput, StreamInput
+from trialwatch._objectives.program.reading.parsing import Line, Values
+from trialwatch._objectives.program.reading.progress_bars import EpochAnnouncements, ProgressBars
+from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading
+from trialwatch._objectives.program.reading.rows import ProgramRow, RowBuilder
 from trialwatch._run.metrics.meters import Meter
 
-# Makes readings of the records in the files that a program writes in its trial's folder.
+# Files are polled. More often gives each row sooner, and takes more time from the training.
+POLLING_SHARE = 0.05  # of the time goes into polling, at most
+MIN_POLL_INTERVAL = 0.05  # seconds
+MAX_POLL_INTERVAL = 2.0
 
+# After a conflict between lines of batches, the best `read` to suggest is that of a summary line
+# which is still to come. The error waits for one, through this many passes over the batches.
+MAX_PASSES_AFTER_CONFLICT = 3
 
-class WrittenFiles:
-    """The files of one form of `read`, as they appear and grow."""
+MAX_KEYS_LISTED = 30  # in the message on a missing metric
 
-    def __init__(self, form: FileForm, wanted: WantedKeys, directory: Path) -> None:
-        self.form, self._wanted, self._directory = form, wanted, directory
-        self.readers: dict[Path, FileReader] = {}
-        self.passed_over: Fields = {}  # the latest record with the metric that `where` left out
-        ours = [directory / name for name in (HISTORY, PARAMS, READINGS, *SPOOLS)]
-        self._ours = {*ours, *map(prefixed, ours)}
-
-    def read(self, last: bool) -> Iterator[Reading]:
-        """The new records. With `last`, nothing more will be written."""
-        self._find_new_files()
-        for path, reader in self.readers.items():
-            origin = str(reader.origin_of(path).relative_to(self._directory))
-            for fields in reader.read(last):
-                if all(_is(fields.get(key), value) for key, value in self.form.where.items()):
-                    yield self._reading(fields, origin)
-                elif self._wanted.metric in fields:
-                    self.passed_over = fields
-
-    def _find_new_files(self) -> None:
-        with suppress(OSError):  # the program may remove a folder while it is listed
-            paths = self._directory.glob(self.form.glob)
-            files = {file for path in paths for file in self.form.reader.files_at(path)}
-            new = filter(Path.is_file, files - self.readers.keys() - self._ours)
-            for path in sorted(new, key=_in_the_order_of_writing):
-                self.readers[path] = self.form.reader(path, self._wanted)
-
-    def _reading(self, fields: Fields, origin: str) -> Reading:
-        values = numbers_in(fields)
-        path_words = as_words(origin)
-        count = count_in(path_words.replace("_", " ")).with_keys(values)
-        reading = Reading(values, origin, count=count, fields=fields)
-        for key in self._wanted.needed:
-            if key in values:
-                source = source_of_record(key, fields, count)
-                reading.phases[key] = source.phase or last_phase_in(path_words)
-                if key == self._wanted.metric:
-                    self._describe(reading, source, path_words)
-        return reading
-
-    def _describe(self, reading: Reading, source: Source, path_words: str) -> None:
-        phase = reading.phases.pop(self._wanted.metric)
-        reading.source = replace(source, phase=phase, file_label=label_of(path_words))
-        reading.form = {self.form.name: self.form.glob, "where": self.form.where}
-
-
-def _is(found: Any, wanted: Any) -> bool:
-    """Whether a record's value is the one that `where` names. A CSV has only text."""
-    if found is None or wanted is None:
-        return found is wanted
-    if isinstance(wanted, bool) or isinstance(found, bool):
-        return str(found).lower() == str(wanted).lower()
-    as_number = number(str(found))
-    return bool(found == wanted or (as_number is not None and as_number == number(str(wanted))))
-
-
-def _in_the_order_of_writing(path: Path) -> tuple[float, list[str]]:
-    """Files of the same instant go by their names, with 9 before 10."""
-    return os.path.getmtime(path), [part.zfill(12) for part in re.split(r"(\d+)", str(path))]
-
-
-SHARE_OF_LOOKING = 0.05  # of the time goes into looking at files, at most
-SHORTEST_WAIT, LONGEST_WAIT = 0.05, 2.0  # seconds between two looks
-PASSES_HEARD_OUT = 3  # of batches after a conflict, in which a summary line may come
-MOST_KEYS_LISTED = 30
-
-Shown = Callable[[str, Values], None]  # is told what each line or record was read as
+Shown = Callable[[str, Values], None]  # is given each line or record, and the numbers read from it
 
 
 class Reader:
-    """Each method returns the rows that are new, or raises `SearchError` if the curve is unsure."""
+    """Turns a program's output into rows. Each method that reads returns the rows that are new.
+
+    It raises `SearchError` if the output does not give one certain curve.
+    """
 
     def __init__(self, forms: Forms, directory: Path, shown: Shown | None = None) -> None:
-        self._forms, self._wanted, self._shown = forms, forms.wanted, shown
-        self._files = [WrittenFiles(form, forms.wanted, directory) for form in forms.of_files]
+        self._forms = forms
+        self._wanted = forms.wanted
+        self._show = shown
+        self._file_inputs = [FileInput(form, forms.wanted, directory) for form in forms.file_forms]
         self.begin(is_resumed=False)
 
     def begin(self, is_resumed: bool) -> None:
-        """The program starts. Records that are in its files already stay read."""
-        heading = Heading(was_seen=False)
-        self._streams = [
-            PrintedLines(self._forms, name, Bars(self._wanted.metric, heading))
-            for name in ("output", "standard error")
-        ]
-        self._rows = Rows(self._wanted, self._forms.reads_a_counter, is_resumed)
-        self._samples = Samples(self._wanted)
-        self._conflict: Conflict | None = None
+        """Get ready for a start of the program. Records that were read from its files stay read."""
+        announcements = EpochAnnouncements()
+        metric = self._wanted.metric
+        self._stdout = StreamInput(self._forms, "output", ProgressBars(metric, announcements))
+        self._stderr = StreamInput(
+            self._forms, "standard error", ProgressBars(metric, announcements)
+        )
+        self._rows = RowBuilder(self._wanted, self._forms.enforces_count, is_resumed)
+        self._explainer = Explainer(self._forms)
+        self._conflict: Conflict | None = None  # the first; no row is made after it
         self._passes_since_conflict = 0
-        self._latest_batch = 0.0
-        self._next_look = 0.0
+        self._latest_batch = 0.0  # since the conflict
+        self._next_poll_at = 0.0
         self._latest_row_at = time.monotonic()
-        self.final: dict[str, Meter] = {}  # what was read after the last row, once it has ended
+        self.final: dict[str, Meter] = {}  # what was read after the last row; `finish` sets it
 
     def read(self, lines: list[Line]) -> list[ProgramRow]:
-        """Call this with the lines that have come, and with none when there is a pause."""
-        rows = self._add(self._in_lines(lines))
-        started = time.monotonic()
-        if self._files and started >= self._next_look:
-            rows += self._add(self._in_files(last=False))
-            wait = (time.monotonic() - started) / SHARE_OF_LOOKING
-            self._next_look = started + min(LONGEST_WAIT, max(SHORTEST_WAIT, wait))
+        """Read the lines that have come, and poll the files. Call it with no lines in a pause."""
+        rows = self._add(self._read_lines(lines) if lines else self._end_tables())
+        rows += self._poll_files()
         if self._conflict is None:
-            return self._timed(rows + self._rows.tick())
-        if self._has_heard_enough(self._conflict):
+            return self._set_durations(rows + self._rows.release_if_due())
+        if not self._awaits_summary_line(self._conflict):
             self._raise_any_conflict()
         return []
 
     def finish(self) -> list[ProgramRow]:
-        """The program has ended well, so its last line and its last records are whole."""
-        rows = self._add(reading for stream in self._streams for reading in stream.finish())
-        rows += self._add(self._in_files(last=True))
-        return self._timed(rows + self._finish_rows())
+        """Read the rest when the program has ended well, so that its last records are whole."""
+        rows = self._add(self._finish_streams())
+        rows += self._add(self._read_files(is_complete=True))
+        self._raise_any_conflict()
+        rows += self._rows.release_waiting(after_pause=True)
+        try:
+            self.final = self._rows.finish()
+        except Conflict as conflict:
+            raise self._explainer.error_for(conflict) from None
+        return self._set_durations(rows)
 
     def break_off(self) -> list[ProgramRow]:
-        """The program has failed or been ended. A half-written line may be half a number."""
-        rows = self._add(self._in_lines([])) + self._add(self._in_files(last=False))
+        """Read the rest when the program has failed or been ended.
+
+        Unfinished records and bars are left out, as half a line may be half a number.
+        """
+        rows = self._add(self._end_tables())
+        rows += self._add(self._read_files(is_complete=False))
         self._raise_any_conflict()
-        return self._timed(rows + self._rows.close_waiting(after_a_pause=True))
+        rows += self._rows.release_waiting(after_pause=True)
+        return self._set_durations(rows)
 
     def left_in_files(self) -> Iterator[ProgramRow]:
-        """The rows in what earlier attempts wrote. These may overlap, so each stands by itself."""
-        rows = Rows(self._wanted, self._forms.reads_a_counter, is_resumed=True)
-        for reading in self._in_files(last=False):
+        """Give the rows in the files that earlier attempts wrote, before the program is resumed.
+
+        Attempts may have trained the same epochs, so no row is compared with the ones before it.
+        """
+        rows = RowBuilder(self._wanted, self._forms.enforces_count, is_resumed=True)
+        for reading in self._read_files(is_complete=False):
             rows.add(reading)
             if self._wanted.metric in reading.values:
-                yield from rows.close_waiting(after_a_pause=True)
-                rows = Rows(self._wanted, self._forms.reads_a_counter, is_resumed=True)
+                yield from rows.release_waiting(after_pause=True)
+                rows = RowBuilder(self._wanted, self._forms.enforces_count, is_resumed=True)
 
     def check_order(self) -> None:
         """Refuse a needed key whose values have each fallen into the row after their own."""
-        if key := self._rows.key_that_comes_late():
+        if key := self._rows.key_read_too_late():
             raise SearchError(
                 f"The program gives '{key}' after '{self._wanted.metric}', which closes an epoch, "
                 "so each value falls in the next one. Give it before, or in one line."
             )
 
     def why_no_metric(self) -> list[str]:
-        """What was read in place of the metric, and any `read` that would find it."""
-        keys = list(self._rows.open.meters)
-        hint = did_you_mean(self._wanted.metric, keys)
-        listed = ", ".join(keys[-MOST_KEYS_LISTED:]) or "none"
-        said = [f"Keys that were read: {listed}. {hint if hint.startswith('Did') else ''}"]
-        for files in self._files:
-            if not files.readers:
-                glob = files.form.glob
-                said.append(f"No file in the trial's folder matches {glob}. Pass it {{directory}}.")
-            elif files.passed_over:
-                has = {key: files.passed_over.get(key) for key in files.form.where}
-                said.append(
-                    printable(f"`where` left out every record with it. The last has {has}.")
+        """Lines of a message that say what was read, when the metric never was."""
+        metric = self._wanted.metric
+        keys = list(self._rows.next_row.meters)
+        listed = ", ".join(keys[-MAX_KEYS_LISTED:]) or "none"
+        hint = "" if closest_match(metric, keys) is None else did_you_mean(metric, keys)
+        lines = [f"Keys that were read: {listed}. {hint}"]
+        for files in self._file_inputs:
+            if not files.has_found_files:
+                lines.append(
+                    f"No file in the trial's folder matches {files.form.glob}. "
+                    "Pass it {directory}."
                 )
-        return said
+            elif files.left_out:
+                fields = {key: files.left_out.get(key) for key in files.form.where}
+                lines.append(
+                    printable(f"`where` left out every record with it. The last has {fields}.")
+                )
+        return lines
 
     def suggestions(self) -> list[str]:
-        return refusals.suggestions(self._samples, self._forms)
+        """Lines of a message that quote the lines naming the metric, each with a `read` for it."""
+        return self._explainer.suggestions()
 
-    def _in_lines(self, lines: list[Line]) -> Iterator[Reading]:
-        for line in lines if self._forms.of_lines else ():
-            yield from self._streams[line.is_error].read(line)
-        for stream in self._streams if not lines else ():
-            yield from stream.after_a_pause()
+    # From lines and files to readings.
 
-    def _in_files(self, last: bool) -> Iterator[Reading]:
-        for files in self._files:
-            yield from files.read(last)
+    def _read_lines(self, lines: list[Line]) -> Iterator[Reading]:
+        if not self._forms.line_readers:
+            return
+        for line in lines:
+            stream = self._stderr if line.is_error else self._stdout
+            yield from stream.read(line)
+
+    def _end_tables(self) -> Iterator[Reading]:
+        yield from self._stdout.end_table()
+        yield from self._stderr.end_table()
+
+    def _finish_streams(self) -> Iterator[Reading]:
+        yield from self._stdout.finish()
+        yield from self._stderr.finish()
+
+    def _read_files(self, is_complete: bool) -> Iterator[Reading]:
+        for files in self._file_inputs:
+            yield from files.read(is_complete)
+
+    def _poll_files(self) -> list[ProgramRow]:
+        """Read the files if it is time to. The longer that takes, the later it is done again."""
+        started = time.monotonic()
+        if not self._file_inputs or started < self._next_poll_at:
+            return []
+        rows = self._add(self._read_files(is_complete=False))
+        interval = (time.monotonic() - started) / POLLING_SHARE
+        self._next_poll_at = started + min(MAX_POLL_INTERVAL, max(MIN_POLL_INTERVAL, interval))
+        return rows
+
+    # From readings to rows.
 
     def _add(self, readings: Iterable[Reading]) -> list[ProgramRow]:
         rows: list[ProgramRow] = []
         try:
             for reading in readings:
                 rows += self._add_one(reading)
-        except Conflict as conflict:  # of a bar
-            self._conflict = self._conflict or conflict
+        except Conflict as conflict:  # a progress bar raises one while it makes the readings
+            if self._conflict is None:
+                self._conflict = conflict
         return rows
 
     def _add_one(self, reading: Reading) -> list[ProgramRow]:
-        is_of_the_metric = self._wanted.metric in reading.values
-        if self._shown and reading.values and (is_of_the_metric or not reading.is_draw):
-            self._shown(reading.text, reading.values)
-        self._samples.add(reading)
-        if self._conflict is None and not self._forms.written:
-            self._conflict = self._samples.unread_evaluation()
+        has_metric = self._wanted.metric in reading.values
+        if self._show and reading.values and (has_metric or not reading.is_draw):
+            self._show(reading.text, reading.values)
+        self._explainer.add(reading)
+        if self._conflict is None and self._forms.is_default:
+            self._conflict = self._explainer.conflict_with_unread_evaluation()
+
         if self._conflict is not None:
-            if is_of_the_metric:
-                batch = reading.count.inner or 0.0
-                self._passes_since_conflict += batch <= self._latest_batch
-                self._latest_batch = batch
+            if has_metric:
+                self._count_passes(reading)
             return []
         try:
             return self._rows.add(reading)
@@ -236,33 +204,32 @@ class Reader:
             self._conflict = conflict
             return []
 
-    def _has_heard_enough(self, conflict: Conflict) -> bool:
-        """Among lines of batches, the one to suggest is the summary, which comes after them."""
-        if (
-            conflict.problem not in (Problem.BATCHES, Problem.TWO_SOURCES)
-            or conflict.second.is_draw
-        ):
-            return True
-        has_a_summary = not all(map(counts_batches, self._samples.all))
-        return has_a_summary or self._passes_since_conflict >= PASSES_HEARD_OUT
-
-    def _finish_rows(self) -> list[ProgramRow]:
-        self._raise_any_conflict()
-        try:
-            rows, self.final = self._rows.finish()
-        except Conflict as conflict:
-            raise refusals.refusal_of(conflict, self._samples, self._forms) from None
-        return rows
-
-    def _raise_any_conflict(self) -> None:
-        if self._conflict is not None:
-            raise refusals.refusal_of(self._conflict, self._samples, self._forms)
-
-    def _timed(self, rows: list[ProgramRow]) -> list[ProgramRow]:
-        """Rows that arrive together share the time since the one before."""
+    def _set_durations(self, rows: list[ProgramRow]) -> list[ProgramRow]:
+        """Share out the time since the previous row among rows that arrive together."""
         if rows:
             seconds = (rows[-1].read_at - self._latest_row_at) / len(rows)
             self._latest_row_at = rows[-1].read_at
             for row in rows:
                 row.seconds = seconds
         return rows
+
+    # After a conflict.
+
+    def _count_passes(self, reading: Reading) -> None:
+        """Count a new pass over the batches whenever the batch does not advance."""
+        batch = reading.count.inner or 0.0
+        if batch <= self._latest_batch:
+            self._passes_since_conflict += 1
+        self._latest_batch = batch
+
+    def _awaits_summary_line(self, conflict: Conflict) -> bool:
+        """Whether to read on before raising a conflict, as only batches could be suggested yet."""
+        may_be_of_batches = conflict.problem in (Problem.BATCHES, Problem.TWO_SOURCES)
+        if not may_be_of_batches or conflict.second.is_draw:
+            return False
+        has_waited_enough = self._passes_since_conflict >= MAX_PASSES_AFTER_CONFLICT
+        return self._explainer.has_only_batches and not has_waited_enough
+
+    def _raise_any_conflict(self) -> None:
+        if self._conflict is not None:
+            raise self._explainer.error_for(self._conflict)

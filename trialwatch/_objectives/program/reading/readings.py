@@ -1,23 +1,85 @@
-"""What is read from one line or record, and which keys the study wants of it."""
+"""The data that this package's modules hand to each other, and the errors that they raise.
+
+`WantedKeys` says what to look for, a `Reading` is what was found in one line or record, and a
+`Conflict` holds two readings that cannot belong to one curve.
+"""
 
 import enum
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from trialwatch._core.errors import SearchError
 from trialwatch._objectives.program.reading.counts import NO_COUNT, Count
 from trialwatch._objectives.program.reading.parsing import NUMBER, Fields, Values
-from trialwatch._objectives.program.reading.sources import Source, phase_of_key
+from trialwatch._objectives.program.reading.sources import Source
 
-FINAL = "final/"
+FINAL_PREFIX = "final/"  # of a key that was read after the last row
+
+_NUMBER_IN_BRACKETS = re.compile(rf" ?\( ?{NUMBER}\)")
 
 
-class UnreadableRecord(SearchError):
-    """A record may hold the metric, and is too long or does not parse."""
+@dataclass(frozen=True)
+class WantedKeys:
+    """The keys that a study names.
+
+    The fields spell them as the study does, and the properties as the program does.
+    """
+
+    metrics: tuple[str, ...]
+    constraints: tuple[str, ...] = ()
+    bests: tuple[str, ...] = ()
+
+    @cached_property
+    def metric(self) -> str:
+        """The first metric, whose values make the rows. It is "the metric" in this package."""
+        return program_key(self.metrics[0])
+
+    @property
+    def metric_is_final(self) -> bool:
+        """Whether the study ranks by the metric's evaluation after the last row."""
+        return self.metrics[0].startswith(FINAL_PREFIX)
+
+    @cached_property
+    def needed(self) -> tuple[str, ...]:
+        """The keys without which no trial can complete. The metric is the first."""
+        return tuple(dict.fromkeys(map(program_key, (*self.metrics, *self.constraints))))
+
+    @cached_property
+    def needed_in_rows(self) -> frozenset[str]:
+        """The needed keys, but for those that are wanted only after the last row."""
+        named = (*self.metrics, *self.constraints)
+        return frozenset(program_key(key) for key in named if not key.startswith(FINAL_PREFIX))
+
+    @cached_property
+    def all(self) -> tuple[str, ...]:
+        return (*self.needed, *self.bests)
+
+    def metric_appears_in(self, text: str) -> bool:
+        """Whether a text holds the metric's name, or the last part of a nested one."""
+        return self.metric.rpartition("/")[2] in text
+
+
+def program_key(study_key: str) -> str:
+    """A key as the program gives it, without the `final/` or `/mean` that trialwatch adds."""
+    return study_key.removesuffix("/mean").removeprefix(FINAL_PREFIX)
+
+
+@dataclass(frozen=True)
+class FileForm:
+    """An entry of `read` that names files: `{csv: log.csv, where: {phase: val}}`."""
+
+    name: str  # csv; a key of `file_readers.FILE_READERS`
+    glob: str  # relative to the trial's folder
+    where: dict[str, Any]  # the values that a record must have
+
+
+class Span(NamedTuple):
+    """Where a number stands in a line, as the bounds of a slice."""
+
+    start: int
+    end: int
 
 
 @dataclass
@@ -25,20 +87,44 @@ class Reading:
     """The numbers of one line or record, and where they came from."""
 
     values: Values
-    origin: str = ""  # the stream, or the file within the trial's folder
-    text: str = ""  # the line, or the start of the record
+    origin: str = ""  # the stream's name, or the file's path within the trial's folder
+    text: str = ""  # the line; empty for a record of a file
     count: Count = NO_COUNT  # as the line or record itself gives it
-    source: Source = field(default_factory=Source)  # of the metric; else only the phase
+    source: Source = field(default_factory=Source)  # of the metric; without it, only the phase
     phases: dict[str, str | None] = field(default_factory=dict)  # of the other needed keys
-    span: tuple[int, int] | None = None  # of the metric's number in a line
-    fields: Fields = field(default_factory=dict)  # of a record
-    form: dict[str, Any] | None = None  # the form of `read` that found a record, as written
-    is_draw: bool = False  # of a progress bar
-    is_a_mention: bool = False  # the line names the metric, in a way that `read` does not find
-    loads_the_best: bool = False  # it says so, as `Validating best.pt` does
+    span: Span | None = None  # of the metric's number in `text`, unless that is in a record
+    fields: Fields = field(default_factory=dict)  # of a record, printed or in a file
+    file_form: FileForm | None = None  # that found it, if it is a file's record with the metric
+    is_draw: bool = False  # it is of one draw of a progress bar
+    is_mention: bool = False  # the line names the metric, in a way that `read` does not find
+    loads_best_model: bool = False  # the line says so, as `Validating best.pt` does
+
+    @property
+    def has_running_mean(self) -> bool:
+        """Whether the metric's number is followed by another in brackets: `Acc@1: 75.0 (60.2)`."""
+        if self.span is None:
+            return False
+        return _NUMBER_IN_BRACKETS.match(self.text, self.span.end) is not None
+
+    def distinguished_from(self, other: "Reading", name: str | None = None) -> "Reading":
+        """A copy whose label has the numbered words, such as `k=10`, that the other one lacks.
+
+        If one of those words has this `name`, it is the only one that is added.
+        """
+        own_words = set(self.source.numbered_words) - set(other.source.numbered_words)
+        added = {word.text for word in own_words if word.name == name}
+        if not added:
+            added = {word.text for word in own_words}
+        return replace(self, source=replace(self.source, label=self.source.label | added))
+
+
+class UnreadableRecord(SearchError):
+    """A line or record may hold the metric, and is too long or does not parse."""
 
 
 class Problem(enum.Enum):
+    """The ways in which the values of a key can fail to be one curve."""
+
     TWO_SOURCES = "two kinds of line or record give the metric"
     TWO_VALUES = "one count has two values"
     BATCHES = "the values are those of batches"
@@ -48,113 +134,13 @@ class Problem(enum.Enum):
 
 
 class Conflict(Exception):
-    """Two readings of a key that cannot both belong to one curve."""
+    """Two readings of a key cannot both belong to one curve.
+
+    This error stays within the package. `Reader` raises a `SearchError` that explains it.
+    """
 
     def __init__(self, problem: Problem, first: Reading, second: Reading, key: str = "") -> None:
-        self.problem, self.first, self.second = problem, first, second
-        self.key = key  # if it is not the metric
-
-
-@dataclass(frozen=True)
-class WantedKeys:
-    """The keys that a study names, as the program gives them."""
-
-    metrics: tuple[str, ...]
-    constraints: tuple[str, ...] = ()
-    bests: tuple[str, ...] = ()
-
-    @cached_property
-    def metric(self) -> str:
-        """The key whose readings make the rows."""
-        return as_given(self.metrics[0])
-
-    @property
-    def wants_final(self) -> bool:
-        """Whether the study's first metric is the one that is evaluated after the last row."""
-        return self.metrics[0].startswith(FINAL)
-
-    @cached_property
-    def needed(self) -> tuple[str, ...]:
-        """The keys without which no trial can complete."""
-        return tuple(dict.fromkeys(map(as_given, (*self.metrics, *self.constraints))))
-
-    @cached_property
-    def needed_in_rows(self) -> frozenset[str]:
-        named = (*self.metrics, *self.constraints)
-        return frozenset(as_given(key) for key in named if not key.startswith(FINAL))
-
-    @cached_property
-    def all(self) -> tuple[str, ...]:
-        return (*self.needed, *self.bests)
-
-    def is_in(self, text: str) -> bool:
-        """Whether a text holds the metric's name, or the last part of a nested one."""
-        return self.metric.rpartition("/")[2] in text
-
-
-def as_given(key: str) -> str:
-    """A study's key without what trialwatch adds to a program's."""
-    return key.removesuffix("/mean").removeprefix(FINAL)
-
-
-def mention_of(key: str) -> re.Pattern[str]:
-    """Finds a key in any spelling, with its number: `val/acc1` finds `Acc@1 70.5`."""
-    parts = re.findall(r"[^\W\d_]+|\d+", key)
-    parts = [part for part in parts if not phase_of_key(part)] or parts
-    name = r"[\W_]?".join(map(re.escape, parts))
-    return re.compile(
-        rf"(?<![a-z]){name}[a-z]{{0,9}}[ =:|│'\"]{{1,5}}((?>{NUMBER}))", re.IGNORECASE
-    )
-
-
-# What a form of `read` must offer: a reader of printed lines, or one of a file.
-
-
-class Found(NamedTuple):
-    """A number in a line."""
-
-    key: str
-    value: float
-    start: int
-    end: int
-
-
-@dataclass
-class LineMatch:
-    """What a reader found in a line."""
-
-    numbers: list[Found] = field(default_factory=list)
-    fields: Fields = field(default_factory=dict)  # of a record that the line holds
-    before_the_record: str = ""
-    behind_the_record: str = ""
-    has_broken_record: bool = False  # it has braces around something that does not parse
-
-
-class LineReader(Protocol):
-    """Built once for a launch, from the form's text. It raises ValueError if that is wrong."""
-
-    keys: list[str]  # that it can give; none, if it can give any
-
-    def read(self, line: str, as_printed: str) -> LineMatch | None:
-        """Called for each line. Positions are those in `line`, which has no runs of spaces."""
-
-
-class FileReader(Protocol):
-    """Built for each file that the form's glob finds."""
-
-    def __init__(self, path: Path, wanted: WantedKeys) -> None: ...
-
-    @staticmethod
-    def check(observers: str) -> None:
-        """Called once for a launch. Raise ValueError if the form cannot work in this study."""
-
-    @staticmethod
-    def files_at(path: Path) -> list[Path]:
-        """The files to read, for a path that the glob has found."""
-
-    @staticmethod
-    def origin_of(file: Path) -> Path:
-        """The file or folder that is one source."""
-
-    def read(self, last: bool) -> Iterator[Fields]:
-        """Called while the program runs, for the new records. With `last`, it has ended."""
+        self.problem = problem
+        self.first = first
+        self.second = second  # the first again, where one reading shows the problem
+        self.key = key  # empty for the metric
