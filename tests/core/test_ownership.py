@@ -54,6 +54,7 @@ def test_a_trial_resumes_beside_a_checkpoint_of_its_own(project):
     assert project.lines("epochs") == list("0122")
 
 
+@pytest.mark.processes
 def test_a_programs_files_stay_until_clean(project):
     code = f"""
     import os, sys
@@ -70,6 +71,7 @@ def test_a_programs_files_stay_until_clean(project):
 
 
 @pytest.mark.parametrize("resume", [None, "--resume"])
+@pytest.mark.processes
 def test_a_busy_gpu_costs_a_program_no_checkpoint(project, resume):
     code = """
     import os, pathlib, sys
