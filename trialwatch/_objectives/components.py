@@ -1,4 +1,16 @@
-"""Builds the sampler, the pruner and the observers that a study file names."""
+"""Builds the sampler, the pruner and the observers that a study file names.
+
+Each is written as a known word or a reference to a class, with options for its constructor:
+
+    sampler: tpe
+    pruner: {name: "optuna.pruners:PatientPruner", wrapped_pruner: median, patience: 2}
+    observers: [{name: "hooks.py:Plot", transform: "hooks.py:smooth"}]
+
+YAML holds only plain data, so an option that must be an object, like `wrapped_pruner` and
+`transform` here, is written in the same way. The constructor's annotations tell which those are.
+
+Throughout, `keys` is the place in the study file that an error message will name.
+"""
 
 import importlib.util
 import inspect
@@ -31,7 +43,6 @@ _SAMPLERS: dict[str, type[BaseSampler]] = {
     "gp": samplers.GPSampler,
     "nsga2": samplers.NSGAIISampler,
 }
-_PLAIN_KINDS = {"str", "Literal", "Path", "PathLike", "dict", "Dict", "Mapping"}
 PRUNERS: dict[str, type[BasePruner]] = {
     "auto": ForecastPruner,
     "none": pruners.NopPruner,
@@ -41,98 +52,154 @@ PRUNERS: dict[str, type[BasePruner]] = {
     "hyperband": pruners.HyperbandPruner,
     "threshold": pruners.ThresholdPruner,
 }
+# Optuna's PercentilePruner has no default. This one keeps the best quarter, as in its docs.
+DEFAULT_PERCENTILE = 25.0
+
+# An option that allows one of these types gets its text or mapping as it was written.
+_PLAIN_TYPES = {"str", "Literal", "Path", "PathLike", "dict", "Dict", "Mapping"}
+# An option that allows one of these gets a class itself, and not an instance of it.
+_TYPES_OF_A_CLASS = {"Callable", "type", "Type"}
+_REFERENCE = re.compile(r"(.+\.py|[\w.]+):[\w.]+")  # file.py:name or module:name
 
 
 def default_options(name: Any, report_every: int | None) -> dict[str, Any]:
+    """The options that a known pruner gets unless the study file sets them."""
     if name in ("asha", "hyperband"):  # left to itself, each worker would guess its own
         return {"min_resource": report_every or 1}
-    return {"percentile": 25.0} if name == "percentile" else {}
+    if name == "percentile":
+        return {"percentile": DEFAULT_PERCENTILE}
+    return {}
 
 
-def build_pruner(study: StudyFile, part: Component, keys: Keys = ("pruner",)) -> BasePruner:
-    name, options = part
-    kind = PRUNERS.get(name) if isinstance(name, str) else None
-    kind = kind or imports.resolve(name, study, keys)
-    options = default_options(name, study.settings.report_every) | options
-    options = _with_objects(kind, options, study, keys)
-    return cast(BasePruner, imports.instance(kind, options, BasePruner, study, keys))
+def build_pruner(study: StudyFile, component: Component, keys: Keys = ("pruner",)) -> BasePruner:
+    name = component.name
+    if isinstance(name, str) and name in PRUNERS:
+        factory = PRUNERS[name]
+    else:
+        factory = imports.resolve(name, study, keys)
+    options = default_options(name, study.settings.report_every) | component.options
+    options = _resolve_options(factory, options, study, keys)
+    return cast(BasePruner, imports.instance(factory, options, BasePruner, study, keys))
 
 
-def build_samplers(study: StudyFile, part: Component, keys: Keys = ("sampler",)) -> Samplers:
-    name, options = part
-    word = name if isinstance(name, str) else ""
-    if word == "cmaes" and importlib.util.find_spec(word) is None:
+def build_samplers(study: StudyFile, component: Component, keys: Keys = ("sampler",)) -> Samplers:
+    """Build the sampler once, to check its options, and return it with the means to build more."""
+    word = component.name if isinstance(component.name, str) else ""
+    if word == "cmaes" and importlib.util.find_spec("cmaes") is None:
         study.document.refuse(keys, "cmaes needs: pip install cmaes")
-    kind = _SAMPLERS.get(word) or imports.resolve(name, study, keys)
-    for option in sorted(options.keys() - {"seed"}) if word == "auto" else ():
-        said = "the sampler is auto, which has no such option. Name one that has it, such as tpe."
-        study.document.refuse((*keys, option), said)
+    if word == "auto":
+        for option in sorted(component.options.keys() - {"seed"}):
+            study.document.refuse(
+                (*keys, option),
+                "the sampler is auto, which has no such option. Name one that has it, such as tpe.",
+            )
+    factory = _SAMPLERS[word] if word in _SAMPLERS else imports.resolve(component.name, study, keys)
     with warnings.catch_warnings(action="ignore"):  # Optuna's, of what is experimental
-        options = _with_objects(kind, options, study, keys)
-        first = imports.instance(kind, options, BaseSampler, study, keys)
-    return Samplers(kind, options, first, for_auto=study.settings.pruner.name == "auto")
-
-
-def _with_objects(
-    kind: Any, options: dict[str, Any], study: StudyFile, keys: Keys
-) -> dict[str, Any]:
-    """An option that cannot be text names an object, as the study's own keys do."""
-    accepted = imports.options_of(kind) if callable(kind) else {}
-    return options | {
-        name: _object(value, accepted[name].annotation, study, (*keys, name))
-        for name, value in options.items()
-        if name in accepted and isinstance(value, (str, dict))
-    }
-
-
-def _object(written: str | dict[str, Any], annotation: Any, study: StudyFile, keys: Keys) -> Any:
-    wanted = imports.kinds_in(annotation)
-    if not wanted or wanted & {"Any", "object"}:  # only the value can tell
-        file = written.rpartition(":")[0] if isinstance(written, str) else ""
-        is_file = file.endswith(".py") and packing.here(study.source_path(file)).is_file()
-        return imports.resolve(written, study, keys) if is_file else written
-    is_part = any(kind.endswith(("Pruner", "Sampler")) for kind in wanted)
-    words = PRUNERS if any(kind.endswith("Pruner") for kind in wanted) else _SAMPLERS
-    named = written.get("name") if isinstance(written, dict) else written
-    is_reference = isinstance(named, str) and re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", named)
-    if wanted & _PLAIN_KINDS or not (is_part or is_reference or "Callable" in wanted):
-        return written
-    try:
-        part = read_component(written, list(words) if is_part else ())
-    except ValueError as error:
-        study.document.refuse(keys, str(error).replace("Class", "name"))
-    if is_part and words is PRUNERS:
-        return build_pruner(study, part, keys)
-    if is_part:
-        return build_samplers(study, part, keys).first
-    found = imports.resolve(part.name, study, keys)
-    builds = part.options or (isinstance(found, type) and not wanted & {"Callable", "type", "Type"})
-    return imports.construct(found, part.options, study, keys) if builds else found
+        options = _resolve_options(factory, component.options, study, keys)
+        first = imports.instance(factory, options, BaseSampler, study, keys)
+    return Samplers(factory, options, first, for_auto=study.settings.pruner.name == "auto")
 
 
 def build_observers(study: StudyFile) -> list[ObserverLike]:
-    found: list[ObserverLike] = []
-    for position, (name, options) in enumerate(study.settings.observers):
-        keys = ("observers", position)
-        named = imports.resolve(name, study, keys)
-        if isinstance(named, Observer) and not options:
-            found.append(named)
-            continue
-        options = _with_objects(named, options, study, keys)
-        # The four common settings work whether or not the class's __init__ takes them.
-        accepted = inspect.signature(named).parameters if callable(named) else {}
-        later = {k: v for k, v in options.items() if k in SETTINGS and k not in accepted}
-        own = {k: v for k, v in options.items() if k not in later}
-        for key in options.keys() & SETTINGS:
-            kinds = (int, float) if key == "priority" else (int,)
-            if type(options[key]) not in kinds or (key != "priority" and options[key] < 0):
-                study.document.refuse((*keys, key), "it must be a number, such as 2.")
-        imports.instance(named, own, Observer, study, keys)
-        found.append(partial(_fresh_observer, named, own, later))
+    """The study's observers, each as an instance or as a function that builds a new one."""
+    return [
+        _build_observer(study, component, ("observers", position))
+        for position, component in enumerate(study.settings.observers)
+    ]
+
+
+def _build_observer(study: StudyFile, component: Component, keys: Keys) -> ObserverLike:
+    factory = imports.resolve(component.name, study, keys)
+    if isinstance(factory, Observer) and not component.options:
+        return factory
+    options = _resolve_options(factory, component.options, study, keys)
+    _check_common_settings(options, study, keys)
+
+    # The four common settings work whether or not the class's __init__ takes them.
+    accepted = inspect.signature(factory).parameters if callable(factory) else {}
+    attributes = {
+        name: value for name, value in options.items() if name in SETTINGS and name not in accepted
+    }
+    arguments = {name: value for name, value in options.items() if name not in attributes}
+    imports.instance(factory, arguments, Observer, study, keys)  # to fail before the first trial
+    return partial(_new_observer, factory, arguments, attributes)
+
+
+def _check_common_settings(options: dict[str, Any], study: StudyFile, keys: Keys) -> None:
+    """Refuse a priority that is no number, and a frequency that is no whole number from 0 up."""
+    for name in options.keys() & SETTINGS:
+        value = options[name]
+        if name == "priority":
+            is_valid = type(value) in (int, float)
+        else:
+            is_valid = type(value) is int and value >= 0
+        if not is_valid:
+            study.document.refuse((*keys, name), "it must be a number, such as 2.")
+
+
+def _new_observer(factory: Any, arguments: dict[str, Any], attributes: dict[str, Any]) -> Observer:
+    """Build the observer of one trial, with its own copy of each argument."""
+    observer: Observer = factory(**{name: own_copy(value) for name, value in arguments.items()})
+    vars(observer).update(attributes)
+    return observer
+
+
+def _resolve_options(
+    factory: Any, options: dict[str, Any], study: StudyFile, keys: Keys
+) -> dict[str, Any]:
+    """A constructor's options, with each one that names an object replaced by that object."""
+    accepted = imports.options_of(factory) if callable(factory) else {}
+    resolved = dict(options)
+    for name, written in options.items():
+        if name in accepted and isinstance(written, (str, dict)):
+            annotation = accepted[name].annotation
+            resolved[name] = _resolve_option(written, annotation, study, (*keys, name))
+    return resolved
+
+
+def _resolve_option(
+    written: str | dict[str, Any], annotation: Any, study: StudyFile, keys: Keys
+) -> Any:
+    """The object that an option names, or `written` itself if the option takes plain data."""
+    types = imports.kinds_in(annotation)
+    if not types or types & {"Any", "object"}:  # only the value can tell
+        return imports.resolve(written, study, keys) if _names_a_file(written, study) else written
+    if types & _PLAIN_TYPES:
+        return written
+    if any(name.endswith("Pruner") for name in types):
+        return build_pruner(study, _read_option(written, list(PRUNERS), study, keys), keys)
+    if any(name.endswith("Sampler") for name in types):
+        component = _read_option(written, list(_SAMPLERS), study, keys)
+        return build_samplers(study, component, keys).first
+    if "Callable" not in types and not _is_a_reference(written):
+        return written
+
+    component = _read_option(written, [], study, keys)
+    found = imports.resolve(component.name, study, keys)
+    wants_an_instance = isinstance(found, type) and not types & _TYPES_OF_A_CLASS
+    if component.options or wants_an_instance:
+        return imports.construct(found, component.options, study, keys)
     return found
 
 
-def _fresh_observer(kind: Any, options: dict[str, Any], settings: dict[str, Any]) -> Observer:
-    observer: Observer = kind(**{key: own_copy(value) for key, value in options.items()})
-    vars(observer).update(settings)
-    return observer
+def _read_option(
+    written: str | dict[str, Any], known_words: list[str], study: StudyFile, keys: Keys
+) -> Component:
+    """Read an option as a name with options of its own."""
+    try:
+        return read_component(written, known_words)
+    except ValueError as error:  # its hint is file.py:Class, but an option may name a function
+        study.document.refuse(keys, str(error).replace("Class", "name"))
+
+
+def _names_a_file(written: str | dict[str, Any], study: StudyFile) -> bool:
+    """Whether it has the form `file.py:name`, and that file exists."""
+    if not isinstance(written, str):
+        return False
+    file = written.rpartition(":")[0]
+    return file.endswith(".py") and packing.here(study.source_path(file)).is_file()
+
+
+def _is_a_reference(written: str | dict[str, Any]) -> bool:
+    name = written.get("name") if isinstance(written, dict) else written
+    return isinstance(name, str) and _REFERENCE.fullmatch(name) is not None

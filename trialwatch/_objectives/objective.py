@@ -1,4 +1,11 @@
-"""What every kind of objective is: something that runs a trial, and gives its `Outcome`."""
+"""Runs one trial of the user's training, and returns its `Outcome`.
+
+`Objective.run` does what every trial needs, and a subclass supplies `train`:
+
+    FunctionObjective   def train(run, lr): ...
+    OptunaObjective     def objective(trial): ..., which reports and prunes by itself
+    ProgramObjective    a study's `command`, in `program/objective.py`
+"""
 
 import os
 import sys
@@ -30,25 +37,36 @@ from trialwatch._study.scheduling.pruners import explanation, should_prune
 
 @dataclass
 class Objective(ABC):
+    """The user's training, with the settings that all of its trials share.
+
+    For each attempt at a trial, a worker calls `checkpoints` and then `run`.
+    """
+
     space: Space
     goal: Goal
     observers: Sequence[ObserverLike] = ()
-    best: dict[str, str] = field(default_factory=dict)
+    best: dict[str, str] = field(default_factory=dict)  # other keys to track, with their directions
 
     def checkpoints(
         self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None
     ) -> Checkpoints | None:
-        """Deal with what an earlier attempt left. `start_over` says why that is of no use."""
+        """Load or set aside what an earlier attempt left, and return the checkpoints to use.
+
+        `start_over`, if given, is the reason why the trial cannot resume.
+        """
         usual.look(record, ranks, start_over)
         return usual
 
     def reads_at_once(self, file: Path, modules: Sequence[ModuleType]) -> bool:
-        """Whether a file is read by the time that a trial begins, with `modules` loaded."""
-        loaded = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
-        return any(
-            str(path).endswith(file.name) and Path(str(path)).resolve() == file.resolve()
-            for path in loaded
-        )
+        """Whether a file has been read by the time that a trial begins, with `modules` loaded.
+
+        An edit of such a file cannot affect a trial that is already running.
+        """
+        for module in modules:
+            loaded = str(getattr(module, "__dict__", {}).get("__file__"))
+            if loaded.endswith(file.name) and Path(loaded).resolve() == file.resolve():
+                return True
+        return False
 
     def run(
         self,
@@ -56,73 +74,96 @@ class Objective(ABC):
         params: dict[str, Any],
         afterwards: Callable[[], None] = lambda: None,
     ) -> Outcome:
-        """`afterwards` is called however the training ends, and may raise to void its result."""
-        params, process = {name: own_copy(value) for name, value in params.items()}, os.getpid()
-        spec.groups = {n: path for n, path in self.space.groups.items() if n in params}
+        """Train with these parameters, and return how the trial ended.
+
+        `afterwards` is called however the training ends, and may raise to void its result.
+        """
+        params = {name: own_copy(value) for name, value in params.items()}
+        spec.groups = {name: path for name, path in self.space.groups.items() if name in params}
         run = Run(
             spec, params=params, observers=self.observers, best=self.best, directory=spec.directory
         )
+        own_pid = os.getpid()
 
         def train() -> Any:
             try:
                 return self.train(run, params)
             finally:
-                if os.getpid() != process:
-                    _leave(sys.exception())
+                if os.getpid() != own_pid:
+                    _exit_forked_child(sys.exception())
                 afterwards()
 
         return run_to_outcome(loop_of(run), train)
 
     @abstractmethod
     def train(self, run: Run, params: dict[str, Any]) -> Any:
-        """Return the trial's value, or None for its metric's best."""
+        """Train, and return the trial's value, or None for its metric's best.
+
+        Call the user's function directly from this method: `_run/introspection.py` takes a frame
+        named `train` in this package for the point where the user's frames end.
+        """
 
 
-def _leave(error: BaseException | None) -> NoReturn:
-    """A child that the function forked must not go on to end its parent's trial."""
-    code = error.code if isinstance(error, SystemExit) else error
-    if not isinstance(code, int | None):
+def _exit_forked_child(error: BaseException | None) -> NoReturn:
+    """Exit a child that the function has forked, with the status that Python would give it.
+
+    If the child returned to our code, it would go on to end its parent's trial.
+    """
+    cause = error.code if isinstance(error, SystemExit) else error
+    if cause is None:
+        status = 0
+    elif isinstance(cause, int):
+        status = cause
+    else:
         traceback.print_exception(error)
+        status = 1
     sys.stdout.flush()
-    os._exit(code if isinstance(code, int) else code is not None)
-
-
-# A training function, which takes the run.
+    os._exit(status)
 
 
 @dataclass(kw_only=True)
 class FunctionObjective(Objective):
+    """A training function, which takes the run and perhaps the parameters."""
+
     function: Callable[..., Any]
-    takes_params: bool = False
+    takes_params: bool = False  # else it reads them from the run
 
     def train(self, run: Run, params: dict[str, Any]) -> Any:
-        return self.function(run, **self.arguments(params))
+        return self.function(run, **self._keyword_arguments(params))
 
-    def arguments(self, params: dict[str, Any]) -> dict[str, Any]:
+    def _keyword_arguments(self, params: dict[str, Any]) -> dict[str, Any]:
+        """The parameters as the function gets them, with each group as one dict."""
         return nested(params, self.space.groups) if self.takes_params else {}
 
 
-# A plain Optuna objective, which reports and prunes by itself.
-
-
 class OptunaObjective(FunctionObjective):
+    """A plain Optuna objective, which takes the trial, and reports and prunes by itself."""
+
     def train(self, run: Run, params: dict[str, Any]) -> Any:
-        assert run.trial is not None
-        optuna_private.override(run.trial, "report", partial(_report, run.trial, run, set()))
-        optuna_private.override(run.trial, "should_prune", partial(should_prune, run.trial))
+        trial = run.trial
+        assert trial is not None
+        reported_steps: set[int] = set()
+        report = partial(_report_and_end_epoch, trial, run, reported_steps)
+        optuna_private.override(trial, "report", report)
+        optuna_private.override(trial, "should_prune", partial(should_prune, trial))
         try:
-            return self.function(run.trial, **self.arguments(params))
+            return self.function(trial, **self._keyword_arguments(params))
         except optuna.TrialPruned as pruned:
-            if not str(pruned) and (why := explanation(run.trial)):
-                pruned.args = (why,)
+            # A bare `raise TrialPruned()` gets the pruner's own reason as its message.
+            if not str(pruned) and (reason := explanation(trial)):
+                pruned.args = (reason,)
             raise
 
 
-def _report(trial: optuna.Trial, run: Run, steps: set[int], value: float, step: int) -> None:
-    """Each report also becomes a row."""
+def _report_and_end_epoch(
+    trial: optuna.Trial, run: Run, reported_steps: set[int], value: float, step: int
+) -> None:
+    """Stand in for `trial.report`, so that each report also becomes a row of the history."""
     optuna.Trial.report(trial, value, step)
-    if int(step) not in steps:  # Optuna ignores a step's second report
-        steps.add(int(step))
-        run.step = int(step)
-        run.log(value=float(value))
-        run.end_epoch()
+    step = int(step)
+    if step in reported_steps:  # Optuna ignores a step's second report
+        return
+    reported_steps.add(step)
+    run.step = step
+    run.log(value=float(value))
+    run.end_epoch()

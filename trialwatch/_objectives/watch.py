@@ -1,7 +1,9 @@
-"""A training function as an ordinary Optuna objective.
+"""Turns a training function into an ordinary Optuna objective, for a study of the user's own.
 
-study = optuna.create_study(direction="minimize")
-study.optimize(trialwatch.watch(train, metric="val/loss", space=space), n_trials=20)
+    study = optuna.create_study(direction="minimize")
+    study.optimize(trialwatch.watch(train, metric="val/loss", space=space), n_trials=20)
+
+Optuna then samples, prunes and stores. There is no launch, so nothing resumes.
 """
 
 import functools
@@ -20,7 +22,7 @@ from trialwatch._core.errors import InputError
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
 from trialwatch._objectives.objective import FunctionObjective
-from trialwatch._objectives.signature import checked
+from trialwatch._objectives.signature import fit_to_signature
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.record import Record
 from trialwatch._run.run import RunSpec
@@ -29,31 +31,44 @@ from trialwatch._study.scheduling.pruners import ask_pruner
 
 
 class Watched:
-    """What `watch` returns. A study file may name it, and then adds to its settings."""
+    """The Optuna objective that `watch` returns.
+
+    A study file may also name one as its `objective`, and then adds its own settings to these.
+    """
 
     def __init__(self, objective: FunctionObjective, directory: Path | None) -> None:
         functools.update_wrapper(self, objective.function, updated=())
-        self.objective, self.directory = objective, directory
+        self.objective = objective
+        self.directory = directory  # in which each trial gets a folder
 
     def __call__(self, trial: optuna.Trial) -> Any:
-        objective = self._for_study(trial.study)
+        """Run one trial. Return its value, or raise what pruned or failed it, as Optuna expects."""
+        objective = self._objective_for(trial.study)
         uid = keys.new_uid(trial.number)
-        directory = self.directory and self.directory / uid
-        spec = RunSpec(uid, derive_seed(uid), directory, objective.goal, Record(trial), ask_pruner)
+        directory = None if self.directory is None else self.directory / uid
+        record = Record(trial)
+        spec = RunSpec(uid, derive_seed(uid), directory, objective.goal, record, ask_pruner)
         outcome = objective.run(spec, objective.space.draw(trial))
+
         for key, value in outcome.ending_attrs(optuna_private.frozen(trial)).items():
-            spec.record.set_user_attr(key, value)
+            record.set_user_attr(key, value)
         if outcome.error is not None:
             raise outcome.error
-        return outcome.values[0] if outcome.values and len(outcome.values) == 1 else outcome.values
+        if outcome.values and len(outcome.values) == 1:
+            return outcome.values[0]
+        return outcome.values
 
-    def _for_study(self, study: optuna.Study) -> FunctionObjective:
+    def _objective_for(self, study: optuna.Study) -> FunctionObjective:
+        """The objective with the study's directions, which `watch` itself is not told.
+
+        A study that has no names for its metrics gets ours.
+        """
         maximize = Ranking.of(study.directions).maximize
         metrics = self.objective.goal.metrics
         if metrics and len(metrics) != len(maximize):
             raise InputError(f"watch has {len(metrics)} metrics for {len(maximize)} directions.")
         goal = replace(self.objective.goal, maximize=maximize)
-        objective = checked(replace(self.objective, goal=goal), Document({}, "watch"))
+        objective = fit_to_signature(replace(self.objective, goal=goal), _watch_as_a_document())
         if metrics and study.metric_names is None:
             optuna_private.set_metric_names(study, list(metrics))
         return objective
@@ -72,16 +87,35 @@ def watch(  # type: ignore[misc]
     best: Mapping[str, str] | None = None,
     directory: str | os.PathLike[str] | None = None,
 ) -> Watched | Callable[[Callable[..., Any]], Watched]:
-    """Wrap `fn(run, **params)` for `study.optimize`; or decorate it, with or without options."""
+    """Wrap `fn(run, **params)` for `study.optimize`; or decorate it, with or without options.
+
+    Args:
+        fn: The training function.
+        metric: The key that is reported to the pruner, or one key for each of the study's
+            directions. Its best is the trial's value, unless the function returns one.
+        space: The parameters to draw, written as in a study file.
+        observers: The observers of each run.
+        best: Other keys whose best is kept, each with "minimize" or "maximize".
+        directory: Where each trial gets a folder. Without it, no file is written.
+    """
 
     def wrap(function: Callable[..., Any]) -> Watched:
-        document = Document({}, "watch")
+        document = _watch_as_a_document()
         metrics = (metric,) if isinstance(metric, str) else tuple(metric or ())
-        searched = read_space(space or {}, document)
-        goal, bests = Goal(metrics), checked_best(best)
-        objective = FunctionObjective(searched, goal, list(observers), bests, function=function)
+        objective = FunctionObjective(
+            space=read_space(space or {}, document),
+            goal=Goal(metrics),
+            best=checked_best(best),
+            observers=list(observers),
+            function=function,
+        )
         if space is not None:  # else a study file may yet bring one
-            checked(objective, document)
+            fit_to_signature(objective, document)  # to refuse now, and not in the first trial
         return Watched(objective, None if directory is None else Path(directory))
 
     return wrap if fn is None else wrap(fn)
+
+
+def _watch_as_a_document() -> Document:
+    """Stands in for a study file, so that an error names `watch` as its place."""
+    return Document({}, "watch")

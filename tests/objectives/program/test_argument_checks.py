@@ -253,9 +253,9 @@ def test_the_kept_answer_has_no_other_values_and_is_not_used_for_another_environ
 def test_it_is_asked_once_for_each_version_of_the_code(project, monkeypatch):
     from trialwatch._objectives.program import argparse_probe
 
-    runs, run = [], argparse_probe._run
+    runs, run = [], argparse_probe._probe
     monkeypatch.setattr(
-        argparse_probe, "_run", lambda *arguments: runs.append(1) or run(*arguments)
+        argparse_probe, "_probe", lambda *arguments: runs.append(1) or run(*arguments)
     )
     (project.folder / "options.py").write_text("ACTION = 'store_true'")
     code = "import options" + ARGPARSE.format("'--x', action=options.ACTION")

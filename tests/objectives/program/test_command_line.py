@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 
 from trialwatch._config import study_file
 from trialwatch._objectives.program.arguments import as_arguments
+from trialwatch._objectives.program.checks import checked_command_line
 from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity
 
 TEXTS = st.text("ab -'\"\\$(){}[],=:#1e.é", max_size=8) | st.sampled_from(
@@ -35,6 +36,12 @@ def test_argparse_gets_the_value_back(value, style):
     parser = argparse.ArgumentParser()
     parser.add_argument("--x", type=type(value))
     assert value == "--" or parser.parse_args(as_arguments("x", value, style)).x == value
+
+
+def test_a_command_line_needs_no_study():
+    line = CommandLine(["train.sh", "--out", "{directory}", "--clip", "{clip}"], ["lr", "clip"])
+    words = line.words({"lr": 0.1, "clip": None}, TrialIdentity(Path("out"), 0, "u"))
+    assert words == ["train.sh", "--out", "out", "--lr=0.1"]
 
 
 SPACE = {"a": "$(x) y", "n": None, "on": True, "off": False, "g": {"l": {"value": [1, 2]}}}
@@ -71,7 +78,9 @@ def test_the_words(project, command, settings, words):
     project.write_script("", command=command, space=SPACE, **settings)
     study = study_file.load(project.folder / "study.yaml")
     params = {name: kind.value for name, kind in study.space.parameters.items()}
-    assert CommandLine(study).words(params, TrialIdentity(Path("/d, e"), 7, "u"))[1:] == words
+    assert (
+        checked_command_line(study).words(params, TrialIdentity(Path("/d, e"), 7, "u"))[1:] == words
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,7 +135,7 @@ def words_of(project, lines, **params):
     (project.folder / "train.py").touch()
     text = "metric: m\ndirection: min\ntrials: 1\n" + "\n".join(lines)
     (project.folder / "study.yaml").write_text(text)
-    line = CommandLine(study_file.load(project.folder / "study.yaml"))
+    line = checked_command_line(study_file.load(project.folder / "study.yaml"))
     return line.words(params, TrialIdentity(Path("/d"), 7, "u"))[1:]
 
 

@@ -109,7 +109,7 @@ def test_a_first_trial_without_the_metric_stops_the_launch(project):
 
 
 def test_long_output_without_the_metric_gets_a_warning(project, monkeypatch):
-    monkeypatch.setattr("trialwatch._objectives.program.diagnosis.PATIENCE", 0.2)
+    monkeypatch.setattr("trialwatch._objectives.program.diagnosis.WARN_AFTER_SECONDS", 0.2)
     code = "import time; time.sleep(0.4); print('busy'); time.sleep(0.2); print('val/loss=1')"
     assert "nothing is pruned" in project.write_script(code, trials=1).run().stderr
 

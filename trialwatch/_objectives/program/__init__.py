@@ -1,1 +1,24 @@
-"""Any program as the objective: its command line, its process, and the numbers that it gives."""
+"""Runs any program as the objective: passes it the parameters, and reads its metric back.
+
+`objective.ProgramObjective` joins three parts. The first makes a trial's command:
+
+    command_line     fills in the command's placeholders, and adds the parameters
+    arguments        spells a value as words, and finds the Python script among a command's words
+    config_file      the copy of the user's config that `{config}` names
+    config_formats   reads and edits that config, as JSON or YAML
+
+The second checks the command, once, before the first trial:
+
+    checks                  refuses what the study file itself shows to be wrong
+    argument_checks         refuses a value, such as false, that the script's parser would misread
+    argparse_probe          asks that parser, and caches its answers
+    argparse_probe_script   what the probe runs in the script's own interpreter
+
+The third runs it:
+
+    attempt     follows one run of the program, and decides how the trial ends
+    process     starts the program, hands over its output line by line, and kills its tree
+    reading/    turns those lines, and the files that the program writes, into rows
+    epochs      closes an epoch of the trial's `Run` for each row, and keeps the rows for resuming
+    diagnosis   tells from the output why the program has ended
+"""

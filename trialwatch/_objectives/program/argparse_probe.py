@@ -1,4 +1,15 @@
-"""Asks a script what its parser makes of some command lines, once for each version of its code."""
+"""Asks a script what its parser makes of some command lines, without letting it train.
+
+`ask` goes through these steps:
+
+1. It looks for the answer in `~/.cache/trialwatch`. One is valid until the script, a file that the
+   script has read, or the installed packages change.
+2. It searches the script and its local imports for a call of a parser that can be asked. A script
+   with none is not run, since nothing would stop it before its training.
+3. It runs `argparse_probe_script.py` in the script's own interpreter. That reads `question.json`
+   in a scratch folder, and writes `answer.json` beside it.
+4. It caches the answer, without the values that were not asked about.
+"""
 
 import fcntl
 import hashlib
@@ -14,22 +25,25 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from trialwatch._config import packing
 from trialwatch._core.masking import masked
 from trialwatch._core.process_tree import ProcessTree
 from trialwatch._objectives.program import argparse_probe_script
-from trialwatch._objectives.program.arguments import Script
-from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity, last_word
+from trialwatch._objectives.program.argparse_probe_script import Option, Question, RawAnswer
+from trialwatch._objectives.program.arguments import Script, base_name
+from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity
 
 TIME_LIMIT = 120.0  # seconds, for a script's imports from a slow disk
-KEEP_A_FAILURE = 600.0  # seconds: long enough for the launch's other workers
+# Seconds for which a failure to ask is cached: long enough for the launch's other workers.
+FAILURE_LIFETIME = 600.0
 
 _CALLS_A_PARSER = re.compile(
     rb"\bparse_(known_|intermixed_)?args|tyro\.cli\(|from tyro import|CLI\(|auto_cli\("
 )
-_RUN_BY_ITSELF = re.compile(rb"^if __name__ == .__main__.:.*", re.MULTILINE | re.DOTALL)
+_MAIN_BLOCK = re.compile(rb"^if __name__ == .__main__.:.*", re.MULTILINE | re.DOTALL)
+# The script is run without its launcher, and may read these before its parse.
 _ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 
 
@@ -38,93 +52,136 @@ class Parsed:
     """What the parser made of one command line."""
 
     values: dict[str, Any]  # by their dotted names
-    left: list[str]  # the words that it did not know, and did not refuse
-    error: str
+    left_over: list[str]  # the words that it did not know, and did not refuse
+    error: str  # empty if it accepted the line
 
 
 @dataclass(frozen=True)
 class Answer:
+    """What a script's parser has told, or why it could not be asked."""
+
     problem: str = ""  # why the script could not be asked
-    options: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's dest and is_flag
-    results: list[Parsed] = field(default_factory=list)
+    options: dict[str, Option] = field(default_factory=dict)  # by each spelling, such as `--lr`
+    results: list[Parsed] = field(default_factory=list)  # one for each command, or none
     was_hindered: bool = False  # the parser tried what is not allowed, so its errors prove nothing
 
     @property
     def flags(self) -> frozenset[str] | None:
-        """The options that take no value, if the parser has listed its options."""
-        flags = frozenset(option for option, about in self.options.items() if about["is_flag"])
-        return flags if self.options else None
+        """The options that take no value, or None if the parser has not listed its options."""
+        if not self.options:
+            return None
+        return frozenset(name for name, option in self.options.items() if option["is_flag"])
 
 
-def ask(line: CommandLine, lines_for: Callable[[TrialIdentity], list[list[str]]]) -> Answer:
-    """`lines_for` gives the whole commands to try, for a trial in a scratch folder."""
+def ask(
+    line: CommandLine,
+    point: dict[str, Any],
+    commands_for: Callable[[TrialIdentity], list[list[str]]],
+) -> Answer:
+    """Try some commands on the parser of a command line's script.
+
+    `commands_for` returns the whole commands, for a trial in a scratch folder. If they name a
+    `{config}`, that has the values of `point`.
+    """
     script = line.script
     if script is None or "{" in line.script_word:
         return Answer("no Python script was found in the command")
-    with tempfile.TemporaryDirectory(prefix="trialwatch-") as name:
-        scratch = Path(name)
-        trial = TrialIdentity(scratch / "trial", 0, "0000-00000000")
-        commands = lines_for(trial)
-        target = script.file or line.script_word
-        lines = list(map(line.arguments_of_the_script, commands))
-        question = {"script": target, "is_module": script.is_module, "lines": lines}
-        asked = [script.interpreter, script.environment, line.folder, line.config_path, question]
-        with _kept(json.dumps(asked, default=str).replace(name, "")) as kept:
-            if "answer" not in kept:
+    with tempfile.TemporaryDirectory(prefix="trialwatch-") as scratch:
+        trial = TrialIdentity(Path(scratch, "trial"), seed=0, uid="0000-00000000")
+        question = Question(
+            script=script.file or line.script_word,
+            is_module=script.is_module,
+            lines=[line.arguments_of_the_script(command) for command in commands_for(trial)],
+            scratch=scratch,
+        )
+        config = line.config.path if line.config else None
+        described = [script.interpreter, script.environment, line.folder, config, question]
+        cache_key = json.dumps(described, default=str).replace(scratch, "")
+        with _cache_entry(cache_key) as entry:
+            if "answer" not in entry:
                 trial.directory.mkdir()
-                line.write_config(line.first_point(), trial)
-                found = _run(script, question | {"scratch": name}, line, trial)
-                files = [*found.pop("files", []), line.folder / target, line.config_path]
-                kept["files"] = _versions([str(file) for file in files if file], scratch)
-                kept["answer"] = masked(_only_what_is_tried(found, line))
-            answer = kept["answer"]
-    results = [Parsed(**result) for result in answer.get("results", ())]
+                line.write_config(point, trial)
+                answer = _probe(script, question, line, trial)
+                files = [*answer.pop("files", []), str(line.folder / question["script"])]
+                if config is not None:
+                    files.append(str(config))
+                entry["files"] = _versions_of(files, scratch)
+                _drop_unrelated_values(answer, line)
+                entry["answer"] = masked(answer)
+            answer = entry["answer"]
     return Answer(
-        answer["problem"], answer.get("options", {}), results, answer.get("was_hindered", False)
+        problem=answer["problem"],
+        options=answer.get("options", {}),
+        results=[Parsed(**result) for result in answer.get("results", ())],
+        was_hindered=answer.get("was_hindered", False),
     )
 
 
-def _only_what_is_tried(answer: dict[str, Any], line: CommandLine) -> dict[str, Any]:
-    """Without the script's other values, which may be secrets that it has read from a file."""
-    parsed = [result["values"] for result in answer.get("results", ()) if not result["error"]]
-    options = [option for name in line.passed for option in line.options_before(name)]
-    dests = [about["dest"] for name, about in answer.get("options", {}).items() if name in options]
-    names = {last_word(name) for name in (*line.passed, *options, *dests)}
-    varying = {key for values in parsed for key in values if values[key] != parsed[0].get(key)}
-    for values in parsed:
-        for key in [key for key in values if key not in varying and last_word(key) not in names]:
-            del values[key]
+def _drop_unrelated_values(answer: RawAnswer, line: CommandLine) -> None:
+    """Keep only the parsed values that differ between the commands, or are named as a parameter.
+
+    The script's other values may be secrets that it has read from a file, and must not be cached.
+    """
+    our_options = [option for name in line.passed for option in line.options_of(name)]
+    known = answer.get("options", {})
+    our_dests = [known[option]["dest"] for option in our_options if option in known]
+    our_names = {base_name(name) for name in (*line.passed, *our_options, *our_dests)}
+
+    accepted = [result for result in answer.get("results", ()) if not result["error"]]
+    varying: set[str] = set()
+    for result in accepted:
+        first = accepted[0]["values"]
+        varying.update(key for key, value in result["values"].items() if value != first.get(key))
+    for result in accepted:
+        result["values"] = {
+            key: value
+            for key, value in result["values"].items()
+            if key in varying or base_name(key) in our_names
+        }
+
+
+def _probe(
+    script: Script, question: Question, line: CommandLine, trial: TrialIdentity
+) -> RawAnswer:
+    """Ask the script itself, if its source shows a parser at which it can be stopped."""
+    python_path = script.environment.get("PYTHONPATH", "").split(os.pathsep)
+    folders = [line.folder, *(line.folder / entry for entry in python_path)]
+    main_files = _main_files(script, question["script"], folders)
+    if main_files:
+        folders.insert(0, main_files[0].parent)
+    sources = packing.with_local_imports(main_files, folders)
+    source_files = [str(file) for file in sources]
+    if not _calls_a_parser(sources, main_files):
+        problem = "it does not parse with argparse, jsonargparse or tyro"
+        return RawAnswer(problem=problem, files=source_files)
+
+    environment = line.environment(trial) | script.environment
+    environment["TMPDIR"] = question["scratch"]
+    environment |= dict.fromkeys(argparse_probe_script.GPU_VARIABLES, "")
+    if script.launcher:
+        environment |= _ONE_RANK
+    try:
+        answer = _run_probe_script(script.interpreter, question, line.folder, environment)
+    except subprocess.TimeoutExpired:
+        return RawAnswer(problem=f"it had not reached its parse after {TIME_LIMIT:g} seconds")
+    except (OSError, ValueError):
+        return RawAnswer(problem="it ended before its parse")
+    answer["files"] += source_files
     return answer
 
 
-def _run(
-    script: Script, question: dict[str, Any], line: CommandLine, trial: TrialIdentity
-) -> dict[str, Any]:
-    paths = script.environment.get("PYTHONPATH", "").split(os.pathsep)
-    folders = [line.folder / path for path in ("", *paths)]
-    main = _files_of(script, question["script"], folders)
-    files = packing.with_local_imports(main, [*(file.parent for file in main[:1]), *folders])
-    # What a helper does when it is run by itself is not done here.
-    texts = [text if f in main else _RUN_BY_ITSELF.sub(b"", text) for f, text in files.items()]
-    if not any(map(_CALLS_A_PARSER.search, texts)):
-        problem = "it does not parse with argparse, jsonargparse or tyro"
-        return {"problem": problem, "files": list(map(str, files))}
-    scratch = trial.directory.parent
-    (scratch / "question.json").write_text(json.dumps(question))
-    environment = line.environment(trial) | script.environment | {"TMPDIR": str(scratch)}
-    environment |= dict.fromkeys(argparse_probe_script.GPU_VARIABLES, "")
-    environment |= _ONE_RANK if script.launcher else {}
-    words = [
-        script.interpreter,
-        "-B",
-        argparse_probe_script.__file__,
-        str(scratch / "question.json"),
-    ]
-    tree, started = ProcessTree(), []
+def _run_probe_script(
+    interpreter: str, question: Question, folder: Path, environment: dict[str, str]
+) -> RawAnswer:
+    """Run `argparse_probe_script.py`, kill all that it has left, and return what it wrote."""
+    question_file = Path(question["scratch"], "question.json")
+    question_file.write_text(json.dumps(question))
+    tree = ProcessTree()
+    started = []
     try:
         process = subprocess.Popen(
-            words,
-            cwd=line.folder,
+            [interpreter, "-B", argparse_probe_script.__file__, str(question_file)],
+            cwd=folder,
             env=environment | tree.mark,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -133,19 +190,25 @@ def _run(
         )
         started.append(process)
         process.wait(TIME_LIMIT)
-        answer: dict[str, Any] = json.loads((scratch / "answer.json").read_text())
-        return answer | {"files": [*answer["files"], *map(str, files)]}
-    except subprocess.TimeoutExpired:
-        return {"problem": f"it had not reached its parse after {TIME_LIMIT:g} seconds"}
-    except (OSError, ValueError):
-        return {"problem": "it ended before its parse"}
     finally:
         tree.kill(started)
+    answer_file = Path(question["scratch"], argparse_probe_script.ANSWER_FILE)
+    answer: RawAnswer = json.loads(answer_file.read_text())
+    return answer
 
 
-def _files_of(script: Script, target: str, folders: list[Path]) -> list[Path]:
-    """The script's own file; for one that pip has installed, its module's too."""
-    files = _files_of_module(target, folders) if script.is_module else [folders[0] / target]
+def _calls_a_parser(sources: dict[Path, bytes], main_files: list[Path]) -> bool:
+    for file, source in sources.items():
+        if file not in main_files:  # an imported module's `if __name__ == "__main__"` is not run
+            source = _MAIN_BLOCK.sub(b"", source)
+        if _CALLS_A_PARSER.search(source):
+            return True
+    return False
+
+
+def _main_files(script: Script, name: str, folders: list[Path]) -> list[Path]:
+    """The script's own file; for one that pip has installed, that of the module it calls too."""
+    files = _files_of_module(name, folders) if script.is_module else [folders[0] / name]
     if script.file:
         text = Path(script.file).read_text(errors="replace")
         for module in re.findall(r"^from ([\w.]+) import", text, re.MULTILINE):
@@ -154,40 +217,62 @@ def _files_of(script: Script, target: str, folders: list[Path]) -> list[Path]:
 
 
 def _files_of_module(name: str, folders: list[Path]) -> list[Path]:
-    """Found without importing its packages."""
+    """The files that a module may be in, found without importing its packages."""
     top, *inner = name.split(".")
-    spec = PathFinder.find_spec(top, list(map(str, folders))) or PathFinder.find_spec(top)
-    if spec is None or not spec.submodule_search_locations:
-        return [Path(spec.origin)] if spec and spec.origin else []
-    path = Path(next(iter(spec.submodule_search_locations)), *inner)
+    spec = PathFinder.find_spec(top, [str(folder) for folder in folders])
+    if spec is None:
+        spec = PathFinder.find_spec(top)  # among the installed packages
+    if spec is None:
+        return []
+    if not spec.submodule_search_locations:  # it is not a package
+        return [Path(spec.origin)] if spec.origin else []
+    package = next(iter(spec.submodule_search_locations))
+    path = Path(package, *inner)
     return [path.with_suffix(".py"), path / "__main__.py", path / "__init__.py"]
 
 
-def _versions(files: list[str], scratch: Path) -> dict[str, list[int] | None]:
-    """Of each file that the script has read. The packages' folder stands for all that is in it."""
-    installed = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-    passing = (*installed, str(scratch), "/proc/", "/sys/", "/dev/")
-    own = [_source_of(file) for file in files if not file.startswith(passing)]
-    return {path: _version(path) for path in [*own, *installed, argparse_probe_script.__file__]}
+_Version = list[int] | None  # a file's time of change and its size, or None if it is not there
+
+
+class _CacheEntry(TypedDict, total=False):
+    answer: RawAnswer
+    files: dict[str, _Version]  # that the answer depends on
+    asked: float  # when
+
+
+def _versions_of(files: list[str], scratch: str) -> dict[str, _Version]:
+    """The version of all that an answer depends on, given the files that the script has read.
+
+    The folder of the installed packages stands for all that is in it.
+    """
+    installed = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
+    ignored = (*installed, scratch, "/proc/", "/sys/", "/dev/")
+    own = [_source_of(file) for file in files if not file.startswith(ignored)]
+    paths = [*own, *installed, argparse_probe_script.__file__]
+    return {path: _version_of(path) for path in paths}
 
 
 def _source_of(file: str) -> str:
-    """Python reads only the compiled copy of a module that has not changed."""
+    """The `.py` of a `.pyc`. Python reads only the compiled copy of an unchanged module."""
     return re.sub(r"__pycache__/([^/.]+)\.[^/]+\.pyc$", r"\1.py", file)
 
 
-def _version(path: str) -> list[int] | None:
-    with suppress(OSError):
+def _version_of(path: str) -> _Version:
+    try:
         status = os.stat(path)
-        return [status.st_mtime_ns, status.st_size]
-    return None
+    except OSError:
+        return None
+    return [status.st_mtime_ns, status.st_size]
 
 
 @contextmanager
-def _kept(question: str) -> Iterator[dict[str, Any]]:
-    """The user's cache entry for a question. It is locked, so that other workers wait for it."""
+def _cache_entry(key: str) -> Iterator[_CacheEntry]:
+    """Yield the valid entry for a key, or an empty one that is saved once it has been filled.
+
+    Its file is locked meanwhile, so that other workers wait for the answer and do not ask too.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trialwatch")
-    path = cache / f"{hashlib.sha256(question.encode()).hexdigest()[:32]}.json"
+    path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     try:
         cache.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -197,21 +282,25 @@ def _kept(question: str) -> Iterator[dict[str, Any]]:
     with open(descriptor, "r+", encoding="utf-8") as file:
         with suppress(OSError):  # not every file system has locks
             fcntl.flock(file, fcntl.LOCK_EX)
-        entry = _still_true(file.read())
+        entry = _valid_entry(file.read())
         is_new = not entry
         yield entry
         if is_new:
+            entry["asked"] = time.time()
             with suppress(OSError):
                 file.seek(0)
                 file.truncate()
-                json.dump(entry | {"asked": time.time()}, file)
+                json.dump(entry, file)
                 file.flush()
 
 
-def _still_true(text: str) -> dict[str, Any]:
+def _valid_entry(text: str) -> _CacheEntry:
+    """The entry in a cache file's text, or an empty one if that is damaged or out of date."""
     with suppress(ValueError, KeyError, TypeError):
-        entry: dict[str, Any] = json.loads(text)
-        has_expired = entry["answer"]["problem"] and time.time() > entry["asked"] + KEEP_A_FAILURE
-        if not has_expired and all(_version(f) == then for f, then in entry["files"].items()):
+        entry: _CacheEntry = json.loads(text)
+        is_a_failure = bool(entry["answer"]["problem"])
+        if is_a_failure and time.time() > entry["asked"] + FAILURE_LIFETIME:
+            return {}
+        if all(_version_of(file) == version for file, version in entry["files"].items()):
             return entry
     return {}

@@ -1,13 +1,16 @@
 """Runs a script up to the parse of its arguments, and writes down what its parser makes of them.
 
-    python up_to_the_parse.py QUESTION.json
+    python argparse_probe_script.py QUESTION.json
 
-This file runs in the script's own interpreter, so it imports nothing of trialwatch. The question
-holds several command lines. The script is started with one, and when it calls its parser,
-that parser is tried on each. The process then ends, so that nothing is trained.
+This file runs in the script's own interpreter, which may be older than ours and lack trialwatch.
+So it imports only the standard library.
 
-What the script does before that is kept harmless: it writes to nothing outside a scratch folder,
-starts no process, opens no connection, and sees no GPU.
+1. `Sandbox` keeps the script harmless: it writes to nothing outside a scratch folder, starts no
+   process, opens no connection, and sees no GPU.
+2. `Probe` replaces the entry points of argparse, jsonargparse and tyro, and starts the script with
+   one of the question's command lines.
+3. When the script calls its parser, that parser is tried on every line. The answer is written to
+   the scratch folder, and the process exits, so that nothing is trained.
 """
 
 from __future__ import annotations
@@ -28,225 +31,333 @@ import os
 import runpy
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypedDict
 
-FEW_OPTIONS = 4  # a parser with no more only picks out a config file, and another one follows
-MOST_DEPTH = 8
-OTHER_PARSERS = {"click": "Command.main", "fire": "Fire", "absl.app": "run"}  # that call the script
+ANSWER_FILE = "answer.json"
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-# Python's audit events.
-_CHANGE_A_PATH = {"os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink", "os.truncate"}
-_CHANGE_A_PATH |= {"os.chmod", "os.chown", "os.utime", "shutil.rmtree", "sqlite3.connect"}
-_REACH_OUT = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork", "os.kill"}
-_REACH_OUT |= {"os.killpg", "socket.connect", "socket.getaddrinfo", "socket.sendto"}
-_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
-Parse = Callable[[list[str]], "tuple[Any, list[str]]"]  # to the values, and the words left over
+# A parser with no more options than this may only pick out a config file, for another that follows.
+FEW_OPTIONS = 4
+# Parsed values are followed this deep, which also ends the walk of one that refers to itself.
+MOST_DEPTH = 8
+LONGEST_ERROR = 300  # characters of a parser's complaint that are quoted
+
+# Parsers that cannot be asked, by module, and the function in each that would run the training.
+OTHER_PARSERS = {"click": "Command.main", "fire": "Fire", "absl.app": "run"}
+
+# Python's audit events.
+EVENTS_THAT_CHANGE_A_PATH = {
+    "os.chmod",
+    "os.chown",
+    "os.link",
+    "os.remove",
+    "os.rename",
+    "os.rmdir",
+    "os.symlink",
+    "os.truncate",
+    "os.utime",
+    "shutil.rmtree",
+    "sqlite3.connect",
+}
+EVENTS_BEYOND_THE_PROCESS = {
+    "os.exec",
+    "os.fork",
+    "os.kill",
+    "os.killpg",
+    "os.posix_spawn",
+    "os.system",
+    "socket.connect",
+    "socket.getaddrinfo",
+    "socket.sendto",
+    "subprocess.Popen",
+}
+WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
+# Parses some words, and returns the values and the words that are left over.
+Parse = Callable[[list[str]], "tuple[Any, list[str]]"]
+
+
+class Question(TypedDict):
+    script: str  # a file, or a module's name
+    is_module: bool
+    lines: list[list[str]]  # the script's arguments, for each command to try
+    scratch: str  # the only folder that may be written to
+
+
+class Option(TypedDict):
+    dest: str  # the name under which argparse keeps its value
+    is_flag: bool  # it takes no value
+
+
+class Result(TypedDict):
+    values: dict[str, Any]
+    left_over: list[str]
+    error: str
+
+
+class RawAnswer(TypedDict, total=False):
+    """The JSON of `argparse_probe.Answer`, and the files that the script has read."""
+
+    problem: str
+    options: dict[str, Option]
+    results: list[Result]
+    was_hindered: bool
+    files: list[str]
 
 
 class Probe:
-    def __init__(self, question: dict[str, Any]) -> None:
-        self.question, self.scratch = question, os.path.realpath(question["scratch"])
-        self.lines: list[list[str]] = question["lines"]
-        # An empty one could not be told from the `[]` that gets a parser's defaults.
-        self.start: list[str] = next(filter(None, self.lines), [])
-        self.results: list[dict[str, Any]] = []
-        self.options: dict[str, dict[str, Any]] = {}
-        self.files_read: set[str] = set()
-        self.is_parsing = False
-        self.was_hindered = False  # while it parsed, so an error may be our doing
+    """Runs the script, takes over its call of a parser, and writes the answer."""
+
+    def __init__(self, question: Question) -> None:
+        self._question = question
+        self._lines = question["lines"]
+        # The script is started with the first line that has words. An empty one could not be told
+        # from the `parse_args([])` that gets a parser's defaults.
+        self._first_line: list[str] = next((line for line in self._lines if line), [])
+        self._sandbox = Sandbox(question["scratch"], on_refusal=self._note_refusal)
+        self._results: list[Result] = []
+        self._options: dict[str, Option] = {}
+        self._is_parsing = False  # so a parser's calls of itself are left alone
+        self._was_hindered = False  # by the sandbox while it parsed, so an error may be our doing
 
     def run(self) -> NoReturn:
-        self.keep_it_harmless()
-        self.intercept_argparse()
-        patches = {"jsonargparse": self.intercept_jsonargparse, "tyro": self.intercept_tyro}
-        patches |= dict.fromkeys(OTHER_PARSERS, self.stop_at_another_parser)
-        sys.meta_path.insert(0, AfterImport({**patches, "torch": self.stop_torch}))
-        script = self.question["script"]
-        sys.argv = [script, *self.start]
-        try:
-            if self.question["is_module"]:
-                sys.path[0] = os.getcwd()
-                runpy.run_module(script, run_name="__main__", alter_sys=True)
-            else:
-                sys.path[0] = os.path.dirname(os.path.realpath(script))
-                runpy.run_path(script, run_name="__main__")
-        except BaseException as error:
-            self.end(f"it ended before its parse, with {type(error).__name__}: {error}")
-        self.end("it ended without a parse")
-
-    def end(self, problem: str = "") -> NoReturn:
-        answer = {
-            "options": self.options,
-            "results": self.results,
-            "was_hindered": self.was_hindered,
-            "files": sorted(self.files_read),
+        self._sandbox.install()
+        self._patch_argparse()
+        patches: dict[str, Callable[[Any], None]] = {
+            "jsonargparse": self._patch_jsonargparse,
+            "tyro": self._patch_tyro,
+            "torch": self._patch_torch,
+            **dict.fromkeys(OTHER_PARSERS, self._patch_other_parser),
         }
-        with open(os.path.join(self.scratch, "answer.json"), "w", encoding="utf-8") as file:
-            json.dump(answer | {"problem": "" if self.results else problem}, file)
+        sys.meta_path.insert(0, PatchAfterImport(patches))
+        try:
+            self._run_script()
+        except BaseException as error:
+            self._exit(f"it ended before its parse, with {type(error).__name__}: {error}")
+        self._exit("it ended without a parse")
+
+    def _run_script(self) -> None:
+        """Run the script as `python SCRIPT` or `python -m MODULE` would."""
+        script = self._question["script"]
+        sys.argv = [script, *self._first_line]
+        if self._question["is_module"]:
+            sys.path[0] = os.getcwd()
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            sys.path[0] = os.path.dirname(os.path.realpath(script))
+            runpy.run_path(script, run_name="__main__")
+
+    def _exit(self, problem: str = "") -> NoReturn:
+        """Write the answer, and exit so that the script cannot catch it or run its exit handlers.
+
+        `problem` counts only if no parser has been tried.
+        """
+        answer = RawAnswer(
+            problem="" if self._results else problem,
+            options=self._options,
+            results=self._results,
+            was_hindered=self._was_hindered,
+            files=sorted(self._sandbox.files_read),
+        )
+        with open(os.path.join(self._sandbox.folder, ANSWER_FILE), "w", encoding="utf-8") as file:
+            json.dump(answer, file)
         os._exit(0)
 
-    def try_each_line(self, given: list[str], parse: Parse) -> None:
-        """`given` is what the script passes to its parser, which may be less than it got."""
-        taken = [word for word in self.start if word not in given]
-        earlier, self.results = self.results, []
-        self.is_parsing = True
-        for position, line in enumerate(self.lines):
-            result = self.result_of(parse, [word for word in line if word not in taken])
-            if earlier:
-                result["values"] = earlier[position]["values"] | result["values"]
-            self.results.append(result)
-        self.is_parsing = False
+    def _note_refusal(self) -> None:
+        if self._is_parsing:
+            self._was_hindered = True
 
-    def result_of(self, parse: Parse, words: list[str]) -> dict[str, Any]:
-        said = io.StringIO()
-        try:
-            with contextlib.redirect_stderr(said), contextlib.redirect_stdout(said):
-                parsed, left = parse(words)
-        except SystemExit:
-            return {"values": {}, "left": [], "error": error_in(said.getvalue())}
-        except Exception as error:
-            return {"values": {}, "left": [], "error": f"{type(error).__name__}: {error}"}
-        return {"values": dict(flattened(parsed, "", 0)), "left": left, "error": ""}
-
-    def is_of_the_command(self, args: Any) -> bool:
-        """A script or a library may also parse words of its own."""
-        if self.is_parsing:
+    def _is_the_commands_parse(self, args: Any) -> bool:
+        """Whether a parser is called on the command line, and not on words of the script's own."""
+        if self._is_parsing:
             return False
-        if self.results and args == self.results[self.lines.index(self.start)]["left"]:
+        if args is None:
             return True
-        return args is None or any(word in self.start for word in args)
+        if self._results:  # a second parser may get what the first has left over, even nothing
+            of_first_line = self._results[self._lines.index(self._first_line)]
+            if args == of_first_line["left_over"]:
+                return True
+        return any(word in self._first_line for word in args)
 
-    def intercept_argparse(self) -> None:
+    def _try_every_line(self, args: Any, parse: Parse) -> None:
+        """Parse each of the question's lines, and add the values to those of any earlier parser.
+
+        `args` is what the script has passed to its parser. The words that it has taken out of its
+        own line first, such as a subcommand, are taken out of each.
+        """
+        given = sys.argv[1:] if args is None else list(args)
+        taken_out = [word for word in self._first_line if word not in given]
+        earlier = self._results
+        self._results = []
+        with self._parsing():
+            for position, line in enumerate(self._lines):
+                result = result_of(parse, [word for word in line if word not in taken_out])
+                if earlier:
+                    result["values"] = earlier[position]["values"] | result["values"]
+                self._results.append(result)
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
+        was_parsing = self._is_parsing
+        self._is_parsing = True
+        try:
+            yield
+        finally:
+            self._is_parsing = was_parsing
+
+    def _patch_argparse(self) -> None:
         for name in ("parse_args", "parse_known_args", "parse_intermixed_args"):
             original = getattr(argparse.ArgumentParser, name)
-            setattr(argparse.ArgumentParser, name, self.in_place_of(original))
+            setattr(argparse.ArgumentParser, name, self._intercepted(original))
 
-    def in_place_of(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _patch_jsonargparse(self, module: Any) -> None:
+        module.ArgumentParser.parse_args = self._intercepted(module.ArgumentParser.parse_args)
+
+    def _intercepted(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """A parser's method that tries every line and exits, unless another parse is to follow."""
         leaves_words = original.__name__ == "parse_known_args"
 
-        def method(parser: Any, args: Any = None, *more: Any, **named: Any) -> Any:
-            if not self.is_of_the_command(args):
-                return self.without_intercepting(original, parser, args, *more, **named)
-
+        def method(parser: Any, args: Any = None, *more: Any, **keywords: Any) -> Any:
             def parse(words: list[str]) -> tuple[Any, list[str]]:
-                parsed = original(parser, words, *copy.deepcopy(more), **copy.deepcopy(named))
+                # With copies, as a parse writes to the namespace that it is given.
+                parsed = original(parser, words, *copy.deepcopy(more), **copy.deepcopy(keywords))
                 return parsed if leaves_words else (parsed, [])
 
-            self.note_options(parser)
-            self.try_each_line(sys.argv[1:] if args is None else list(args), parse)
-            parses_again = "parse_args" in inspect.stack(0)[1].frame.f_code.co_names
-            if not (leaves_words and (parses_again or self.only_prepares(parser))):
-                self.end()
-            return self.without_intercepting(original, parser, args, *more, **named)
+            if self._is_the_commands_parse(args):
+                self._note_options(parser)
+                self._try_every_line(args, parse)
+                if not leaves_words:
+                    self._exit()
+                caller = inspect.stack(0)[1].frame
+                caller_parses_again = "parse_args" in caller.f_code.co_names
+                if not (caller_parses_again or self._is_a_preparser(parser)):
+                    self._exit()
+            with self._parsing():
+                return original(parser, args, *more, **keywords)
 
         return method
 
-    def only_prepares(self, parser: Any) -> bool:
+    def _is_a_preparser(self, parser: Any) -> bool:
         """Whether this parser picks out a word or two, and leaves the rest to another."""
-        is_small = not parser.add_help or len(vars(parser)["_actions"]) <= FEW_OPTIONS
-        first = self.results[0]
-        knows_none_of_ours = all(result["values"] == first["values"] for result in self.results)
-        return is_small and knows_none_of_ours and any(result["left"] for result in self.results)
+        is_small = not parser.add_help or len(actions_of(parser)) <= FEW_OPTIONS
+        first_values = self._results[0]["values"]
+        ignores_our_words = all(result["values"] == first_values for result in self._results)
+        leaves_words = any(result["left_over"] for result in self._results)
+        return is_small and ignores_our_words and leaves_words
 
-    def without_intercepting(self, function: Callable[..., Any], *args: Any, **named: Any) -> Any:
-        was_parsing, self.is_parsing = self.is_parsing, True
-        try:
-            return function(*args, **named)
-        finally:
-            self.is_parsing = was_parsing
-
-    def note_options(self, parser: Any) -> None:
-        for action in vars(parser)["_actions"]:  # argparse has no public list of them
-            for option in action.option_strings:
-                self.options[option] = {"dest": action.dest, "is_flag": action.nargs == 0}
+    def _note_options(self, parser: Any) -> None:
+        """Note a parser's options, and those of each subcommand that the command line names."""
+        for action in actions_of(parser):
+            for spelling in action.option_strings:
+                self._options[spelling] = Option(dest=action.dest, is_flag=action.nargs == 0)
             if action.nargs == argparse.PARSER:
-                for name in action.choices.keys() & self.start:
-                    self.note_options(action.choices[name])
+                for subcommand in action.choices.keys() & self._first_line:
+                    self._note_options(action.choices[subcommand])
 
-    def intercept_jsonargparse(self, module: Any) -> None:
-        module.ArgumentParser.parse_args = self.in_place_of(module.ArgumentParser.parse_args)
-
-    def intercept_tyro(self, module: Any) -> None:
+    def _patch_tyro(self, module: Any) -> None:
         original = module.cli
 
-        def cli(target: Any, *more: Any, args: Any = None, **named: Any) -> Any:
-            if not self.is_of_the_command(args):
-                return original(target, *more, args=args, **named)
+        def cli(target: Any, *more: Any, args: Any = None, **keywords: Any) -> Any:
+            if not self._is_the_commands_parse(args):
+                return original(target, *more, args=args, **keywords)
             # tyro calls what it is given, and that may be the training itself.
             if isinstance(target, type) and not holds_only_data(target):
-                self.end(f"tyro would run {target.__name__}")
+                self._exit(f"tyro would run {target.__name__}")
             harmless = returning_its_arguments(target) if inspect.isfunction(target) else target
 
             def parse(words: list[str]) -> tuple[Any, list[str]]:
-                parsed = original(harmless, *more, args=words, **named)
-                return parsed if named.get("return_unknown_args") else (parsed, [])
+                parsed = original(harmless, *more, args=words, **keywords)
+                return parsed if keywords.get("return_unknown_args") else (parsed, [])
 
-            self.try_each_line(sys.argv[1:] if args is None else list(args), parse)
-            self.end()
+            self._try_every_line(args, parse)
+            self._exit()
 
         module.cli = cli
 
-    def stop_at_another_parser(self, module: Any) -> None:
-        *owners, name = OTHER_PARSERS[module.__name__].split(".")
+    def _patch_other_parser(self, module: Any) -> None:
+        """Make a parser that cannot be asked exit, before it calls the script's training."""
+        *owner_path, name = OTHER_PARSERS[module.__name__].split(".")
+        owner = functools.reduce(getattr, owner_path, module)
         problem = f"it parses with {module.__name__}"
-        setattr(functools.reduce(getattr, owners, module), name, lambda *_, **__: self.end(problem))
+        setattr(owner, name, lambda *_, **__: self._exit(problem))
 
-    def stop_torch(self, module: Any) -> None:
-        """These work in C++, where the audit hook cannot see them."""
-        module.autograd.backward = lambda *_, **__: self.end("it trains before its parse")
+    def _patch_torch(self, module: Any) -> None:
+        """Stop training and saving, which work in C++, where the sandbox cannot see them."""
+        module.autograd.backward = lambda *_, **__: self._exit("it trains before its parse")
         module.save = lambda *_, **__: None
 
-    def keep_it_harmless(self) -> None:
-        """A log that is opened, or a folder that is made, goes nowhere. Other changes fail."""
-        real_open, real_mkdir, real_putenv = builtins.open, os.mkdir, os.putenv
 
-        def open_(file: Any, mode: str = "r", *more: Any, **named: Any) -> Any:
-            if set(mode) & set("wax") and not self.may_write(file):
-                file, mode = os.devnull, mode.replace("x", "w")
-            return real_open(file, mode, *more, **named)
+class Sandbox:
+    """Keeps the script from changing anything outside one folder, and notes the files it reads.
 
-        def mkdir(path: Any, *more: Any, **named: Any) -> None:
-            if self.may_write(path) or os.path.lexists(path):
-                real_mkdir(path, *more, **named)
+    Many scripts open a log or make a folder before their parse, so those succeed and go nowhere.
+    Other changes raise `PermissionError`. This guards against accidents, and not against C code.
+    """
+
+    def __init__(self, folder: str, on_refusal: Callable[[], None]) -> None:
+        self.folder = os.path.realpath(folder)
+        self.files_read: set[str] = set()
+        self._on_refusal = on_refusal
+
+    def install(self) -> None:
+        real_open = builtins.open
+        real_mkdir = os.mkdir
+        real_putenv = os.putenv
+
+        def open_(file: Any, mode: str = "r", *more: Any, **keywords: Any) -> Any:
+            is_for_writing = not set(mode).isdisjoint("wax")
+            if is_for_writing and not self._may_write(file):
+                return real_open(os.devnull, mode.replace("x", "w"), *more, **keywords)
+            return real_open(file, mode, *more, **keywords)
+
+        def mkdir(path: Any, *more: Any, **keywords: Any) -> None:
+            if self._may_write(path) or os.path.lexists(path):  # the latter fails as it would
+                real_mkdir(path, *more, **keywords)
 
         def putenv(name: Any, value: Any) -> None:
             if os.fsdecode(name) not in GPU_VARIABLES:
                 real_putenv(name, value)
 
         builtins.open = io.open = open_
-        os.mkdir, os.putenv = mkdir, putenv
-        sys.addaudithook(self.audit)
+        os.mkdir = mkdir
+        os.putenv = putenv
+        sys.addaudithook(self._audit)
 
-    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and not arguments[2] & _WRITES:
-            if isinstance(arguments[0], (str, os.PathLike)):
-                self.files_read.add(os.path.abspath(arguments[0]))
-            return
-        named = arguments[:1] if event == "open" else arguments[:2]
-        paths = [each for each in named if isinstance(each, (str, bytes, os.PathLike))]
-        writes = (event == "open" or event in _CHANGE_A_PATH) and not all(
-            map(self.may_write, paths)
-        )
-        if writes or event in _REACH_OUT:
-            self.was_hindered |= self.is_parsing
-            raise PermissionError(
-                f"trialwatch only asks for the options, so {event} is not allowed"
-            )
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            path, _, flags = arguments
+            if flags & WRITE_FLAGS:
+                self._refuse_outside_the_folder(event, [path])
+            elif isinstance(path, (str, os.PathLike)):
+                self.files_read.add(os.path.abspath(path))
+        elif event in EVENTS_THAT_CHANGE_A_PATH:
+            self._refuse_outside_the_folder(event, list(arguments[:2]))  # a rename has two paths
+        elif event in EVENTS_BEYOND_THE_PROCESS:
+            self._refuse(event)
 
-    def may_write(self, file: Any) -> bool:
-        if isinstance(file, int):
+    def _refuse_outside_the_folder(self, event: str, arguments: list[Any]) -> None:
+        for argument in arguments:
+            is_a_path = isinstance(argument, (str, bytes, os.PathLike))
+            if is_a_path and not self._may_write(argument):
+                self._refuse(event)
+
+    def _refuse(self, event: str) -> NoReturn:
+        self._on_refusal()
+        raise PermissionError(f"trialwatch only asks for the options, so {event} is not allowed")
+
+    def _may_write(self, file: Any) -> bool:
+        if isinstance(file, int):  # a descriptor, which was checked when it was opened
             return True
         path = os.path.realpath(os.fsdecode(file))
-        return path == os.devnull or path.startswith(self.scratch + os.sep)
+        return path == os.devnull or path.startswith(self.folder + os.sep)
 
 
-class AfterImport(importlib.abc.MetaPathFinder):
-    """Calls a function with a module, as soon as that has been imported."""
+class PatchAfterImport(importlib.abc.MetaPathFinder):
+    """Calls a function with a module as soon as the script has imported that, and imports none."""
 
     def __init__(self, patches: dict[str, Callable[[Any], None]]) -> None:
-        self._patches = patches
-        self._is_looking = False
+        self._patches = patches  # by the module's name
+        self._is_looking = False  # `importlib.util.find_spec` asks this finder too
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
         if fullname not in self._patches or self._is_looking:
@@ -267,32 +378,71 @@ class AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def holds_only_data(kind: type) -> bool:
+def actions_of(parser: Any) -> Any:
+    return vars(parser)["_actions"]  # argparse has no public list of them
+
+
+def holds_only_data(cls: type) -> bool:
+    """Whether a class is a dataclass, a named tuple, or one of pydantic or attrs."""
     marks = ("__dataclass_fields__", "_fields", "model_fields", "__attrs_attrs__")
-    return any(hasattr(kind, mark) for mark in marks)
+    return any(hasattr(cls, mark) for mark in marks)
 
 
 def returning_its_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function with the same signature, which only returns its arguments by their names."""
+
     @functools.wraps(function)
-    def stand_in(*args: Any, **named: Any) -> dict[str, Any]:
-        bound = inspect.signature(function).bind(*args, **named)
+    def stand_in(*args: Any, **keywords: Any) -> dict[str, Any]:
+        bound = inspect.signature(function).bind(*args, **keywords)
         bound.apply_defaults()
         return dict(bound.arguments)
 
     return stand_in
 
 
-def flattened(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """Each value under its dotted name, as JSON can hold it."""
-    has_fields = isinstance(value, argparse.Namespace) or dataclasses.is_dataclass(value)
-    has_fields = has_fields or type(value).__name__ == "Namespace" or hasattr(value, "model_dump")
-    if isinstance(value, type) or not (has_fields or isinstance(value, dict)) or depth > MOST_DEPTH:
-        yield name, plain(value, depth)
+def result_of(parse: Parse, words: list[str]) -> Result:
+    """What a parser makes of some words, or the error with which it refuses them."""
+    printed = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(printed), contextlib.redirect_stdout(printed):
+            parsed, left_over = parse(words)
+    except SystemExit:
+        return Result(values={}, left_over=[], error=error_in(printed.getvalue()))
+    except Exception as error:
+        return Result(values={}, left_over=[], error=f"{type(error).__name__}: {error}")
+    return Result(values=dict(flatten(parsed, name="", depth=0)), left_over=left_over, error="")
+
+
+def error_in(printed: str) -> str:
+    """A parser's complaint in one line, without its usage or the box that is drawn around it."""
+    complaint = printed.rpartition("error: ")[2]
+    unboxed = "".join(character for character in complaint if not "─" <= character <= "╿")
+    return " ".join(unboxed.split())[:LONGEST_ERROR] or "it exited"
+
+
+def flatten(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """Each value within a parser's result, under its dotted name, as JSON can hold it."""
+    is_a_record = has_fields(value)
+    if depth > MOST_DEPTH or not (is_a_record or isinstance(value, dict)):
+        yield name, as_json(value, depth)
         return
-    if name and not has_fields:
-        yield name, plain(value, depth)
+    if name and not is_a_record:  # a dict may be one parameter's value, or a group of several
+        yield name, as_json(value, depth)
     for key, inner in fields_of(value).items():
-        yield from flattened(inner, f"{name}.{key}" if name else str(key), depth + 1)
+        inner_name = f"{name}.{key}" if name else str(key)
+        yield from flatten(inner, inner_name, depth + 1)
+
+
+def has_fields(value: Any) -> bool:
+    """Whether a value is a namespace, or an instance of a dataclass or a pydantic model."""
+    if isinstance(value, type):
+        return False
+    return (
+        isinstance(value, argparse.Namespace)
+        or type(value).__name__ == "Namespace"  # jsonargparse has its own
+        or dataclasses.is_dataclass(value)
+        or hasattr(value, "model_dump")
+    )
 
 
 def fields_of(value: Any) -> dict[Any, Any]:
@@ -301,26 +451,26 @@ def fields_of(value: Any) -> dict[Any, Any]:
     return value if isinstance(value, dict) else vars(value)
 
 
-def plain(value: Any, depth: int) -> Any:
+def as_json(value: Any, depth: int) -> Any:
+    """A value as JSON can hold it. An object that it cannot hold becomes its type's name."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, enum.Enum):
-        return plain(value.value, depth)
+        return as_json(value.value, depth)
     if isinstance(value, (list, tuple)) and depth <= MOST_DEPTH:
-        return [plain(inner, depth + 1) for inner in value]
+        return [as_json(item, depth + 1) for item in value]
     if isinstance(value, dict) and depth <= MOST_DEPTH:
-        return {str(key): plain(inner, depth + 1) for key, inner in value.items()}
-    return os.fspath(value) if isinstance(value, os.PathLike) else f"<{type(value).__name__}>"
+        return {str(key): as_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return f"<{type(value).__name__}>"
 
 
-def error_in(said: str) -> str:
-    """A parser's complaint, without its usage or the box around it."""
-    _, found, error = said.rpartition("error: ")
-    text = "".join(sign for sign in (error if found else said) if not "─" <= sign <= "╿")
-    return " ".join(text.split())[:300] or "it exited"
+def main() -> NoReturn:
+    with open(sys.argv[1], encoding="utf-8") as file:
+        question = json.load(file)
+    Probe(question).run()
 
 
 if __name__ == "__main__":
-    with open(sys.argv[1], encoding="utf-8") as question_file:
-        asked = json.load(question_file)
-    Probe(asked).run()
+    main()

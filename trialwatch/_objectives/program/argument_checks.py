@@ -1,7 +1,19 @@
-"""Makes sure that the values which scripts easily misread arrive: false, null and lists.
+"""Makes sure that the values which scripts easily misread do arrive: false, null and lists.
 
-`--augment=False` is true under argparse's `type=bool`, and a null that is left out is the script's
-default. So the script's own parser is tried on each such value, and on words that might mend it.
+`--augment=False` is true under argparse's `type=bool`, and a null that is left out trains the
+script's default. Either would spoil a search with no error. Here such values (booleans, null, lists
+and mappings) are called *fragile*, and are checked before the first trial:
+
+1. `_Parses` asks the script's own parser about each: in the study's words, and in every other
+   spelling that scripts commonly take.
+2. `_ArrivalCheck` compares what the parser made of the study's words with the value.
+3. If the two differ, the study is refused, with the `words` of a spelling that did arrive:
+
+    space.augment: false would be left out. The script makes True of that, as it does of true.
+    Write words: {augment: {false: --no-augment}}
+
+Where the script cannot be asked, or its answer is unclear, it is enough that the study file says
+how the value is passed.
 """
 
 import difflib
@@ -16,351 +28,447 @@ from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked
 from trialwatch._core.serialization import as_text
 from trialwatch._core.text import printable
-from trialwatch._objectives.program.argparse_probe import Answer, Parsed, ask
-from trialwatch._objectives.program.arguments import apart, as_word
-from trialwatch._objectives.program.command_line import (
-    OPTION,
-    CommandLine,
-    TrialIdentity,
-    key_of_words,
-    last_word,
-)
+from trialwatch._objectives.program import argparse_probe
+from trialwatch._objectives.program.argparse_probe import Parsed
+from trialwatch._objectives.program.arguments import OPTION, as_separate_word, as_word, base_name
+from trialwatch._objectives.program.checks import first_point
+from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity, value_key
 
-# Says why a value does not arrive in a script, and which words would mend that.
+# The fragile values of one parameter that are tried. Each costs some dozens of parses.
+MOST_VALUES_TRIED = 20
+LONGEST_QUOTE = 100  # characters of a parsed value, in a message
+
+_ValuesByName = dict[str, list[Any]]
 
 
-class Doubt(NamedTuple):
-    said: str
+def check_arrival(study: StudyFile, line: CommandLine) -> frozenset[str] | None:
+    """Refuse a value that does not arrive. Return the script's flags, if it has told them."""
+    if study.settings.arguments == "hydra":  # its grammar has a word for every value
+        return None
+    choices = {
+        name: list(values_of(parameter))
+        for name, parameter in study.space.parameters.items()
+        if name in line.passed and not isinstance(parameter, Range)
+    }
+    has_fragile_values = any(_fragile_among(values) for values in choices.values())
+    if not has_fragile_values and not _needs_the_flags(study, line, choices):
+        return None
+
+    parses = _Parses(line, first_point(study.space), choices)
+    check = _ArrivalCheck(study, line, parses)
+    check.refuse_unknown_options()
+    findings = {name: check.findings(name) for name in parses.fragile}
+    if any(findings.values()):
+        _refuse(study, findings)
+    return parses.answer.flags
+
+
+def _is_fragile(value: Any) -> bool:
+    return value is None or isinstance(value, bool | list | tuple | dict)
+
+
+def _fragile_among(values: list[Any]) -> list[Any]:
+    return [value for value in values if _is_fragile(value)][:MOST_VALUES_TRIED]
+
+
+def _needs_the_flags(study: StudyFile, line: CommandLine, choices: _ValuesByName) -> bool:
+    """Whether the command depends on which of the script's options take a value.
+
+    In `--cuda {extra}`, it does if `extra` may be left out, or may look like an option itself.
+    """
+    for name in line.passed:
+        if line.follows_an_option(name):
+            texts = [value for value in choices.get(name, ()) if isinstance(value, str)]
+            if name in study.space.conditions or any(OPTION.match(text) for text in texts):
+                return True
+    return False
+
+
+def _spellings_of(option: str, value: Any) -> list[list[str]]:
+    """The words in which scripts commonly take a fragile value, the plainest first."""
+    spellings = _spellings_under(option, value)
+    if "_" in option:
+        spellings += _spellings_under(option.replace("_", "-"), value)
+    return spellings
+
+
+def _spellings_under(option: str, value: Any) -> list[list[str]]:
+    def assigned(*texts: str) -> list[list[str]]:
+        return [[f"{option}={text}"] for text in texts]
+
+    bare = [option]
+    left_out: list[str] = []
+    if value is True:
+        return [bare, left_out, *assigned("True", "true", "1")]
+    if value is False:
+        group, dot, name = option.lstrip("-").rpartition(".")
+        negated = [[f"--{group}{dot}no-{name}"], [f"--{group}{dot}no_{name}"]]
+        return [*negated, left_out, *assigned("False", "false", "0", ""), bare]
+    if value is None:
+        return [*assigned("None", "null", "none"), left_out, bare]
+    if isinstance(value, dict):
+        return assigned(as_word(value), repr(value))
+    items = [as_separate_word(item) for item in value]
+    spaced = [option, *items]
+    repeated = [f"{option}={item}" for item in items]
+    return [spaced, *assigned(",".join(items), as_word(value)), repeated, *assigned(repr(value))]
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One command to parse: the space's first point, with at most one parameter changed."""
+
+    name: str = ""
+    value: Any = None
+    words: list[str] | None = None  # that pass the value, in place of the study's
+    is_isolated: bool = True  # the other fragile parameters are left out, so they cause no error
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.name, value_key(self.value), self.words, self.is_isolated])
+
+
+class _Parses:
+    """What the script's parser makes of each case. The constructor asks about all in one run."""
+
+    def __init__(self, line: CommandLine, point: dict[str, Any], choices: _ValuesByName) -> None:
+        self._line = line
+        self._point = point
+        self.choices = choices
+        fragile = {name: _fragile_among(values) for name, values in choices.items()}
+        self.fragile = {name: values for name, values in fragile.items() if values}
+        cases = [*self._cases(is_isolated=True), *self._cases(is_isolated=False)]
+        self.answer = argparse_probe.ask(
+            line, point, lambda trial: [self.command_of(case, trial) for case in cases]
+        )
+        results = self.answer.results
+        self._by_key = {case.key: result for case, result in zip(cases, results, strict=False)}
+        # If the script requires a fragile parameter, the isolated cases all fail for want of it.
+        self._uses_isolated = not (results and results[0].error)
+
+    def of(self, name: str = "", value: Any = None, words: list[str] | None = None) -> Parsed:
+        """The parse of a value, in the study's words or in others. With no name, of the point."""
+        return self._by_key[_Case(name, value, words, self._uses_isolated).key]
+
+    def of_contrast(self, name: str, value: Any) -> Parsed:
+        """The parse of another value, which shows which of the script's follow this parameter."""
+        return self.of(name, self._contrast(name, value))
+
+    def errors_of(self, cases: list[_Case]) -> list[str]:
+        """The parser's errors for those of these cases that were tried."""
+        return [self._by_key[case.key].error for case in cases if case.key in self._by_key]
+
+    def option_of(self, name: str) -> str:
+        """The option that passes a parameter: its first in the command, or else `--name`."""
+        options = self._line.options_of(name)
+        return options[0] if options else f"--{name}"
+
+    def spellings(self, name: str, value: Any) -> list[list[str]]:
+        return _spellings_of(self.option_of(name), value)
+
+    def command_of(self, case: _Case, trial: TrialIdentity) -> list[str]:
+        params = dict(self._point)
+        if case.is_isolated:
+            params = {name: value for name, value in params.items() if name not in self.fragile}
+        if case.name:
+            params[case.name] = case.value
+        exact_words = dict(self._line.exact_words)
+        if case.words is not None:
+            exact_words[case.name] = {value_key(case.value): case.words}
+        return self._line.words(params, trial, exact_words=exact_words)
+
+    def _cases(self, is_isolated: bool) -> Iterator[_Case]:
+        yield _Case(is_isolated=is_isolated)
+        for name, values in self.fragile.items():
+            contrasts = [self._contrast(name, value) for value in values]
+            for value in [*values, *contrasts]:
+                yield _Case(name, value, is_isolated=is_isolated)
+            for value in values:
+                for words in self.spellings(name, value):
+                    yield _Case(name, value, words, is_isolated)
+
+    def _contrast(self, name: str, value: Any) -> Any:
+        """A value that differs from this one: one of the parameter's own, if it has another."""
+        if isinstance(value, bool):
+            return not value
+        for other in self.choices[name]:
+            if as_text(other) != as_text(value):
+                return other
+        return 1 if value is None else None
+
+
+class _Doubt(NamedTuple):
+    """Why a value may not arrive."""
+
+    reason: str
     is_certain: bool  # else it is enough that the study file says how the value is passed
 
 
 @dataclass
-class Finding:
+class _Finding:
     """A value that may not arrive."""
 
     name: str
     value: Any
     words: list[str]  # in which it would be passed
-    doubt: Doubt
-    mend: list[str] | None = None  # words that do arrive
+    doubt: _Doubt
+    fix: list[str] | None = None  # words that do arrive
 
 
-def spellings_of(option: str, value: Any) -> list[list[str]]:
-    """The ways in which scripts take such a value, the plainest first."""
-    spellings: list[list[str]] = []
-    for each in dict.fromkeys([option, option.replace("_", "-")]):
-        stem, dot, last = each.lstrip("-").rpartition(".")
-        if value is True:
-            spellings += [[each], [], [f"{each}=True"], [f"{each}=true"], [f"{each}=1"]]
-        elif value is False:
-            spellings += [[f"--{stem}{dot}no-{last}"], [f"--{stem}{dot}no_{last}"], []]
-            spellings += [[f"{each}={word}"] for word in ("False", "false", "0", "")] + [[each]]
-        elif value is None:
-            spellings += [[f"{each}={word}"] for word in ("None", "null", "none")] + [[], [each]]
-        elif isinstance(value, dict):
-            spellings += [[f"{each}={as_word(value)}"], [f"{each}={value!r}"]]
-        else:
-            items = list(map(apart, value))
-            spellings += [
-                [each, *items],
-                [f"{each}={','.join(items)}"],
-                [f"{each}={as_word(value)}"],
-            ]
-            spellings += [[f"{each}={item}" for item in items], [f"{each}={value!r}"]]
-    return spellings
+class _ArrivalCheck:
+    """Judges from the parser's answers whether each fragile value arrives."""
 
+    def __init__(self, study: StudyFile, line: CommandLine, parses: _Parses) -> None:
+        self._study = study
+        self._line = line
+        self._parses = parses
+        self._answer = parses.answer
 
-def refuse(study: StudyFile, findings: list[Finding]) -> NoReturn:
-    """A line for each parameter, and then one `words` that mends all that can be mended."""
-    by_name: dict[str, list[Finding]] = {}
-    for finding in findings:
-        by_name.setdefault(finding.name, []).append(finding)
-    lines, entries = [], []
-    for name, found in by_name.items():
-        first = found[0]
-        how = f"passed as {' '.join(masked(first.words))}" if first.words else "left out"
-        said = f"{as_text(first.value, name)} would be {how}. {first.doubt.said}"
-        if all(finding.mend is not None for finding in found):
-            mends = ", ".join(f"{_as_key(each.value)}: {_as_words(each.mend)}" for each in found)
-            entries.append(f"{name}: {{{mends}}}")
-        else:
-            said += f" {_advice(first)}"
-        lines.append(study.document.describe(("space", name), said))
-    if entries:
-        opening = "Add to" if study.settings.words else "Write"
-        lines.append(printable(f"{opening} words: {{{', '.join(entries)}}}"))
-    raise InputError("\n".join(lines))
+    def refuse_unknown_options(self) -> None:
+        """Refuse a parameter whose option the script lacks: --weight_decay for --weight-decay."""
+        known = self._answer.options
+        if not known:
+            return
+        for name in self._line.passed:
+            option = self._parses.option_of(name)
+            if option not in known and self._is_unrecognized(name, option):
+                message = f"the script has no option {option}."
+                for near in difflib.get_close_matches(option, known, n=1):
+                    message += f" Did you mean {near}? Then write {near} {{{name}}} in the command."
+                self._study.document.refuse(("space", name), message)
 
+    def findings(self, name: str) -> list[_Finding]:
+        """A parameter's values that surely do not arrive; or else those that need spelling out."""
+        examined = [self._examine(name, value) for value in self._parses.fragile[name]]
+        findings = [finding for finding in examined if finding is not None]
+        certain = [finding for finding in findings if finding.doubt.is_certain]
+        if certain:
+            return certain
+        return [finding for finding in findings if not self._is_spelt_out(name, finding.value)]
 
-def _advice(finding: Finding) -> str:
-    """For a value of which no spelling is known to arrive."""
-    name, value = finding.name, finding.value
-    words = f"`words: {{{name}: {{{_as_key(value)}: [WORD, …]}}}}`"
-    if finding.doubt.is_certain:
-        meant = " To train the script's default, write no word: []." if value is None else ""
-        return f"Give its exact words, as in {words}, or take it out of the space.{meant}"
-    if isinstance(value, bool):
-        other = f"`switches: [{name}]`"
-    else:
-        other = "`arguments: spaced`" if isinstance(value, list | tuple) else "`arguments: python`"
-    return f"If that is right, write `arguments: equals`. If not, write {other}, or {words}."
+    def _is_unrecognized(self, name: str, option: str) -> bool:
+        """Whether argparse calls an option unrecognized, where it passes a value that is plain."""
+        values = self._parses.choices.get(name, [0.0])  # any number stands for a range
+        plain = [value for value in values if not _is_fragile(value)]
+        if not plain:  # then other `words` may be the fix
+            return False
+        errors = self._parses.errors_of([_Case(), _Case(name, plain[0])])
+        return any("nrecognized" in error and option in error for error in errors)  # U or u
 
-
-def _as_key(value: Any) -> str:
-    key = key_of_words(value)
-    return json.dumps(key, ensure_ascii=False) if isinstance(value, list | tuple | dict) else key
-
-
-def _as_words(words: list[str] | None) -> str:
-    quoted = [w if OPTION.fullmatch(w) else json.dumps(w, ensure_ascii=False) for w in words or ()]
-    return quoted[0] if len(quoted) == 1 else f"[{', '.join(quoted)}]"
-
-
-MOST_VALUES = 20  # of one parameter that are tried
-
-
-@dataclass(frozen=True)
-class Try:
-    """One command line to parse: a parameter at a value, in the study's words or in others."""
-
-    name: str = ""
-    value: Any = None
-    words: list[str] | None = None
-    is_alone: bool = True  # the other parameters that are easily misread are left out
-
-    @property
-    def key(self) -> str:
-        return json.dumps([self.name, key_of_words(self.value), self.words, self.is_alone])
-
-
-def check_arrival(study: StudyFile, line: CommandLine) -> frozenset[str] | None:
-    """Refuse a value that does not arrive. Return the script's flags, if it was asked for them."""
-    if study.settings.arguments == "hydra":  # its grammar has a word for every value
-        return None
-    check = _Check(study, line)
-    if not check.delicate and not check.needs_the_flags():
-        return None
-    check.ask()
-    check.refuse_an_unknown_option()
-    if findings := [finding for name in check.delicate for finding in check.findings(name)]:
-        refuse(study, findings)
-    return check.answer.flags
-
-
-class _Check:
-    def __init__(self, study: StudyFile, line: CommandLine) -> None:
-        self._study, self._line = study, line
-        self._values = {
-            name: list(values_of(parameter))
-            for name, parameter in study.space.parameters.items()
-            if name in line.passed and not isinstance(parameter, Range)
-        }
-        delicate = {name: list(filter(_is_delicate, vs)) for name, vs in self._values.items()}
-        self.delicate = {name: values[:MOST_VALUES] for name, values in delicate.items() if values}
-        self.answer = Answer()
-        self._results: dict[str, Parsed] = {}
-        self._is_alone = True
-
-    def needs_the_flags(self) -> bool:
-        """Whether a placeholder follows an option, and may be left out or be an option itself."""
-        for name in filter(self._line.follows_an_option, self._line.passed):
-            texts = [value for value in self._values.get(name, ()) if isinstance(value, str)]
-            if name in self._study.space.conditions or any(map(OPTION.match, texts)):
-                return True
-        return False
-
-    def ask(self) -> None:
-        tries = [each for is_alone in (True, False) for each in self._tries(is_alone)]
-        self.answer = ask(self._line, lambda trial: [self._words(each, trial) for each in tries])
-        self._results = {
-            t.key: result for t, result in zip(tries, self.answer.results, strict=False)
-        }
-        # Where one of them is required, the others cannot be left out.
-        self._is_alone = not self.answer.results or not self.answer.results[0].error
-
-    def refuse_an_unknown_option(self) -> None:
-        """`weight_decay` is passed as --weight_decay, where the script may have --weight-decay."""
-        for name in self._line.passed if self.answer.options else ():
-            values = self._values.get(name, [0.0])
-            plain = [value for value in values if not _is_delicate(value)]
-            option = self._option(name)
-            if not plain or option in self.answer.options:
-                continue
-            tries = [Try(), *(Try(name, value) for value in plain[:1])]
-            errors = [self._results[each.key].error for each in tries if each.key in self._results]
-            if any("nrecognized" in error and option in error for error in errors):
-                said = f"the script has no option {option}."
-                for near in difflib.get_close_matches(option, self.answer.options, n=1):
-                    said += f" Did you mean {near}? Then write {near} {{{name}}} in the command."
-                self._study.document.refuse(("space", name), said)
-
-    def findings(self, name: str) -> list[Finding]:
-        """The values that surely do not arrive; or else the unsure ones that need spelling out."""
-        found = [finding for value in self.delicate[name] if (finding := self._find(name, value))]
-        certain = [finding for finding in found if finding.doubt.is_certain]
-        return certain or [each for each in found if not self._is_spelt_out(name, each.value)]
-
-    def _tries(self, is_alone: bool) -> Iterator[Try]:
-        yield Try(is_alone=is_alone)
-        for name, values in self.delicate.items():
-            for value in [*values, *(self._contrast(name, value) for value in values)]:
-                yield Try(name, value, is_alone=is_alone)
-            for value in values:
-                for words in spellings_of(self._option(name), value):
-                    yield Try(name, value, words, is_alone)
-
-    def _words(self, tried: Try, trial: TrialIdentity) -> list[str]:
-        params = self._line.first_point()
-        if tried.is_alone:
-            params = {name: value for name, value in params.items() if name not in self.delicate}
-        own_words = dict(self._line.own_words)
-        if tried.name:
-            params[tried.name] = tried.value
-        if tried.words is not None:
-            own_words[tried.name] = {key_of_words(tried.value): tried.words}
-        return self._line.words(params, trial, own_words=own_words)
-
-    def _result(self, name: str, value: Any, words: list[str] | None = None) -> Parsed:
-        return self._results[Try(name, value, words, self._is_alone).key]
-
-    def _contrast(self, name: str, value: Any) -> Any:
-        """Another value, to see which of the script's values follow this parameter."""
-        if isinstance(value, bool):
-            return not value
-        others = (other for other in self._values[name] if as_text(other) != as_text(value))
-        return next(others, 1 if value is None else None)
-
-    def _find(self, name: str, value: Any) -> Finding | None:
-        passed = self._own_words(name, value)
-        if self._line.has_config and not passed:
+    def _examine(self, name: str, value: Any) -> _Finding | None:
+        """The finding on a value, or None if there is no doubt that it arrives."""
+        words = self._words_added_by(name, value)
+        if self._line.has_config and not words:
             return None  # the config has it
-        if self.answer.problem:
-            said = f"The script cannot be asked what it makes of that: {self.answer.problem}."
-            return None if value is True else Finding(name, value, passed, Doubt(said, False))
-        doubt = self._judge(name, value)
+        if self._answer.problem:
+            if value is True:  # few scripts misread that, in any spelling
+                return None
+            reason = f"The script cannot be asked what it makes of that: {self._answer.problem}."
+            return _Finding(name, value, words, _Doubt(reason, is_certain=False))
+        doubt = self._doubt_about(name, value)
         if doubt is None:
             return None
-        spellings = spellings_of(self._option(name), value)
-        mend = next((words for words in spellings if self._arrives(name, value, words)), None)
-        return Finding(name, value, passed, doubt, mend)
+        spellings = self._parses.spellings(name, value)
+        fixes = (spelling for spelling in spellings if self._arrives(name, value, spelling))
+        return _Finding(name, value, words, doubt, fix=next(fixes, None))
 
-    def _judge(self, name: str, value: Any) -> Doubt | None:
-        """What is wrong with a value, if anything is."""
-        result, other = self._result(name, value), self._result(name, self._contrast(name, value))
-        plain = self._results[Try(is_alone=self._is_alone).key]
-        if result.error:
-            spellings = spellings_of(self._option(name), value)
-            parses = [plain, other, *(self._result(name, value, words) for words in spellings)]
-            is_its_fault = not self.answer.was_hindered and any(not each.error for each in parses)
-            return Doubt(f"The script refuses that: {result.error.rstrip('.')}.", is_its_fault)
-        if set(result.left) - set(plain.left):
-            return Doubt("The script's parser leaves that over, perhaps for another one.", False)
-        keys = self._destinations(name, result, other)
-        got = [result.values.get(key) for key in keys]
-        if any(_is_equal(each, value) for each in got):
+    def _doubt_about(self, name: str, value: Any) -> _Doubt | None:
+        """What is wrong with the parse of a value in the study's words, if anything is."""
+        parsed = self._parses.of(name, value)
+        if parsed.error:
+            reason = f"The script refuses that: {parsed.error.rstrip('.')}."
+            return _Doubt(reason, is_certain=self._is_to_blame_for_its_error(name, value))
+        if set(parsed.left_over) - set(self._parses.of().left_over):
+            reason = "The script's parser leaves that over, perhaps for another one."
+            return _Doubt(reason, is_certain=False)
+
+        dests = self._dests(name, value)
+        received = [parsed.values.get(dest) for dest in dests]
+        if any(_is_equal(each, value) for each in received):
             return None
         if isinstance(value, bool):
-            return self._judge_a_boolean(name, value, keys, result, other)
-        if self._has_words(name, value):
+            return self._doubt_about_a_boolean(name, value, dests, received)
+        if self._has_exact_words(name, value):
             return None  # the script may have its own way to say it, such as 0 for no limit
-        is_named = bool(self._named_destinations(name, result))
-        if value is None and not keys:
+        if value is None:
+            is_misread = bool(received)
+        else:  # the script may well parse a list or a mapping into something of its own
+            is_misread = any(_is_mangled(each, value) for each in received)
+        if not is_misread:
             return None
-        if value is None or any(_is_mangled(each, value) for each in got):
-            return Doubt(f"The script makes {_shown(got)} of that.", is_named)
-        return None  # it has parsed the list or the mapping into something of its own
+        is_found_by_name = self._dest_by_name(name, parsed) is not None
+        return _Doubt(f"The script makes {_quoted(received)} of that.", is_certain=is_found_by_name)
 
-    def _judge_a_boolean(
-        self, name: str, value: bool, keys: list[str], result: Parsed, other: Parsed
-    ) -> Doubt | None:
-        """The script has not made the same boolean of it, under these names."""
-        got = [result.values.get(key) for key in keys]
-        said = f"The script makes {_shown(got)} of that"
-        if not other.error and got == [other.values.get(key) for key in keys]:
-            has_both = any(each is (not value) for each in self._values[name])
-            said += f", as it does of {as_text(not value)}."
-            return Doubt(said, True) if has_both or got else None
-        if self._has_words(name, value):
+    def _doubt_about_a_boolean(
+        self, name: str, value: bool, dests: list[str], received: list[Any]
+    ) -> _Doubt | None:
+        """What is wrong with a boolean that the script has `received` as something else."""
+        reason = f"The script makes {_quoted(received)} of that"
+        opposite = self._parses.of_contrast(name, value)
+        if not opposite.error and received == [opposite.values.get(dest) for dest in dests]:
+            searches_both = any(choice is (not value) for choice in self._parses.choices[name])
+            if not searches_both and not received:
+                return None
+            return _Doubt(f"{reason}, as it does of {as_text(not value)}.", is_certain=True)
+        if self._has_exact_words(name, value):
             return None
-        if any(isinstance(each, str | list) for each in got):
-            return Doubt(f"{said}.", False)  # it may parse that text later
-        # Under another name, as `cuda` is for `no_cuda`, it may rightly be the opposite.
-        has_its_name = any(last_word(key) == last_word(name) for key in keys)
-        return Doubt(f"{said}.", True) if has_its_name else None
+        if any(isinstance(each, str | list) for each in received):
+            return _Doubt(f"{reason}.", is_certain=False)  # it may parse that text later
+        if any(base_name(dest) == base_name(name) for dest in dests):
+            return _Doubt(f"{reason}.", is_certain=True)
+        return None  # under another name, as `cuda` is for `no_cuda`, the opposite may be right
 
-    def _has_words(self, name: str, value: Any) -> bool:
-        return key_of_words(value) in self._line.own_words.get(name, ())
+    def _is_to_blame_for_its_error(self, name: str, value: Any) -> bool:
+        """Whether the parser, which refuses a value, accepts a command that differs only in it."""
+        if self._answer.was_hindered:
+            return False
+        others = [self._parses.of(), self._parses.of_contrast(name, value)]
+        for words in self._parses.spellings(name, value):
+            others.append(self._parses.of(name, value, words))
+        return any(not other.error for other in others)
 
     def _arrives(self, name: str, value: Any, words: list[str]) -> bool:
-        result = self._result(name, value, words)
-        if result.error or set(result.left) & set(words):
+        """Whether these words surely give the script this value."""
+        parsed = self._parses.of(name, value, words)
+        if parsed.error or set(parsed.left_over) & set(words):
             return False
-        keys = self._named_destinations(name, result)
-        return bool(keys) and all(_is_equal(result.values[key], value) for key in keys)
+        dest = self._dest_by_name(name, parsed)
+        return dest is not None and _is_equal(parsed.values[dest], value)
 
-    def _destinations(self, name: str, result: Parsed, other: Parsed) -> list[str]:
-        """Under which of its names the script keeps a parameter."""
-        named = self._named_destinations(name, result)
-        if named or other.error:
-            return named
-        return [key for key, value in result.values.items() if other.values.get(key) != value]
+    def _dests(self, name: str, value: Any) -> list[str]:
+        """The keys that hold a parameter: the one named for it, or else all that vary with it."""
+        parsed = self._parses.of(name, value)
+        dest = self._dest_by_name(name, parsed)
+        if dest is not None:
+            return [dest]
+        contrast = self._parses.of_contrast(name, value)
+        if contrast.error:
+            return []
+        return [key for key, own in parsed.values.items() if contrast.values.get(key) != own]
 
-    def _named_destinations(self, name: str, result: Parsed) -> list[str]:
-        options = [o for o in self._line.options_before(name) if self._is_its_own(o, name)]
-        dests = [self.answer.options[o]["dest"] for o in options if o in self.answer.options]
-        for wanted in [*dests, *(option.lstrip("-") for option in options), name]:
-            ending = "." + wanted.replace("-", "_")
-            found = [k for k in result.values if f".{k}".replace(".init_args", "").endswith(ending)]
-            if found:
-                return [min(found, key=len)]
-        return []
+    def _dest_by_name(self, name: str, parsed: Parsed) -> str | None:
+        """The key among the parsed values that is named for a parameter, or for its option."""
+        known = self._answer.options
+        flags = self._answer.flags or ()
+        # A flag before a placeholder has nothing to do with it.
+        options = [
+            option
+            for option in self._line.options_of(name)
+            if option not in flags or option == f"--{name}"
+        ]
+        candidates = [known[option]["dest"] for option in options if option in known]
+        candidates += [option.lstrip("-") for option in options]
+        candidates.append(name)
+        for candidate in candidates:
+            ending = "." + candidate.replace("-", "_")
+            # jsonargparse keeps the `model.lr` of a class as `model.init_args.lr`.
+            keys = [
+                key for key in parsed.values if f".{key}".replace(".init_args", "").endswith(ending)
+            ]
+            if keys:
+                return min(keys, key=len)
+        return None
 
-    def _is_its_own(self, option: str, name: str) -> bool:
-        """A flag before a placeholder has nothing to do with it."""
-        return option not in (self.answer.flags or ()) or option == f"--{name}"
-
-    def _option(self, name: str) -> str:
-        return next(iter(self._line.options_before(name)), f"--{name}")
+    def _has_exact_words(self, name: str, value: Any) -> bool:
+        return value_key(value) in self._line.exact_words.get(name, ())
 
     def _is_spelt_out(self, name: str, value: Any) -> bool:
         """Whether the study file says how the value is to be passed."""
         settings = self._study.settings
-        has_words = self._has_words(name, value)
-        return has_words or name in settings.switches or settings.arguments is not None
+        return (
+            self._has_exact_words(name, value)
+            or name in settings.switches
+            or settings.arguments is not None
+        )
 
-    def _own_words(self, name: str, value: Any) -> list[str]:
-        """The words that a value adds to the command."""
-        trial = TrialIdentity(self._study.trials_folder, 0, "")
-        without, words = (self._words(each, trial) for each in (Try(), Try(name, value)))
-        for word in without:
+    def _words_added_by(self, name: str, value: Any) -> list[str]:
+        """The words that the command has with a value, and lacks without its parameter."""
+        trial = TrialIdentity(self._study.trials_folder, seed=0, uid="")
+        words = self._parses.command_of(_Case(name, value), trial)
+        for word in self._parses.command_of(_Case(), trial):
             if word in words:
                 words.remove(word)
         return words
 
 
-def _is_delicate(value: Any) -> bool:
-    return value is None or isinstance(value, bool | list | tuple | dict)
-
-
-def _is_equal(got: Any, value: Any) -> bool:
-    """The items of a list may arrive as text, as any plain number does without a `type`."""
+def _is_equal(received: Any, value: Any) -> bool:
+    """Whether the script has received a value. A number may be text, as it is without a `type`."""
     if isinstance(value, list | tuple):
-        is_as_long = isinstance(got, list) and len(got) == len(value)
-        return is_as_long and all(map(_is_equal, got, value))
+        is_as_long = isinstance(received, list) and len(received) == len(value)
+        return is_as_long and all(map(_is_equal, received, value))
     if isinstance(value, dict):
-        has_its_keys = isinstance(got, dict) and got.keys() == set(map(str, value))
-        return has_its_keys and all(_is_equal(got[str(key)], value[key]) for key in value)
+        has_its_keys = isinstance(received, dict) and received.keys() == set(map(str, value))
+        return has_its_keys and all(_is_equal(received[str(key)], value[key]) for key in value)
+    if received == value:
+        return True
     if value is None or isinstance(value, bool):
-        return bool(got == value)
-    return bool(got == value or str(got) in (str(value), apart(value)))
+        return False
+    return str(received) in (str(value), as_separate_word(value))
 
 
-def _is_mangled(got: Any, value: Any) -> bool:
-    """Whether a list has become its own text in a list, or the letters of that, or nothing."""
-    if not isinstance(value, list | tuple) or not isinstance(got, list):
-        return got is None and value is not None
-    return len(got) != len(value) or as_word(value) in got
+def _is_mangled(received: Any, value: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> bool:
+    """Whether a value was lost, or a list has come as `["[1, 2]"]` or as its single letters."""
+    if received is None:
+        return True
+    if isinstance(value, dict) or not isinstance(received, list):
+        return False
+    return len(received) != len(value) or as_word(value) in received
 
 
-def _shown(got: list[Any]) -> str:
-    return ", ".join(map(repr, got))[:100] or "the same"
+def _quoted(received: list[Any]) -> str:
+    return ", ".join(map(repr, received))[:LONGEST_QUOTE] or "the same"
+
+
+def _refuse(study: StudyFile, by_parameter: dict[str, list[_Finding]]) -> NoReturn:
+    """Raise a line for each parameter, and then one `words` that fixes all that can be fixed."""
+    lines = []
+    entries_of_words = []
+    for name, findings in by_parameter.items():
+        if not findings:
+            continue
+        first = findings[0]
+        how = f"passed as {' '.join(masked(first.words))}" if first.words else "left out"
+        message = f"{as_text(first.value, name)} would be {how}. {first.doubt.reason}"
+        if all(finding.fix is not None for finding in findings):
+            fixes = [f"{_yaml_key(each.value)}: {_yaml_words(each.fix or [])}" for each in findings]
+            entries_of_words.append(f"{name}: {{{', '.join(fixes)}}}")
+        else:
+            message += f" {_advice(first)}"
+        lines.append(study.document.describe(("space", name), message))
+    if entries_of_words:
+        verb = "Add to" if study.settings.words else "Write"
+        lines.append(printable(f"{verb} words: {{{', '.join(entries_of_words)}}}"))
+    raise InputError("\n".join(lines))
+
+
+def _advice(finding: _Finding) -> str:
+    """What the user can do about a value of which no spelling is known to arrive."""
+    name = finding.name
+    value = finding.value
+    words = f"`words: {{{name}: {{{_yaml_key(value)}: [WORD, …]}}}}`"
+    if finding.doubt.is_certain:
+        advice = f"Give its exact words, as in {words}, or take it out of the space."
+        if value is None:
+            advice += " To train the script's default, write no word: []."
+        return advice
+    if isinstance(value, bool):
+        setting = f"`switches: [{name}]`"
+    elif isinstance(value, list | tuple):
+        setting = "`arguments: spaced`"
+    else:
+        setting = "`arguments: python`"
+    return f"If that is right, write `arguments: equals`. If not, write {setting}, or {words}."
+
+
+def _yaml_key(value: Any) -> str:
+    """A value as the user writes it for a key of `words`: a list or a mapping is in quotes."""
+    key = value_key(value)
+    return json.dumps(key, ensure_ascii=False) if isinstance(value, list | tuple | dict) else key
+
+
+def _yaml_words(words: list[str]) -> str:
+    """Some words as the user writes them in `words`: one by itself, and else in a list."""
+    quoted = [
+        word if OPTION.fullmatch(word) else json.dumps(word, ensure_ascii=False) for word in words
+    ]
+    return quoted[0] if len(quoted) == 1 else f"[{', '.join(quoted)}]"

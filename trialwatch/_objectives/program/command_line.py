@@ -1,137 +1,57 @@
-"""Fills in a study's command for a trial.
+"""Makes the command of a trial from a command with placeholders, and a point.
 
-python train.py --out {directory} --clip {clip}    with lr 0.1 and clip null becomes
-python train.py --out runs/study/trials/0003-9f2c61aa --lr=0.1
+    line = CommandLine(["train.sh", "--out", "{directory}", "--clip", "{clip}"], ["lr", "clip"])
+    line.words({"lr": 0.1, "clip": None}, TrialIdentity(Path("out"), seed=0, uid="0003-9f2c61aa"))
+
+gives `train.sh --out out --lr=0.1`. The null is left out with its option, and `lr`, which has no
+placeholder, is appended. docs/arguments.md has all the rules.
+
+This needs no study, and refuses nothing. `checks.py` makes the `CommandLine` of a study file.
 """
 
 import json
 import os
 import re
-import shlex
-import shutil
 import sys
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from itertools import compress, pairwise
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from trialwatch._config import packing
-from trialwatch._config.parameters import Range, values_of
-from trialwatch._config.study_file import StudyFile
-from trialwatch._core.errors import InputError
-from trialwatch._core.files import GIVEN_CONFIG, SECRET_CONFIG
-from trialwatch._core.masking import masked
-from trialwatch._core.names import nested
-from trialwatch._core.text import did_you_mean
+from trialwatch._core.names import Groups, nested
 from trialwatch._objectives.program.arguments import (
+    OPTION,
     PLACEHOLDER,
+    Script,
     as_arguments,
-    as_own_words,
+    as_bare_words,
+    as_hydra_value,
+    as_python_literal,
     as_word,
-    filled,
-    for_hydra,
-    for_python,
-    names_in,
-    script_in,
-    with_its_arguments_apart,
+    base_name,
+    fill_placeholders,
+    find_script,
+    placeholders_in,
+    with_dashes_before_script,
 )
 from trialwatch._objectives.program.config_file import ConfigFile, GivenConfig
 
-# Refuses what is wrong in the keys that make a command line, as far as the study file shows it.
+TRIAL_PLACEHOLDERS = ("directory", "seed", "uid", "repeat")  # the fields of `TrialIdentity`
+BUILT_IN_PLACEHOLDERS = (*TRIAL_PLACEHOLDERS, "config", "args")
 
-OF_A_TRIAL = ("directory", "seed", "uid", "repeat")
-_OWN = (*OF_A_TRIAL, "config", "args")
+# One of the trial's placeholders within a parameter's value. `${seed}` is OmegaConf's, and stays.
+_TRIAL_PLACEHOLDER = re.compile(rf"(?<![${{])\{{({'|'.join(TRIAL_PLACEHOLDERS)})\}}")
+_HYDRA_OVERRIDE = re.compile(r"""([+~]*\w[\w./@-]*=)([^'"].*)""", re.DOTALL)  # key=value, unquoted
+_ASSIGNMENT = re.compile(r"[+~]*[A-Za-z][\w./@-]*=")  # the start of key=value
+_ASSIGNS_A_PLACEHOLDER = re.compile(r"[^{]*=\{[^{}]*\}")  # --clip={clip}
+_CONFIG_KEY = re.compile(r"[A-Z][A-Z\d_]*(\.[A-Z][A-Z\d_]*)+")  # SOLVER.BASE_LR, before its value
+_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?")
+_INACTIVE = object()  # the value of a parameter whose condition does not hold
 
-
-def checked_placeholders(study: StudyFile, key: str, parameters: Collection[str]) -> set[str]:
-    """The names in the words of `command` or `resume`."""
-    named = set()
-    for word in getattr(study.settings, key) or ():
-        for name in names_in(word):
-            if name not in (*parameters, *_OWN):
-                hint = did_you_mean(name, [*parameters, *_OWN])
-                said = f"{{{name}}} is not known. {hint} For a brace, write {{{{."
-                study.document.refuse((key,), said)
-            stands_alone = (word, key) == ("{args}", "command")
-            if name == "args" and name not in parameters and not stands_alone:
-                said = "{args} is several words, so it stands alone in the command."
-                study.document.refuse((key,), said)
-            named.add(name)
-    return named
-
-
-def check_program(study: StudyFile, folder: Path, path: str) -> None:
-    """The program must be there, and so must its script."""
-    words, refuse = study.settings.command, study.document.refuse
-    program, *rest = words
-    if re.match(r"\w+=", program):
-        refuse(("command",), f"no shell runs it. Write env {program.partition('=')[0]}=….")
-    where = os.fspath(folder / program) if "/" in program else program
-    if program != "python" and "{" not in program and not shutil.which(where, path=path):
-        hint = "Is it installed, and on the PATH?"
-        if (folder / program).is_file():
-            hint = "Put its interpreter first, such as python; or write ./ and chmod +x it."
-        refuse(("command",), f"{program} is not a program that can be run. {hint}")
-    is_operand = [
-        not word.startswith("-") and before not in ("-W", "-X") for before, word in pairwise(words)
-    ]
-    script = next(compress(rest, is_operand), "")
-    if re.fullmatch(r"[^{\s]+\.(py|sh)", script) and not (folder / script).is_file():
-        file = folder / script
-        hint = did_you_mean(file.name, [f.name for f in file.parent.glob(f"*{file.suffix}")])
-        refuse(("command",), f"there is no file {file}. {hint}")
-
-
-def check_switches(study: StudyFile) -> None:
-    parameters, refuse = study.space.parameters, study.document.refuse
-    for name in study.settings.switches:
-        if (parameter := parameters.get(name)) is None:
-            refuse(("switches",), f"'{name}' is not in the space. {did_you_mean(name, parameters)}")
-        if isinstance(parameter, Range) or {*map(type, values_of(parameter))} - {bool, type(None)}:
-            refuse(("switches",), f"'{name}' has other values than true and false.")
-
-
-def check_words(study: StudyFile, passed: Collection[str]) -> None:
-    """`passed` are the parameters that the command line has, and not only the config."""
-    parameters, refuse = study.space.parameters, study.document.refuse
-    for name, by_value in study.settings.words.items():
-        if (parameter := parameters.get(name)) is None:
-            refuse(("words", name), f"it is not in the space. {did_you_mean(name, parameters)}")
-        if name not in passed:
-            refuse(("words", name), f"only the config has it. Put {{{name}}} in the command.")
-        for value, words in by_value.items():
-            for unknown in {name for word in words for name in names_in(word)} & {"config", "args"}:
-                refuse(("words", name), f"{{{unknown}}} belongs in the command.")
-            if isinstance(parameter, Range):
-                is_known = type(value) in (int, float) and parameter.low <= value <= parameter.high
-            else:  # both of a pair may be written, where an override pins one
-                known = map(key_of_words, values_of(parameter))
-                is_known = key_of_words(value) in known or study.document.is_overridden(
-                    ("space", name)
-                )
-            if not is_known and not isinstance(value, bool | None):
-                refuse(("words", name), f"the parameter never has the value {key_of_words(value)}.")
-
-
-def key_of_words(value: Any) -> str:
-    """How `words` names a value. A YAML key cannot be a list, so a list is named by its JSON."""
-    if isinstance(value, str) and value[:1] in ("[", "{"):
-        return value.replace(" ", "")
-    if isinstance(value, list | tuple | dict):
-        return json.dumps(value, ensure_ascii=False, default=str).replace(" ", "")
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-OPTION = re.compile(r"--?[A-Za-z][\w.-]*")
-_OVERRIDE = re.compile(r"""([+~]*\w[\w./@-]*=)([^'"].*)""", re.DOTALL)  # Hydra's key=value
-_KEY = re.compile(r"[A-Z][A-Z\d_]*(\.[A-Z][A-Z\d_]*)+")  # SOLVER.BASE_LR, before its value
-_OF_A_TRIAL = re.compile(rf"(?<![${{])\{{({'|'.join(OF_A_TRIAL)})\}}")  # ${seed} is OmegaConf's
-_LEFT_OUT = object()  # the value of a parameter whose condition does not hold
-
-Words = Mapping[str, Mapping[str, list[str]]]  # by a parameter's name and a value's key
+# A study's `words`: by a parameter's name, and then by the `value_key` of its value.
+ExactWords = Mapping[str, Mapping[str, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -144,312 +64,392 @@ class TrialIdentity:
     repeat: int = 0
 
 
+def value_key(value: Any) -> str:
+    """The text under which `ExactWords` has a value.
+
+    A YAML key cannot be a list or a mapping, so `words` names those by their JSON, in quotes. Such
+    text gets the same key as the list itself, whatever its spaces, and 1.0 gets the same as 1.
+    """
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        return value.replace(" ", "")
+    if isinstance(value, list | tuple | dict):
+        return as_word(value).replace(" ", "")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+@dataclass(frozen=True)
 class CommandLine:
-    def __init__(self, study: StudyFile) -> None:
-        """Refuse a command that is wrong."""
-        settings = study.settings
-        self._study, self._space = study, study.space
-        self._style = settings.arguments or "equals"
-        self.own_words: Words = {
-            name: {key_of_words(value): words for value, words in by_value.items()}
-            for name, by_value in settings.words.items()
-        }
-        self.flags: frozenset[str] | None = None  # the options with no value, once they are known
-        self.folder = packing.folder_here(study.folder)
-        self.path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    """A command with placeholders, and the rules by which a point is passed to it."""
 
-        self._members = {name: [name] for name in self._space.parameters}  # of each placeholder
-        for name, path in self._space.groups.items():
-            for depth in range(1, len(path)):
-                self._members.setdefault(".".join(path[:depth]), []).append(name)
-        named = checked_placeholders(study, "command", self._members)
-        on_resuming = checked_placeholders(study, "resume", self._members)
-        self._named = {member for name in named for member in self._members.get(name, ())}
-        ours = named - self._members.keys()
-        self.has_config = "config" in ours | (on_resuming - self._members.keys())
-        self._appends = not ours & {"args", "config"}
-        self._has_args = self._appends or "args" in ours
-        # Those that are passed one by one, and not only in a group or the config.
-        self.passed = [
-            name
-            for name in self._space.parameters
-            if name in named or (self._has_args and name not in self._named)
-        ]
+    command: Sequence[str]
+    parameters: Sequence[str] = ()  # the names of all that a point may have
+    groups: Groups = field(default_factory=dict)
+    folder: Path = field(default_factory=Path.cwd)  # in which the command runs
+    style: str = "equals"  # a study's `arguments`
+    switches: Collection[str] = ()
+    exact_words: ExactWords = field(default_factory=dict)
+    resume: Sequence[str] = ()  # the words that are added when a trial resumes
+    config: ConfigFile | None = None
+    flags: frozenset[str] | None = None  # the script's options that take no value, if known
 
-        check_program(study, self.folder, self.path)
-        check_switches(study)
-        check_words(study, self.passed)
-        self.script = script_in(settings.command, self.folder, self.path)
-        self._config = self._checked_config()
-        self._given = GivenConfig(self._config, self._space.groups)
+    # The command of a trial.
 
     def words(
         self,
         params: dict[str, Any],
         trial: TrialIdentity,
         resume: bool = False,
-        own_words: Words | None = None,
+        exact_words: ExactWords | None = None,
     ) -> list[str]:
-        """The whole command. `own_words` stands in for the study's `words`."""
-        params = self._with_the_trials_own(params, trial)
-        values = vars(trial) | {"config": self._given.path(trial.directory, params)}
-        values |= {name: self._value(name, params) for name in self._members}
-        exact = _exact_words(params, values, self.own_words if own_words is None else own_words)
-        arguments = self._arguments(params, exact)
-        words: list[str] = []
-        for word in with_its_arguments_apart(self._study.settings.command, self.script):
-            if word == "{args}" and "args" not in self._members:
-                words += arguments
+        """The whole command for a point. Any `exact_words` are used in place of this line's own."""
+        params = _fill_in_trial(params, trial)
+        values = vars(trial) | {"config": self.given_config.path(trial.directory, params)}
+        values |= {name: self._value_of(name, params) for name in self.members}
+        if exact_words is None:
+            exact_words = self.exact_words
+        builder = _WordBuilder(self, values, _exact_words_of_point(params, values, exact_words))
+
+        unnamed = {name: value for name, value in params.items() if name not in self.named}
+        for word in with_dashes_before_script(self.command, self.script):
+            if word == "{args}" and "args" not in self.members:
+                builder.add_by_name(unnamed)
             else:
-                self._add(words, word, values, exact)
-        if self._appends:
-            words += arguments
-        for word in self._study.settings.resume if resume else ():
-            self._add(words, word, values, exact)
-        starts_with_python = self._study.settings.command[0] == "python"
-        return [sys.executable, *words[1:]] if starts_with_python else words
+                builder.add(word)
+        if self._appends_args:
+            builder.add_by_name(unnamed)
+        if resume:
+            for word in self.resume:
+                builder.add(word)
+
+        if self.command[0] == "python":
+            return [sys.executable, *builder.words[1:]]
+        return builder.words
 
     def environment(self, trial: TrialIdentity) -> dict[str, str]:
-        own = {"DIRECTORY": trial.directory, "SEED": trial.seed, "UID": trial.uid}
-        named = {f"TRIALWATCH_{name}": str(value) for name, value in own.items()}
-        return dict(os.environ, PATH=self.path, PWD=str(self.folder), **named)
-
-    def options_before(self, name: str) -> list[str]:
-        """The options that pass a parameter: before its placeholder, or else by its name."""
-        words, found = self._study.settings.command, []
-        for before, word in pairwise(["", *words]):
-            if name in names_in(word):
-                option = before if word == f"{{{name}}}" else word.partition("=")[0]
-                found += [option] if OPTION.fullmatch(option) else []
-        return found if name in self._named else [f"--{name}"]
-
-    def follows_an_option(self, name: str) -> bool:
-        """Whether its placeholder stands behind an option, which may or may not be its own."""
-        words = self._study.settings.command
-        pairs = pairwise(words)
-        return any(
-            OPTION.fullmatch(before) and name in names_in(word) and not _is_an_argument(word)
-            for before, word in pairs
+        """All the environment variables of a trial's program."""
+        return dict(
+            os.environ,
+            PATH=self.search_path,
+            PWD=str(self.folder),
+            TRIALWATCH_DIRECTORY=str(trial.directory),
+            TRIALWATCH_SEED=str(trial.seed),
+            TRIALWATCH_UID=trial.uid,
         )
 
-    def first_point(self) -> dict[str, Any]:
-        """Each parameter at its first value."""
-        firsts = {name: parameter.at(0) for name, parameter in self._space.parameters.items()}
-        return self._space.active_part(firsts)
+    def write_config(self, params: dict[str, Any], trial: TrialIdentity) -> None:
+        """Write the file that `{config}` names, if the command has that placeholder."""
+        if self.has_config:
+            self.given_config.write(trial.directory, _fill_in_trial(params, trial))
 
-    def example(self) -> str:
-        uid = "0000-3fa9c1d2"
-        trial = TrialIdentity(self._study.trials_folder / uid, 0, uid)
-        return shlex.join(masked(self.words(self.first_point(), trial)))
+    def _value_of(self, placeholder: str, params: dict[str, Any]) -> Any:
+        """A parameter's value, or a group's as a nested dict; `_INACTIVE` if the point has none."""
+        if placeholder in self.parameters:
+            return params.get(placeholder, _INACTIVE)
+        present = {name: params[name] for name in self.members[placeholder] if name in params}
+        if not present:
+            return _INACTIVE
+        depth = placeholder.count(".") + 1
+        paths_within_group = {name: self.groups[name][depth:] for name in present}
+        return nested(present, paths_within_group)
 
-    def arguments_of_the_script(self, words: list[str]) -> list[str]:
-        """Of a whole command, the words behind the script."""
-        position = self.script.position if self.script else 0
-        return words[words.index(self.script_word, 1) + 1 :] if position else words[1:]
+    # How each parameter is passed.
+
+    @cached_property
+    def members(self) -> dict[str, list[str]]:
+        """The parameters that each placeholder would stand for: `{optim}` for a whole group."""
+        members = {name: [name] for name in self.parameters}
+        for name, path in self.groups.items():
+            for depth in range(1, len(path)):
+                group = ".".join(path[:depth])
+                members.setdefault(group, []).append(name)
+        return members
+
+    @cached_property
+    def named(self) -> set[str]:
+        """The parameters that have a placeholder in the command, their own or their group's."""
+        named: set[str] = set()
+        for placeholder in _placeholders_of(self.command):
+            named.update(self.members.get(placeholder, ()))
+        return named
+
+    @cached_property
+    def passed(self) -> list[str]:
+        """The parameters that are passed one by one, and not only in a group or the config."""
+        placeholders = _placeholders_of(self.command)
+        return [
+            name
+            for name in self.parameters
+            if name in placeholders or (self.has_args and name not in self.named)
+        ]
+
+    @cached_property
+    def has_args(self) -> bool:
+        """Whether the parameters with no placeholder are passed: at `{args}`, or at the end."""
+        return self._appends_args or "args" in self._built_ins_of(self.command)
+
+    @cached_property
+    def has_config(self) -> bool:
+        """Whether the program gets a `{config}`, if only when it resumes."""
+        return "config" in self._built_ins_of([*self.command, *self.resume])
+
+    @cached_property
+    def _appends_args(self) -> bool:
+        return self._built_ins_of(self.command).isdisjoint(("args", "config"))
+
+    def _built_ins_of(self, words: Iterable[str]) -> set[str]:
+        """The built-in placeholders in some words. A parameter of the same name hides one."""
+        return _placeholders_of(words) - self.members.keys()
+
+    def options_of(self, name: str) -> list[str]:
+        """The options that pass a parameter: those before its placeholders, or else `--name`."""
+        if name not in self.named:
+            return [f"--{name}"]
+        options = []
+        for before, word in pairwise(["", *self.command]):
+            if name in placeholders_in(word):
+                option = before if word == f"{{{name}}}" else word.partition("=")[0]
+                if OPTION.fullmatch(option):
+                    options.append(option)
+        return options
+
+    def follows_an_option(self, name: str) -> bool:
+        """Whether a parameter's placeholder follows an option: its own, or an unrelated flag."""
+        return any(
+            OPTION.fullmatch(before) and name in placeholders_in(word) and not _has_own_name(word)
+            for before, word in pairwise(self.command)
+        )
+
+    # The program and its files.
+
+    @cached_property
+    def search_path(self) -> str:
+        """The program's PATH: ours, and then the folder of this interpreter."""
+        return os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+
+    @cached_property
+    def script(self) -> Script | None:
+        """The Python script that the command runs, if one can be found."""
+        return find_script(self.command, self.folder, self.search_path)
 
     @property
     def script_word(self) -> str:
-        return str(self._study.settings.command[self.script.position if self.script else 0])
+        """The word that names the script, or else the program."""
+        return self.command[self.script.position if self.script else 0]
 
-    @property
-    def config_path(self) -> Path | None:
-        return self._config.path if self._config else None
+    def arguments_of_the_script(self, words: list[str]) -> list[str]:
+        """The words behind the script, in a whole command that `words()` has returned."""
+        if self.script is None or self.script.position == 0:
+            return words[1:]
+        position = words.index(self.script_word, 1)  # placeholders before it may have moved it
+        return words[position + 1 :]
 
-    def write_config(self, params: dict[str, Any], trial: TrialIdentity) -> None:
-        if self.has_config:
-            self._given.write(trial.directory, self._with_the_trials_own(params, trial))
-
-    def remove_secret_config(self, directory: Path) -> None:
-        if self.has_config:
-            self._given.remove(directory, SECRET_CONFIG)
-
-    def remove_configs(self, directory: Path) -> None:
-        if self.has_config:
-            self._given.remove(directory, SECRET_CONFIG)
-            self._given.remove(directory, GIVEN_CONFIG)
-
-    def files_read_at_once(self) -> set[Path]:
-        """The config, which was read for the launch, and the script that Python reads first."""
-        words = self._study.settings.command
-        is_python = os.path.basename(words[0]).startswith("python")
-        scripts = [word for word in words[1:3] if is_python and word.endswith(".py")]
-        files = [self.folder / script for script in scripts[:1]]
-        return {file.resolve() for file in [*files, *([self._config.path] if self._config else [])]}
+    @cached_property
+    def given_config(self) -> GivenConfig:
+        return GivenConfig(self.config, self.groups)
 
     def defaults(self) -> dict[str, Any]:
         """What the config gives the parameters, where it has a single value for them."""
-        return self._config.values_of(self._space.parameters) if self._config else {}
+        return self.config.values_of(self.parameters) if self.config else {}
 
-    def _with_the_trials_own(self, params: dict[str, Any], trial: TrialIdentity) -> dict[str, Any]:
-        """With `{directory}` and the like filled in within the values."""
-        own = {name: params.get(name, value) for name, value in vars(trial).items()}
-        return {
-            name: _filled_within(value, own | (vars(trial) if name in own else {}))
-            for name, value in params.items()
-        }
+    def files_read_at_once(self) -> set[Path]:
+        """The config, which was read for the launch, and the script that Python reads first."""
+        files = [self.config.path] if self.config else []
+        if os.path.basename(self.command[0]).startswith("python"):
+            # One option, such as -u, may come between the two.
+            scripts = [word for word in self.command[1:3] if word.endswith(".py")]
+            if scripts:
+                files.append(self.folder / scripts[0])
+        return {file.resolve() for file in files}
 
-    def _value(self, name: str, params: dict[str, Any]) -> Any:
-        if name in self._space.parameters:
-            return params.get(name, _LEFT_OUT)
-        members = [member for member in self._members[name] if member in params]
-        inside = {m: self._space.groups[m][name.count(".") + 1 :] for m in members}
-        return nested({member: params[member] for member in members}, inside) or _LEFT_OUT
 
-    def _arguments(self, params: dict[str, Any], exact: dict[str, list[str]]) -> list[str]:
-        """The words of `{args}`."""
-        words: list[str] = []
+class _WordBuilder:
+    """Builds the command of one point, from left to right.
+
+    A word of the template may become several words, or none. It may also take back the option
+    before it: `--clip {clip}` must vanish as a whole when `clip` is null.
+    """
+
+    def __init__(
+        self, line: CommandLine, values: dict[str, Any], exact: dict[str, list[str]]
+    ) -> None:
+        self._line = line
+        self._values = values  # of each placeholder
+        self._exact = exact  # the words of each parameter whose value has exact ones
+        self.words: list[str] = []
+
+    def add_by_name(self, params: dict[str, Any]) -> None:
+        """Add parameters that have no placeholder, each under its own name."""
         for name, value in params.items():
-            if name in self._named:
-                continue
-            if name in exact:
-                words += exact[name]
-            elif name in self._study.settings.switches:
-                words += [f"--{name}"] if value else []
-            else:
-                words += as_arguments(name, value, self._style)
-        return words
+            if name in self._exact:
+                self.words += self._exact[name]
+            elif name not in self._line.switches:
+                self.words += as_arguments(name, value, self._line.style)
+            elif value:
+                self.words.append(f"--{name}")
 
-    def _add(
-        self, words: list[str], word: str, values: dict[str, Any], exact: dict[str, list[str]]
-    ) -> None:
-        """Add one word of the command, filled in. It may become several words, or none."""
-        names = names_in(word)
+    def add(self, word: str) -> None:
+        """Add one word of the template, filled in."""
+        names = placeholders_in(word)
         if names and word == f"{{{names[0]}}}":
-            self._add_placeholder(words, names[0], values[names[0]], exact.get(names[0]))
+            self._add_lone_placeholder(names[0])
+        else:
+            self._add_text(word, names)
+
+    def _add_lone_placeholder(self, name: str) -> None:
+        """Add a word such as `{clip}`. The word before it may be its option."""
+        value = self._values[name]
+        style = self._line.style
+        if name in self._exact:
+            words = self._exact[name]
+            replaces_its_option = not words or _has_own_name(words[0])
+        elif name in self._line.switches:
+            if value is True:
+                self.words.append(f"--{name}")
             return
-        own = next((exact[name] for name in names if name in exact), None)
-        override = _OVERRIDE.fullmatch(word) if self._style == "hydra" and names else None
-        has_a_null = self._style == "python" or override is not None
-        if own is not None and (len(own) != 1 or _is_an_argument(own[0])):
-            words += own
-        elif any(values[name] is _LEFT_OUT for name in names):
-            self._leave_out(words, word)
-        elif own is not None:
-            words.append(filled(word, lambda n: exact[n][0] if n in exact else as_word(values[n])))
+        elif value is _INACTIVE or (value is None and style != "python"):
+            words = []
+            replaces_its_option = True
+        else:
+            words = as_bare_words(value, style)
+            replaces_its_option = False
+
+        before = self._previous_word
+        if not self._introduces(before, name):
+            self.words += words
+        elif replaces_its_option:
+            self.words[-1:] = words
+        elif self._must_be_joined(before, name):
+            self.words[-1] = f"{before}={words[0]}"
+        else:
+            self.words += words
+
+    def _add_text(self, word: str, names: list[str]) -> None:
+        """Add a word such as `--clip={clip}` or `run_{lr}`, or one with no placeholder at all."""
+        values = [self._values[name] for name in names]
+        style = self._line.style
+        exact = next((self._exact[name] for name in names if name in self._exact), None)
+        override = _HYDRA_OVERRIDE.fullmatch(word) if style == "hydra" and names else None
+
+        if exact is not None and not _is_one_bare_value(exact):
+            self.words += exact
+        elif any(value is _INACTIVE for value in values):
+            self._leave_out(word)
+        elif exact is not None:
+            self.words.append(fill_placeholders(word, self._exact_or_plain_text))
         elif override is not None:
-            words.append(override[1] + _hydra_value(override[2], values))
-        elif has_a_null or all(values[name] is not None for name in names):
-            is_a_value = self._style == "python" and re.fullmatch(r"[^{]*=\{[^{}]*\}", word)
-            spell = for_python if is_a_value else as_word
-            words.append(filled(word, lambda name: spell(values[name])))
+            key_and_sign, value_text = override.groups()
+            self.words.append(key_and_sign + self._fill_for_hydra(value_text))
+        elif style == "python" and _ASSIGNS_A_PLACEHOLDER.fullmatch(word):
+            self.words.append(self._fill(word, as_python_literal))
+        elif style != "python" and any(value is None for value in values):
+            self._leave_out(word)
         else:
-            self._leave_out(words, word)
+            self.words.append(self._fill(word, as_word))
 
-    def _leave_out(self, words: list[str], word: str) -> None:
-        """A word such as `run_{momentum}` takes its option with it."""
-        is_a_value = not _is_an_argument(word) and len(words) > 1
-        if is_a_value and OPTION.fullmatch(words[-1]) and words[-1] not in (self.flags or ()):
-            words.pop()
+    def _leave_out(self, word: str) -> None:
+        """Skip a word. A mere value, such as `run_{momentum}`, takes its option along."""
+        if not _has_own_name(word) and self._takes_a_value(self._previous_word):
+            self.words.pop()
 
-    def _add_placeholder(
-        self, words: list[str], name: str, value: Any, own: list[str] | None
-    ) -> None:
-        """Add a placeholder that is a word by itself. The word before it may be its option."""
-        if own is None and name in self._study.settings.switches:
-            words += [f"--{name}"] if value is True else []
-            return
-        if own is None:
-            is_missing = value is _LEFT_OUT or (value is None and self._style != "python")
-            own = [] if is_missing else as_own_words(value, self._style)
-            stands_for_itself = is_missing
-        else:
-            stands_for_itself = not own or _is_an_argument(own[0])
-        before = words[-1] if len(words) > 1 else ""
-        is_its_option = self._passes(before, name)
-        if is_its_option and stands_for_itself:
-            words[-1:] = own
-        elif (
-            is_its_option
-            and isinstance(value, str)
-            and self._would_be_an_option(value, before, name)
-        ):
-            words[-1] = f"{before}={own[0]}"
-        else:
-            words += own
+    def _fill(self, word: str, spell: Callable[[Any], str]) -> str:
+        return fill_placeholders(word, lambda name: spell(self._values[name]))
 
-    def _passes(self, word: str, name: str) -> bool:
-        """Whether a word is the option or the key of the value that follows it."""
+    def _exact_or_plain_text(self, name: str) -> str:
+        return self._exact[name][0] if name in self._exact else as_word(self._values[name])
+
+    def _fill_for_hydra(self, text: str) -> str:
+        """Fill in the value of a Hydra override.
+
+        In `{sizes}` or `[{a},{b}]`, each value is spelt for Hydra. Text that is put together, such
+        as `{directory}/model`, is quoted as a whole, unless it is a number, such as `1e-{power}`.
+        """
+        around_placeholders = fill_placeholders(text, lambda name: "")
+        uses_hydras_grammar = re.search(r"[\[\]{}(),$]", around_placeholders)
+        if PLACEHOLDER.fullmatch(text) or uses_hydras_grammar:
+            return self._fill(text, as_hydra_value)
+        plain = self._fill(text, as_word)
+        return plain if _NUMBER.fullmatch(plain) else as_hydra_value(plain)
+
+    @property
+    def _previous_word(self) -> str:
+        """The last word so far, or "" if that is the program itself."""
+        return self.words[-1] if len(self.words) > 1 else ""
+
+    def _takes_a_value(self, word: str) -> bool:
+        """Whether a word is an option, and is not known to be a flag."""
+        return OPTION.fullmatch(word) is not None and word not in (self._line.flags or ())
+
+    def _introduces(self, word: str, name: str) -> bool:
+        """Whether a word is the option or the key of the parameter that follows it."""
         if OPTION.fullmatch(word):
-            return word not in (self.flags or ())
-        is_a_file = (self.folder / word).is_file()
-        return not is_a_file and (_KEY.fullmatch(word) is not None or _is_named_alike(word, name))
-
-    def _would_be_an_option(self, value: str, option: str, name: str) -> bool:
-        """Whether a value must be joined to its option, or the parser would take it for one."""
-        if not value.startswith("-") or not option.startswith("--"):
+            return self._takes_a_value(word)
+        if (self._line.folder / word).is_file():
             return False
-        is_meant_as_one = OPTION.fullmatch(value.partition("=")[0]) and not _is_named_alike(
-            option, name
-        )
-        return self.flags is not None or not is_meant_as_one
+        return _CONFIG_KEY.fullmatch(word) is not None or base_name(word) == base_name(name)
 
-    def _checked_config(self) -> ConfigFile | None:
-        written, refuse = self._study.settings.config, self._study.document.refuse
-        if written is None:
-            return None
-        if not self.has_config:
-            refuse(("config",), "the program would not get it. Put {config} in the command.")
-        try:
-            config = ConfigFile(packing.here(self._study.source_path(written)), self.folder)
-            config.with_params(dict.fromkeys(self._space.parameters))
-        except InputError as error:
-            refuse(("config",), str(error))
-        # A key that the config lacks would be added, and the program would never read it.
-        for name in self._space.parameters if not self._has_args else ():
-            if name not in self._named and not config.has(name):
-                refuse(
-                    ("space", name),
-                    f"{written} has no such key, so the program would train without it. "
-                    f"{config.nearest(name)} If the program does read it, add it to that file.",
-                )
-        return config
+    def _must_be_joined(self, option: str, name: str) -> bool:
+        """Whether a parameter needs `--option=value`, or the parser would take it for an option."""
+        value = self._values[name]
+        if not (isinstance(value, str) and value.startswith("-") and option.startswith("--")):
+            return False
+        if self._line.flags is not None:  # then the option is known to take a value
+            return True
+        # In `--cuda {extra}` with the value `--amp`, both are probably flags.
+        looks_like_an_option = OPTION.fullmatch(value.partition("=")[0]) is not None
+        return not looks_like_an_option or base_name(option) == base_name(name)
 
 
-def _exact_words(
-    params: dict[str, Any], values: dict[str, Any], words: Words
+def _placeholders_of(words: Iterable[str]) -> set[str]:
+    return {name for word in words for name in placeholders_in(word)}
+
+
+def _has_own_name(word: str) -> bool:
+    """Whether a word begins with an option or a `key=`, and so is not only a value."""
+    return OPTION.match(word) is not None or _ASSIGNMENT.match(word) is not None
+
+
+def _is_one_bare_value(words: list[str]) -> bool:
+    return len(words) == 1 and not _has_own_name(words[0])
+
+
+def _exact_words_of_point(
+    params: dict[str, Any], values: dict[str, Any], exact_words: ExactWords
 ) -> dict[str, list[str]]:
-    """The `words` of each parameter whose value has some."""
-    own = {name: values[name] for name in OF_A_TRIAL}
+    """The exact words of each parameter whose value has some, with `{seed}` and so on filled in."""
+    trial_values = {name: values[name] for name in TRIAL_PLACEHOLDERS}
+    found = {}
+    for name, value in params.items():
+        words = exact_words.get(name, {}).get(value_key(value))
+        if words is not None:
+            found[name] = [as_word(_fill_within(word, trial_values)) for word in words]
+    return found
+
+
+def _fill_in_trial(params: dict[str, Any], trial: TrialIdentity) -> dict[str, Any]:
+    """The point, with `{directory}` and the like filled in within its values.
+
+    A parameter named `seed` is what `{seed}` means to the others. In its own value, `{seed}` is the
+    trial's.
+    """
+    of_the_trial = vars(trial)
+    overridden = {name: params.get(name, value) for name, value in of_the_trial.items()}
     return {
-        name: [as_word(_filled_within(word, own)) for word in words[name][key_of_words(value)]]
+        name: _fill_within(value, of_the_trial if name in of_the_trial else overridden)
         for name, value in params.items()
-        if key_of_words(value) in words.get(name, ())
     }
 
 
-def _filled_within(value: Any, own: dict[str, Any]) -> Any:
+def _fill_within(value: Any, trial_values: dict[str, Any]) -> Any:
+    """A value with the trial's placeholders filled in, in each text at any depth."""
     if type(value) is dict:
-        return {key: _filled_within(inner, own) for key, inner in value.items()}
+        return {key: _fill_within(item, trial_values) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_filled_within(inner, own) for inner in value)
+        return type(value)(_fill_within(item, trial_values) for item in value)
     if not isinstance(value, str):
         return value
-    whole = _OF_A_TRIAL.fullmatch(value)
-    if whole and isinstance(own[whole[1]], int):  # a seed stays a number
-        return own[whole[1]]
-    return _OF_A_TRIAL.sub(lambda match: str(own[match[1]]), value)
-
-
-def _is_an_argument(word: str) -> bool:
-    """Whether it names its own option or key, and is not only a value."""
-    return OPTION.match(word) is not None or re.match(r"[+~]*[A-Za-z][\w./@-]*=", word) is not None
-
-
-def _is_named_alike(word: str, name: str) -> bool:
-    """Such as `--weight-decay` or `OPTIM.WEIGHT_DECAY`, and `weight_decay`."""
-    return last_word(word) == last_word(name)
-
-
-def last_word(name: str) -> str:
-    """The last part of a dotted name, in the spelling that an option and a key have in common."""
-    return re.sub(r"[-_]", "", name.rpartition(".")[2]).lower()
-
-
-def _hydra_value(word: str, values: dict[str, Any]) -> str:
-    """Text that is put together, such as a path, is quoted as a whole."""
-    has_grammar = re.search(r"[\[\]{}(),$]", filled(word, lambda name: ""))
-    if PLACEHOLDER.fullmatch(word) or has_grammar:
-        return filled(word, lambda name: for_hydra(values[name]))
-    text = filled(word, lambda name: as_word(values[name]))
-    is_a_number = re.fullmatch(r"[-+]?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?", text)
-    return text if is_a_number else for_hydra(text)
+    lone = _TRIAL_PLACEHOLDER.fullmatch(value)
+    if lone and isinstance(trial_values[lone[1]], int):  # a seed stays a number
+        return trial_values[lone[1]]
+    return _TRIAL_PLACEHOLDER.sub(lambda match: str(trial_values[match[1]]), value)

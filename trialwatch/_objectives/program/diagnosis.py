@@ -1,4 +1,9 @@
-"""Says how a program ended: with which error, by which signal, or why without its metric."""
+"""Tells from a program's output why it has ended: by which error or signal, or without its metric.
+
+An exit status says little. A launcher such as torchrun exits with 1 whether its script raised an
+error or was killed, and prints a traceback of its own after the script's. Lightning exits with 0
+after SIGTERM. So `Diagnosis` sees every line as it comes, and keeps the few that matter.
+"""
 
 import re
 import signal
@@ -11,66 +16,114 @@ from trialwatch._objectives.program.reading.parsing import Line
 from trialwatch._objectives.program.reading.reader import Reader
 from trialwatch._objectives.program.reading.sources import label_of
 
-PATIENCE = 60.0  # seconds of output without the metric; later, ten of the longest epoch
-MOST_NEAR_LINES = 3
-FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)
+# A program that prints without giving the metric gets a warning once it has done so for both this
+# many seconds, and this many of its longest epoch. Less would warn of a slow start.
+WARN_AFTER_SECONDS = 60.0
+WARN_AFTER_EPOCHS = 10
+# Lines that are quoted where the metric never came, and the characters of each.
+MOST_NEAREST_LINES = 3
+LONGEST_NEAREST_LINE = 200
+# The characters of a line that are searched for an error or a signal, to bound a line's cost.
+LONGEST_SEARCH = 1000
 
-_NO_ERROR = re.compile(r"HYDRA_FULL_ERROR|^wandb:|Warning\b|%\||^\W*$|^\s+warnings\.warn")
-_AN_ERROR = re.compile(
+# The signals that interrupt a training, as against those that a crash gives, such as SIGSEGV.
+SIGNALS_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM)
+_SHELL_STATUS_OF_A_SIGNAL = 128  # plus the signal's number
+
+# Lines on standard error that are never the cause: hints, warnings, bars and rules.
+_NOISE = re.compile(r"HYDRA_FULL_ERROR|^wandb:|Warning\b|%\||^\W*$|^\s+warnings\.warn")
+# Such as `Error: no data`, `train.py: error: …` or `[FATAL] …`, but not the metric `error: 0.3`.
+_CALLS_ITSELF_AN_ERROR = re.compile(
     r"\W{0,9}([\w./-]{1,80}: )?(error|fatal)(: ?[^\d\s]|\]| error)", re.IGNORECASE
 )
-_RANK = re.compile(r"^\[rank\d+\]: ?")
-# What a launcher says of its program's end, after the program's own error.
-_ELASTIC = re.compile(r"torch[./]distributed[./]elastic")
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
+# What a launcher says of its script's end, after the script's own error.
+_TORCHRUN_REPORT = re.compile(r"torch[./]distributed[./]elastic")
 _CHILD_FAILED = re.compile(r"subprocess\.CalledProcessError: |srun: error: ")
 _CHILD_KILLED = re.compile(
     r"died with <Signals\.(SIG\w+)|Signal \d+ \((SIG\w+)\) received by|"
     r"(?:exitcode ?: |return code = |Process got signal: )-?(9|15)\b"
 )
-_HEARD_SIGTERM = re.compile(  # as Lightning says it, before it exits with status 0
+_RECEIVED_SIGTERM = re.compile(  # as Lightning says it, before it exits with status 0
     r"\b(?:received|caught|got) (?:(?:signal:? )?(?:Signals\.)?SIGTERM|signal:? 15\b)"
     r"|SIGTERM (?:signal )?(?:received|caught)",
     re.IGNORECASE,
 )
-_THE_PROGRAM_ITSELF = {"rank", "root", "main", "__main__", "train", "trainer", "py"}
+# The words that may stand before that if the training itself speaks, and not a helper of its own.
+_NAMES_OF_THE_TRAINING = {"rank", "root", "main", "__main__", "train", "trainer", "py"}
 
 
 class Diagnosis:
-    """Watches the lines of one run of a program."""
+    """Watches the lines of a study's program. One serves all of a worker's trials, in turn."""
 
     def __init__(self, forms: Forms) -> None:
         self._metric = forms.wanted.metric
-        named = f"{self._metric} {' '.join(map(str, forms.written))}".lower()
-        self._words = set(re.findall(r"[a-z]{3,}", named))
-        self._longest_wait = 0.0
+        metric_and_read = f"{self._metric} {' '.join(map(str, forms.written))}".lower()
+        self._words_of_the_metric = set(re.findall(r"[a-z]{3,}", metric_and_read))
+        self._longest_epoch = 0.0  # in seconds, of any trial
         self.begin()
 
     def begin(self) -> None:
-        self._error = ""
-        self._is_sure = False  # that this is the error, and not only the last line
-        self._in_traceback = False
-        self._launcher_has_spoken = False
-        self._child_killed_by: int | None = None
-        self._has_heard_sigterm = False
-        self._nearest: dict[str, int] | None = {}  # lines and their scores, until the metric comes
+        """Forget the last run's lines, as the program starts again."""
+        self._cause = _Cause()
+        # Until the metric comes, the lines that look most like it, with their scores.
+        self._nearest_lines: dict[str, int] | None = {}
         self._latest_row_at = time.monotonic()
         self._has_warned = False
 
-    def saw(self, lines: list[Line], rows: int) -> None:
-        if rows:
-            self._is_sure = False  # it has got over that error
+    def observe(self, lines: list[Line], has_new_rows: bool) -> None:
+        """Take note of the lines that have come, and of whether a row was read along with them."""
+        if has_new_rows:
+            self._cause.is_certain = False  # the program has got over that error
         for line in lines:
-            self._note_signals(line.text)
-            if not line.is_bar and not self._launcher_has_spoken:
-                self._note_error(line.text[:1000], line.is_error)
-            if self._nearest is not None:
-                self._consider(line.text[:200], self._nearest)
-        waited = time.monotonic() - self._latest_row_at
-        if rows:
-            self._longest_wait = max(self._longest_wait, waited)
+            self._cause.observe(line)
+            if self._nearest_lines is not None:
+                self._keep_if_near(line.text[:LONGEST_NEAREST_LINE], self._nearest_lines)
+
+        since_latest_row = time.monotonic() - self._latest_row_at
+        if has_new_rows:
+            self._longest_epoch = max(self._longest_epoch, since_latest_row)
             self._latest_row_at = time.monotonic()
-            self._nearest = None
-        elif lines and not self._has_warned and waited > max(PATIENCE, 10 * self._longest_wait):
+            self._nearest_lines = None
+        elif lines and not self._has_warned:
+            self._warn_if_overdue(since_latest_row)
+
+    def signal_from_outside(self, status: int) -> int | None:
+        """The signal that interrupted the training, however the program or its launcher told it."""
+        for number in SIGNALS_FROM_OUTSIDE:
+            if status in (-number, _SHELL_STATUS_OF_A_SIGNAL + number):
+                return number
+        if self._cause.has_received_sigterm:
+            return signal.SIGTERM
+        if status != 0 and self._cause.child_killed_by in SIGNALS_FROM_OUTSIDE:
+            return self._cause.child_killed_by
+        return None
+
+    def explain_failure(self, status: int) -> str:
+        """The `reason` of a trial whose program has failed: a signal, an error, or its status."""
+        if status < 0:
+            return f"killed by {_signal_name(-status)}"
+        number = self.signal_from_outside(status) or self._cause.child_killed_by
+        if number:
+            return f"killed by {_signal_name(number)}"
+        return self._cause.error.strip() or f"the program exited with status {status}"
+
+    def explain_no_metric(self, reader: Reader) -> str:
+        """The message for a program that has ended well, and has never given its metric."""
+        lines = [f"The program ended without giving the metric '{self._metric}'."]
+        lines += reader.why_no_metric()
+        suggestions = reader.suggestions()
+        scores = self._nearest_lines
+        if suggestions:
+            lines += ["These lines may have it:", *suggestions]
+        elif scores:
+            lines.append("The lines that came nearest:")
+            lines += [f"  {text}" for text in sorted(scores, key=lambda text: -scores[text])]
+        lines.append("Mend `metric` or `read`. `trialwatch try` shows what is read.")
+        return "\n".join(lines)
+
+    def _warn_if_overdue(self, since_latest_row: float) -> None:
+        if since_latest_row > max(WARN_AFTER_SECONDS, WARN_AFTER_EPOCHS * self._longest_epoch):
             self._has_warned = True
             warnings.warn(
                 f"The program has long been printing without giving '{self._metric}', and "
@@ -80,74 +133,86 @@ class Diagnosis:
                 stacklevel=2,
             )
 
-    def signal_from_outside(self, status: int) -> int | None:
-        """The signal that interrupted the training, however the program or its launcher told it."""
-        for number in FROM_OUTSIDE:
-            if status in (-number, 128 + number):  # the second is a shell's
-                return number
-        if self._has_heard_sigterm:
-            return signal.SIGTERM
-        return self._child_killed_by if status and self._child_killed_by in FROM_OUTSIDE else None
-
-    def failure(self, status: int) -> str:
-        number = (
-            -status if status < 0 else self.signal_from_outside(status) or self._child_killed_by
-        )
-        if number:
-            return f"killed by {next((s.name for s in signal.Signals if s == number), number)}"
-        return self._error.strip() or f"the program exited with status {status}"
-
-    def of_no_metric(self, reader: Reader) -> str:
-        said = [f"The program ended without giving the metric '{self._metric}'."]
-        said += reader.why_no_metric()
-        if suggestions := reader.suggestions():
-            said += ["These lines may have it:", *suggestions]
-        elif nearest := self._nearest:
-            said.append("The lines that came nearest:")
-            said += [f"  {line}" for line in sorted(nearest, key=lambda line: -nearest[line])]
-        return "\n".join([*said, "Mend `metric` or `read`. `trialwatch try` shows what is read."])
-
-    def _note_signals(self, text: str) -> None:
-        if not any(word in text for word in ("SIG", "ignal", "code")):  # far quicker than a pattern
-            return
-        if heard := _HEARD_SIGTERM.search(text, 0, 1000):
-            speaker = label_of(text[: heard.start()].rpartition("[rank")[2])
-            self._has_heard_sigterm |= speaker <= _THE_PROGRAM_ITSELF  # and no helper of its own
-        # A launcher ends the other ranks when one has failed, and that is no cause.
-        elif not self._is_sure and (match := _CHILD_KILLED.search(text[-1000:])):
-            name = match[1] or match[2]
-            number = getattr(signal, name, None) if name else int(match[3])
-            self._child_killed_by = self._child_killed_by or number
-
-    def _note_error(self, text: str, is_error: bool) -> None:
-        """An exception, or a line that calls itself an error; else the last on standard error."""
-        text = _RANK.sub("", text) if is_error else text
-        if is_error and _ELASTIC.search(text):
-            self._launcher_has_spoken = True
-        elif is_error and _CHILD_FAILED.match(text) and (self._is_sure or self._child_killed_by):
-            self._in_traceback = False
-        elif is_error and text.startswith("Traceback (most"):
-            self._in_traceback = True
-        elif is_error and self._in_traceback:
-            if not text.startswith(" "):
-                self._in_traceback = False
-                self._take_as_the_error(text)
-        elif _AN_ERROR.match(text) and not self._is_sure:
-            self._take_as_the_error(text)
-        elif is_error and not self._is_sure and not _NO_ERROR.search(text):
-            self._error = text
-
-    def _take_as_the_error(self, text: str) -> None:
-        # A launcher only repeats the command, where the line before it may give the cause.
-        if not (_CHILD_FAILED.match(text) and self._error):
-            self._error = text
-        self._is_sure = True
-
-    def _consider(self, text: str, nearest: dict[str, int]) -> None:
-        """Keep the lines that have most of the metric's words, and a decimal number."""
+    def _keep_if_near(self, text: str, scores: dict[str, int]) -> None:
+        """Keep the lines that score most: 2 for each word of the metric, 1 for a decimal number."""
         lower = text.lower()
-        score = 2 * sum([word in lower for word in self._words])
-        if len(nearest) < MOST_NEAR_LINES or score + 1 > min(nearest.values()):
-            nearest[text] = score + bool(re.search(r"\d\.\d", text))
-            if len(nearest) > MOST_NEAR_LINES:
-                del nearest[min(nearest, key=nearest.__getitem__)]
+        score = 2 * len([word for word in self._words_of_the_metric if word in lower])
+        is_full = len(scores) >= MOST_NEAREST_LINES
+        if is_full and score + 1 <= min(scores.values()):  # so most lines need no pattern
+            return
+        if re.search(r"\d\.\d", text):
+            score += 1
+        scores[text] = score
+        if len(scores) > MOST_NEAREST_LINES:
+            del scores[min(scores, key=scores.__getitem__)]
+
+
+class _Cause:
+    """What the lines of one run say of why the program ends."""
+
+    def __init__(self) -> None:
+        # An exception, or a line that calls itself an error; else the last on standard error.
+        self.error = ""
+        self.is_certain = False  # that this is the error, and not only the last line
+        self.has_received_sigterm = False  # by the program's own account
+        self.child_killed_by: int | None = None  # by its launcher's
+        self._is_in_traceback = False
+        self._is_in_torchrun_report = False  # all that follows is about torchrun itself
+
+    def observe(self, line: Line) -> None:
+        text = line.text
+        if "SIG" in text or "ignal" in text or "code" in text:  # far quicker than the patterns
+            self._look_for_a_signal(text)
+        if line.is_bar or self._is_in_torchrun_report:
+            return
+        text = text[:LONGEST_SEARCH]
+        if line.is_error:
+            self._observe_stderr(_RANK_PREFIX.sub("", text))
+        elif not self.is_certain and _CALLS_ITSELF_AN_ERROR.match(text):
+            self._settle_on(text)
+
+    def _look_for_a_signal(self, text: str) -> None:
+        received = _RECEIVED_SIGTERM.search(text, 0, LONGEST_SEARCH)
+        if received:
+            speaker = text[: received.start()].rpartition("[rank")[2]
+            if label_of(speaker) <= _NAMES_OF_THE_TRAINING:
+                self.has_received_sigterm = True
+            return
+        # A launcher ends the other ranks when one has failed or been killed, and that is no cause.
+        if self.is_certain or self.child_killed_by:
+            return
+        killed = _CHILD_KILLED.search(text[-LONGEST_SEARCH:])
+        if killed:
+            name = killed[1] or killed[2]
+            self.child_killed_by = getattr(signal, name, None) if name else int(killed[3])
+
+    def _observe_stderr(self, text: str) -> None:
+        if _TORCHRUN_REPORT.search(text):
+            self._is_in_torchrun_report = True
+        elif _CHILD_FAILED.match(text) and (self.is_certain or self.child_killed_by):
+            self._is_in_traceback = False  # it was the launcher's, and the cause is known
+        elif text.startswith("Traceback (most"):
+            self._is_in_traceback = True
+        elif self._is_in_traceback:
+            if not text.startswith(" "):  # the frames are indented, and the exception is not
+                self._is_in_traceback = False
+                self._settle_on(text)
+        elif not self.is_certain:
+            if _CALLS_ITSELF_AN_ERROR.match(text):
+                self._settle_on(text)
+            elif not _NOISE.search(text):
+                self.error = text
+
+    def _settle_on(self, error: str) -> None:
+        """Take a line as the error, so that no later line but an exception replaces it."""
+        # A launcher only repeats the command, where the line before it may give the cause.
+        if not (_CHILD_FAILED.match(error) and self.error):
+            self.error = error
+        self.is_certain = True
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:  # a real-time signal has none
+        return str(number)

@@ -1,7 +1,18 @@
-"""Closes an epoch of the trial's run for each row of its program."""
+"""Turns the rows that are read from a program into the epochs of its trial's `Run`.
+
+Each row passes through two objects:
+
+1. `Journal` writes it to a file at once, in the thread that reads the program. If the trial is
+   interrupted, the next attempt finds the rows there.
+2. `EpochCloser` closes an epoch for it in the trial's own thread. That calls the observers and the
+   pruner, so it may lag behind.
+
+A resumed program goes on from its own checkpoint, which may be older than its last row. If epochs
+0 to 3 were read, and the first new row is of epoch 2, then the earlier rows 2 and 3 are dropped.
+Rows 0 and 1 are closed again before it, so the observers see each epoch once.
+"""
 
 import json
-import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import dropwhile, pairwise
@@ -21,188 +32,243 @@ from trialwatch._run.outcome import GO_ON, Decision
 from trialwatch._run.run import Run, loop_of
 from trialwatch._run.value import check_constraints_on_constants
 
-# Keeps a program's rows in a file while its trial is unfinished, so that it can resume.
-
-_PLACES = ("epoch", "step")
+_COUNTERS = ("epoch", "step")  # the keys of a row's `place`, the coarser first
 
 
 class Journal:
-    def __init__(self, path: Path, resumed: bool) -> None:
+    """Keeps a trial's rows in a file while it is unfinished, and joins those of its attempts."""
+
+    def __init__(self, path: Path, is_resumed: bool) -> None:
         self._path = path
-        self.earlier: list[ProgramRow] = []  # of earlier attempts
+        self.earlier_rows: list[ProgramRow] = []  # of earlier attempts
         # A crash may have cut the last line short.
-        with suppress(ValueError, TypeError), path.open("rb" if resumed else "w+b") as file:
-            for sums, place, seconds in map(json.loads, file):
-                meters = {key: Meter.of(*each) for key, each in sums.items()}
-                self.earlier.append(ProgramRow(meters, place, seconds))
-        self._is_joined = not resumed  # whether a new row has shown how many earlier ones stand
-        self.repeat_of_the_last: ProgramRow | None = None
-        self._new_rows = 0
+        with suppress(ValueError, TypeError), path.open("rb" if is_resumed else "w+b") as file:
+            for line in file:
+                self.earlier_rows.append(_decode_row(line))
+        self._n_new_rows = 0
+        self._is_joined = not is_resumed  # whether a new row has shown which earlier ones stand
+        # A first new row with the same count as the last earlier one. If no row follows, the
+        # training was over, and this is its closing evaluation.
+        self.repeat_of_last_row: ProgramRow | None = None
 
     @property
-    def rows(self) -> int:
-        """How many the trial has, with those that no epoch has been closed for yet."""
-        return len(self.earlier) + self._new_rows
+    def n_rows(self) -> int:
+        """How many rows the trial has, with those that no epoch has been closed for yet."""
+        return len(self.earlier_rows) + self._n_new_rows
 
     @property
     def lacks_a_count(self) -> bool:
         """Whether nothing could tell the earlier rows from those that are trained again."""
-        return bool(self.earlier) and not self.earlier[-1].place
+        return bool(self.earlier_rows) and not self.earlier_rows[-1].place
 
-    def catch_up(self, left: Iterable[ProgramRow]) -> None:
-        """Add the rows that the program had written, and that were not read before the kill."""
-        for position, row in enumerate(left):
-            is_later = _comes_before(self.earlier[-1], row) if self.earlier else True
-            if is_later is None:
-                is_later = position >= len(self.earlier)
-            if is_later:
-                self.earlier.append(row)
+    def recover(self, written: Iterable[ProgramRow]) -> None:
+        """Of all the rows that an earlier attempt wrote, add those that it did not live to read."""
+        for position, row in enumerate(written):
+            if self.earlier_rows and _share_a_counter(self.earlier_rows[-1], row):
+                is_unread = _comes_before(self.earlier_rows[-1], row)
+            else:
+                is_unread = position >= len(self.earlier_rows)
+            if is_unread:
+                self.earlier_rows.append(row)
         self._rewrite()
 
     def add(self, rows: list[ProgramRow]) -> list[ProgramRow]:
         """Write down new rows, and return those that count."""
         if not self._is_joined:
             rows = self._join(rows)
-        self._new_rows += len(rows)
+        self._n_new_rows += len(rows)
         if rows:
             with self._path.open("ab") as file:
-                file.writelines(map(_as_line, rows))
+                file.writelines(_encode_row(row) for row in rows)
         return rows
 
-    def gap_before(self, first: ProgramRow) -> str | None:
-        """Where a row is missing between the earlier ones and this one, if one is."""
-        if not first.place:
+    def gap_before(self, first_new: ProgramRow) -> str | None:
+        """Where a row is missing between the earlier ones and the first new one, if one is.
+
+        One is missing if the count jumps further than it ever did between two rows.
+        """
+        if not first_new.place:
             return None
-        key = next(key for key in _PLACES if key in first.place)
-        counts = [row.place[key] for row in self.earlier if key in row.place] or [math.inf]
+        counter = next(counter for counter in _COUNTERS if counter in first_new.place)
+        counts = [row.place[counter] for row in self.earlier_rows if counter in row.place]
+        if not counts:
+            return None
         last = counts[-1]
-        usual = max((later - before for before, later in pairwise(counts)), default=0)
-        if first.place[key] - last > max(usual, 1 if key == "epoch" else last):
-            return f"between {key} {last:g} and {first.place[key]:g}"
+        new = first_new.place[counter]
+        jumps = [later - before for before, later in pairwise(counts)]
+        # Epochs go by 1. Steps may go by as many as there have been so far.
+        jumps.append(1 if counter == "epoch" else last)
+        if new - last > max(0, *jumps):
+            return f"between {counter} {last:g} and {new:g}"
         return None
 
     def _join(self, rows: list[ProgramRow]) -> list[ProgramRow]:
-        """The first new row drops the earlier ones that are being trained again."""
-        if self.earlier:  # a resumed program may first show where it stands
+        """Drop the earlier rows that are being trained again, and return the new rows that count.
+
+        It returns none until a row shows where the program has resumed.
+        """
+        earlier = self.earlier_rows
+        if earlier:  # a resumed program may first show where it stands, with no count
             rows = list(dropwhile(lambda row: not row.place, rows))
         if not rows:
             return []
-        if self.repeat_of_the_last is not None:
-            rows = [self.repeat_of_the_last, *rows]
-            self.repeat_of_the_last = None
-        elif len(rows) == 1 and self.earlier and rows[0].place == self.earlier[-1].place:
-            # If no row follows, the training was over, and this is its closing evaluation.
-            self.repeat_of_the_last = rows[0]
+        if self.repeat_of_last_row is not None:  # more follows, so it was trained again after all
+            rows = [self.repeat_of_last_row, *rows]
+            self.repeat_of_last_row = None
+        elif len(rows) == 1 and earlier and rows[0].place == earlier[-1].place:
+            self.repeat_of_last_row = rows[0]
             return []
-        while self.earlier and _comes_before(self.earlier[-1], rows[0]) is False:
-            self.earlier.pop()
-        self._drop_repeated_constants(rows[0])
+
+        first_new = rows[0]
+        while earlier and _is_trained_again(earlier[-1], first_new):
+            earlier.pop()
+        self._drop_repeated_constants(first_new)
         self._rewrite()
         self._is_joined = True
         return rows
 
-    def _drop_repeated_constants(self, row: ProgramRow) -> None:
-        """What a program prints as it starts, such as its size, is printed again on resuming."""
-        if not self.earlier:
+    def _drop_repeated_constants(self, first_new: ProgramRow) -> None:
+        """Take out of the first new row what the program prints at each start, such as its size.
+
+        Only the trial's first row has such a key. If that is the only earlier row, the key must
+        also have kept its value.
+        """
+        if not self.earlier_rows:
             return
-        first, *later = self.earlier
-        for key in first.meters.keys() & row.meters.keys() - row.beside_the_metric:
-            is_the_same = first.meters[key].mean == row.meters[key].mean
-            if not any(key in other.meters for other in later) and (later or is_the_same):
-                del row.meters[key]
+        first, *later = self.earlier_rows
+        on_other_lines = first_new.meters.keys() - first_new.beside_the_metric
+        for key in first.meters.keys() & on_other_lines:
+            if later:
+                is_a_constant = not any(key in row.meters for row in later)
+            else:
+                is_a_constant = first.meters[key].mean == first_new.meters[key].mean
+            if is_a_constant:
+                del first_new.meters[key]
 
     def _rewrite(self) -> None:
         with atomic_write(self._path) as file:
-            file.writelines(map(_as_line, self.earlier))
+            file.writelines(_encode_row(row) for row in self.earlier_rows)
 
 
-def _comes_before(row: ProgramRow, other: ProgramRow) -> bool | None:
-    """None, if they have no counter in common."""
-    known = [key for key in _PLACES if key in row.place and key in other.place]
-    if not known:
-        return None
-    return [row.place[key] for key in known] < [other.place[key] for key in known]
+def _share_a_counter(row: ProgramRow, other: ProgramRow) -> bool:
+    return any(counter in row.place and counter in other.place for counter in _COUNTERS)
 
 
-def _as_line(row: ProgramRow) -> bytes:
+def _comes_before(row: ProgramRow, other: ProgramRow) -> bool:
+    """Whether a row has the lower count, by the counters that both have."""
+    shared = [counter for counter in _COUNTERS if counter in row.place and counter in other.place]
+    return [row.place[counter] for counter in shared] < [other.place[counter] for counter in shared]
+
+
+def _is_trained_again(earlier: ProgramRow, first_new: ProgramRow) -> bool:
+    return _share_a_counter(earlier, first_new) and not _comes_before(earlier, first_new)
+
+
+def _encode_row(row: ProgramRow) -> bytes:
     sums = {key: meter.sums() for key, meter in row.meters.items()}
     return f"{json.dumps([sums, row.place, row.seconds])}\n".encode()
 
 
-class Epochs:
-    """Training that is done counts: only the latest row is judged, while more is to come."""
+def _decode_row(line: bytes) -> ProgramRow:
+    sums, place, seconds = json.loads(line)
+    meters = {key: Meter.of(*sums_of_key) for key, sums_of_key in sums.items()}
+    return ProgramRow(meters, place, seconds)
 
-    def __init__(self, run: Run, journal: Journal, resumed: bool, length: int | None) -> None:
-        self._run, self._journal = run, journal
+
+class EpochCloser:
+    """Closes an epoch of the run for each row, and says when the pruner may judge one.
+
+    Training that is done counts. So of rows that arrive together only the last is judged, and none
+    is once the program has ended or has reached its length.
+    """
+
+    def __init__(self, run: Run, journal: Journal, is_resumed: bool, length: int | None) -> None:
+        """`length` is the rows of a whole training. If it is None, complete trials tell it."""
+        self._run = run
+        self._journal = journal
         self._loop = loop_of(run)
         self._state = self._loop.state
         self._state.length = length
         self._learnt_length: int | None = None
-        self.is_behind = resumed  # the earlier attempts' rows wait for the first new one
-        self.stop: Decision = GO_ON  # what has asked the trial to complete early
+        self.needs_replay = is_resumed  # the earlier attempts' rows wait for the first new one
+        self.decision: Decision = GO_ON  # so far; one that stops completes the trial early
         self.rows_read = 0
 
     @property
     def is_at_its_length(self) -> bool:
-        return self._is_whole(self.rows_read)
+        """Whether the program has given all the rows of a whole training."""
+        return self._is_whole_training(self.rows_read)
 
-    def watch_for_the_end(self, has_exited: Callable[[], bool]) -> None:
-        """Let the run know when the program has finished its training, so that it is not pruned."""
-        self._state.has_finished_training = lambda: (
-            has_exited() or self._is_whole(self._journal.rows)
-        )
+    def protect_finished_training(self, has_exited: Callable[[], bool]) -> None:
+        """Keep the trial from being pruned if its training ends while the pruner is deciding."""
+
+        def has_finished_training() -> bool:
+            return has_exited() or self._is_whole_training(self._journal.n_rows)
+
+        self._state.has_finished_training = has_finished_training
 
     def close(self, rows: list[ProgramRow], has_ended: bool = False) -> None:
-        """Raise `TrialPruned` if the last of these rows prunes the trial."""
-        if rows and self.is_behind:
-            if gap := self._journal.gap_before(rows[0]):
+        """Close an epoch for each row. Raise `TrialPruned` if the last of them prunes the trial."""
+        if not rows:
+            return
+        if self.needs_replay:
+            gap = self._journal.gap_before(rows[0])
+            if gap:
                 raise StartOver(f"a row {gap} was lost with the kill, and may have been its best")
-            self.catch_up()
+            self.replay_earlier_rows()
         self.rows_read += len(rows)
-        is_over = has_ended or self.stop.stops or (bool(rows) and self.is_at_its_length)
+        is_over = has_ended or self.decision.stops or self.is_at_its_length
         for row in rows:
-            self._close(row, is_judged=row is rows[-1] and not is_over)
+            self._close_epoch(row, is_judged=row is rows[-1] and not is_over)
 
-    def catch_up(self) -> None:
+    def replay_earlier_rows(self) -> None:
         """Close the epochs of earlier attempts again, for the observers. They have been judged."""
-        if self.is_behind:
-            self.is_behind = False
-            earlier = self._journal.earlier
-            seconds = sum(row.seconds for row in earlier)
-            self._state.record.rewind({"hidden": {keys.SECONDS: seconds}})
-            self.close(earlier, has_ended=True)
+        if not self.needs_replay:
+            return
+        self.needs_replay = False
+        earlier = self._journal.earlier_rows
+        seconds = sum(row.seconds for row in earlier)
+        self._state.record.rewind({"hidden": {keys.SECONDS: seconds}})
+        self.close(earlier, has_ended=True)
 
     def count_unclosed(self, rows: list[ProgramRow]) -> None:
-        """A pruned program may have trained more than its history holds, and that is spent too."""
+        """Charge a pruned trial for the rows that it trained beyond those in its history."""
         self._state.record.set_user_attr("epochs", self.rows_read + len(rows))
 
-    def _close(self, row: ProgramRow, is_judged: bool) -> None:
+    def _close_epoch(self, row: ProgramRow, is_judged: bool) -> None:
         state = self._state
         state.open.meters.by_key |= row.meters
         state.open.seconds = row.seconds
-        with suppress(KeyError, ValueError, OverflowError):
+        with suppress(KeyError, ValueError, OverflowError):  # no step, or NaN, or infinity
             state.step = int(row.place["step"])
         state.own_count = str(Count(row.place.get("epoch"), row.place.get("step")))
         self._loop.prepare()
-        decision = self._loop.close(last=not is_judged)
-        if state.epoch == 2 and state.goal.constraints:  # only now is it known what is a constant
-            first, second = state.history
-            constants = Row({key: first[key] for key in first if key not in second})
-            decision |= check_constraints_on_constants(state, constants)
-        self.stop |= decision
-        state.decision = self.stop
+        decision = self._loop.close(last=not is_judged)  # a last epoch is never pruned
+        if state.epoch == 2 and state.goal.constraints:
+            decision |= self._check_constants()
+        self.decision |= decision
+        state.decision = self.decision
         state.decision.enforce()
 
-    def _is_whole(self, rows: int) -> bool:
+    def _check_constants(self) -> Decision:
+        """Check the constraints on constants: the first row's keys that the second lacks."""
+        first, second = self._state.history
+        constants = Row({key: first[key] for key in first if key not in second})
+        return check_constraints_on_constants(self._state, constants)
+
+    def _is_whole_training(self, n_rows: int) -> bool:
         if self._state.length is not None:
-            return rows >= self._state.length
+            return n_rows >= self._state.length
         if self._learnt_length is None and self._run.trial is not None:
             self._learnt_length = _length_of_complete_trials(self._run.trial.study)
-        return rows == self._learnt_length
+        return n_rows == self._learnt_length  # a trial that goes beyond it has another length
 
 
 def _length_of_complete_trials(study: optuna.Study) -> int | None:
-    """The most rows of a trial that ended by itself."""
-    complete = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
-    whole = [trial.user_attrs for trial in complete if "reason" not in trial.user_attrs]
-    return max((attrs["epochs"] for attrs in whole if "epochs" in attrs), default=None)
+    """The most rows of a trial that ended by itself. One that was stopped early has a `reason`."""
+    lengths = [
+        trial.user_attrs["epochs"]
+        for trial in study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
+        if "epochs" in trial.user_attrs and "reason" not in trial.user_attrs
+    ]
+    return max(lengths, default=None)

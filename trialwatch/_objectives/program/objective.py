@@ -1,24 +1,27 @@
-"""Runs a program as a trial: each row that is read from it closes an epoch of an ordinary run."""
+"""Runs a program as a trial: each row that is read from it closes an epoch of an ordinary run.
+
+So the pruner, the observers and the history treat a program as they treat a function.
+"""
 
 import os
 import re
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from trialwatch._config.parameters import Range, values_of
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.files import LOG, READINGS, SPOOLS, append_to_log
 from trialwatch._core.masking import mask_file, masked
-from trialwatch._core.text import did_you_mean
 from trialwatch._objectives.objective import Objective
 from trialwatch._objectives.program.argument_checks import check_arrival
 from trialwatch._objectives.program.attempt import Attempt
-from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity
+from trialwatch._objectives.program.checks import checked_command_line, checked_length, first_point
+from trialwatch._objectives.program.command_line import TrialIdentity
 from trialwatch._objectives.program.diagnosis import Diagnosis
 from trialwatch._objectives.program.process import RunningProgram
 from trialwatch._objectives.program.reading.forms import forms_of
@@ -34,39 +37,61 @@ from trialwatch._run.state import Goal
 
 # In a pipe, Python buffers its output, and rich draws no bar and wraps lines at 80 columns.
 AS_IN_A_WIDE_TERMINAL = {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "1", "COLUMNS": "1000"}
+# So many spaces only fill a line up to that width; fewer may align the columns of a table.
+_PADDING = re.compile(r" {60,}")
 
 
 class ProgramObjective(Objective):
+    """A study's `command`, checked and ready to run for any point."""
+
     def __init__(
         self, study: StudyFile, goal: Goal, observers: Sequence[ObserverLike], best: dict[str, str]
     ) -> None:
-        self.line = CommandLine(study)
+        """Raise `InputError` if the command is wrong. This may run the script up to its parse."""
+        line = checked_command_line(study)
         self._forms = forms_of(study)
-        self._length = _checked_length(study)
-        self.line.flags = check_arrival(study, self.line)
-        floats = [name for name, value in self.line.defaults().items() if type(value) is float]
-        silent = partial(Progress, _discard)  # the log has the program's own lines
-        super().__init__(study.space.with_floats(floats), goal, [*observers, silent], best)
+        self._length = checked_length(study)
+        self.command_line = replace(line, flags=check_arrival(study, line))
+        self._study = study
         self._diagnosis = Diagnosis(self._forms)
         self._can_resume = bool(study.settings.resume)
-        self.shown: Shown | None = None  # set for a trial in the foreground
+        # `trialwatch try` sets this. The program then runs in the foreground, with the terminal.
+        self.shown: Shown | None = None
+
+        floats = [name for name, value in line.defaults().items() if type(value) is float]
+        # This takes the place of the usual progress lines, as the log has the program's own.
+        silent_progress = partial(Progress, _discard)
+        super().__init__(study.space.with_floats(floats), goal, [*observers, silent_progress], best)
+
+    def example_command(self) -> str:
+        """The command of a made-up first trial, quoted for a shell, with its secrets masked."""
+        uid = "0000-3fa9c1d2"
+        trial = TrialIdentity(self._study.trials_folder / uid, seed=0, uid=uid)
+        words = self.command_line.words(first_point(self._study.space), trial)
+        return shlex.join(masked(words))
 
     def checkpoints(
         self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None
     ) -> None:
-        """The program keeps its own. One that starts over must not find them."""
+        """Empty the folder of a trial that starts over, so the program finds no old checkpoint.
+
+        A program keeps its own checkpoints, so there are none of ours to return.
+        """
         folder = usual.directory
-        can_go_on = self._can_resume and (folder / READINGS).exists() and not start_over
-        if record.resumed and not can_go_on:
-            record.rewind({})
-            record.guard()
-            self.line.remove_configs(folder)
-            make_way(folder, start_over, everything=True)
+        can_resume = self._can_resume and (folder / READINGS).exists() and not start_over
+        if not record.resumed or can_resume:
+            return
+        record.rewind({})
+        record.guard()
+        if self.command_line.has_config:
+            self.command_line.given_config.remove_both_copies(folder)
+        make_way(folder, start_over, everything=True)
 
     def reads_at_once(self, file: Path, modules: Sequence[ModuleType]) -> bool:
-        return file.resolve() in self.line.files_read_at_once()
+        return file.resolve() in self.command_line.files_read_at_once()
 
     def train(self, run: Run, params: dict[str, Any]) -> None:
+        """Run the program until it ends or the trial does, and leave no process behind."""
         folder = run.directory or Path()
         length = params.get(self._length) if isinstance(self._length, str) else self._length
         attempt = Attempt(run, self._forms, self._diagnosis, length, self.shown)
@@ -78,44 +103,38 @@ class ProgramObjective(Objective):
                 attempt.follow(process)
             finally:
                 process.end()
-                self.line.remove_secret_config(folder)
-                for name in SPOOLS if self._can_resume else ():
-                    mask_file(folder / name)
+                self._remove_secrets(folder)
 
     def _start(
-        self, trial: TrialIdentity, params: dict[str, Any], resumed: bool, log: BinaryIO
+        self, trial: TrialIdentity, params: dict[str, Any], is_resumed: bool, log: BinaryIO
     ) -> RunningProgram[ProgramRow]:
-        folder = trial.directory
-        self.line.write_config(params, trial)
-        words = self.line.words(params, trial, resumed)
-        append_to_log(folder, f"$ {shlex.join(masked(words))}\n")
-        environment = self.line.environment(trial) | AS_IN_A_WIDE_TERMINAL
+        line = self.command_line
+        line.write_config(params, trial)
+        words = line.words(params, trial, resume=is_resumed)
+        append_to_log(trial.directory, f"$ {shlex.join(masked(words))}\n")
+
+        environment = line.environment(trial) | AS_IN_A_WIDE_TERMINAL
         if os.environ.get("TERM") in ("dumb", "unknown"):  # there rich takes 80 columns regardless
             environment["TERM"] = "xterm"
-        keep = _show if self.shown else log.write
-        spools = [folder / name for name in SPOOLS if self._can_resume and not self.shown]
-        return RunningProgram(words, self.line.folder, environment, keep, bool(self.shown), spools)
+        if self.shown:
+            return RunningProgram(words, line.folder, environment, _echo, foreground=True)
+        spools = [trial.directory / name for name in SPOOLS] if self._can_resume else []
+        return RunningProgram(words, line.folder, environment, log.write, spools=spools)
 
-
-def _checked_length(study: StudyFile) -> int | str | None:
-    length: int | str | None = study.settings.length
-    if not isinstance(length, str):
-        return length
-    parameter = study.space.parameters.get(length)
-    if parameter is None:
-        hint = did_you_mean(length, study.space.parameters)
-        study.document.refuse(("length",), f"'{length}' is not in the space. {hint}")
-    values = [parameter.low] if isinstance(parameter, Range) else values_of(parameter)
-    if not all(type(value) is int and value > 0 for value in values):
-        study.document.refuse(("length",), f"'{length}' must be a whole number above 0.")
-    return length
+    def _remove_secrets(self, folder: Path) -> None:
+        """Remove the unmasked config, and mask the copies of the program's output."""
+        if self.command_line.has_config:
+            self.command_line.given_config.remove_secret_copy(folder)
+        if self._can_resume:
+            for name in SPOOLS:
+                mask_file(folder / name)
 
 
 def _discard(line: str) -> None:
     pass
 
 
-def _show(piece: bytes) -> None:
-    """The program takes the terminal for a very wide one, and may pad its lines to that."""
-    sys.stderr.write(re.sub(r" {60,}", "  ", piece.decode(errors="replace")))
+def _echo(output: bytes) -> None:
+    """Show the program's output, without the padding that it adds for a very wide terminal."""
+    sys.stderr.write(_PADDING.sub("  ", output.decode(errors="replace")))
     sys.stderr.flush()
