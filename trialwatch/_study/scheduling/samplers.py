@@ -89,7 +89,7 @@ class Samplers:
         if base_seed is None:
             base_seed = study_seed
         seed = derive_seed(base_seed, "sampler", number, context.redraws)
-        options = self._options | {"seed": seed}
+        options: dict[str, Any] = self._options | {"seed": seed}
 
         if isinstance(self.prototype, ForecastSampler):
             self.prototype.prepare_for_trial(base_seed, context, self._fallback_of_auto(seed))
