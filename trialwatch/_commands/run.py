@@ -44,7 +44,7 @@ def run(study: StudyFile, arguments: Namespace) -> int:
 
 
 def rerun(study: StudyFile, arguments: Namespace) -> int:
-    from trialwatch._commands.reruns import gather, reruns_text
+    from trialwatch._commands.rerun import gather, reruns_text
     from trialwatch._study.reruns import open_reruns
 
     search = Results(study)
