@@ -5,6 +5,7 @@ import statistics
 import pytest
 
 from tests.support import SIMPLE, wait_for
+from trialwatch._commands.rerun import margin_of_error
 
 NOISY = """
 import os, random, time
@@ -47,6 +48,15 @@ def test_reruns_are_unpruned_parallel_resumable_and_apart(project):
     assert [(t.state.name, t.user_attrs["epochs"]) for t in repeats] == [("COMPLETE", 6)] * 6
     assert repeats[0].params == before[2].params
     assert project.trials() == before
+
+
+@pytest.mark.parametrize(
+    ("degrees_of_freedom", "critical"), [(1, 12.706), (4, 2.776), (8, 2.306), (120, 1.980)]
+)
+def test_the_margin_of_error_follows_students_t(degrees_of_freedom, critical):
+    leads = [float(seed) for seed in range(degrees_of_freedom + 1)]
+    standard_error = statistics.stdev(leads) / len(leads) ** 0.5
+    assert margin_of_error(leads) / standard_error == pytest.approx(critical, abs=5e-4)
 
 
 def test_a_lead_within_the_noise(project):

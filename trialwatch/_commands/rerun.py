@@ -14,9 +14,6 @@ from trialwatch._core.text import format_value, printable
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
 
-# Student's t, two-sided at 95%, by degrees of freedom. In between, the stricter one serves.
-_T_95 = {1: 12.71, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262}
-_T_95 |= {14: 2.145, 19: 2.093, 29: 2.045, 60: 2.0}
 _SAME = (
     "The seeds changed nothing, so there is no verdict. If the function sets a seed of its own, "
     "use run.seed there."
@@ -125,10 +122,17 @@ def _verdict(results: Results, first: Repeats, second: Repeats) -> str:
     leads = [sign * (ours[0] - theirs[0]) for ours, theirs in pairs if ours and theirs]
     if len(leads) < 2:
         return "It takes two seeds or more to tell a lead from noise."
-    critical = _T_95[max(freedom for freedom in _T_95 if freedom < len(leads))]
-    lead, noise = fmean(leads), critical * stdev(leads) / math.sqrt(len(leads))
+    lead, noise = fmean(leads), margin_of_error(leads)
     return (
         f"{first.original.uid} leads {second.original.uid} in {results.metrics[0]} by "
         f"{format_value(lead)} ± {format_value(noise)} (95%, paired by seed): "
         + ("more than the noise." if lead > noise else "within the noise.")
     )
+
+
+def margin_of_error(samples: list[float]) -> float:
+    """Half the width of the 95% confidence interval of the samples' mean, by Student's t."""
+    from scipy.special import stdtrit
+
+    critical = float(stdtrit(len(samples) - 1, 0.975))
+    return critical * stdev(samples) / math.sqrt(len(samples))
