@@ -1,4 +1,15 @@
-"""trialwatch watches the trials of a hyperparameter search: PyTorch, on Optuna."""
+"""trialwatch watches the trials of a hyperparameter search: PyTorch, on Optuna.
+
+    def train(run, lr):
+        for epoch in run.epochs(20):
+            ...
+            run.log("val", loss=loss)
+
+    study = trialwatch.search("study.yaml", trials=50)
+
+The public names are those below, and the packages `pruning` and `integrations`. Each is imported
+on first use, so that the `trialwatch` command starts quickly, and only what trains imports torch.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -22,8 +33,8 @@ if TYPE_CHECKING:
     from trialwatch._run.observer import Observer as Observer
     from trialwatch._run.run import Run as Run
 
-# Imported on first use, so that the command starts quickly.
-_HOMES = {
+# The module that defines each public name. Type checkers read the same list above.
+_MODULE_OF = {
     "Evaluation": "_run.metrics.evaluation",
     "InputError": "_core.errors",
     "Metric": "_run.observer",
@@ -39,16 +50,19 @@ _HOMES = {
     "search": "_commands.api",
     "watch": "_objectives.watch",
 }
-__all__ = [*_HOMES, "observers"]
+__all__ = [*_MODULE_OF, "observers"]
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name on its first use."""
     if name == "observers":
         return importlib.import_module("trialwatch.observers")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'trialwatch' has no attribute '{name}'")
-    found = globals()[name] = getattr(importlib.import_module(f"trialwatch.{_HOMES[name]}"), name)
-    return found
+    module = importlib.import_module(f"trialwatch.{_MODULE_OF[name]}")
+    value = getattr(module, name)
+    globals()[name] = value  # so that later uses do not come here
+    return value
 
 
 def __dir__() -> list[str]:

@@ -1,3 +1,5 @@
+"""Makes `python -m trialwatch` the same as the `trialwatch` command."""
+
 import sys
 
 from trialwatch._commands.main import main

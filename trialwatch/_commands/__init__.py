@@ -1,1 +1,22 @@
-"""The command line."""
+"""The `trialwatch` command, and everything that it prints.
+
+`main` parses the command line, and calls the function that its table `GROUPS` names. A new command
+is one module here, and one entry in that table.
+
+The commands:
+    run         `run` and `try`, which train
+    rerun       `rerun`, which trains the best trials again under new seeds
+    steer       `stop`, `retry`, `exclude` and `clean`, which change a stored study
+    check, status, best, show, compare, export, replay, dashboard, report/
+                the command of that name, which only reads
+    api         `trialwatch.search` and `trialwatch.load`, for use from Python
+
+What they share:
+    formatting  the phrases and the JSON that several commands print
+    tables      every table of text, laid out by rich
+    progress    `ProgressView`, which shows a running launch, and its plain form for pipes
+    terminal    the progress views that redraw in place, on a terminal or in a notebook
+
+The commands read a study through `_study.results.Results`. Those that only read import neither
+torch nor the user's code, and `--help` imports no module here but `main`.
+"""

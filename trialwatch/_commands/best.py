@@ -1,125 +1,171 @@
-"""The best trials, as a table."""
+"""`trialwatch best`: a table of the best trials, which also ends every search.
+
+Below the table come hints: that the winner has no weights, or that one of its parameters lies at
+the edge of its range, with the override that widens the range.
+"""
 
 import math
 import shlex
-from collections.abc import Iterable, Iterator
+import sys
+from argparse import Namespace
+from typing import Literal
 
-from trialwatch._commands.formatting import counts_text, no_winner_text, params_text, table
+from trialwatch._commands.formatting import (
+    counts_text,
+    json_text,
+    no_weights_text,
+    no_winner_text,
+    params_text,
+)
+from trialwatch._commands.tables import table
 from trialwatch._config.parameters import Range
 from trialwatch._config.space import Space
-from trialwatch._config.study_file import StudyFile
-from trialwatch._core import keys
-from trialwatch._core.ownership import Weights, weights_in
-from trialwatch._core.text import counted, format_size, format_value, printable
+from trialwatch._core.text import format_value, printable
 from trialwatch._storage.records import StoredTrial
-from trialwatch._study.finish import folders_to_clean, keepers
-from trialwatch._study.results import Results, with_prefix
+from trialwatch._study.locate import locate
+from trialwatch._study.results import Results, attrs_under
 
-# The weights in a study's folder: whether the winner has any, and what `clean` would free.
+DEFAULT_TRIALS = 5
+MAX_OTHER_KEYS = 3  # more columns would push the parameters off the screen
 
-KEEP_BEST = 3  # for a study that has stored none
+EDGE_SHARE = 0.05  # a value this near to a bound is at the edge: a share of the range, on its scale
+MIN_VALUES_WITH_AN_INSIDE = 3  # in a range of fewer values, every one is at an edge
+STEP_TOLERANCE = 1e-9  # in steps, for the rounding of a division
 
-
-def kept_by_clean(results: Results) -> set[int]:
-    """The numbers of the trials whose weights `clean` spares."""
-    study, keep = results.study, results.settings.get("keep_best", KEEP_BEST)
-    if isinstance(study, StudyFile) and "keep_best" in study.document.data:
-        # One that the file has raised since must not lose its weights.
-        least = 0 if study.document.is_overridden(("keep_best",)) else keep
-        keep = max(least, study.settings.keep_best)
-    return keepers(results.ranking, results.trials, keep)
+Edge = Literal["low", "high"]
 
 
-def spare_weights(results: Results, kept: set[int], delete: bool = False) -> Iterator[Weights]:
-    for folder in folders_to_clean(results.trials, results.folder, kept):
-        yield from weights_in(folder, delete)
-
-
-def amount_text(files: Iterable[Weights]) -> str:
-    listed = list(files)
-    freed = sum(file.size for file in listed if not file.is_shared)
-    return f"{format_size(freed)} in {counted(len(listed), 'file')}"
-
-
-def no_weights_text(results: Results, trial: StoredTrial) -> str | None:
-    """Why a complete trial's folder holds no weights, and how to get them. None if it has some."""
-    directory = results.directory(trial)
-    if directory is None or not directory.is_dir() or results.has_weights(trial):
-        return None
-    if keys.HAD_WEIGHTS in trial.system_attrs:
-        return (
-            f"Trial {trial.uid} has no weights any more: they were deleted while it was not among "
-            "the `keep_best`. `trialwatch rerun` trains its parameters again."
-        )
-    said = f"Trial {trial.uid} has no weights in its folder."
-    if "command" in results.settings:
-        return f"{said} Its program saved none to {{directory}}, or they have been cleaned."
-    return f"{said} To keep them, name the model: run.epochs(n, model=model)."
-
-
-# Notices a winner at the edge of a range, and suggests the override that widens it.
-
-NEAR = 0.05  # of the range, on its own scale
-
-
-def edge_hints(space: Space, winner: StoredTrial) -> list[str]:
-    hints = []
-    for name, value in winner.params.items():
-        kind = space.parameters.get(name)
-        if not isinstance(kind, Range) or not kind.spans(value) or (kind.size or 3) < 3:
-            continue
-        scale = math.log if kind.log else float
-        place = (scale(value) - scale(kind.low)) / (scale(kind.high) - scale(kind.low))
-        end = "low" if place <= NEAR else "high" if place >= 1 - NEAR else None
-        if end and (wider := _wider(kind, end)) != getattr(kind, end):
-            override = shlex.quote(f"space.{name}.{end}={wider}")
-            hint = f"{name}={format_value(value)} is at the {end} edge of its range."
-            hint += f" To widen it: {override}"
-            hints.append(printable(hint))
-    return hints
-
-
-def _wider(kind: Range, end: str) -> float:
-    """A bound further out. It does not cross 0, nor 1 in what looks like a fraction."""
-    low, high, step = kind.low, kind.high, kind.step
-    fraction = not kind.whole and low >= 0 and high <= 1 and (0.5 <= high < 1 or not kind.log)
-    if kind.log:
-        factor = 2 if kind.whole else 10
-        wanted = low / factor if end == "low" else high * factor
-    elif end == "low":
-        wanted = max(low - (high - low) / 2, low / 4) if low >= 0 else low - (high - low) / 2
+def best(arguments: Namespace) -> int:
+    results = Results(locate(arguments.study, arguments.overrides))
+    trials = best_trials(results, arguments.n)
+    if arguments.json:
+        print(json_text([results.as_json(trial) for trial in trials]))
+        if not trials:
+            print(no_winner_text(results), file=sys.stderr)
     else:
-        wanted = high + (high - low) / 2 if high > 0 else min(high + (high - low) / 2, high / 4)
-    if end == "high" and fraction:
-        wanted = min(wanted, (high + 1) / 2)
-    if step is None:
-        return getattr(kind, end) if wanted == getattr(kind, end) else float(f"{wanted:.6g}")
-    steps = (wanted - low) / step  # the steps that were tried stay on the grid
-    return kind.at(math.ceil(steps - 1e-9) if end == "low" else math.floor(steps + 1e-9))
+        print(best_text(results, trials))
+    return 0 if trials else 1
 
 
-SHOWN, MOST_BEST_COLUMNS = 5, 3
-
-
-def best_trials(results: Results, most: int | None = None) -> list[StoredTrial]:
-    return results.ranked()[: most or (SHOWN if len(results.metrics) == 1 else None)]
+def best_trials(results: Results, limit: int | None = None) -> list[StoredTrial]:
+    """The `limit` best trials. By default a few, or with several objectives the whole front."""
+    if limit is None and not results.is_multi_objective:
+        limit = DEFAULT_TRIALS
+    return results.ranked()[:limit]
 
 
 def best_text(results: Results, trials: list[StoredTrial]) -> str:
+    """A heading, the table of these trials and the hints. With no trials, why there are none."""
     if not trials:
         return no_winner_text(results)
-    others = [key for key in with_prefix(trials[0], "best/") if key not in results.metrics]
-    others = others[:MOST_BEST_COLUMNS]
-    rows = [["trial", *results.metrics, *(f"best {key}" for key in others), "parameters"]]
+    title = "The Pareto front" if results.is_multi_objective else "Best trials"
+    lines = [
+        f"{title} of {printable(results.stored.name)} ({counts_text(results)}):",
+        _best_table(results, trials),
+    ]
+    winner = trials[0]
+    if missing_weights := no_weights_text(results, winner):
+        lines += ["", printable(missing_weights)]
+    hints = [] if results.is_multi_objective else edge_hints(results.space, winner)
+    if hints:
+        lines += ["", *hints]
+    return "\n".join(lines)
+
+
+def other_best_keys(results: Results, trial: StoredTrial) -> list[str]:
+    """The first few keys, besides the study's metrics, of which a trial has a best value."""
+    others = [key for key in attrs_under(trial, "best/") if key not in results.metrics]
+    return others[:MAX_OTHER_KEYS]
+
+
+def _best_table(results: Results, trials: list[StoredTrial]) -> str:
+    other_keys = other_best_keys(results, trials[0])
+    rows = [["trial", *results.metrics, *(f"best {key}" for key in other_keys), "parameters"]]
     for trial in trials:
-        bests = [format_value(trial.own_attrs.get(f"best/{key}", "")) for key in others]
-        rows.append(
-            [trial.uid, *map(format_value, trial.values), *bests, params_text(results, trial)]
-        )
-    title = "Best trials" if len(results.metrics) == 1 else "The Pareto front"
-    lines = table(rows)
-    if missing := no_weights_text(results, trials[0]):
-        lines += f"\n\n{printable(missing)}"
-    if len(results.metrics) == 1 and (hints := edge_hints(results.space, trials[0])):
-        lines += "\n\n" + "\n".join(hints)
-    return f"{title} of {printable(results.stored.name)} ({counts_text(results)}):\n{lines}"
+        other_bests = [trial.own_attrs.get(f"best/{key}", "") for key in other_keys]
+        values = map(format_value, [*trial.values, *other_bests])
+        rows.append([trial.uid, *values, params_text(trial)])
+    return table(rows)
+
+
+def edge_hints(space: Space, winner: StoredTrial) -> list[str]:
+    """A hint for each of the winner's parameters that is at an edge which can be moved out."""
+    hints = []
+    for name, value in winner.params.items():
+        parameter = space.parameters.get(name)
+        if not isinstance(parameter, Range) or not parameter.spans(value):
+            continue
+        edge = _edge_at(parameter, value)
+        if edge is None:
+            continue
+        bound = _wider_bound(parameter, edge)
+        if bound == getattr(parameter, edge):
+            continue
+        override = shlex.quote(f"space.{name}.{edge}={bound}")
+        fact = f"{name}={format_value(value)} is at the {edge} edge of its range."
+        hints.append(printable(f"{fact} To widen it: {override}"))
+    return hints
+
+
+def _edge_at(parameter: Range, value: float) -> Edge | None:
+    """The edge of the range that a value is at, if it is at one."""
+    if parameter.size is not None and parameter.size < MIN_VALUES_WITH_AN_INSIDE:
+        return None
+    scale = math.log if parameter.log else float
+    low = scale(parameter.low)
+    position = (scale(value) - low) / (scale(parameter.high) - low)
+    if position <= EDGE_SHARE:
+        return "low"
+    if position >= 1 - EDGE_SHARE:
+        return "high"
+    return None
+
+
+def _wider_bound(parameter: Range, edge: Edge) -> float:
+    """A bound further out at that edge, or the present bound if there is no room."""
+    wanted = _lower_low(parameter) if edge == "low" else _higher_high(parameter)
+    if parameter.step is None:
+        present: float = getattr(parameter, edge)
+        return present if wanted == present else float(f"{wanted:.6g}")
+    # Move by whole steps, so that the values that were tried stay on the grid.
+    steps = (wanted - parameter.low) / parameter.step
+    if edge == "low":
+        return parameter.at(math.ceil(steps - STEP_TOLERANCE))
+    return parameter.at(math.floor(steps + STEP_TOLERANCE))
+
+
+def _lower_low(parameter: Range) -> float:
+    """The lower bound, moved out by half the range or by a log scale's factor, but not past 0."""
+    if parameter.log:
+        return parameter.low / _log_factor(parameter)
+    wanted = parameter.low - (parameter.high - parameter.low) / 2
+    if parameter.low >= 0:
+        return max(wanted, parameter.low / 4)
+    return wanted
+
+
+def _higher_high(parameter: Range) -> float:
+    """The upper bound, moved out as in `_lower_low`. That of a fraction does not pass 1."""
+    if parameter.log:
+        wanted = parameter.high * _log_factor(parameter)
+    else:
+        wanted = parameter.high + (parameter.high - parameter.low) / 2
+        if parameter.high <= 0:
+            wanted = min(wanted, parameter.high / 4)
+    if _looks_like_a_fraction(parameter):
+        halfway_to_one = (parameter.high + 1) / 2
+        return min(wanted, halfway_to_one)
+    return wanted
+
+
+def _log_factor(parameter: Range) -> int:
+    """Whole numbers, such as a width, are doubled. Others, such as a rate, move by a decade."""
+    return 2 if parameter.whole else 10
+
+
+def _looks_like_a_fraction(parameter: Range) -> bool:
+    """Whether a range may be of something like a dropout or a momentum, which 1 limits."""
+    if parameter.whole or parameter.low < 0 or parameter.high > 1:
+        return False
+    # A log range that ends at 0.1 or at 1 is more likely a learning rate's.
+    return not parameter.log or 0.5 <= parameter.high < 1

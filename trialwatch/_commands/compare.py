@@ -1,104 +1,159 @@
-"""Studies side by side."""
+"""`trialwatch compare`: studies side by side, with a column for each.
 
-import shutil
-import textwrap
+The table has three sections: each study's result, its best parameters, and the settings, spaces
+and code that differ between the studies.
+"""
+
+import os
+import re
+import sys
+from argparse import Namespace
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any
 
 from trialwatch._commands.best import best_trials
-from trialwatch._commands.formatting import STATES, counts_text, value_text
+from trialwatch._commands.formatting import counts_by_state, counts_text, json_text, value_text
+from trialwatch._commands.tables import side_by_side
+from trialwatch._config.study_file import StudyLocation
 from trialwatch._core import keys
+from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked
 from trialwatch._core.text import format_duration, format_value, printable
-from trialwatch._study.results import Results
+from trialwatch._storage.records import StoredTrial
+from trialwatch._study.locate import locate
+from trialwatch._study.results import Results, searched_params
 from trialwatch._study.scheduling.budget import seconds_trained
 
-_SHOWN_OTHERWISE = ("name", "output", "storage", "metric", "direction", "changed")
-NARROWEST = 12
+# The first section already shows these settings, or they do not bear on the result.
+UNCOMPARED_SETTINGS = ("name", "output", "storage", "metric", "direction", "changed")
+DIGEST_LENGTH = 10  # enough to tell two hashes or versions apart
+
+# One study's cells in one section of the table, by the label of their row.
+Column = dict[str, str]
 
 
-def comparison(results: Results) -> dict[str, Any]:
+def compare(arguments: Namespace) -> int:
+    locations = _locate_studies([arguments.study, *arguments.overrides])
+    studies = [Results(location) for location in locations]
+    goals = dict.fromkeys(map(_goal_text, studies))
+    if len(goals) > 1:
+        warning = f"The metrics differ ({'; '.join(goals)}), so the values cannot be compared."
+        print(printable(f"warning: {warning}"), file=sys.stderr)
+    if arguments.json:
+        print(json_text([_study_json(results) for results in studies]))
+    else:
+        print(_comparison_text(studies))
+    return 0
+
+
+def _locate_studies(words: list[str]) -> list[StudyLocation]:
+    """The studies that a command line names. An override belongs to the study before it."""
+    groups = [[words[0]]]
+    for word in words[1:]:
+        is_override = re.match(r"[\w.]+=", word) and not os.path.exists(word)
+        if is_override:
+            groups[-1].append(word)
+        else:
+            groups.append([word])
+    if len(groups) < 2:
+        raise InputError("compare needs two studies or more.")
+    return [locate(study, overrides) for study, *overrides in groups]
+
+
+def _study_json(results: Results) -> dict[str, Any]:
     return {
         "name": results.stored.name,
         "best": [results.as_json(trial) for trial in best_trials(results)],
-        "counts": {word: results.counts[state] for state, word in STATES.items()},
-        "epochs_spent": results.epochs_spent_and_saved()[0],
+        "counts": counts_by_state(results),
+        "epochs_spent": results.epoch_totals().spent,
     }
 
 
-def mismatch(studies: Sequence[Results]) -> str | None:
-    if len(goals := dict.fromkeys(_goal(results) for results in studies)) == 1:
-        return None
-    return f"The metrics differ ({'; '.join(goals)}), so the values cannot be compared."
+def _comparison_text(studies: Sequence[Results]) -> str:
+    summaries = []
+    best_params = []
+    for results in studies:
+        best = next(iter(results.ranked()), None)
+        summaries.append(_summary(results, best))
+        params = searched_params(best) if best else {}
+        best_params.append({name: value_text(value) for name, value in params.items()})
+    setups = _as_rows([_setup(results) for results in studies])
+    differences = [row for row in setups if len(set(row[1:])) > 1]
+
+    rows = _as_rows(summaries)
+    rows += _section("best parameters", _as_rows(best_params))
+    rows += _section("what differs", differences)
+    return side_by_side(rows)
 
 
-def comparison_text(studies: Sequence[Results]) -> str:
-    results, winners = zip(*map(_result, studies), strict=True)
-    rows = _rows(results) + _under("best parameters", _rows(winners))
-    differing = [row for row in _rows([_setup(s) for s in studies]) if len(set(row[1:])) > 1]
-    return _wrapped(rows + _under("what differs", differing))
-
-
-def _goal(results: Results) -> str:
+def _goal_text(results: Results) -> str:
+    """What a study optimizes, as `minimize val/loss`."""
     pairs = zip(results.directions, results.metrics, strict=True)
     return ", ".join(f"{direction} {metric.removesuffix('/mean')}" for direction, metric in pairs)
 
 
-def _result(results: Results) -> tuple[dict[str, str], dict[str, str]]:
-    best = next(iter(results.ranked()), None)
-    found = {
+def _summary(results: Results, best: StoredTrial | None) -> Column:
+    return {
         "study": results.stored.name,
-        "goal": _goal(results),
+        "goal": _goal_text(results),
         "best value": ", ".join(map(format_value, best.values)) if best else "-",
         "best trial": best.uid if best else "-",
         "trials": counts_text(results),
-        "epochs": f"{results.epochs_spent_and_saved()[0]:,}",
+        "epochs": f"{results.epoch_totals().spent:,}",
         "time": format_duration(sum(map(seconds_trained, results.trials))),
     }
-    return found, {n: value_text(v) for n, v in results.searched(best).items()} if best else {}
 
 
-def _setup(results: Results) -> dict[str, str]:
-    launch = masked((results.stored.launches or [{}])[-1])
-    found = {
-        k: value_text(v) for k, v in launch.get("settings", {}).items() if k not in _SHOWN_OTHERWISE
-    }
-    found |= {f"space.{name}": _form(form) for name, form in launch.get("space", {}).items()}
+def _setup(results: Results) -> Column:
+    """A study's settings, space, code and package versions, as at its latest launch."""
+    launches = results.stored.launches
+    launch = masked(launches[-1]) if launches else {}
+    column = {}
+    for key, value in launch.get("settings", {}).items():
+        if key not in UNCOMPARED_SETTINGS:
+            column[key] = value_text(value)
+    for name, form in launch.get("space", {}).items():
+        column[f"space.{name}"] = _parameter_text(form)
+
     digests = results.stored.user_attrs.get(keys.CODE, {}).get("digests")
-    code = dict(digests or {"source": launch.get("source"), "with imports": launch.get("code")})
-    code |= {"git commit": launch.get("git_commit")} | launch.get("versions", {})
-    return found | {title: str(value)[:10] for title, value in code.items() if value}
+    if not digests:  # an earlier release stored two hashes, and none for each file
+        digests = {"source": launch.get("source"), "with imports": launch.get("code")}
+    code = {**digests, "git commit": launch.get("git_commit"), **launch.get("versions", {})}
+    for label, value in code.items():
+        if value:
+            column[label] = str(value)[:DIGEST_LENGTH]
+    return column
 
 
-def _form(form: dict[str, Any]) -> str:
-    def exact(value: Any) -> str:
-        return repr(value) if isinstance(value, float) else value_text(value)
-
+def _parameter_text(form: dict[str, Any]) -> str:
+    """A parameter of a stored space, as `0.001 to 0.1, log`."""
     if "low" in form:
-        text = f"{form['low']} to {form['high']}{', log' * form.get('log', False)}"
+        parts = [f"{form['low']} to {form['high']}"]
+        if form.get("log"):
+            parts.append("log")
     else:
-        text = exact(form.get("choices", form.get("value")))
-    return text + "".join(f", {key} {exact(form[key])}" for key in ("step", "when") if key in form)
+        parts = [_unrounded_text(form.get("choices", form.get("value")))]
+    parts += [f"{key} {_unrounded_text(form[key])}" for key in ("step", "when") if key in form]
+    return ", ".join(parts)
 
 
-def _rows(columns: Sequence[dict[str, str]]) -> list[list[str]]:
-    titles = dict.fromkeys(title for column in columns for title in column)
-    return [[title, *(column.get(title, "-") for column in columns)] for title in titles]
+def _unrounded_text(value: Any) -> str:
+    """As `value_text`, but with all of a float's digits, so that no difference is hidden."""
+    return repr(value) if isinstance(value, float) else value_text(value)
 
 
-def _under(heading: str, rows: list[list[str]]) -> list[list[str]]:
-    return [[""], [heading], *([f"  {title}", *cells] for title, *cells in rows)] if rows else []
+def _as_rows(columns: Sequence[Column]) -> list[list[str]]:
+    """A row for each label that any of the columns has: the label, then each column's cell."""
+    labels: dict[str, str] = {}
+    for column in columns:
+        labels |= column
+    return [[label, *(column.get(label, "-") for column in columns)] for label in labels]
 
 
-def _wrapped(rows: list[list[str]]) -> str:
-    rows = [list(map(printable, row)) for row in rows]
-    first, *widths = [max(map(len, column)) + 2 for column in zip_longest(*rows, fillvalue="")]
-    room = max(NARROWEST, (shutil.get_terminal_size().columns - first) // len(widths))
-    widths, lines = [first, *(min(width, room) for width in widths)], []
-    for row in rows:
-        cells = [textwrap.wrap(cell, w - 2) or [""] for cell, w in zip(row, widths, strict=False)]
-        lines += [
-            "".join(map(str.ljust, line, widths)) for line in zip_longest(*cells, fillvalue="")
-        ]
-    return "\n".join(map(str.rstrip, lines))
+def _section(heading: str, rows: list[list[str]]) -> list[list[str]]:
+    """The rows, indented under a blank row and a heading. Nothing, if there are no rows."""
+    if not rows:
+        return []
+    blanks = [""] * (len(rows[0]) - 1)
+    indented = [[f"  {label}", *cells] for label, *cells in rows]
+    return [["", *blanks], [heading, *blanks], *indented]

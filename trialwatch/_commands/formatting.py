@@ -1,26 +1,29 @@
-"""Trials in words, the same in every view."""
+"""The phrases and the JSON that several commands print, so that every view words them alike.
+
+A function named `…_text` returns text to print. Whatever a user wrote, such as a parameter or an
+error, must pass through `printable` on its way out, which masks secrets and spells out control
+characters.
+"""
 
 import json
 import math
 import shlex
-import shutil
-import sys
 import textwrap
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from optuna.trial import TrialState
 
-from trialwatch._core.keys import planned_epochs
+from trialwatch._core import keys
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import is_excluded, is_feasible, nearest_to_feasible
 from trialwatch._core.text import counted, format_value, printable
 from trialwatch._run.outcome import breaches
 from trialwatch._storage.records import StoredTrial
-from trialwatch._study.results import Results, cause_of
+from trialwatch._study.results import EpochTotals, Results, searched_params
 
-STATES = {
+STATE_NAMES = {
     TrialState.COMPLETE: "complete",
     TrialState.PRUNED: "pruned",
     TrialState.FAIL: "failed",
@@ -28,94 +31,160 @@ STATES = {
     TrialState.WAITING: "waiting",
 }
 
+# `show` and `try` fit the narrowest usual terminal, and keep a margin on the left for labels.
+PAGE_WIDTH = 80
+LABEL_WIDTH = 12
+
+
+# Values and parameters.
+
 
 def value_text(value: Any) -> str:
+    """A parameter's value: a float rounded, a string bare, and anything else as compact JSON."""
     if isinstance(value, (float, str)):
         return format_value(value)
     return printable(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
 
 
-def params_text(results: Results, trial: StoredTrial) -> str:
-    return pairs_text(results.searched(trial))
-
-
 def pairs_text(values: Mapping[str, Any]) -> str:
-    return " ".join(
-        f"{printable(name)}={value_text(value)}" for name, value in masked(dict(values)).items()
-    )
+    """Named values as `lr=0.003 layers=[64,64]`, with secrets masked."""
+    pairs = masked(dict(values)).items()
+    return " ".join(f"{printable(name)}={value_text(value)}" for name, value in pairs)
 
 
-def values_text(results: Results, values: Sequence[float]) -> str:
+def params_text(trial: StoredTrial) -> str:
+    """A trial's searched parameters, as `pairs_text` writes them."""
+    return pairs_text(searched_params(trial))
+
+
+def metrics_text(results: Results, values: Sequence[float]) -> str:
+    """A trial's values under their metrics' names, as `val/loss 0.31  size 1200`."""
     pairs = zip(results.metrics, values, strict=False)
     return "  ".join(f"{printable(metric)} {format_value(value)}" for metric, value in pairs)
 
 
-def counts_text(results: Results) -> str:
-    parts = [f"{n:,} {word}" for state, word in STATES.items() if (n := results.counts[state])]
-    broken = f"; {len(results.infeasible):,} infeasible" if results.infeasible else ""
-    excluded = f"; {len(results.excluded):,} excluded" if results.excluded else ""
-    return (", ".join(parts) or "no trials") + broken + excluded
+# One trial.
 
 
 def state_text(trial: StoredTrial) -> str:
-    broken = trial.state != TrialState.FAIL and not is_feasible(trial)
-    return "excluded" if is_excluded(trial) else "infeasible" if broken else STATES[trial.state]
+    """A trial's state, or `excluded` or `infeasible` if that is what keeps it from winning."""
+    if is_excluded(trial):
+        return "excluded"
+    if trial.state != TrialState.FAIL and not is_feasible(trial):
+        return "infeasible"
+    return STATE_NAMES[trial.state]
+
+
+def trial_epochs_text(trial: StoredTrial) -> str:
+    """A running trial's closed epochs as `3/20`, or as `3` if its length is not known."""
+    planned = keys.planned_epochs(trial)
+    return f"{trial.epochs}/{planned}" if planned else str(trial.epochs)
+
+
+def no_weights_text(results: Results, trial: StoredTrial) -> str | None:
+    """Why a complete trial's folder holds no weights, and how to get them.
+
+    None if the folder has weights, or is not here. The text is not yet `printable`.
+    """
+    directory = results.directory(trial)
+    if directory is None or not directory.is_dir() or results.has_weights(trial):
+        return None
+    if keys.HAD_WEIGHTS in trial.system_attrs:
+        return (
+            f"Trial {trial.uid} has no weights any more: they were deleted while it was not among "
+            "the `keep_best`. `trialwatch rerun` trains its parameters again."
+        )
+    fact = f"Trial {trial.uid} has no weights in its folder."
+    if "command" in results.settings:
+        return f"{fact} Its program saved none to {{directory}}, or they have been cleaned."
+    return f"{fact} To keep them, name the model: run.epochs(n, model=model)."
+
+
+# The whole study.
+
+
+def counts_by_state(results: Results) -> dict[str, int]:
+    """The number of trials under each state's name, for JSON."""
+    return {name: results.counts[state] for state, name in STATE_NAMES.items()}
+
+
+def counts_text(results: Results) -> str:
+    """The trials by state, as `8 complete, 30 pruned; 2 infeasible`."""
+    counts = [f"{count:,} {name}" for name, count in counts_by_state(results).items() if count]
+    text = ", ".join(counts) or "no trials"
+    if results.infeasible:
+        text += f"; {len(results.infeasible):,} infeasible"
+    if results.excluded:
+        text += f"; {len(results.excluded):,} excluded"
+    return text
+
+
+def epoch_totals_text(totals: EpochTotals) -> str:
+    """A study's epochs, as `120 epochs trained; pruning saved 280 (70%)`."""
+    text = f"{counted(totals.spent, 'epoch')} trained"
+    if totals.saved:
+        share = totals.saved / (totals.spent + totals.saved)
+        text += f"; pruning saved {totals.saved:,} ({share:.0%})"
+    return text
 
 
 def no_winner_text(results: Results) -> str:
-    if not (infeasible := results.infeasible):
-        return f"No trial is complete{', but for excluded ones' * bool(results.excluded)}."
-    nearest = nearest_to_feasible(infeasible)
-    why = nearest.own_attrs.get("detail") or "; ".join(breaches(nearest.constraints, {}))
-    return printable(
-        f"No complete trial is feasible. The nearest is {nearest.uid} "
-        f"({params_text(results, nearest)}): {why}."
+    """Why a study has no best trial. If constraints are why, it names the nearest trial."""
+    if results.infeasible:
+        nearest = nearest_to_feasible(results.infeasible)
+        why = nearest.own_attrs.get("detail") or "; ".join(breaches(nearest.constraints, {}))
+        return printable(
+            f"No complete trial is feasible. The nearest is {nearest.uid} "
+            f"({params_text(nearest)}): {why}."
+        )
+    if results.excluded:
+        return "No trial is complete, but for excluded ones."
+    return "No trial is complete."
+
+
+# Command lines to suggest.
+
+
+def command_text(*words: object) -> str:
+    """A `trialwatch` command line, quoted so that it can be pasted into a shell."""
+    return printable(shlex.join(["trialwatch", *map(str, words)]))
+
+
+def study_words(arguments: Namespace) -> list[str]:
+    """The words that name this command's study to another: its file, and overrides that move it."""
+    moving = [
+        override
+        for override in arguments.overrides
+        if override.partition("=")[0] in ("name", "output", "storage")
+    ]
+    return [arguments.study, *masked(moving)]
+
+
+# Layout and JSON.
+
+
+def labelled_lines(label: str, text: str) -> list[str]:
+    """Text wrapped to the page, with a label in its margin. There are no lines for empty text."""
+    return textwrap.wrap(
+        printable(text),
+        PAGE_WIDTH,
+        initial_indent=label.ljust(LABEL_WIDTH),
+        subsequent_indent=" " * LABEL_WIDTH,
+        break_on_hyphens=False,
     )
 
 
-def epochs_text(spent: int, saved: int) -> str:
-    pruning = f"; pruning saved {saved:,} ({saved / (spent + saved):.0%})" if saved else ""
-    return f"{counted(spent, 'epoch')} trained{pruning}"
+def json_text(data: Any) -> str:
+    """What `--json` prints: standard JSON, with secrets masked."""
+    return json.dumps(finite_or_none(masked(data)), indent=2)
 
 
-def progress(trial: StoredTrial) -> str:
-    return f"{trial.epochs}/{planned}" if (planned := planned_epochs(trial)) else str(trial.epochs)
-
-
-def finished_line(results: Results, trial: StoredTrial) -> str:
-    reason, epochs = trial.own_attrs.get("reason"), trial.epochs
-    if trial.state == TrialState.FAIL:
-        reason = cause_of(trial)
-    elif not is_feasible(trial):
-        reason = f"infeasible: {trial.own_attrs.get('detail', '')}".removesuffix(": ")
-    parts = [trial.uid, f"{STATES[trial.state]:8}", values_text(results, trial.values)]
-    parts += [counted(epochs, "epoch"), params_text(results, trial)]
-    parts += [f"({reason})"] if reason not in (None, "pruned") else []
-    return printable("  ".join(part for part in parts if part))
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Plain columns, which read the same in a terminal and in a log."""
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    room, start = shutil.get_terminal_size().columns, sum(widths[:-1]) + 2 * (len(widths) - 1)
-    if not sys.stdout.isatty() or max(map(len, lines)) <= room:
-        return "\n".join(lines)
-    # Too wide for the terminal: the last column goes on lines of its own.
-    below = partial(textwrap.wrap, width=room, initial_indent="  ", subsequent_indent="  ")
-    parts = [[line[:start].rstrip(), *below(line[start:])] for line in lines[1:]]
-    return "\n".join([lines[0][:start].rstrip(), *(line for part in parts for line in part)])
-
-
-def finite(value: Any) -> Any:
-    """For JSON, which has no NaN or infinity."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, dict):
-        return {key: finite(inner) for key, inner in value.items()}
-    return list(map(finite, value)) if isinstance(value, list) else value
-
-
-def command(*words: object) -> str:
-    return printable(shlex.join(["trialwatch", *map(str, words)]))
+def finite_or_none(data: Any) -> Any:
+    """A copy of nested data with None for each NaN and infinity, which JSON does not have."""
+    if isinstance(data, float):
+        return data if math.isfinite(data) else None
+    if isinstance(data, dict):
+        return {key: finite_or_none(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [finite_or_none(item) for item in data]
+    return data

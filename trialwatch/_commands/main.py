@@ -1,59 +1,189 @@
-"""Reads the arguments and turns errors into exit statuses. It imports little, for `--help`."""
+"""The entry point: parses the command line, runs one command, and gives the exit status.
+
+To add a command:
+
+1. Write a function `(arguments: argparse.Namespace) -> int` in a module of this package. It gets
+   `arguments.study`, `arguments.overrides`, its options, and `arguments.trials` if it takes any.
+   It returns the exit status, or raises `InputError` or `SearchError`.
+2. Add a `Command` to `GROUPS`, from which the parser and `--help` are made.
+
+A command's module is imported only when the command runs, so that `--help` is quick.
+"""
 
 import argparse
+import enum
 import gc
-import importlib
 import os
-import re
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
-from keyword import iskeyword
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from trialwatch._core.errors import InputError, SearchError, describe_error
-from trialwatch._core.ownership import SET_ASIDE
 from trialwatch._core.secrets import without_secrets
 from trialwatch._core.text import did_you_mean, printable, printable_lines
 from trialwatch._core.version import __version__
 
 
+class Operands(enum.Enum):
+    """What a command takes besides overrides and options. The value is how `--help` writes it."""
+
+    FILE = "study.yaml"
+    STUDY = "STUDY"
+    STUDIES = "STUDY STUDY..."  # the later studies are left among `arguments.overrides`
+    ONE_TRIAL = "STUDY TRIAL"
+    TRIALS = "STUDY TRIAL..."
+    OPTIONAL_TRIALS = "STUDY [TRIAL...]"
+
+
+class Option:
+    """The arguments of one call of `ArgumentParser.add_argument`."""
+
+    def __init__(self, *flags: str, **keywords: Any) -> None:
+        self.flags = flags
+        self.keywords = keywords
+
+
 class Command(NamedTuple):
-    home: str  # the module that has it
-    takes: str
-    does: str
+    function: str  # as `module:name`, within this package
+    operands: Operands
+    summary: str
+    options: Sequence[Option] = ()
+    runs_long: bool = False  # it trains or serves, and so needs the garbage collector
 
 
-FILE = "study.yaml"
+def _whole_number(low: int, high: int = 10**9) -> Callable[[str], int]:
+    """An argparse `type` that takes the whole numbers from `low` to `high`."""
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+JSON = Option("--json", action="store_true", help="print JSON")
+VERBOSE = Option("-v", "--verbose", action="store_true", help="show what trials print")
+
+# Every command, under its heading in `--help`.
 GROUPS = {
     "Start": {
-        "try": Command("run", FILE, "run one trial in the foreground, and store nothing"),
-        "check": Command("check", FILE, "check the file, and print it as understood"),
-        "run": Command("run", FILE, "run the study, or go on with it (the default)"),
+        "try": Command(
+            "run:try_",
+            Operands.FILE,
+            "run one trial in the foreground, and store nothing",
+            [Option("--trial", help="repeat this one: a number, a uid or best")],
+            runs_long=True,
+        ),
+        "check": Command(
+            "check:check", Operands.FILE, "check the file, and print it as understood"
+        ),
+        "run": Command(
+            "run:run",
+            Operands.FILE,
+            "run the study, or go on with it (the default)",
+            [VERBOSE],
+            runs_long=True,
+        ),
     },
     "Look": {
-        "status": Command("reading", "STUDY", "counts, running trials and failures"),
-        "best": Command("reading", "STUDY", "the best trials"),
-        "show": Command("reading", "STUDY TRIAL", "one trial: its end, curve, files and log"),
-        "compare": Command("reading", "STUDY STUDY...", "studies side by side"),
-        "dashboard": Command("reading", "STUDY", "open it in optuna-dashboard"),
+        "status": Command(
+            "status:status", Operands.STUDY, "counts, running trials and failures", [JSON]
+        ),
+        "best": Command(
+            "best:best",
+            Operands.STUDY,
+            "the best trials",
+            [JSON, Option("-n", type=_whole_number(1), help="how many (default: 5, or the front)")],
+        ),
+        "show": Command(
+            "show:show", Operands.ONE_TRIAL, "one trial: its end, curve, files and log", [JSON]
+        ),
+        "compare": Command("compare:compare", Operands.STUDIES, "studies side by side", [JSON]),
+        "dashboard": Command(
+            "dashboard:dashboard",
+            Operands.STUDY,
+            "open it in optuna-dashboard",
+            [Option("--port", type=_whole_number(0, 65535), default=8080, help="(default: 8080)")],
+            runs_long=True,
+        ),
     },
     "Steer": {
-        "stop": Command("steer", "STUDY TRIAL...", "prune running trials"),
-        "retry": Command("steer", "STUDY [TRIAL...]", "queue these, or the failed ones, again"),
-        "exclude": Command("steer", "STUDY TRIAL...", "take trials out of every ranking"),
+        "stop": Command("steer:stop", Operands.TRIALS, "prune running trials"),
+        "retry": Command(
+            "steer:retry", Operands.OPTIONAL_TRIALS, "queue these, or the failed ones, again"
+        ),
+        "exclude": Command(
+            "steer:exclude",
+            Operands.TRIALS,
+            "take trials out of every ranking",
+            [Option("--undo", action="store_true", help="bring them back")],
+        ),
     },
     "Confirm": {
-        "rerun": Command("run", FILE, "train the best again: new seeds, or longer"),
-        "replay": Command("reading", "STUDY", "what other pruners would have saved and lost"),
+        "rerun": Command(
+            "rerun:rerun",
+            Operands.FILE,
+            "train the best again: new seeds, or longer",
+            [
+                VERBOSE,
+                JSON,
+                Option("-n", type=_whole_number(1), default=3, help="how many trials (default: 3)"),
+                Option(
+                    "--seeds", type=_whole_number(1, 1000), default=5, help="for each (default: 5)"
+                ),
+            ],
+            runs_long=True,
+        ),
+        "replay": Command(
+            "replay:replay",
+            Operands.STUDY,
+            "what other pruners would have saved and lost",
+            [
+                JSON,
+                Option(
+                    "-n",
+                    type=_whole_number(1),
+                    default=100,
+                    help="the first N trials (default: 100)",
+                ),
+            ],
+        ),
     },
     "Keep": {
-        "report": Command("reading", "STUDY", "write one self-contained HTML page"),
-        "export": Command("reading", "STUDY", "print CSV: a row a trial, or a row an epoch"),
-        "clean": Command("steer", "STUDY", "list or delete the weights of beaten trials"),
+        "report": Command(
+            "report.html:report",
+            Operands.STUDY,
+            "write one self-contained HTML page",
+            [
+                Option(
+                    "-o",
+                    "--output",
+                    type=Path,
+                    metavar="FILE",
+                    help="(default: <output>/report.html)",
+                )
+            ],
+        ),
+        "export": Command(
+            "export:export",
+            Operands.STUDY,
+            "print CSV: a row a trial, or a row an epoch",
+            [Option("--epochs", action="store_true", help="a row an epoch")],
+        ),
+        "clean": Command(
+            "steer:clean",
+            Operands.STUDY,
+            "list or delete the weights of beaten trials",
+            [Option("--yes", action="store_true", help="delete them")],
+        ),
     },
 }
 COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}
+DEFAULT_COMMAND = "run"
+
 _EPILOG = """\
 STUDY is a study file, a study's folder or its database. TRIAL is a number, a
 uid or `best`. `trialwatch study.yaml` is `trialwatch run study.yaml`. After a
@@ -64,28 +194,21 @@ or the code has changed; 130 and 143 after SIGINT and SIGTERM."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, or else this process's own, and return its exit status.
+
+    An error that is no bug of ours is printed as a message, with no traceback.
+    """
     try:
-        arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-        if argv is None and arguments.command not in ("run", "rerun", "try", "dashboard"):
-            gc.disable()  # these end soon, and collecting would take a third of their time
-        for stream in (sys.stdout, sys.stderr):
-            if hasattr(stream, "reconfigure"):
-                stream.reconfigure(errors="backslashreplace")
-        study, command = _study(arguments), COMMANDS[arguments.command]
-        home = importlib.import_module(f"trialwatch._commands.{command.home}")
-        status: int = getattr(home, arguments.command + "_" * iskeyword(arguments.command))(
-            study, arguments
-        )
-        sys.stdout.flush()
-        if not gc.isenabled():
-            gc.freeze()  # and so would the last collection, on the way out
-        return status
+        words = sys.argv[1:] if argv is None else list(argv)
+        command, arguments = _parse(words)
+        return _run_command(command, arguments, owns_process=argv is None)
     except (InputError, SearchError) as error:
         print(f"error: {printable_lines(without_secrets(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python's last flush must not fail as well.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (OSError, UnicodeError) as error:
@@ -93,107 +216,96 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _study(arguments: argparse.Namespace) -> object:
-    """It also parts the words after the study into overrides and trials, or more studies."""
-    takes, words = COMMANDS[arguments.command].takes, arguments.overrides
-    from trialwatch._study.locate import load, locate
-
-    if takes == FILE:
-        return load(arguments.study, words)
-    if arguments.command == "clean" and not words and _is_a_runs_folder(Path(arguments.study)):
-        return Path(arguments.study)
-    if arguments.command == "compare":  # an override belongs to the study before it
-        studies: list[list[str]] = []
-        for word in [arguments.study, *words]:
-            if studies and re.match(r"[\w.]+=", word) and not os.path.exists(word):
-                studies[-1].append(word)
-            else:
-                studies.append([word])
-        if len(studies) < 2:
-            raise InputError("compare needs two studies or more.")
-        return [locate(study, overrides) for study, *overrides in studies]
-    if "TRIAL" in takes:
-        arguments.overrides = [word for word in words if "=" in word]
-        given = len(trials := [word for word in words if "=" not in word])
-        if (not given and "[" not in takes) or (given > 1 and "..." not in takes):
-            raise InputError(
-                f"Write: trialwatch {arguments.command} {takes}. TRIAL is a number, a uid or best."
-            )
-        arguments.trials = trials
-    return locate(arguments.study, arguments.overrides)
-
-
-def _is_a_runs_folder(path: Path) -> bool:
-    """Whether a `Run` with no study has set an earlier one's files aside there."""
-    return (path / SET_ASIDE / "1").is_dir() and not (path / "trials").exists()
-
-
-def _overview() -> str:
-    lines = ["Watch the trials of a hyperparameter search."]
-    for title, group in GROUPS.items():
-        lines += ["", title, *(f"  {f'{n} {c.takes}':24}{c.does}" for n, c in group.items())]
-    return "\n".join(lines)
+def _run_command(command: Command, arguments: argparse.Namespace, owns_process: bool) -> int:
+    if owns_process and not command.runs_long:
+        gc.disable()  # the process ends soon, and collecting would take a third of its time
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")  # the encoding may lack a character
+    function = pkgutil.resolve_name(f"trialwatch._commands.{command.function}")
+    exit_status: int = function(arguments)
+    sys.stdout.flush()  # here, where `main` still catches a broken pipe
+    if not gc.isenabled():
+        gc.freeze()  # Python collects once more on its way out, even when told not to
+    return exit_status
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors, which repeat what was typed, show no secret."""
+
     def error(self, message: str) -> NoReturn:
-        super().error(printable(message))  # it repeats what was typed
+        super().error(printable(message))
 
 
-def _parse(words: list[str]) -> argparse.Namespace:
+def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
+    """The command that these words name, and its arguments.
+
+    Each command has a parser of its own, because argparse's subcommands allow neither a default
+    command nor options among the operands.
+    """
+    if not words or words[0] in ("-h", "--help", "--version"):
+        parser = _top_level_parser()
+        parser.parse_args(words)  # exits, unless there are no words
+        parser.error("name a study file, or see --help")
+
+    if words[0] in COMMANDS:
+        name, *rest = words
+    elif len(words) > 1 and words[0].isalpha() and not os.path.isfile(words[0]):
+        raise InputError(f"'{words[0]}' is not a command. {did_you_mean(words[0], COMMANDS)}")
+    else:
+        name = DEFAULT_COMMAND
+        rest = words
+
+    command = COMMANDS[name]
+    arguments = _command_parser(name, command).parse_intermixed_args(rest)
+    if command.operands in (Operands.ONE_TRIAL, Operands.TRIALS, Operands.OPTIONAL_TRIALS):
+        _separate_trials(name, command.operands, arguments)
+    return command, arguments
+
+
+def _top_level_parser() -> _Parser:
+    lines = ["Watch the trials of a hyperparameter search."]
+    for heading, group in GROUPS.items():
+        lines += ["", heading]
+        for name, command in group.items():
+            usage = f"{name} {command.operands.value}"
+            lines.append(f"  {usage:24}{command.summary}")
     parser = _Parser(
         prog="trialwatch",
         usage="trialwatch [COMMAND] STUDY [key=value ...] [options]",
-        description=_overview(),
+        description="\n".join(lines),
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"trialwatch {__version__}")
-    parsers = {}
-    for name, command in COMMANDS.items():
-        usage = f"trialwatch {name} {command.takes} [key=value ...] [options]"
-        sub = parsers[name] = _Parser(f"trialwatch {name}", usage, command.does)
-        where = "the study file" + ", its folder or its database" * (command.takes != FILE)
-        sub.add_argument("study", metavar=command.takes.split()[0], help=where)
-        sub.add_argument("overrides", nargs="*", default=[], help=argparse.SUPPRESS)
-        sub.set_defaults(command=name)
-    _add_options(parsers)
-    if not words or words[0] in ("-h", "--help", "--version"):
-        parser.parse_args(words)
-        parser.error("name a study file, or see --help")
-    if words[0] in COMMANDS:
-        return parsers[words[0]].parse_intermixed_args(words[1:])
-    if len(words) > 1 and words[0].isalpha() and not os.path.isfile(words[0]):
-        raise InputError(f"'{words[0]}' is not a command. {did_you_mean(words[0], COMMANDS)}")
-    return parsers["run"].parse_intermixed_args(words)
+    return parser
 
 
-def _add_options(parsers: dict[str, _Parser]) -> None:
-    add = {name: parser.add_argument for name, parser in parsers.items()}
-    for name in ("run", "rerun"):
-        add[name]("-v", "--verbose", action="store_true", help="show what trials print")
-    for name in ("status", "best", "show", "compare", "rerun", "replay"):
-        add[name]("--json", action="store_true", help="print JSON")
-    add["try"]("--trial", help="repeat this one: a number, a uid or best")
-    add["exclude"]("--undo", action="store_true", help="bring them back")
-    add["clean"]("--yes", action="store_true", help="delete them")
-    add["best"]("-n", type=_between(1), help="how many (default: 5, or the front)")
-    add["export"]("--epochs", action="store_true", help="a row an epoch")
-    add["dashboard"]("--port", type=_between(0, 65535), default=8080, help="(default: 8080)")
-    add["report"](
-        "-o", "--output", type=Path, metavar="FILE", help="(default: <output>/report.html)"
+def _command_parser(name: str, command: Command) -> _Parser:
+    operands = command.operands.value
+    parser = _Parser(
+        prog=f"trialwatch {name}",
+        usage=f"trialwatch {name} {operands} [key=value ...] [options]",
+        description=command.summary,
     )
-    add["rerun"]("-n", type=_between(1), default=3, help="how many trials (default: 3)")
-    add["rerun"]("--seeds", type=_between(1, 1000), default=5, help="for each (default: 5)")
-    add["replay"]("-n", type=_between(1), default=100, help="the first N trials (default: 100)")
+    study_help = "the study file"
+    if command.operands is not Operands.FILE:
+        study_help += ", its folder or its database"
+    parser.add_argument("study", metavar=operands.split()[0], help=study_help)
+    parser.add_argument("overrides", nargs="*", default=[], help=argparse.SUPPRESS)
+    for option in command.options:
+        parser.add_argument(*option.flags, **option.keywords)
+    return parser
 
 
-def _between(least: int, most: int = 10**9) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(
-                f"{text!r} is not a whole number from {least} to {most}"
-            )
-        return int(text)
-
-    return read
+def _separate_trials(name: str, operands: Operands, arguments: argparse.Namespace) -> None:
+    """Move the words that have no `=` from `arguments.overrides` to `arguments.trials`."""
+    words = arguments.overrides
+    arguments.overrides = [word for word in words if "=" in word]
+    arguments.trials = [word for word in words if "=" not in word]
+    too_few = not arguments.trials and operands is not Operands.OPTIONAL_TRIALS
+    too_many = len(arguments.trials) > 1 and operands is Operands.ONE_TRIAL
+    if too_few or too_many:
+        raise InputError(
+            f"Write: trialwatch {name} {operands.value}. TRIAL is a number, a uid or best."
+        )

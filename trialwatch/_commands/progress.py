@@ -1,73 +1,105 @@
-"""A launch's progress as plain lines on standard error: for a pipe, a log or a notebook."""
+"""Shows a running launch on standard error.
+
+`ProgressView` is the interface that every view implements, and does what they all share.
+`LineProgress` is the view for a pipe or a log. Those that redraw in place are in `terminal`, and
+`run.choose_progress_view` picks one.
+
+A view learns of trials by polling the database, so it also shows those that other launches run.
+"""
 
 import os
 import sys
 import time
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from optuna.trial import TrialState
 
-from trialwatch._commands.formatting import counts_text, finished_line
-from trialwatch._commands.status import stale_leader
+from trialwatch._commands.formatting import STATE_NAMES, counts_text, metrics_text, params_text
+from trialwatch._commands.status import stale_leader_warning
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import DatabaseError
 from trialwatch._core.files import LOG
+from trialwatch._core.ranking import is_feasible
 from trialwatch._core.text import counted, printable, printable_lines
+from trialwatch._launch.launch import View
 from trialwatch._storage.records import StoredTrial
-from trialwatch._study.results import Results
+from trialwatch._study.results import Results, failure_cause
 from trialwatch._study.scheduling.scheduler import Plan
 
-REFRESH = 0.25
-PIECE = 1 << 16  # bytes
+REFRESH_SECONDS = 0.25  # a shorter time would look livelier, and query the database more
+LOG_CHUNK_BYTES = 1 << 16  # a log is read in chunks, as it may be far larger than the memory
+
+# The look for a stale leader goes through all trials, so it ends this many trials after a change.
+STALE_LEADER_TRIALS = 100
 
 
-class LineProgress:
-    """One line for each finished trial. With `verbose`, also what the trials print."""
+class ProgressView(View):
+    """The interface of a progress view. A subclass implements `show_start` and `show_changes`.
 
-    with_reports: tuple[TrialState, ...] = ()  # the states of the trials whose curves it shows
+    The launch makes these calls, in this order:
+
+    1. `starting`, before the workers import the objective.
+    2. `begin`, once the study is open. It calls `show_start`.
+    3. `tick`, many times while trials run. A few times a second, it calls `show_changes`.
+    4. `end`, always, even if the launch failed before `begin`.
+
+    `note` and `printed` may come at any time. With `verbose`, a view also copies what the trials
+    print from their logs.
+    """
+
+    states_with_reports: tuple[TrialState, ...] = ()  # of the trials whose curves the view shows
 
     def __init__(self, study: StudyFile, verbose: bool = False) -> None:
-        self.study, self.verbose = study, verbose
+        self.study = study
+        self.plan: Plan | None = None
         self.results: Results | None = None
-        self.total: int | None = None
-        self._stream = sys.stderr  # as it is now: a trial in this process redirects it
-        self._refreshed = 0.0
-        self._done = 0
-        self._shown: dict[int, int] = {}  # how much of each running trial's log
+        self._stream = sys.stderr  # kept, because a trial in this process redirects `sys.stderr`
+        self._logs = _LogFollower() if verbose else None
+        self._last_refresh = 0.0
+        self._first_new_trial = 0  # since a change of the space or code; 0 when not watching
+
+    @abstractmethod
+    def show_start(self, results: Results, plan: Plan) -> None:
+        """Show the study as the launch has found it."""
+
+    @abstractmethod
+    def show_changes(self, results: Results, changed: list[StoredTrial]) -> None:
+        """Show the trials that are unfinished, or have finished since the last call."""
 
     def write(self, text: str) -> None:
+        """Write lines that are already printable, and that stay on the screen."""
         with suppress(OSError):  # a closed terminal must not end the search
             print(text, file=self._stream, flush=True)
 
     def note(self, text: str) -> None:
+        """Show a message or a warning of the launch's."""
         self.write(printable_lines(text))
 
     def printed(self, text: str) -> None:
+        """Show what a worker printed outside any trial."""
         self.note(text.removesuffix("\n"))
 
     def starting(self) -> None:
-        """The workers are about to import the objective."""
+        """Show that the workers are about to import the objective. By default, do nothing."""
 
     def begin(self, plan: Plan) -> None:
-        results, workers = self.open(plan), counted(self.study.settings.workers, "worker")
-        budget = f"{results.budget.progress(results.spent())}; " if results.budget else ""
-        self.note(f"{plan.study_name}: {counts_text(results)} so far; {budget}{workers}")
-
-    def open(self, plan: Plan) -> Results:
-        self.plan, self.total, self._since = plan, plan.total, plan.first_trial_since_change
-        results = self.results = Results(
-            self.study, name=plan.study_name, folder=plan.folder, reports=self.with_reports
+        self.plan = plan
+        self._first_new_trial = plan.first_trial_since_change
+        self.results = Results(
+            self.study,
+            name=plan.study_name,
+            folder=plan.folder,
+            states_with_reports=self.states_with_reports,
         )
-        self._done = results.done
-        for trial in results.trials if self.verbose else ():
-            if not trial.state.is_finished():
-                with suppress(OSError):  # an earlier launch's is not shown
-                    self._shown[trial.number] = (results.folder / trial.uid / LOG).stat().st_size
-        return results
+        if self._logs is not None:
+            self._logs.skip_earlier_output(self.results)
+        self.show_start(self.results, plan)
 
     def tick(self) -> None:
-        if time.monotonic() - self._refreshed >= REFRESH:
+        if time.monotonic() - self._last_refresh >= REFRESH_SECONDS:
             self._refresh()
 
     def end(self) -> None:
@@ -75,46 +107,114 @@ class LineProgress:
         if self.results is not None:
             self.results.database.close()
 
-    def show(self, results: Results, changed: list[StoredTrial]) -> None:
-        lines = []
+    def _refresh(self) -> None:
+        self._last_refresh = time.monotonic()
+        if self.results is None:
+            return
+        with suppress(DatabaseError):  # the workers report an outage, if it lasts
+            changed = self.results.refresh()
+            self._copy_logs(self.results, changed)
+            self.show_changes(self.results, changed)
+            if self._first_new_trial and any(trial.state.is_finished() for trial in changed):
+                self._warn_of_a_stale_leader(self.results)
+
+    def _copy_logs(self, results: Results, trials: list[StoredTrial]) -> None:
+        if self._logs is None:
+            return
+        for trial in trials:
+            for lines in self._logs.new_lines(results, trial):
+                self.write("\n".join(f"{trial.number} | {printable(line)}" for line in lines))
+
+    def _warn_of_a_stale_leader(self, results: Results) -> None:
+        """Warn, at most once, if a leader from before a change prunes most of the new trials."""
+        warning = stale_leader_warning(results, self._first_new_trial)
+        if warning or len(results.by_number) > self._first_new_trial + STALE_LEADER_TRIALS:
+            self._first_new_trial = 0
+        if warning:
+            self.note(warning)
+
+
+class LineProgress(ProgressView):
+    """Shows one plain line for each finished trial."""
+
+    def __init__(self, study: StudyFile, verbose: bool = False) -> None:
+        super().__init__(study, verbose)
+        self._n_done = 0
+        self._total: int | None = None
+
+    def show_start(self, results: Results, plan: Plan) -> None:
+        self._n_done = results.n_done
+        self._total = plan.total
+        parts = [f"{plan.study_name}: {counts_text(results)} so far"]
+        if results.budget:
+            parts.append(results.budget.progress(results.budget_spent()))
+        parts.append(counted(self.study.settings.workers, "worker"))
+        self.note("; ".join(parts))
+
+    def show_changes(self, results: Results, changed: list[StoredTrial]) -> None:
         finished = [trial for trial in changed if trial.state.is_finished()]
+        lines = []
         for trial in sorted(finished, key=lambda trial: str(trial.ended)):
-            self._done += trial.state != TrialState.FAIL
-            place = f"{self._done}/{self.total}" if self.total else self._done
-            lines.append(f"[{place}] {finished_line(results, trial)}")
+            if trial.state != TrialState.FAIL:
+                self._n_done += 1
+            count = f"{self._n_done}/{self._total}" if self._total else str(self._n_done)
+            lines.append(f"[{count}] {_finished_trial_text(results, trial)}")
         if lines:
             self.write("\n".join(lines))
 
-    def _refresh(self) -> None:
-        self._refreshed = time.monotonic()
-        if (results := self.results) is None:
-            return
-        with suppress(DatabaseError):  # the workers report it, if it lasts
-            changed = results.refresh()
-            for trial in changed if self.verbose else ():
-                for lines in self._new_output(results, trial):
-                    self.write("\n".join(f"{trial.number} | {printable(line)}" for line in lines))
-            self.show(results, changed)
-            if self._since and any(trial.state.is_finished() for trial in changed):
-                self._warn_of_a_stale_leader(results)
 
-    def _warn_of_a_stale_leader(self, results: Results) -> None:
-        said = stale_leader(results, self._since)
-        if said or len(results.by_number) > self._since + 100:
-            self._since = 0
-        if said:
-            self.note(said)
+def _finished_trial_text(results: Results, trial: StoredTrial) -> str:
+    """A trial's uid, state, values, epochs and parameters, and any unusual reason for its end."""
+    parts = [
+        trial.uid,
+        f"{STATE_NAMES[trial.state]:8}",
+        metrics_text(results, trial.values),
+        counted(trial.epochs, "epoch"),
+        params_text(trial),
+    ]
+    reason = trial.own_attrs.get("reason")
+    if trial.state == TrialState.FAIL:
+        reason = failure_cause(trial)
+    elif not is_feasible(trial):
+        detail = trial.own_attrs.get("detail")
+        reason = f"infeasible: {detail}" if detail else "infeasible"
+    if reason not in (None, "pruned"):
+        parts.append(f"({reason})")
+    return printable("  ".join(part for part in parts if part))
 
-    def _new_output(self, results: Results, trial: StoredTrial) -> Iterator[list[str]]:
-        """A piece at a time, as a log may be far larger than the memory."""
-        with suppress(OSError), (results.folder / trial.uid / LOG).open("rb") as log:
+
+class _LogFollower:
+    """Reads what trials add to their logs, as `tail -f` does."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[int, int] = {}  # the bytes already read, by the trial's number
+
+    def skip_earlier_output(self, results: Results) -> None:
+        """Pass over what the unfinished trials printed in an earlier launch."""
+        for trial in results.trials:
+            if not trial.state.is_finished():
+                with suppress(OSError):
+                    self._offsets[trial.number] = _log_path(results, trial).stat().st_size
+
+    def new_lines(self, results: Results, trial: StoredTrial) -> Iterator[list[str]]:
+        """Yield the lines that a trial has added, a chunk at a time.
+
+        A line with no end yet waits for the next call, unless it fills a chunk or the trial ended.
+        """
+        with suppress(OSError), _log_path(results, trial).open("rb") as log:
             size = os.fstat(log.fileno()).st_size
-            while (start := self._shown.get(trial.number, 0)) < size:
-                text = os.pread(log.fileno(), PIECE, start)
-                end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
-                if not end and (len(text) == PIECE or trial.state.is_finished()):
-                    end = len(text)
-                if not end:
+            offset = self._offsets.get(trial.number, 0)
+            while offset < size:
+                chunk = os.pread(log.fileno(), LOG_CHUNK_BYTES, offset)
+                length = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+                if not length and (len(chunk) == LOG_CHUNK_BYTES or trial.state.is_finished()):
+                    length = len(chunk)
+                if not length:
                     return
-                self._shown[trial.number] = start + end
-                yield text[:end].decode(errors="replace").splitlines()
+                offset += length
+                self._offsets[trial.number] = offset
+                yield chunk[:length].decode(errors="replace").splitlines()
+
+
+def _log_path(results: Results, trial: StoredTrial) -> Path:
+    return results.folder / trial.uid / LOG

@@ -1,115 +1,175 @@
-"""What each pruner would have saved and lost, on the curves that a study recorded."""
+"""`trialwatch replay`: what each pruner would have saved and lost, on a study's recorded curves.
+
+Each pruner gets a new study in memory, to which the recorded trials report their curves again, one
+trial after another. Nothing is trained.
+
+Where the search pruned a trial that the replayed pruner would have let go on, the rest of the
+curve is not known. Such a curve is called cut short, and it makes the saving a range.
+"""
 
 import warnings
-from typing import Any
+from argparse import Namespace
+from dataclasses import asdict, dataclass
 
 import optuna
 from optuna.trial import TrialState
 
-from trialwatch._commands.formatting import table
+from trialwatch._commands.formatting import json_text
+from trialwatch._commands.tables import table
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import InputError
 from trialwatch._core.text import counted
 from trialwatch._objectives.components import PRUNERS, default_options
 from trialwatch._storage.records import StoredTrial
+from trialwatch._study.locate import locate
 from trialwatch._study.results import Results
 from trialwatch._study.scheduling.pruners import ask_pruner
 from trialwatch.pruning import OutlookPruner
 
-REPLAYED = ("none", "outlook", "median", "percentile", "asha", "hyperband")
+# `auto` is missing because its model judges only the points that it has drawn itself.
+MULTI_OBJECTIVE_PRUNERS = ("none", "outlook")
+SINGLE_OBJECTIVE_PRUNERS = (*MULTI_OBJECTIVE_PRUNERS, "median", "percentile", "asha", "hyperband")
 
 
-def replayed_trials(results: Results, most: int) -> list[StoredTrial]:
-    """The first that finished, and the winners: the median's cost grows with their square."""
-    finished = results.complete_and_pruned
-    chosen = {trial.number: trial for trial in finished[:most] + _winners(results)}
-    trials = [chosen[number] for number in sorted(chosen)]
+@dataclass
+class Replay:
+    """What one pruner did to the recorded trials. The fields are the keys of `replay --json`."""
+
+    pruner: str
+    trials: int
+    epochs_unpruned: int
+    epochs_saved: int  # if each curve that is cut short had run to its end
+    epochs_saved_at_most: int  # if each had been pruned where its record ends
+    lost_winner: bool
+    cut_short: int
+
+
+def replay(arguments: Namespace) -> int:
+    results = Results(locate(arguments.study, arguments.overrides))
+    trials = _trials_to_replay(results, arguments.n)
+    pruners = MULTI_OBJECTIVE_PRUNERS if results.is_multi_objective else SINGLE_OBJECTIVE_PRUNERS
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        replays = [_replay_pruner(pruner, results, trials) for pruner in pruners]
+    if arguments.json:
+        print(json_text([asdict(entry) for entry in replays]))
+    else:
+        print(_replay_text(results, replays))
+    return 0
+
+
+def _trials_to_replay(results: Results, limit: int) -> list[StoredTrial]:
+    """The first `limit` complete or pruned trials and the winners, with their curves loaded.
+
+    There is a limit because the median pruner's cost grows with the square of their number.
+    """
+    chosen = results.complete_and_pruned[:limit] + results.winners()
+    numbers = sorted({trial.number for trial in chosen})
+    trials = [results.by_number[number] for number in numbers]
     results.read_reports(trials)
     if not any(len(trial.curve) > 1 for trial in trials):
         raise InputError("No finished trial has a curve to replay: report a metric each epoch.")
     return [trial for trial in trials if trial.curve]
 
 
-def replay(results: Results, trials: list[StoredTrial]) -> list[dict[str, Any]]:
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        names = REPLAYED if len(results.metrics) == 1 else REPLAYED[:2]
-        return [_replay(name, results, trials) for name in names]
+def _replay_pruner(pruner: str, results: Results, trials: list[StoredTrial]) -> Replay:
+    study = _study_in_memory(pruner, results)
+    winners = {trial.number for trial in results.winners()}
+    total_unpruned = 0.0
+    spent_at_least = 0.0
+    spent_at_most = 0.0
+    n_cut_short = 0
+    lost_winner = False
+    for trial in trials:
+        recorded = results.epochs_trained(trial)
+        unpruned = results.epochs_unpruned(trial)
+        pruned_after = _replay_trial(study, trial)
+        n_reports = len(trial.curve)
+        spent = recorded * (pruned_after or n_reports) / n_reports
+
+        total_unpruned += unpruned
+        spent_at_least += spent
+        if pruned_after is None and unpruned > recorded:
+            n_cut_short += 1
+            spent_at_most += unpruned
+        else:
+            spent_at_most += spent
+        if pruned_after is not None and trial.number in winners:
+            lost_winner = True
+    return Replay(
+        pruner,
+        trials=len(trials),
+        epochs_unpruned=round(total_unpruned),
+        epochs_saved=round(total_unpruned - spent_at_most),
+        epochs_saved_at_most=0 if pruner == "none" else round(total_unpruned - spent_at_least),
+        lost_winner=lost_winner,
+        cut_short=n_cut_short,
+    )
 
 
-def _winners(results: Results) -> list[StoredTrial]:
-    return results.ranked()[: 1 if len(results.metrics) == 1 else None]
-
-
-def _replay(name: str, results: Results, trials: list[StoredTrial]) -> dict[str, Any]:
-    # The model behind `auto` judges only the points that it has drawn, so it cannot be replayed.
-    kind = OutlookPruner if name == "outlook" else PRUNERS[name]
-    pruner = kind(**default_options(name, results.settings.get("report_every")))
-    study = optuna.create_study(
-        study_name=results.stored.name,  # Hyperband's brackets depend on it
+def _study_in_memory(pruner: str, results: Results) -> optuna.Study:
+    pruner_class = OutlookPruner if pruner == "outlook" else PRUNERS[pruner]
+    options = default_options(pruner, results.settings.get("report_every"))
+    return optuna.create_study(
+        study_name=results.stored.name,  # Hyperband's brackets depend on the name
         directions=results.directions,
         sampler=optuna.samplers.RandomSampler(0),
-        pruner=pruner,
+        pruner=pruner_class(**options),
     )
-    winners = {trial.number for trial in _winners(results)}
-    least = most = unpruned = 0.0
-    undecided, lost = 0, False
-    for trial in trials:
-        recorded, full = results.trained(trial), results.full_length(trial)
-        stopped_at = _offer(study, trial)
-        spent = recorded * (stopped_at or len(trial.curve)) / len(trial.curve)
-        goes_on = stopped_at is None and full > recorded  # past the end of what was recorded
-        least, most, unpruned = least + spent, most + (full if goes_on else spent), unpruned + full
-        undecided += goes_on
-        lost |= stopped_at is not None and trial.number in winners
-    return {
-        "pruner": name,
-        "trials": len(trials),
-        "epochs_unpruned": round(unpruned),
-        "epochs_saved": round(unpruned - most),
-        "epochs_saved_at_most": 0 if name == "none" else round(unpruned - least),
-        "lost_winner": lost,
-        "cut_short": undecided,
-    }
 
 
-def _offer(study: optuna.Study, trial: StoredTrial) -> int | None:
-    """Report the trial's curve. Return after how many reports the pruner stops it, if it does."""
-    live, curve = study.ask(), trial.curve
-    if keys.LAST_STEP in trial.system_attrs:
-        optuna_private.set_system_attr(live, keys.LAST_STEP, trial.system_attrs[keys.LAST_STEP])
-    for name, excess in trial.constraints.items():
-        live.set_constraint(name, excess)
-    complete = trial.state == TrialState.COMPLETE
-    for position, (step, values) in enumerate(curve.items(), 1):
+def _replay_trial(study: optuna.Study, recorded: StoredTrial) -> int | None:
+    """Report a recorded curve as a new trial of the study.
+
+    Returns the number of reports after which the pruner stopped the trial, or None if it did not.
+    """
+    trial = study.ask()
+    if keys.LAST_STEP in recorded.system_attrs:
+        optuna_private.set_system_attr(trial, keys.LAST_STEP, recorded.system_attrs[keys.LAST_STEP])
+    for name, excess in recorded.constraints.items():
+        trial.set_constraint(name, excess)
+
+    curve = recorded.curve
+    is_complete = recorded.state == TrialState.COMPLETE
+    for n_reports, (step, values) in enumerate(curve.items(), 1):
         if len(values) == 1:
-            live.report(values[0], step)
+            trial.report(values[0], step)
         else:
-            optuna_private.set_system_attr(live, f"{keys.CURVE}{step}", values)
-        ending = complete and position == len(curve)
-        if not ending and ask_pruner(live, values).prunes:
-            study.tell(live, state=TrialState.PRUNED)
-            return position
-    study.tell(live, trial.values if complete else None, trial.state)
+            optuna_private.set_system_attr(trial, f"{keys.CURVE}{step}", values)
+        is_fully_trained = is_complete and n_reports == len(curve)
+        if not is_fully_trained and ask_pruner(trial, values).prunes:
+            study.tell(trial, state=TrialState.PRUNED)
+            return n_reports
+    study.tell(trial, recorded.values if is_complete else None, recorded.state)
     return None
 
 
-def replay_text(results: Results, found: list[dict[str, Any]]) -> str:
-    trials, unpruned = found[0]["trials"], found[0]["epochs_unpruned"]
-    rows = [["pruner", "epochs saved", "", "the winner", "curves cut short"]]
-    for entry in found[1:]:
-        ends = dict.fromkeys([entry["epochs_saved"], entry["epochs_saved_at_most"]])
-        saved = " to ".join(f"{end:,}" for end in ends)
-        share = " to ".join(f"{end / (unpruned or 1):.0%}" for end in ends)
-        fate = "LOST" if entry["lost_winner"] else "kept"
-        rows.append([entry["pruner"], saved, share, fate, str(entry["cut_short"])])
-    some = f" of {results.done:,} (see -n)" if trials < results.done else ""
-    lines = [f"{counted(trials, 'trial')}{some}; unpruned, {counted(unpruned, 'epoch')}.", ""]
-    lines += [table(rows), ""]
-    if any(entry["cut_short"] for entry in found[1:]):
+def _replay_text(results: Results, replays: list[Replay]) -> str:
+    unpruned, *others = replays
+    trials = counted(unpruned.trials, "trial")
+    if unpruned.trials < results.n_done:
+        trials += f" of {results.n_done:,} (see -n)"
+    header = ["pruner", "epochs saved", "", "the winner", "curves cut short"]
+    lines = [
+        f"{trials}; unpruned, {counted(unpruned.epochs_unpruned, 'epoch')}.",
+        "",
+        table([header, *map(_table_row, others)]),
+        "",
+    ]
+    if any(entry.cut_short for entry in others):
         lines.append(
             "A curve is cut short where the search pruned a trial that this pruner would have let\n"
             "go on. Its cost lies in the range shown, and nobody knows whether it would have won."
         )
     lines.append("The trials are those that were drawn: another pruner also changes what is drawn.")
     return "\n".join(lines)
+
+
+def _table_row(entry: Replay) -> list[str]:
+    bounds = [entry.epochs_saved]
+    if entry.epochs_saved_at_most != entry.epochs_saved:
+        bounds.append(entry.epochs_saved_at_most)
+    saved = " to ".join(f"{epochs:,}" for epochs in bounds)
+    share = " to ".join(f"{epochs / (entry.epochs_unpruned or 1):.0%}" for epochs in bounds)
+    winner = "LOST" if entry.lost_winner else "kept"
+    return [entry.pruner, saved, share, winner, str(entry.cut_short)]

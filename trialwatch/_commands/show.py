@@ -1,20 +1,30 @@
-"""One trial, in 80 columns."""
+"""`trialwatch show`: one trial, in 80 columns.
+
+It prints labelled facts, a plot of each metric, the trial's files, and the end of its log.
+"""
 
 import math
 import os
 import sys
-import textwrap
-from collections.abc import Mapping, Sequence
+from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from optuna.trial import TrialState
 from rich.cells import cell_len, set_cell_size
 
-from trialwatch._commands.best import no_weights_text
-from trialwatch._commands.formatting import state_text, value_text, values_text
+from trialwatch._commands.formatting import (
+    LABEL_WIDTH,
+    PAGE_WIDTH,
+    json_text,
+    labelled_lines,
+    metrics_text,
+    no_weights_text,
+    state_text,
+    value_text,
+)
 from trialwatch._core.files import LOG, last_lines
 from trialwatch._core.text import (
     counted,
@@ -22,132 +32,193 @@ from trialwatch._core.text import (
     format_size,
     format_value,
     printable,
-    thinned,
     without_colours,
 )
 from trialwatch._run.metrics.history_file import read_history
 from trialwatch._storage.records import StoredTrial
-from trialwatch._study.results import Results, cause_of, with_prefix
+from trialwatch._study.locate import locate
+from trialwatch._study.results import Results, attrs_under, failure_cause
 
-WIDTH, HEIGHT, MARGIN = 80, 8, 12
-MOST_FILES, MOST_BESTS, LOG_LINES, MOST_ROWS = 10, 8, 8, 200
-_DERIVED = ("/min", "/max", "/smooth", "/mean", "samples_per_second", "time/step", "time/eval")
+# These keep a trial to about one screen.
+MAX_BESTS = 8
+MAX_FILES = 10
+MAX_LOG_LINES = 8
+PLOT_HEIGHT = 8  # lines, each two dots high
+
+PLOT_WIDTH = PAGE_WIDTH - LABEL_WIDTH - 1  # what the labels and the axis leave
+LOG_LINES_SEARCHED = 200  # for the last few that are not blank
 
 
-def trial_json(results: Results, trial: StoredTrial) -> dict[str, Any]:
-    reason = cause_of(trial) if trial.state == TrialState.FAIL else trial.own_attrs.get("reason")
-    more = {
-        "reason": reason,
+class PlotCharacters(NamedTuple):
+    """What is drawn for a character's lower dot, its upper dot, and both; and for the y axis."""
+
+    lower: str
+    upper: str
+    both: str
+    axis: str
+
+    def for_dots(self, has_lower: bool, has_upper: bool) -> str:
+        if has_lower:
+            return self.both if has_upper else self.lower
+        return self.upper if has_upper else " "
+
+
+UNICODE_PLOT = PlotCharacters("▄", "▀", "█", "│")
+ASCII_PLOT = PlotCharacters(".", "'", ":", "|")
+
+
+def show(arguments: Namespace) -> int:
+    results = Results(locate(arguments.study, arguments.overrides))
+    trial = results.find_trial(arguments.trials[0])
+    print(json_text(_trial_json(results, trial)) if arguments.json else _trial_text(results, trial))
+    return 0
+
+
+def _trial_json(results: Results, trial: StoredTrial) -> dict[str, Any]:
+    return results.as_json(trial) | {
+        "reason": _reason(trial),
         "detail": trial.own_attrs.get("detail"),
-        "history": _rows(results, trial),
+        "history": _history(results, trial),
     }
-    return results.as_json(trial) | more
 
 
-def trial_text(results: Results, trial: StoredTrial) -> str:
-    found, directory = trial_json(results, trial), results.directory(trial)
-    took = trial.started and trial.ended and (trial.ended - trial.started).total_seconds()
-    length = counted(trial.epochs, "epoch") + (f" in {format_duration(took)}" if took else "")
-    bests = [
-        f"{key}={format_value(value)} (epoch {trial.own_attrs.get(f'best_epoch/{key}')})"
-        for key, value in list(found["best"].items())[:MOST_BESTS]
+def _reason(trial: StoredTrial) -> str | None:
+    """Why a trial ended before its last epoch, if it did."""
+    return failure_cause(trial) if trial.state == TrialState.FAIL else trial.own_attrs.get("reason")
+
+
+def _history(results: Results, trial: StoredTrial) -> list[dict[str, Any]]:
+    """The rows of a trial's `history.csv`. If that is not here, a row for each of its reports."""
+    directory = results.directory(trial)
+    if directory:
+        with suppress(OSError):
+            return read_history(directory)
+    reports = results.history_cells(trial)
+    return [
+        dict(zip(reports.columns, [int(step), *map(float, values)], strict=True))
+        for step, *values in reports.rows
     ]
-    why = dict.fromkeys([found["reason"], found["detail"]])
-    facts = {
-        "trial": f"{trial.uid} of {results.stored.name}",
-        "state": f"{state_text(trial)}, {length}",
-        "why": ": ".join(word for word in why if word not in (None, "pruned")),
-        "value" if trial.state == TrialState.COMPLETE else "last": values_text(
-            results, trial.values
-        ),
-        "parameters": "  ".join(f"{name}={value_text(v)}" for name, v in trial.params.items()),
-        "best": "  ".join(bests),
-        "final": "  ".join(
-            f"{key}={format_value(v)}" for key, v in with_prefix(trial, "final/").items()
-        ),
-    }
-    if trial.state == TrialState.COMPLETE:
-        facts["weights"] = no_weights_text(results, trial) or ""
-    lines = [line for title, text in facts.items() if text for line in _fact(title, text)]
-    results.read_reports([trial])
+
+
+def _trial_text(results: Results, trial: StoredTrial) -> str:
+    results.read_reports([trial])  # for the plots, and to count the epochs of plain Optuna's
+    lines = []
+    for label, text in _facts(results, trial).items():
+        lines += labelled_lines(label, text)
+
+    # What plain Optuna's trials count is not known.
+    unit = "step" if results.reports_by_step or not trial.own_attrs else "epoch"
     for objective, metric in enumerate(results.metrics):
-        points = {step: values[objective] for step, values in trial.curve.items()}
-        unit = "step" if results.settings.get("report_every") or not trial.own_attrs else "epoch"
-        lines += _curve(metric, unit, points)
+        curve = {step: values[objective] for step, values in trial.curve.items()}
+        lines += _plot_lines(metric, unit, curve)
+
+    directory = results.directory(trial)
     if directory and directory.is_dir():
-        lines += ["", *_fact("files", os.path.relpath(directory)), *_files(directory)]
-        log = [without_colours(line).expandtabs(4) for line in last_lines(directory / LOG)[-200:]]
-        if log := [line for line in log if line.strip()][-LOG_LINES:]:
-            lines += ["", f"The end of {LOG}", *(_cut(f"  {line}") for line in log)]
+        lines += _file_lines(directory)
+        lines += _log_lines(directory)
     return "\n".join(lines)
 
 
-def rows_text(rows: Sequence[Mapping[str, Any]], first: Sequence[str]) -> str:
-    """The metrics, and as many of the other logged keys as fit."""
-    logged = [key for row in rows for key in row if key != "step" and not key.endswith(_DERIVED)]
-    rows = thinned(rows, MOST_ROWS)
-    lines, left_out = [""] * (len(rows) + 1), []
-    for key in dict.fromkeys(["epoch", *first, *logged]):
-        cells = [printable(key), *(format_value(row.get(key, "")) for row in rows)]
-        if len(lines[0]) + (width := max(map(len, cells))) > WIDTH:
-            left_out.append(key)
-        else:
-            lines = [f"{line}{cell:{width}}  " for line, cell in zip(lines, cells, strict=False)]
-    return "\n".join([*map(str.rstrip, lines), *_fact("also read", ", ".join(left_out))])
+def _facts(results: Results, trial: StoredTrial) -> dict[str, str]:
+    """What is known of a trial, by label. A fact that does not apply is empty."""
+    is_complete = trial.state == TrialState.COMPLETE
+    state = f"{state_text(trial)}, {counted(trial.epochs, 'epoch')}"
+    if trial.duration:
+        state += f" in {format_duration(trial.duration.total_seconds())}"
+    # The detail may repeat the reason, and the state already says "pruned".
+    causes = dict.fromkeys([_reason(trial), trial.own_attrs.get("detail")])
+    why = [cause for cause in causes if cause is not None and cause != "pruned"]
+    params = [f"{name}={value_text(value)}" for name, value in trial.params.items()]
+    bests = [
+        f"{key}={format_value(value)} (epoch {trial.own_attrs.get(f'best_epoch/{key}')})"
+        for key, value in attrs_under(trial, "best/").items()
+    ]
+    finals = [f"{key}={format_value(value)}" for key, value in attrs_under(trial, "final/").items()]
+    value_label = "value" if is_complete else "last"
+    facts = {
+        "trial": f"{trial.uid} of {results.stored.name}",
+        "state": state,
+        "why": ": ".join(why),
+        value_label: metrics_text(results, trial.values),
+        "parameters": "  ".join(params),
+        "best": "  ".join(bests[:MAX_BESTS]),
+        "final": "  ".join(finals),
+    }
+    if is_complete:
+        facts["weights"] = no_weights_text(results, trial) or ""
+    return facts
 
 
-def _rows(results: Results, trial: StoredTrial) -> list[dict[str, Any]]:
-    with suppress(OSError):
-        if directory := results.directory(trial):
-            return read_history(directory)
-    header, lines = results.history_cells(trial)
-    return [dict(zip(header, [int(at), *map(float, cells)], strict=True)) for at, *cells in lines]
-
-
-def _fact(title: str, text: str) -> list[str]:
-    margins = {"initial_indent": title.ljust(MARGIN), "subsequent_indent": " " * MARGIN}
-    return textwrap.wrap(printable(text), WIDTH, **margins, break_on_hyphens=False)  # type: ignore[arg-type]
-
-
-def _cut(line: str) -> str:
-    return (
-        set_cell_size(line, WIDTH - 3) + "..."
-        if cell_len(line := printable(line)) > WIDTH
-        else line
-    )
-
-
-def _curve(metric: str, unit: str, points: dict[int, float]) -> list[str]:
-    """Each character is two dots high."""
-    finite = {step: value / 2 for step, value in points.items() if math.isfinite(value)}
-    if len(finite) < 2:
+def _plot_lines(metric: str, unit: str, curve: dict[int, float]) -> list[str]:
+    """A plot of a curve, in characters. There is none for fewer than two finite values."""
+    curve = {step: value for step, value in curve.items() if math.isfinite(value)}
+    if len(curve) < 2:
         return []
-    steps, values, width = list(finite), np.array(list(finite.values())), WIDTH - MARGIN - 1
-    low, high = values.min(), values.max()
-    heights = (values - low) / (high - low or 1) * (2 * HEIGHT - 1)
-    across = (np.array(steps) - steps[0]) / (steps[-1] - steps[0]) * (width - 1)
-    dots = {(x, round(y)) for x, y in enumerate(np.interp(range(width), across, heights))}
-    dots |= {(round(x), round(y)) for x, y in zip(across, heights, strict=True)}
-    marks = " ▄▀█│" if (sys.stdout.encoding or "utf").lower().startswith("utf") else " .':|"
-    labels, lines = (
-        {HEIGHT - 1: format_value(float(2 * high)), 0: format_value(float(2 * low))},
-        ["", _cut(metric)],
-    )
-    for row in reversed(range(HEIGHT)):
-        cells = [
-            marks[((x, 2 * row) in dots) + 2 * ((x, 2 * row + 1) in dots)] for x in range(width)
-        ]
-        lines.append(f"{labels.get(row, ''):>{MARGIN - 1}} {marks[4]}{''.join(cells)}".rstrip())
-    start = f"{' ' * (MARGIN + 1)}{unit} {steps[0]}"
-    return [*lines, start + str(steps[-1]).rjust(WIDTH - len(start))]
+    dots = _plot_dots(curve)
+    is_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
+    characters = UNICODE_PLOT if is_unicode else ASCII_PLOT
+    labels = {
+        PLOT_HEIGHT - 1: format_value(float(max(curve.values()))),
+        0: format_value(float(min(curve.values()))),
+    }
+
+    lines = ["", _cut_to_page(metric)]
+    for row in reversed(range(PLOT_HEIGHT)):
+        drawn = "".join(
+            characters.for_dots((x, 2 * row) in dots, (x, 2 * row + 1) in dots)
+            for x in range(PLOT_WIDTH)
+        )
+        label = labels.get(row, "").rjust(LABEL_WIDTH - 1)
+        lines.append(f"{label} {characters.axis}{drawn}".rstrip())
+    first_step, *_, last_step = curve
+    x_axis = f"{' ' * (LABEL_WIDTH + 1)}{unit} {first_step}"
+    lines.append(x_axis + str(last_step).rjust(PAGE_WIDTH - len(x_axis)))
+    return lines
 
 
-def _files(directory: Path) -> list[str]:
-    found = []
-    for inside, _, names in os.walk(directory):
-        for path in (Path(inside, name) for name in sorted(names)):
-            with suppress(OSError):
-                size = format_size(path.lstat().st_size)
-                found.append(f"{size:>{MARGIN - 2}}  {path.relative_to(directory)}")
-    more = [f"{' ' * MARGIN}and {len(found) - MOST_FILES:,} more"] * (len(found) > MOST_FILES)
-    return [*map(_cut, found[:MOST_FILES]), *more]
+def _plot_dots(curve: dict[int, float]) -> set[tuple[int, int]]:
+    """The (x, y) of each dot: the curve's own points, and the straight lines between them."""
+    steps = np.array(list(curve))
+    halves = np.array(list(curve.values())) / 2  # so that no difference of two can overflow
+    span = halves.max() - halves.min()
+    xs = (steps - steps[0]) / (steps[-1] - steps[0]) * (PLOT_WIDTH - 1)
+    ys = (halves - halves.min()) / (span or 1) * (2 * PLOT_HEIGHT - 1)
+    points = {(round(x), round(y)) for x, y in zip(xs, ys, strict=True)}
+    interpolated = np.interp(range(PLOT_WIDTH), xs, ys)
+    return points | {(x, round(y)) for x, y in enumerate(interpolated)}
+
+
+def _file_lines(directory: Path) -> list[str]:
+    """The path of a trial's folder, and its first few files with their sizes."""
+    files = []
+    for parent, _, names in os.walk(directory):
+        for name in sorted(names):
+            path = Path(parent, name)
+            with suppress(OSError):  # a running trial may have removed it
+                size = format_size(path.lstat().st_size).rjust(LABEL_WIDTH - 2)
+                files.append(f"{size}  {path.relative_to(directory)}")
+    lines = ["", *labelled_lines("files", os.path.relpath(directory))]
+    lines += map(_cut_to_page, files[:MAX_FILES])
+    if len(files) > MAX_FILES:
+        lines.append(f"{' ' * LABEL_WIDTH}and {len(files) - MAX_FILES:,} more")
+    return lines
+
+
+def _log_lines(directory: Path) -> list[str]:
+    """The last lines of a trial's log that are not blank, under a heading."""
+    lines = []
+    for raw_line in last_lines(directory / LOG)[-LOG_LINES_SEARCHED:]:
+        line = without_colours(raw_line).expandtabs(4)
+        if line.strip():
+            lines.append(f"  {line}")
+    if not lines:
+        return []
+    return ["", f"The end of {LOG}", *map(_cut_to_page, lines[-MAX_LOG_LINES:])]
+
+
+def _cut_to_page(text: str) -> str:
+    """Text as one printable line, which ends in `...` if it would be wider than the page."""
+    line = printable(text)
+    if cell_len(line) <= PAGE_WIDTH:
+        return line
+    return set_cell_size(line, PAGE_WIDTH - 3) + "..."

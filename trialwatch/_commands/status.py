@@ -1,117 +1,171 @@
-"""Where a study stands: counts, running trials, failures and the epochs that pruning saved."""
+"""`trialwatch status`: counts of trials, the running ones, failures, and what pruning saved."""
 
+from argparse import Namespace
 from typing import Any
 
 from optuna.trial import TrialState
 
 from trialwatch._commands.formatting import (
-    STATES,
+    counts_by_state,
     counts_text,
-    epochs_text,
+    epoch_totals_text,
+    json_text,
+    metrics_text,
     no_winner_text,
     params_text,
-    progress,
-    table,
-    values_text,
+    trial_epochs_text,
 )
+from trialwatch._commands.tables import table
 from trialwatch._core import keys
-from trialwatch._core.keys import planned_epochs
 from trialwatch._core.text import counted, format_value, printable
 from trialwatch._storage import leases
 from trialwatch._storage.records import StoredTrial
+from trialwatch._study.locate import locate
 from trialwatch._study.open import first_trial_since_change
-from trialwatch._study.results import Results, cause_of, with_prefix
+from trialwatch._study.results import Results, attrs_under, failure_cause
 
-# Notices a leader from before a change of the space or the code, which no new trial gets past.
+MAX_CAUSES = 10  # so that the status fits a screen
 
-ENOUGH, MOSTLY = 5, 0.8
+# A leader is called stale once this many of the newer trials were pruned, and this share of them.
+# Lower values would warn sooner, and more often of a search that is only pruning as usual.
+STALE_MIN_PRUNED = 5
+STALE_MIN_PRUNED_SHARE = 0.8
 
 
-def stale_leader(results: Results, since: int) -> str | None:
-    """`since` is the first trial of today's space and code."""
-    new = [trial for trial in results.complete_and_pruned if trial.number >= since]
-    pruned = sum(
-        t.state == TrialState.PRUNED and t.own_attrs.get("reason") == "pruned" for t in new
-    )
-    leaders = (
-        results.ranked()[: 1 if len(results.metrics) == 1 else None] if pruned >= ENOUGH else []
-    )
-    if not leaders or pruned < MOSTLY * len(new) or any(t.number >= since for t in leaders):
+def status(arguments: Namespace) -> int:
+    results = Results(locate(arguments.study, arguments.overrides))
+    print(json_text(_status_json(results)) if arguments.json else _status_text(results))
+    return 0
+
+
+def stale_leader_warning(results: Results, first_new_trial: int) -> str | None:
+    """A warning if a leader from before a change of the space or code prunes most newer trials.
+
+    `first_new_trial` is the number of the first trial under the present space and code.
+    """
+    new_trials = [trial for trial in results.complete_and_pruned if trial.number >= first_new_trial]
+    n_pruned = sum(1 for trial in new_trials if _was_stopped_by_the_pruner(trial))
+    if n_pruned < STALE_MIN_PRUNED or n_pruned < STALE_MIN_PRUNED_SHARE * len(new_trials):
+        return None
+    leaders = results.winners()
+    if not leaders or any(leader.number >= first_new_trial for leader in leaders):
         return None
     return (
-        f"{pruned} of the {len(new)} trials since the space or the code changed were pruned, and "
-        f"the leader, {leaders[0].uid}, is from before. If the old results no longer hold, take "
-        "them out with `trialwatch exclude`, or give the study a new name and a `warm_start`."
+        f"{n_pruned} of the {len(new_trials)} trials since the space or the code changed were "
+        f"pruned, and the leader, {leaders[0].uid}, is from before. If the old results no longer "
+        "hold, take them out with `trialwatch exclude`, or give the study a new name and a "
+        "`warm_start`."
     )
 
 
-MOST_CAUSES = 10
+def _was_stopped_by_the_pruner(trial: StoredTrial) -> bool:
+    return trial.state == TrialState.PRUNED and trial.own_attrs.get("reason") == "pruned"
 
 
-def status(results: Results) -> dict[str, Any]:
-    running = results.in_state(TrialState.RUNNING)
-    abandoned = results.database.read(lambda sql: leases.abandoned_among(sql, running))
-    spent, saved = results.epochs_spent_and_saved()
-    return {
+def _status_json(results: Results) -> dict[str, Any]:
+    abandoned_ids = _abandoned_ids(results)
+    epochs = results.epoch_totals()
+    data: dict[str, Any] = {
         "name": results.stored.name,
         "total": results.total,
-        "counts": {word: results.counts[state] for state, word in STATES.items()},
-        **({"infeasible": len(results.infeasible)} if results.infeasible else {}),
-        **({"excluded": sorted(results.excluded)} if results.excluded else {}),
-        "running": [_running(trial, abandoned.get(trial.id, False)) for trial in running],
-        "failures": [
-            {"number": trial.number, "uid": trial.uid, "reason": cause_of(trial)}
-            for trial in results.in_state(TrialState.FAIL)
-        ],
-        "epochs_spent": spent,
-        "epochs_saved": saved,
+        "counts": counts_by_state(results),
     }
+    if results.infeasible:
+        data["infeasible"] = len(results.infeasible)
+    if results.excluded:
+        data["excluded"] = sorted(results.excluded)
+    data["running"] = [
+        _running_json(trial, is_abandoned=trial.id in abandoned_ids)
+        for trial in results.in_state(TrialState.RUNNING)
+    ]
+    data["failures"] = [
+        {"number": trial.number, "uid": trial.uid, "reason": failure_cause(trial)}
+        for trial in results.in_state(TrialState.FAIL)
+    ]
+    data["epochs_spent"] = epochs.spent
+    data["epochs_saved"] = epochs.saved
+    return data
 
 
-def _running(trial: StoredTrial, abandoned: bool) -> dict[str, Any]:
+def _running_json(trial: StoredTrial, is_abandoned: bool) -> dict[str, Any]:
     return {
         "number": trial.number,
         "uid": trial.uid,
         "epochs": trial.epochs,
-        "epochs_planned": planned_epochs(trial),
-        "best": with_prefix(trial, "best/"),
+        "epochs_planned": keys.planned_epochs(trial),
+        "best": attrs_under(trial, "best/"),
         "params": trial.nested_params,
-        "host": leases.host_of(trial.system_attrs.get(keys.LEASE, {})) or None,
-        "abandoned": abandoned,
+        "host": _host_of(trial) or None,
+        "abandoned": is_abandoned,
     }
 
 
-def status_text(results: Results) -> str:
-    found = status(results)
-    done = f"{results.done:,}" + (f" of {results.total:,}" if results.total else "")
+def _status_text(results: Results) -> str:
+    lines = _summary_lines(results)
+    if results.counts[TrialState.RUNNING]:
+        lines += ["", _running_table(results)]
+    if results.counts[TrialState.FAIL]:
+        lines += ["", _failures_text(results)]
+    return "\n".join(lines)
+
+
+def _summary_lines(results: Results) -> list[str]:
+    """How far the study has come, what it has spent, and its best trial."""
+    done = f"{results.n_done:,}"
+    if results.total:
+        done += f" of {results.total:,}"
+    epochs = results.epoch_totals()
     lines = [
-        printable(f"{found['name']}: {done} trials done ({counts_text(results)})"),
-        epochs_text(found["epochs_spent"], found["epochs_saved"]),
+        printable(f"{results.stored.name}: {done} trials done ({counts_text(results)})"),
+        epoch_totals_text(epochs),
     ]
     if results.budget:
-        lines.append(f"Budget: {results.budget.progress(results.spent())}")
-    if len(results.metrics) == 1 and (ranked := results.ranked()):
-        best = values_text(results, ranked[0].values)
-        lines.append(printable(f"Best: {ranked[0].uid}  {best}  {params_text(results, ranked[0])}"))
+        lines.append(f"Budget: {results.budget.progress(results.budget_spent())}")
+
+    if not results.is_multi_objective and (ranked := results.ranked()):
+        best = ranked[0]
+        values = metrics_text(results, best.values)
+        lines.append(printable(f"Best: {best.uid}  {values}  {params_text(best)}"))
     elif results.infeasible and not results.ranked():
         lines.append(no_winner_text(results))
+
     if len(results.stored.launches) > 1:
-        since = results.database.read(lambda sql: first_trial_since_change(sql, results.stored))
-        lines += filter(None, [stale_leader(results, since)])
-    if found["running"]:
-        metric = results.metrics[0].removesuffix("/mean")
-        rows = [["Running", "epochs", f"best {metric}", "host", "parameters"]]
-        for entry in found["running"]:
-            trial = results.by_number[entry["number"]]
-            host = "gone: the next launch goes on" if entry["abandoned"] else entry["host"] or ""
-            best = format_value(entry["best"].get(metric, ""))
-            rows.append([trial.uid, progress(trial), best, host, params_text(results, trial)])
-        lines += ["", table(rows)]
-    if causes := results.failures_by_cause():
-        rows = [["Failed", "latest", "cause"]]
-        for cause, trials in list(causes.items())[:MOST_CAUSES]:
-            rows.append([counted(len(trials), "trial"), trials[-1].uid, cause])
-        lines += ["", table(rows)]
-        if len(causes) > MOST_CAUSES:
-            lines.append(f"… and {len(causes) - MOST_CAUSES:,} more causes: see --json.")
-    return "\n".join(lines)
+        first_new = results.database.read(lambda sql: first_trial_since_change(sql, results.stored))
+        if warning := stale_leader_warning(results, first_new):
+            lines.append(warning)
+    return lines
+
+
+def _running_table(results: Results) -> str:
+    abandoned_ids = _abandoned_ids(results)
+    metric = results.metrics[0].removesuffix("/mean")
+    rows = [["Running", "epochs", f"best {metric}", "host", "parameters"]]
+    for trial in results.in_state(TrialState.RUNNING):
+        best = format_value(trial.own_attrs.get(f"best/{metric}", ""))
+        host = "gone: the next launch goes on" if trial.id in abandoned_ids else _host_of(trial)
+        rows.append([trial.uid, trial_epochs_text(trial), best, host, params_text(trial)])
+    return table(rows)
+
+
+def _failures_text(results: Results) -> str:
+    """A table of the commonest causes of failure."""
+    by_cause = results.failures_by_cause()
+    rows = [["Failed", "latest", "cause"]]
+    for cause, trials in list(by_cause.items())[:MAX_CAUSES]:
+        rows.append([counted(len(trials), "trial"), trials[-1].uid, cause])
+    text = table(rows)
+    if len(by_cause) > MAX_CAUSES:
+        text += f"\n… and {len(by_cause) - MAX_CAUSES:,} more causes: see --json."
+    return text
+
+
+def _abandoned_ids(results: Results) -> set[int]:
+    """The ids of the trials that are stored as running, but whose launch is gone."""
+    running = results.in_state(TrialState.RUNNING)
+    is_abandoned = results.database.read(lambda sql: leases.abandoned_among(sql, running))
+    return {trial.id for trial in running if is_abandoned.get(trial.id)}
+
+
+def _host_of(trial: StoredTrial) -> str:
+    """The host that runs a trial. It is empty for a trial of plain Optuna's."""
+    return leases.host_of(trial.system_attrs.get(keys.LEASE, {})) or ""

@@ -1,75 +1,136 @@
-"""The commands that change a stored study, and need none of its code."""
+"""`trialwatch stop`, `retry`, `exclude` and `clean`: the commands that change a stored study.
+
+They import none of the study's code. The first three each write one transaction to the database,
+where a running search finds the change. `clean` deletes only files.
+"""
 
 from argparse import Namespace
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-from trialwatch._commands.best import amount_text, kept_by_clean, no_weights_text, spare_weights
-from trialwatch._config.study_file import StudyLocation
+from trialwatch._commands.formatting import no_weights_text
+from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import InputError
-from trialwatch._core.ownership import SET_ASIDE, weights_in
+from trialwatch._core.ownership import SET_ASIDE, Weights, weights_in
 from trialwatch._core.text import counted, format_size, printable
 from trialwatch._storage import reads
+from trialwatch._storage.database import Sql
+from trialwatch._storage.records import StoredTrial
 from trialwatch._study import steering
+from trialwatch._study.finish import folders_to_clean, keepers
+from trialwatch._study.locate import locate
 from trialwatch._study.results import Results
 from trialwatch._study.scheduling import starting_points
 
-
-def stop(study: StudyLocation, arguments: Namespace) -> int:
-    return _change(Results(study), arguments, steering.stop)
+DEFAULT_KEEP_BEST = 3  # for a study that has stored no `keep_best`
 
 
-def retry(study: StudyLocation, arguments: Namespace) -> int:
-    results = Results(study)
-    return _change(results, arguments, starting_points.retry, results.trials)
-
-
-def exclude(study: StudyLocation, arguments: Namespace) -> int:
-    _change(results := Results(study), arguments, steering.exclude, arguments.undo)
-    results.refresh()
-    if len(results.metrics) == 1 and (ranked := results.ranked()):
-        print(f"The best is now {printable(ranked[0].uid)}.")
-        if missing := no_weights_text(results, ranked[0]):
-            print(printable(missing))
+def stop(arguments: Namespace) -> int:
+    results = Results(locate(arguments.study, arguments.overrides))
+    trials = _find_trials(results, arguments.trials)
+    _commit(results, lambda sql: steering.stop(sql, results.stored.id, trials))
     return 0
 
 
-def clean(study: StudyLocation | Path, arguments: Namespace) -> int:
-    """A `Path` is the folder of a `Run` with no study, where only what was set aside goes."""
-    if isinstance(study, Path):
-        folders = sorted((study / SET_ASIDE).iterdir())
-        spare = chain.from_iterable(weights_in(folder, arguments.yes) for folder in folders)
+def retry(arguments: Namespace) -> int:
+    results = Results(locate(arguments.study, arguments.overrides))
+    trials = _find_trials(results, arguments.trials)
+    all_trials = results.trials
+    _commit(results, lambda sql: starting_points.retry(sql, results.stored.id, trials, all_trials))
+    return 0
+
+
+def exclude(arguments: Namespace) -> int:
+    results = Results(locate(arguments.study, arguments.overrides))
+    trials = _find_trials(results, arguments.trials)
+    _commit(results, lambda sql: steering.exclude(sql, results.stored.id, trials, arguments.undo))
+    results.refresh()
+    if not results.is_multi_objective and (ranked := results.ranked()):
+        print(f"The best is now {printable(ranked[0].uid)}.")
+        if missing_weights := no_weights_text(results, ranked[0]):
+            print(printable(missing_weights))
+    return 0
+
+
+def _find_trials(results: Results, words: list[str]) -> list[StoredTrial]:
+    """The trials that the words name. One that is named twice is listed once."""
+    by_number = {trial.number: trial for trial in map(results.find_trial, words)}
+    return list(by_number.values())
+
+
+def _commit(results: Results, change: Callable[[Sql], list[str]]) -> None:
+    """Make a change in one transaction, and print the lines that it returns."""
+    results.database.hurry = False  # wait for a busy search, instead of failing
+    for line in results.database.write(change):
+        print(printable(line))
+
+
+def clean(arguments: Namespace) -> int:
+    """List the weights that a study or a lone `Run` no longer needs. `--yes` deletes them."""
+    path = Path(arguments.study)
+    if not arguments.overrides and _is_folder_of_a_lone_run(path):
+        folders: Iterable[Path] = sorted((path / SET_ASIDE).iterdir())
         kept = "the latest run"
     else:
-        results = Results(study)
+        results = Results(locate(arguments.study, arguments.overrides))
         if results.folder.is_symlink():
             raise InputError(f"{results.folder} is a link, and clean follows none.")
-        numbers = kept_by_clean(results)
-        spare = chain(spare_weights(results, numbers, arguments.yes))
-        kept = counted(len(numbers), "best trial")
-        for name, former in results.database.read(reads.former_names).items():
-            if former == study.name:
-                kept += printable(f"; the earlier study, which name={name} cleans")
+        kept_numbers = _numbers_to_keep(results)
+        folders = folders_to_clean(results.trials, results.folder, kept_numbers)
+        kept = _kept_text(results, len(kept_numbers))
+
     files = []
-    for weights in spare:
-        print(printable(f"{format_size(weights.size):>8}  {_shown(weights.path)}"))
-        files.append(weights)
-    what = amount_text(files)
-    print(f"Freed {what}." if arguments.yes else f"--yes would free {what}.", f"Kept: {kept}.")
+    for file in _weights_in_each(folders, delete=arguments.yes):
+        print(printable(f"{format_size(file.size):>8}  {_relative_if_inside_cwd(file.path)}"))
+        files.append(file)
+    verb = "Freed" if arguments.yes else "--yes would free"
+    print(f"{verb} {disk_usage_text(files)}. Kept: {kept}.")
     return 0
 
 
-def _change(
-    results: Results, arguments: Namespace, change: Callable[..., list[str]], *more: Any
-) -> int:
-    trials = list({trial.number: trial for trial in map(results.named, arguments.trials)}.values())
-    results.database.hurry = False  # a busy search must not make it fail
-    for line in results.database.write(lambda sql: change(sql, results.stored.id, trials, *more)):
-        print(printable(line))
-    return 0
+def cleanable_weights(results: Results) -> list[Weights]:
+    """The files that `clean --yes` would delete."""
+    folders = folders_to_clean(results.trials, results.folder, _numbers_to_keep(results))
+    return list(_weights_in_each(folders, delete=False))
 
 
-def _shown(path: Path) -> Path:
+def disk_usage_text(files: list[Weights]) -> str:
+    """What deleting these files frees, as `3 GB in 12 files`."""
+    size = sum(file.size for file in files if not file.is_shared)
+    return f"{format_size(size)} in {counted(len(files), 'file')}"
+
+
+def _is_folder_of_a_lone_run(path: Path) -> bool:
+    """Whether a `Run` with no study has set an earlier run's files aside in this folder."""
+    return (path / SET_ASIDE / "1").is_dir() and not (path / "trials").exists()
+
+
+def _numbers_to_keep(results: Results) -> set[int]:
+    """The numbers of the trials whose weights `clean` spares."""
+    keep_best = results.settings.get("keep_best", DEFAULT_KEEP_BEST)
+    study = results.study
+    if isinstance(study, StudyFile) and "keep_best" in study.document.data:
+        if study.document.is_overridden(("keep_best",)):
+            keep_best = study.settings.keep_best
+        else:
+            # An edit of the file since the last launch may spare more trials, but never fewer.
+            keep_best = max(keep_best, study.settings.keep_best)
+    return keepers(results.ranking, results.trials, keep_best)
+
+
+def _kept_text(results: Results, n_trials: int) -> str:
+    """What `clean` spares: the best trials, and any study that was set aside for this one."""
+    parts = [counted(n_trials, "best trial")]
+    for name, former_name in results.database.read(reads.former_names).items():
+        if former_name == results.study.name:
+            parts.append(printable(f"the earlier study, which name={name} cleans"))
+    return "; ".join(parts)
+
+
+def _weights_in_each(folders: Iterable[Path], delete: bool) -> Iterator[Weights]:
+    for folder in folders:
+        yield from weights_in(folder, delete)
+
+
+def _relative_if_inside_cwd(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

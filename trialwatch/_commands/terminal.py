@@ -1,186 +1,196 @@
-"""A launch's progress in place: on a terminal, or in a notebook's cell."""
+"""The progress views that redraw one picture in place: on a terminal, or in a notebook's cell.
 
-import io
+The picture has a progress bar, the counts of trials, and tables of the running trials, the leaders
+and the latest failures. `Scoreboard` keeps what it shows up to date, and `_picture` lays that out.
+This module imports rich, so it is imported only when one of its views is used.
+"""
+
 import math
 import os
 import sys
 import time
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import rich.live
 from optuna.trial import TrialState
 from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from trialwatch._commands.formatting import counts_text, params_text, progress
-from trialwatch._commands.progress import LineProgress
+from trialwatch._commands.formatting import counts_text, params_text, trial_epochs_text
+from trialwatch._commands.progress import ProgressView
+from trialwatch._commands.tables import live_table, render_lines, single_line
+from trialwatch._config.settings import Settings
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core import keys
-from trialwatch._core.text import format_duration, format_value, printable, thinned
+from trialwatch._core.text import format_duration, format_value, thinned
 from trialwatch._storage.records import StoredTrial
-from trialwatch._study.results import Results, cause_of
+from trialwatch._study.results import Results, failure_cause
 from trialwatch._study.scheduling.scheduler import Plan
 
-# One picture of a running search, at most as wide and as tall as it is allowed.
+# With these sizes the picture fits a terminal of 80 by 24.
+BAR_WIDTH = 24
+SPARKLINE_WIDTH = 24
+EPOCH_WIDTH = 7
+VALUE_WIDTH = 9
+MAX_METRIC_WIDTH = 18
+MAX_LEADERS = 3
+MAX_FAILURES = 3
 
-BAR, SPARK = 24, 24
-LEADERS, FAILURES = 3, 3
+# The lines that are not free for running trials: the two at the top, the blank line and header of
+# their table, "and 3 more", and one for the cursor.
+RESERVED_LINES = 6
+LINES_ABOVE_A_TABLE = 2  # a blank line and the header
 
+# A notebook does not tell its size.
+NOTEBOOK_WIDTH = 100
+NOTEBOOK_HEIGHT = 40
 
-@dataclass
-class Standing:
-    """What the picture shows, kept up to date as trials finish."""
-
-    total: int | None
-    elapsed: float = 0.0
-    left: float | None = None
-    running: list[StoredTrial] = field(default_factory=list)
-    leaders: list[StoredTrial] = field(default_factory=list)
-    failures: list[StoredTrial] = field(default_factory=list)
-
-
-def live_layout(results: Results, standing: Standing, height: int, plain: bool) -> RenderableType:
-    """`plain` is for a terminal that can show only ASCII."""
-    parts: list[RenderableType] = [_headline(results, standing, plain)]
-    parts.append(_line(f"{printable(results.stored.name)}: {counts_text(results)}", "dim"))
-    leaders, failures = standing.leaders[:LEADERS], standing.failures[-FAILURES:]
-    room = max(1, height - 6 - sum(len(rows) + 2 for rows in (leaders, failures) if rows))
-    if standing.running:
-        parts += ["", _running(results, standing.running[:room], plain)]
-    if len(standing.running) > room:
-        parts.append(_line(f"and {len(standing.running) - room} more", "dim"))
-    if leaders:
-        rows = [
-            [str(t.number), "  ".join(map(format_value, t.values)), params_text(results, t)]
-            for t in leaders
-        ]
-        title = "Best" if len(results.metrics) == 1 else "Front"
-        parts += ["", _table([title, "  ".join(results.metrics), "parameters"], rows, "green")]
-    if failures:
-        rows = [[str(t.number), cause_of(t)] for t in failures]
-        parts += ["", _table(["Failed", "cause"], rows, "red")]
-    return Group(*parts)
+# The time left follows the pace of this many milestones. More would be steadier, but slower to
+# follow a search that prunes more as it goes.
+RECENT_MILESTONES = 20
 
 
-def sparkline(values: Sequence[float], plain: bool = False) -> str:
-    marks = "_.-~^" if plain else "▁▂▃▄▅▆▇█"
-    shown = thinned(values, SPARK)
-    finite = [value / 2 for value in shown if math.isfinite(value)]
-    low, span = min(finite, default=0), max(finite, default=0) - min(finite, default=0)
-    return "".join(
-        marks[round((value / 2 - low) / (span or 1) * (len(marks) - 1))]
-        if math.isfinite(value)
-        else "!"
-        for value in shown
-    )
+class Glyphs(NamedTuple):
+    """The characters of the progress bar, and a sparkline's from lowest to highest."""
+
+    bar_done: str
+    bar_left: str
+    levels: str
 
 
-def _headline(results: Results, standing: Standing, plain: bool) -> Text:
-    line = _line("")
-    budget, spent = results.budget, results.spent() if results.budget else 0
-    if standing.total or budget:
-        shares = results.done / (standing.total or math.inf), spent / budget.amount if budget else 0
-        filled = round(BAR * min(1, max(shares)))
-        line.append(("#" if plain else "━") * filled, "cyan")
-        line.append(("." if plain else "─") * (BAR - filled) + "  ", "dim")
-    line.append(
-        f"{results.done:,}{f'/{standing.total:,}' if standing.total else ''} trials", "bold"
-    )
-    line.append(f", {budget.progress(spent)}" if budget else "")
-    line.append(f"  {format_duration(max(1, round(standing.elapsed)))} elapsed")
-    if standing.left is not None:
-        line.append(f", about {format_duration(max(1, round(standing.left)))} left")
-    return line
+UNICODE = Glyphs("━", "─", "▁▂▃▄▅▆▇█")
+ASCII = Glyphs("#", ".", "_.-~^")
 
 
-def _running(results: Results, trials: list[StoredTrial], plain: bool) -> Table:
-    rows = []
-    for trial in trials:
-        curve = [values[0] for values in trial.curve.values()]
-        rate = trial.system_attrs.get(keys.PACE, [None, None])[1]
-        rows.append(
-            [
-                str(trial.number),
-                progress(trial).ljust(7),
-                (format_value(curve[-1]) if curve else "").ljust(9),
-                sparkline(curve, plain).ljust(SPARK),
-                f"{rate:,.{0 if rate >= 100 else 2}f}" if rate else "",
-            ]
-        )
-    return _table(["Running", "epoch", results.metrics[0][-18:], "", "samples/s"], rows, "cyan")
+class Milestone(NamedTuple):
+    """A moment at which the number of done trials had grown."""
+
+    time: float
+    n_done: int
 
 
-def _table(header: list[str], rows: list[list[str]], colour: str) -> Table:
-    table = Table(box=None, pad_edge=False, expand=True, header_style="bold")
-    for index, title in enumerate(header):
-        last = index == len(header) - 1
-        width = {"ratio": 1} if last else {"min_width": 7, "max_width": 30}
-        table.add_column(_line(printable(title)), no_wrap=True, **width)  # type: ignore[arg-type]
-    for first, *rest in rows:
-        table.add_row(_line(first, colour), *(_line(printable(cell)) for cell in rest))
-    return table
+class Scoreboard:
+    """What the picture shows. It is updated from the trials that changed, and not from all."""
 
-
-def _line(text: str, style: str = "") -> Text:
-    return Text(text, style, no_wrap=True, overflow="ellipsis")  # a Text is never read as markup
-
-
-class InPlace(LineProgress):
-    with_reports = (TrialState.RUNNING,)
-
-    def begin(self, plan: Plan) -> None:
-        results = self.open(plan)
-        self.standing, self._started = Standing(plan.total), time.monotonic()
+    def __init__(self, results: Results, total: int | None, settings: Settings) -> None:
+        self.results = results
+        self.total = total
+        self.leaders: list[StoredTrial] = []  # with several objectives, the whole front
+        self.failures: deque[StoredTrial] = deque(maxlen=MAX_FAILURES)  # of this launch
+        self.seconds_elapsed = 0.0
+        self.seconds_left: float | None = None
+        self._settings = settings
         self._running: dict[int, StoredTrial] = {}
         self._excluded = results.excluded
-        self._spent_before = results.spent() if results.budget else 0
-        self._marks = deque([(self._started, results.done)], maxlen=20)  # the recent pace counts
-        self.show(results, [trial for trial in results.trials if trial.state != TrialState.FAIL])
+        self._start_time = time.monotonic()
+        self._budget_spent_at_start = results.budget_spent()
+        self._milestones = deque(
+            [Milestone(self._start_time, results.n_done)], maxlen=RECENT_MILESTONES
+        )
 
-    def show(self, results: Results, changed: list[StoredTrial]) -> None:
-        standing, now = self.standing, time.monotonic()
-        self._running |= {trial.number: trial for trial in changed}
-        self._running = {n: t for n, t in self._running.items() if t.state == TrialState.RUNNING}
-        standing.running = [self._running[number] for number in sorted(self._running)]
-        same, self._excluded = self._excluded == results.excluded, results.excluded
-        leaders = results.ranking.winners(standing.leaders + changed) if same else results.ranked()
-        standing.leaders = leaders[: LEADERS if len(results.metrics) == 1 else None]
-        standing.failures += [trial for trial in changed if trial.state == TrialState.FAIL]
-        del standing.failures[:-FAILURES]
-        if results.done > self._marks[-1][1]:
-            self._marks.append((now, results.done))
-        standing.elapsed, standing.left = now - self._started, self._left(results, now)
-        self.draw(results)
+    @property
+    def running(self) -> list[StoredTrial]:
+        return [self._running[number] for number in sorted(self._running)]
 
-    def _left(self, results: Results, now: float) -> float | None:
-        (since, done_then), (latest, done) = self._marks[0], self._marks[-1]
-        ends = []
-        if results.done == self.total:
+    def update(self, changed: list[StoredTrial]) -> None:
+        for trial in changed:
+            if trial.state == TrialState.RUNNING:
+                self._running[trial.number] = trial
+            else:
+                self._running.pop(trial.number, None)
+            if trial.state == TrialState.FAIL:
+                self.failures.append(trial)
+        self._update_leaders(changed)
+
+        now = time.monotonic()
+        if self.results.n_done > self._milestones[-1].n_done:
+            self._milestones.append(Milestone(now, self.results.n_done))
+        self.seconds_elapsed = now - self._start_time
+        self.seconds_left = self._estimate_seconds_left(now)
+
+    def _update_leaders(self, changed: list[StoredTrial]) -> None:
+        results = self.results
+        if results.excluded == self._excluded:
+            leaders = results.ranking.winners(self.leaders + changed)
+        else:  # an exclusion, or its undoing, can bring any trial to the top
+            self._excluded = results.excluded
+            leaders = results.ranked()
+        self.leaders = leaders if results.is_multi_objective else leaders[:MAX_LEADERS]
+
+    def _estimate_seconds_left(self, now: float) -> float | None:
+        """The time until the first of the study's limits is reached, if that can be told yet."""
+        if self.results.n_done == self.total:
             return None
-        if self.total and done - done_then >= self.study.settings.workers:
-            each = (latest - since) / (done - done_then)
-            ends.append(each * (self.total - results.done) - min(each, now - latest))
-        if results.budget and done > done_then and (spent := results.spent()) > self._spent_before:
-            pace = (now - self._started) / (spent - self._spent_before)
-            ends.append(pace * (results.budget.amount - spent))
-        if timeout := self.study.settings.timeout:
-            ends.append(self._started + timeout - now)
-        return min(ends, default=None)
+        estimates = [self._seconds_to_total(now), self._seconds_to_budget(now)]
+        if self._settings.timeout:
+            estimates.append(self._start_time + self._settings.timeout - now)
+        return min((seconds for seconds in estimates if seconds is not None), default=None)
 
-    def draw(self, results: Results) -> None:
-        raise NotImplementedError
+    def _seconds_to_total(self, now: float) -> float | None:
+        oldest = self._milestones[0]
+        latest = self._milestones[-1]
+        n_recent = latest.n_done - oldest.n_done
+        if not self.total or n_recent < self._settings.workers:  # too few to show the pace
+            return None
+        seconds_per_trial = (latest.time - oldest.time) / n_recent
+        spent_on_next_trial = min(seconds_per_trial, now - latest.time)
+        return seconds_per_trial * (self.total - self.results.n_done) - spent_on_next_trial
+
+    def _seconds_to_budget(self, now: float) -> float | None:
+        budget = self.results.budget
+        has_finished_a_trial = len(self._milestones) > 1
+        if not budget or not has_finished_a_trial:
+            return None
+        spent = self.results.budget_spent()
+        spent_in_this_launch = spent - self._budget_spent_at_start
+        if spent_in_this_launch <= 0:
+            return None
+        seconds_per_unit = (now - self._start_time) / spent_in_this_launch
+        return seconds_per_unit * (budget.amount - spent)
 
 
-class Terminal(InPlace):
+class LiveProgress(ProgressView):
+    """A progress view that keeps a scoreboard. A subclass implements `draw`."""
+
+    states_with_reports = (TrialState.RUNNING,)
+    scoreboard: Scoreboard | None = None
+
+    @abstractmethod
+    def draw(self, scoreboard: Scoreboard) -> None:
+        """Replace the last picture with one of this scoreboard."""
+
+    def show_start(self, results: Results, plan: Plan) -> None:
+        self.scoreboard = Scoreboard(results, plan.total, self.study.settings)
+        # The failures of earlier launches are not shown again.
+        trials = [trial for trial in results.trials if trial.state != TrialState.FAIL]
+        self.show_changes(results, trials)
+
+    def show_changes(self, results: Results, changed: list[StoredTrial]) -> None:
+        if self.scoreboard is not None:
+            self.scoreboard.update(changed)
+            self.draw(self.scoreboard)
+
+
+class TerminalProgress(LiveProgress):
+    """Draws the picture at the bottom of a terminal, and erases it when the launch ends.
+
+    Errors in writing are ignored, because a closed terminal must not end the search.
+    """
+
     def __init__(self, study: StudyFile, verbose: bool = False) -> None:
         super().__init__(study, verbose)
-        self._console = Console(file=self._stream, no_color=False, color_system=_colours())
-        self._live = rich.live.Live(
+        # rich's own reading of NO_COLOR would leave bold and dim text.
+        self._console = Console(
+            file=self._stream,
+            no_color=False,
+            color_system=None if os.environ.get("NO_COLOR") else "auto",
+        )
+        self._live = Live(
             console=self._console,
             auto_refresh=False,
             transient=True,
@@ -194,59 +204,143 @@ class Terminal(InPlace):
             self._live.start(refresh=True)
 
     def write(self, text: str) -> None:
-        with suppress(OSError):  # a closed terminal must not end the search
+        with suppress(OSError):
             self._console.print(Text(text), soft_wrap=True)
 
-    def draw(self, results: Results) -> None:
-        plain = not self._console.encoding.startswith("utf")
+    def draw(self, scoreboard: Scoreboard) -> None:
+        glyphs = UNICODE if self._console.encoding.startswith("utf") else ASCII
         with suppress(OSError):
-            picture = live_layout(results, self.standing, self._console.height, plain)
-            self._live.update(picture, refresh=True)
+            self._live.update(_picture(scoreboard, self._console.height, glyphs), refresh=True)
 
     def end(self) -> None:
+        """Erase the picture, and leave its failures on the screen as plain lines."""
         try:
             super().end()
         finally:
             with suppress(OSError):
                 self._live.stop()
-        for trial in self.standing.failures if self.results else ():
-            self.note(f"Trial {trial.uid} failed: {cause_of(trial)}")
+        if self.scoreboard is not None:
+            for trial in self.scoreboard.failures:
+                self.note(f"Trial {trial.uid} failed: {failure_cause(trial)}")
 
 
-class Notebook(InPlace):
-    _cell: Any = None
+class NotebookProgress(LiveProgress):
+    """Draws the picture as plain text, in one output of a notebook's cell."""
 
-    def draw(self, results: Results) -> None:
-        text = {"text/plain": _as_text(live_layout(results, self.standing, 40, plain=False))}
-        if self._cell is None:
-            self._cell = sys.modules["IPython.display"].display(text, raw=True, display_id=True)
+    _display_handle: Any = None
+
+    def draw(self, scoreboard: Scoreboard) -> None:
+        lines = render_lines(_picture(scoreboard, NOTEBOOK_HEIGHT, UNICODE), NOTEBOOK_WIDTH)
+        output = {"text/plain": "\n".join(lines)}
+        if self._display_handle is None:
+            display = sys.modules["IPython.display"].display  # IPython is no dependency of ours
+            self._display_handle = display(output, raw=True, display_id=True)
         else:
-            self._cell.update(text, raw=True)
+            self._display_handle.update(output, raw=True)
 
 
-def in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return "IPython.display" in sys.modules and hasattr(ipython and ipython.get_ipython(), "kernel")
+def _picture(scoreboard: Scoreboard, height: int, glyphs: Glyphs) -> RenderableType:
+    """The whole picture. It lists only as many running trials as fit in `height` lines."""
+    results = scoreboard.results
+    running = scoreboard.running
+    leaders = scoreboard.leaders[:MAX_LEADERS]
+    failures = list(scoreboard.failures)
+    other_lines = sum(LINES_ABOVE_A_TABLE + len(rows) for rows in (leaders, failures) if rows)
+    max_running = max(1, height - RESERVED_LINES - other_lines)
+
+    parts: list[RenderableType] = [
+        _headline(scoreboard, glyphs),
+        single_line(f"{results.stored.name}: {counts_text(results)}", "dim"),
+    ]
+    if running:
+        parts += ["", _running_table(results, running[:max_running], glyphs)]
+    if len(running) > max_running:
+        parts.append(single_line(f"and {len(running) - max_running} more", "dim"))
+    if leaders:
+        parts += ["", _leaders_table(results, leaders)]
+    if failures:
+        rows = [[str(trial.number), failure_cause(trial)] for trial in failures]
+        parts += ["", live_table([["Failed", "cause"], *rows], "red")]
+    return Group(*parts)
 
 
-def _colours() -> Any:
-    return None if os.environ.get("NO_COLOR") else "auto"
+def _headline(scoreboard: Scoreboard, glyphs: Glyphs) -> Text:
+    """The progress bar, the trials that are done, the budget that is spent, and the times."""
+    results = scoreboard.results
+    budget = results.budget
+    spent = results.budget_spent()
+    shares_of_limits = []
+    if scoreboard.total:
+        shares_of_limits.append(results.n_done / scoreboard.total)
+    if budget:
+        shares_of_limits.append(spent / budget.amount)
+
+    line = single_line("")
+    if shares_of_limits:
+        filled = round(BAR_WIDTH * min(1, max(shares_of_limits)))
+        line.append(glyphs.bar_done * filled, "cyan")
+        line.append(glyphs.bar_left * (BAR_WIDTH - filled) + "  ", "dim")
+    out_of = f"/{scoreboard.total:,}" if scoreboard.total else ""
+    line.append(f"{results.n_done:,}{out_of} trials", "bold")
+    if budget:
+        line.append(f", {budget.progress(spent)}")
+    line.append(f"  {_whole_seconds_text(scoreboard.seconds_elapsed)} elapsed")
+    if scoreboard.seconds_left is not None:
+        line.append(f", about {_whole_seconds_text(scoreboard.seconds_left)} left")
+    return line
 
 
-def _as_text(picture: RenderableType) -> str:
-    page = io.StringIO()
-    Console(file=page, width=100, color_system=None, force_jupyter=False).print(picture)
-    return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+def _whole_seconds_text(seconds: float) -> str:
+    return format_duration(max(1, round(seconds)))
 
 
-# Chooses how a launch shows its progress.
+def _running_table(results: Results, trials: list[StoredTrial], glyphs: Glyphs) -> Table:
+    """The running trials. Cells are padded, so that the columns stay put between redraws."""
+    rows = [["Running", "epoch", results.metrics[0][-MAX_METRIC_WIDTH:], "", "samples/s"]]
+    for trial in trials:
+        curve = [values[0] for values in trial.curve.values()]
+        latest_value = format_value(curve[-1]) if curve else ""
+        rows.append(
+            [
+                str(trial.number),
+                trial_epochs_text(trial).ljust(EPOCH_WIDTH),
+                latest_value.ljust(VALUE_WIDTH),
+                _sparkline(curve, glyphs.levels).ljust(SPARKLINE_WIDTH),
+                _throughput_text(trial),
+            ]
+        )
+    return live_table(rows, "cyan")
 
 
-def progress_view(study: StudyFile, verbose: bool = False) -> LineProgress:
-    on_terminal = sys.stderr.isatty() and os.environ.get("TERM", "dumb") not in ("dumb", "unknown")
-    if on_terminal or "ipykernel" in sys.modules:
-        if in_notebook():
-            return Notebook(study, verbose)
-        if on_terminal:
-            return Terminal(study, verbose)
-    return LineProgress(study, verbose)
+def _throughput_text(trial: StoredTrial) -> str:
+    _, samples_per_second = trial.system_attrs.get(keys.PACE, (None, None))
+    if not samples_per_second:
+        return ""
+    decimals = 0 if samples_per_second >= 100 else 2
+    return f"{samples_per_second:,.{decimals}f}"
+
+
+def _leaders_table(results: Results, leaders: list[StoredTrial]) -> Table:
+    title = "Front" if results.is_multi_objective else "Best"
+    rows = [[title, "  ".join(results.metrics), "parameters"]]
+    for trial in leaders:
+        values = "  ".join(map(format_value, trial.values))
+        rows.append([str(trial.number), values, params_text(trial)])
+    return live_table(rows, "green")
+
+
+def _sparkline(curve: Sequence[float], levels: str) -> str:
+    """A curve as one line of characters, with `!` for a value that is not finite."""
+    # Halved, so that no difference of two can overflow.
+    halves = [value / 2 for value in thinned(curve, SPARKLINE_WIDTH)]
+    finite = [half for half in halves if math.isfinite(half)]
+    low = min(finite, default=0)
+    span = max(finite, default=0) - low
+    characters = []
+    for half in halves:
+        if math.isfinite(half):
+            height = (half - low) / (span or 1)
+            characters.append(levels[round(height * (len(levels) - 1))])
+        else:
+            characters.append("!")
+    return "".join(characters)

@@ -1,11 +1,19 @@
-"""A study as the database has it, for people to read. Reading creates nothing."""
+"""Reads a stored study and its trials, for the commands and views that show them.
+
+    results = Results(locate("runs/digits"))
+    best = results.ranked()[0]
+    changed = results.refresh()  # later, while the search runs
+
+Reading writes nothing and imports none of the user's code. The study may be one that plain Optuna
+ran, and the trials' folders may be missing.
+"""
 
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple
 
 from optuna.trial import TrialState
 
@@ -17,72 +25,80 @@ from trialwatch._config.study_file import StudyFile, StudyLocation
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.files import HISTORY
-from trialwatch._core.keys import planned_epochs
 from trialwatch._core.ownership import holds_weights, path_to_read
 from trialwatch._core.ranking import Ranking, is_excluded, is_feasible
 from trialwatch._run.metrics.history_file import read_cells
 from trialwatch._storage import reads
 from trialwatch._storage.database import Database, has_schema
-from trialwatch._storage.records import StoredTrial
+from trialwatch._storage.records import StoredStudy, StoredTrial
 from trialwatch._study.scheduling.budget import TrainingCounter
+
+# The states of the trials that count towards a study's `trials`.
+DONE_STATES = (TrialState.COMPLETE, TrialState.PRUNED)
+
+# More than any trial's number has. `int` raises on a word of thousands of digits.
+MAX_NUMBER_DIGITS = 11
 
 
 class NoStudy(InputError):
     """The study has not been run yet."""
 
 
+class HistoryCells(NamedTuple):
+    """A trial's history as a table, with its cells left as text."""
+
+    columns: list[str]
+    rows: list[list[str]]
+
+
+class EpochTotals(NamedTuple):
+    """The epochs that a study's trials trained, and those that pruning spared them."""
+
+    spent: int
+    saved: int
+
+
 class Results:
+    """One study's settings and trials, as they were stored at the last `refresh`.
+
+    A launch passes the `name` and the trials' `folder` that it uses, which for reruns are not the
+    search's. Reports are loaded only for the trials in one of `states_with_reports`, because they
+    are most of a study's rows. `read_reports` loads those of other trials.
+    """
+
     def __init__(
         self,
         study: StudyLocation,
         *,
         name: str | None = None,
         folder: Path | None = None,
-        reports: Collection[TrialState] = (),
+        states_with_reports: Collection[TrialState] = (),
     ) -> None:
-        self.study, self.folder = study, folder or study.trials_folder
+        self.study = study
         self.database = Database(study.location)
-        name = name or study.name
-        found = None
-        if has_schema(self.database):
-            found = self.database.read(lambda sql: reads.find_study(sql, name))
-        if found is None:
-            self.database.close()
-            raise NoStudy(f"There is no study '{name}' in {self.database.name} yet. Run it first.")
-        found.check_format()
+        self.stored = _find_study(self.database, name or study.name)
         self.database.hurry = True  # a view never keeps its reader, or a supervisor, waiting
-        self.stored, self.settings = found, found.settings
-        if not self.settings and isinstance(study, StudyFile):  # no launch has stored any
-            self.settings = {
-                key: getattr(study.settings, key) for key in ("trials", "report_every")
-            }
-        self.ranking = Ranking.of(found.directions)
+        self.settings = _settings_of(self.stored, study)
+        self.ranking = Ranking.of(self.stored.directions)
         self.maximize = self.ranking.maximize
-        several = len(self.maximize) > 1
-        unnamed = [f"value {i}" if several else "value" for i in range(len(self.maximize))]
-        self.metrics = found.metrics or unnamed
-        self._feed = reads.TrialFeed(found.id, reports=reports)
+        self.metrics = self.stored.metrics or _default_metric_names(len(self.maximize))
+
         self.by_number: dict[int, StoredTrial] = {}
         self.counts: Counter[TrialState] = Counter()
-        self._infeasible: set[int] = set()
-        self.excluded: frozenset[int] = frozenset()
+        self.excluded: frozenset[int] = frozenset()  # the trials' numbers
+        self._infeasible: set[int] = set()  # likewise
         self._last_steps: dict[int, int] = {}  # by a finished trial's id
-        reports_by_step = bool(self.settings.get("report_every"))
-        self._counter = TrainingCounter[StoredTrial](reports_by_step, self._last_step_of)
+        self._feed = reads.TrialFeed(self.stored.id, reports=states_with_reports)
+        self._counter = TrainingCounter[StoredTrial](self.reports_by_step, self._last_step_of)
         self.refresh()
-        if not folder and keys.RERUN in getattr(self.by_number.get(0), "system_attrs", ()):
-            self.folder = study.output / "reruns"
+        self.folder = folder or self._default_folder()
 
     def refresh(self) -> list[StoredTrial]:
-        """Read what has changed, and return it."""
+        """Read the trials that may have changed since the last call, and return them."""
         changed = self.database.read(self._feed.read)
         for trial in changed:
-            if (before := self.by_number.get(trial.number)) is not None:
-                self.counts[before.state] -= 1
-            self.counts[trial.state] += 1
-            self.by_number[trial.number] = trial
-            if trial.state in (TrialState.COMPLETE, TrialState.PRUNED) and not is_feasible(trial):
-                self._infeasible.add(trial.number)
+            self._remember(trial)
+        # A second pass, so that one query gets the last steps of all these trials.
         for trial in changed:
             if trial.state == TrialState.COMPLETE:
                 self._counter.observe_complete(trial)
@@ -91,174 +107,261 @@ class Results:
             reads.mark_excluded(self.by_number.values(), self.excluded)
         return changed
 
-    def named(self, word: str) -> StoredTrial:
-        """By its number, its uid, or `best`."""
-        if word == "best":
-            if not (ranked := self.ranked()):
-                raise InputError(
-                    f"No trial of '{self.stored.name}' is best yet. Name one by number."
-                )
-            return ranked[0]
-        number = word.partition("-")[0]
-        trial = self.by_number.get(int(number)) if number.isdecimal() and len(number) < 12 else None
-        if trial is None or word not in (number, trial.uid):
-            known = f"a number from 0 to {len(self.by_number) - 1}, a uid, or best"
-            hint = f"Write {known}." if self.by_number else "It has none yet."
-            raise InputError(f"'{self.stored.name}' has no trial '{word}'. {hint}")
-        return trial
+    def _remember(self, trial: StoredTrial) -> None:
+        earlier_copy = self.by_number.get(trial.number)
+        if earlier_copy is not None:
+            self.counts[earlier_copy.state] -= 1
+        self.counts[trial.state] += 1
+        self.by_number[trial.number] = trial
+        if trial.state in DONE_STATES and not is_feasible(trial):
+            self._infeasible.add(trial.number)
+
+    def _default_folder(self) -> Path:
+        first = self.by_number.get(0)
+        if first is not None and keys.RERUN in first.system_attrs:
+            return self.study.output / "reruns"
+        return self.study.trials_folder
+
+    # The study's settings.
+
+    @property
+    def is_multi_objective(self) -> bool:
+        return len(self.maximize) > 1
+
+    @property
+    def directions(self) -> list[Literal["minimize", "maximize"]]:
+        return ["maximize" if maximize else "minimize" for maximize in self.maximize]
+
+    @property
+    def reports_by_step(self) -> bool:
+        """Whether trials report every so many train batches, instead of once an epoch."""
+        return bool(self.settings.get("report_every"))
+
+    @property
+    def total(self) -> int | None:
+        """The number of done trials at which the study ends, if it has such a limit."""
+        return self.settings.get("trials")
+
+    @cached_property
+    def budget(self) -> Budget | None:
+        written = self.settings.get("budget")
+        return read_budget(written) if written else None
 
     @cached_property
     def space(self) -> Space:
-        """Its ranges, as at the latest launch, with the command line's overrides."""
-        study, launches = self.study, self.stored.launches
-        forms = launches[-1]["space"] if launches else {}
-        ranges = {
-            n: {k: v for k, v in f.items() if k != "when"} for n, f in forms.items() if "low" in f
-        }
+        """The study's ranges as at the latest launch, with the command line's overrides.
+
+        Stored choices, constants and conditions are left out. If no launch has stored a space,
+        this is the study file's.
+        """
+        launches = self.stored.launches
+        stored_space = launches[-1]["space"] if launches else {}
+        ranges = {}
+        for name, form in stored_space.items():
+            if "low" in form:
+                ranges[name] = {key: value for key, value in form.items() if key != "when"}
         parameters = read_space(ranges, Document({}, "the stored study")).parameters
-        if isinstance(study, StudyFile):
-            for name, kind in study.space.parameters.items():
-                if not launches or study.document.is_overridden(("space", name)):
-                    parameters[name] = kind
+        if isinstance(self.study, StudyFile):
+            for name, parameter in self.study.space.parameters.items():
+                if not launches or self.study.document.is_overridden(("space", name)):
+                    parameters[name] = parameter
         return Space(parameters)
+
+    # Selections of its trials.
 
     @property
     def trials(self) -> list[StoredTrial]:
         return list(self.by_number.values())
 
     @property
-    def directions(self) -> list[Literal["minimize", "maximize"]]:
-        return ["maximize" if up else "minimize" for up in self.maximize]
+    def n_done(self) -> int:
+        """How many trials are complete or pruned, counting the excluded ones."""
+        return sum(self.counts[state] for state in DONE_STATES)
 
     @property
     def complete_and_pruned(self) -> list[StoredTrial]:
+        """The trials that are complete or pruned, without the excluded ones."""
         return [
-            trial
-            for trial in self.trials
-            if trial.state in (TrialState.COMPLETE, TrialState.PRUNED) and not is_excluded(trial)
+            trial for trial in self.trials if trial.state in DONE_STATES and not is_excluded(trial)
         ]
 
     @property
-    def done(self) -> int:
-        return self.counts[TrialState.COMPLETE] + self.counts[TrialState.PRUNED]
+    def infeasible(self) -> list[StoredTrial]:
+        """The complete and pruned trials that break a constraint."""
+        return [self.by_number[number] for number in sorted(self._infeasible)]
 
-    @property
-    def total(self) -> int | None:
-        return self.settings.get("trials")
+    def in_state(self, state: TrialState) -> list[StoredTrial]:
+        return [trial for trial in self.by_number.values() if trial.state == state]
 
-    @cached_property
-    def budget(self) -> Budget | None:
-        return read_budget(written) if (written := self.settings.get("budget")) else None
+    def ranked(self) -> list[StoredTrial]:
+        """The trials that can win, best first. With several objectives, the Pareto front."""
+        return self.ranking.winners(self.by_number.values())
 
-    def spent(self) -> float:
-        """What the trials have taken from the budget, as the scheduler counts it."""
+    def winners(self) -> list[StoredTrial]:
+        """The best trial alone, or with several objectives the Pareto front. It may be empty."""
+        return self.ranked() if self.is_multi_objective else self.ranked()[:1]
+
+    def failures_by_cause(self) -> dict[str, list[StoredTrial]]:
+        """The failed trials, grouped by cause, with the commonest cause first."""
+        groups: dict[str, list[StoredTrial]] = {}
+        for trial in self.in_state(TrialState.FAIL):
+            groups.setdefault(failure_cause(trial), []).append(trial)
+        causes = sorted(groups, key=lambda cause: len(groups[cause]), reverse=True)
+        return {cause: groups[cause] for cause in causes}
+
+    def find_trial(self, word: str) -> StoredTrial:
+        """The trial that a user named by its number, its uid or `best`. Raises `InputError`."""
+        name = self.stored.name
+        if word == "best":
+            ranked = self.ranked()
+            if not ranked:
+                raise InputError(f"No trial of '{name}' is best yet. Name one by number.")
+            return ranked[0]
+
+        digits = word.partition("-")[0]  # a uid starts with the trial's number
+        if digits.isdecimal() and len(digits) <= MAX_NUMBER_DIGITS:
+            trial = self.by_number.get(int(digits))
+            if trial is not None and word in (digits, trial.uid):
+                return trial
+        if self.by_number:
+            hint = f"Write a number from 0 to {len(self.by_number) - 1}, a uid, or best."
+        else:
+            hint = "It has none yet."
+        raise InputError(f"'{name}' has no trial '{word}'. {hint}")
+
+    # What the trials trained.
+
+    def epochs_trained(self, trial: StoredTrial) -> float:
+        """A trial's epochs, with an estimate of the one in which `report_every` pruned it."""
+        return self._counter.epochs(trial)
+
+    def epochs_unpruned(self, trial: StoredTrial) -> float:
+        """The epochs that a trial would have trained with no pruner."""
+        trained = self.epochs_trained(trial)
+        # Plain Optuna stores no reason. Other reasons, such as divergence, need no pruner.
+        reason = trial.own_attrs.get("reason", "pruned")
+        if trial.state != TrialState.PRUNED or reason != "pruned":
+            return trained
+        return max(trained, keys.planned_epochs(trial) or self._most_epochs_of_a_complete_trial)
+
+    def epoch_totals(self) -> EpochTotals:
+        trials = self.trials
+        # The epochs of plain Optuna's trials are counted from their reports.
+        self.read_reports([trial for trial in trials if not trial.own_attrs])
+        spent = sum(map(self.epochs_trained, trials))
+        unpruned = sum(map(self.epochs_unpruned, trials))
+        return EpochTotals(spent=round(spent), saved=round(unpruned - spent))
+
+    def budget_spent(self) -> float:
+        """What the trials have taken from the budget, as the scheduler counts it. 0 with none."""
         if self.budget is None:
             return 0.0
         return sum(self._counter.cost(trial, self.budget) for trial in self.trials)
 
-    def read_reports(self, trials: list[StoredTrial]) -> None:
-        self.database.read(lambda sql: reads.read_reports(sql, trials))
-
-    def history_cells(self, trial: StoredTrial) -> tuple[list[str], list[list[str]]]:
-        """Its CSV's columns and rows; or, if its folder is not here, its reports as such."""
-        if (directory := self.directory(trial)) is not None:
-            with suppress(OSError):
-                return read_cells(path_to_read(directory / HISTORY))
-        self.read_reports([trial])
-        place = "step" if self.settings.get("report_every") else "epoch"
-        cells = [list(map(repr, [at, *values])) for at, values in trial.curve.items()]
-        return [place, *self.metrics] if cells else [], cells
-
-    def reached(self, trial: StoredTrial) -> list[float]:
-        """A complete trial's values; a pruned one's at its best epoch, where that is known."""
-        first, *others = [metric.removesuffix("/mean") for metric in self.metrics]
-        found = [
-            trial.own_attrs.get(key) for key in (f"best/{first}", *(f"at_best/{m}" for m in others))
-        ]
-        known = trial.state != TrialState.COMPLETE and all(
-            isinstance(v, (int, float)) for v in found
-        )
-        return cast(list[float], found) if known else trial.values
-
-    def trained(self, trial: StoredTrial) -> float:
-        """Its epochs, with an estimate of the part of one in which `report_every` pruned it."""
-        return self._counter.epochs(trial)
+    @cached_property
+    def _most_epochs_of_a_complete_trial(self) -> int:
+        return max((trial.epochs for trial in self.in_state(TrialState.COMPLETE)), default=0)
 
     def _last_step_of(self, trial: StoredTrial) -> int:
         """A finished trial's last reported step. One query serves all that have finished so far."""
         if trial.id not in self._last_steps:
             finished = [other.id for other in self.trials if other.state.is_finished()]
-            new = [trial_id for trial_id in finished if trial_id not in self._last_steps]
-            self._last_steps |= self.database.read(lambda sql: reads.last_steps(sql, new))
+            unread = [trial_id for trial_id in finished if trial_id not in self._last_steps]
+            self._last_steps |= self.database.read(lambda sql: reads.last_steps(sql, unread))
         return self._last_steps[trial.id]
 
-    def full_length(self, trial: StoredTrial) -> float:
-        """The epochs that the trial would have run with no pruner."""
-        if trial.state != TrialState.PRUNED or trial.own_attrs.get("reason", "pruned") != "pruned":
-            return self.trained(trial)
-        return max(self.trained(trial), planned_epochs(trial) or self._longest)
+    # One trial's reports and files.
 
-    @cached_property
-    def _longest(self) -> int:
-        return max((trial.epochs for trial in self.in_state(TrialState.COMPLETE)), default=0)
-
-    def epochs_spent_and_saved(self) -> tuple[int, int]:
-        self.read_reports([trial for trial in self.trials if not trial.own_attrs])
-        spent = sum(map(self.trained, self.trials))
-        return round(spent), round(sum(map(self.full_length, self.trials)) - spent)
-
-    def failures_by_cause(self) -> dict[str, list[StoredTrial]]:
-        """The commonest cause first."""
-        causes: dict[str, list[StoredTrial]] = {}
-        for trial in self.in_state(TrialState.FAIL):
-            causes.setdefault(cause_of(trial), []).append(trial)
-        return dict(sorted(causes.items(), key=lambda pair: -len(pair[1])))
-
-    def in_state(self, state: TrialState) -> list[StoredTrial]:
-        return [trial for trial in self.by_number.values() if trial.state == state]
-
-    @property
-    def infeasible(self) -> list[StoredTrial]:
-        return [self.by_number[number] for number in sorted(self._infeasible)]
-
-    def ranked(self) -> list[StoredTrial]:
-        """Best first; with several objectives, the Pareto front."""
-        return self.ranking.winners(self.by_number.values())
+    def read_reports(self, trials: list[StoredTrial]) -> None:
+        """Load the reports of these trials, so that each has its `curve`."""
+        self.database.read(lambda sql: reads.read_reports(sql, trials))
 
     def directory(self, trial: StoredTrial) -> Path | None:
+        """Where a trial's folder is, or would be. None for a trial that plain Optuna ran."""
         return self.folder / trial.uid if keys.is_uid(trial.uid, trial.number) else None
 
     def has_weights(self, trial: StoredTrial) -> bool:
         directory = self.directory(trial)
         return directory is not None and holds_weights(directory)
 
-    def searched(self, trial: StoredTrial) -> dict[str, Any]:
-        """A trial's parameters, less the constants."""
-        return {name: value for name, value in trial.params.items() if name in trial.drawn}
+    def history_cells(self, trial: StoredTrial) -> HistoryCells:
+        """A trial's `history.csv`. If that is not here, the trial's reports in the same form."""
+        directory = self.directory(trial)
+        if directory is not None:
+            with suppress(OSError):
+                return HistoryCells(*read_cells(path_to_read(directory / HISTORY)))
+        self.read_reports([trial])
+        rows = [[repr(step), *map(repr, values)] for step, values in trial.curve.items()]
+        if not rows:
+            return HistoryCells([], [])
+        return HistoryCells(["step" if self.reports_by_step else "epoch", *self.metrics], rows)
+
+    def values_reached(self, trial: StoredTrial) -> list[float]:
+        """A complete trial's values, or any other's at its best epoch where those are stored."""
+        if trial.state == TrialState.COMPLETE:
+            return trial.values
+        first, *others = [metric.removesuffix("/mean") for metric in self.metrics]
+        names = [f"best/{first}", *(f"at_best/{metric}" for metric in others)]
+        at_best: list[Any] = [trial.own_attrs.get(name) for name in names]
+        if all(isinstance(value, (int, float)) for value in at_best):
+            return at_best
+        return trial.values
 
     def as_json(self, trial: StoredTrial) -> dict[str, Any]:
+        """A trial as an entry of `best --json`."""
         directory = self.directory(trial)
+        only_value = trial.values[0] if trial.values else None
         return {
             "number": trial.number,
             "uid": trial.uid,
             "state": trial.state.name,
-            "value": trial.values if len(self.maximize) > 1 else next(iter(trial.values), None),
+            "value": trial.values if self.is_multi_objective else only_value,
             "params": trial.nested_params,
-            "best": with_prefix(trial, "best/"),
-            "directory": directory and str(directory),
+            "best": attrs_under(trial, "best/"),
+            "directory": str(directory) if directory else None,
         }
 
 
-def cause_of(failed: StoredTrial) -> str:
-    outside = (
-        "ended from outside, as in the dashboard" if failed.own_attrs else "plain Optuna keeps none"
-    )
-    return str(failed.own_attrs.get("reason", outside))
+def searched_params(trial: StoredTrial) -> dict[str, Any]:
+    """A trial's parameters, without the constants."""
+    return {name: value for name, value in trial.params.items() if name in trial.drawn}
 
 
-def with_prefix(trial: StoredTrial, prefix: str) -> dict[str, Any]:
+def failure_cause(trial: StoredTrial) -> str:
+    """Why a trial failed, or else why that is not known."""
+    if not trial.own_attrs:
+        return "plain Optuna keeps none"
+    return str(trial.own_attrs.get("reason", "ended from outside, as in the dashboard"))
+
+
+def attrs_under(trial: StoredTrial, prefix: str) -> dict[str, Any]:
+    """A trial's attributes that start with a prefix such as `best/`, by the rest of their names."""
     return {
-        k.removeprefix(prefix): v
-        for k, v in sorted(trial.own_attrs.items())
-        if k.startswith(prefix)
+        key.removeprefix(prefix): value
+        for key, value in sorted(trial.own_attrs.items())
+        if key.startswith(prefix)
     }
+
+
+def _find_study(database: Database, name: str) -> StoredStudy:
+    stored = None
+    if has_schema(database):
+        stored = database.read(lambda sql: reads.find_study(sql, name))
+    if stored is None:
+        database.close()
+        raise NoStudy(f"There is no study '{name}' in {database.name} yet. Run it first.")
+    stored.check_format()
+    return stored
+
+
+def _settings_of(stored: StoredStudy, study: StudyLocation) -> dict[str, Any]:
+    """The latest launch's settings. If none are stored, those of the file that views need."""
+    if not stored.settings and isinstance(study, StudyFile):
+        return {"trials": study.settings.trials, "report_every": study.settings.report_every}
+    return stored.settings
+
+
+def _default_metric_names(n_objectives: int) -> list[str]:
+    if n_objectives == 1:
+        return ["value"]
+    return [f"value {index}" for index in range(n_objectives)]

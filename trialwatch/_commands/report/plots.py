@@ -1,98 +1,182 @@
-"""The numbers behind the report's plots, as plain data for `plots.js`."""
+"""Gathers the numbers behind the report's plots, as the plain data that `plots.js` reads."""
 
 import math
-from typing import Any
+from typing import Literal, TypedDict
 
 from optuna.trial import TrialState
 
-from trialwatch._commands.formatting import finite, value_text
+from trialwatch._commands.formatting import finite_or_none, value_text
 from trialwatch._commands.report.importances import importances
 from trialwatch._core.ranking import is_feasible
 from trialwatch._core.text import printable
 from trialwatch._storage.records import StoredTrial, parse_distribution
 from trialwatch._study.results import Results
 
-MOST_TRIALS, MOST_POINTS, MOST_NUMBERS = 1000, 200, 300_000
+# These trade the plots' detail for the page's size, and for the time that a browser takes to draw.
+MAX_TRIALS = 1000
+MAX_POINTS_PER_CURVE = 200
+MAX_POINTS_IN_ALL_CURVES = 300_000
+
+# None stands for a number that is missing or not finite.
+Numbers = list[float | None]
 
 
-def drawn_trials(results: Results, leaders: list[StoredTrial]) -> list[StoredTrial]:
+class PlottedTrial(TypedDict):
+    uid: str
+    pruned: bool
+    infeasible: bool
+    detail: str  # why it was stopped
+    rank: int | None  # its place among the leaders, from 0
+    values: Numbers  # for each objective
+    curves: dict[str, Numbers]  # by logged key, of which "epoch" is the x axis
+
+
+class PlottedParameter(TypedDict):
+    name: str
+    order: list[str] | None  # of the axis, for choices that are all numbers
+    scale: Literal["category", "log", "linear"]
+    values: list[float | str | None]  # for each plotted trial
+
+
+class PlotData(TypedDict):
+    metrics: list[str]
+    progress: list[list[Numbers]]  # for each objective, points of [epochs spent, best value]
+    importances: list[dict[str, float] | None]  # for each objective, if they can be told
+    parameters: list[PlottedParameter]
+    trials: list[PlottedTrial]
+
+
+def trials_to_plot(results: Results, leaders: list[StoredTrial]) -> list[StoredTrial]:
     """The leaders, and an even sample of the other complete and pruned trials."""
-    finished = results.complete_and_pruned
-    sample = finished[:: math.ceil(len(finished) / MOST_TRIALS) or 1]
-    return sorted({trial.number: trial for trial in sample + leaders}.values(), key=lambda t: t.id)
+    done = results.complete_and_pruned
+    sample = done[:: _stride(len(done), MAX_TRIALS)]
+    by_number = {trial.number: trial for trial in sample + leaders}
+    return sorted(by_number.values(), key=lambda trial: trial.id)
 
 
-def plot_data(
-    results: Results, trials: list[StoredTrial], leaders: list[StoredTrial]
-) -> dict[str, Any]:
+def plot_data(results: Results, trials: list[StoredTrial], leaders: list[StoredTrial]) -> PlotData:
+    """All that the plots show. Only the progress plot goes beyond the given trials."""
     ranks = {trial.number: rank for rank, trial in enumerate(leaders)}
-    names = dict.fromkeys(name for trial in trials for name in trial.drawn)
-    share = MOST_NUMBERS // (len(trials) or 1)
-    return {
-        "metrics": list(map(printable, results.metrics)),
-        "progress": finite(_progress(results)),
-        "importances": [
-            shares and {printable(name): share for name, share in shares.items()}
-            for shares in importances(results, trials)
+    points_per_trial = MAX_POINTS_IN_ALL_CURVES // max(1, len(trials))
+    latest_distributions = {}
+    for trial in trials:
+        for name, (_, distribution) in trial.drawn.items():
+            latest_distributions[name] = distribution
+    return PlotData(
+        metrics=[printable(metric) for metric in results.metrics],
+        progress=finite_or_none(_progress_lines(results)),
+        importances=[_with_printable_names(shares) for shares in importances(results, trials)],
+        parameters=[
+            _plotted_parameter(name, distribution, trials)
+            for name, distribution in latest_distributions.items()
         ],
-        "parameters": finite([_parameter(name, trials) for name in names]),
-        "trials": [
-            {
-                "uid": printable(trial.uid),
-                "pruned": trial.state == TrialState.PRUNED,
-                "infeasible": not is_feasible(trial),
-                "detail": printable(trial.own_attrs.get("detail", "")),
-                "rank": ranks.get(trial.number),
-                "values": finite(results.reached(trial)),
-                "curves": _curves(results, trial, share),
-            }
+        trials=[
+            _plotted_trial(results, trial, ranks.get(trial.number), points_per_trial)
             for trial in trials
         ],
-    }
+    )
 
 
-def _progress(results: Results) -> list[list[list[float]]]:
-    """For each objective, the epochs spent and the best complete value by then."""
+def _with_printable_names(shares: dict[str, float] | None) -> dict[str, float] | None:
+    if shares is None:
+        return None
+    return {printable(name): share for name, share in shares.items()}
+
+
+def _progress_lines(results: Results) -> list[list[list[float]]]:
+    """For each objective, a point [epochs spent, value] wherever the best value improved.
+
+    A last point carries the best value on to the end of the search.
+    """
     lines: list[list[list[float]]] = [[] for _ in results.metrics]
-    spent = 0.0
-    for trial in sorted(results.trials, key=lambda trial: (not trial.ended, str(trial.ended))):
-        spent += results.trained(trial)
-        values = trial.values if results.ranking.ranks(trial) else []
-        for line, value, up in zip(lines, values, results.maximize, strict=False):
-            if not line or (value > line[-1][1] if up else value < line[-1][1]):
-                line.append([spent, value])
-    return [[*line, [spent, line[-1][1]]] if line else [] for line in lines]
+    epochs_spent = 0.0
+    unfinished_last = sorted(results.trials, key=lambda trial: (not trial.ended, str(trial.ended)))
+    for trial in unfinished_last:
+        epochs_spent += results.epochs_trained(trial)
+        if not results.ranking.ranks(trial):
+            continue
+        for line, value, maximize in zip(lines, trial.values, results.maximize, strict=False):
+            if not line or _is_better(value, line[-1][1], maximize):
+                line.append([epochs_spent, value])
+    for line in lines:
+        if line:
+            line.append([epochs_spent, line[-1][1]])
+    return lines
 
 
-def _parameter(name: str, trials: list[StoredTrial]) -> dict[str, Any]:
-    latest = next(trial for trial in reversed(trials) if name in trial.drawn)
-    form = parse_distribution(latest.drawn[name][1])[1]
-    show = value_text if "choices" in form else float
-    choices = form.get("choices", [])
-    numeric = all(type(choice) in (int, float) for choice in choices)
+def _is_better(value: float, best: float, maximize: bool) -> bool:
+    return value > best if maximize else value < best
+
+
+def _plotted_parameter(name: str, distribution: str, trials: list[StoredTrial]) -> PlottedParameter:
+    """One parameter's axis, as its distribution's JSON calls for, and each trial's place on it."""
+    _, attributes = parse_distribution(distribution)
+    scale: Literal["category", "log", "linear"]
+    order = None
+    if "choices" in attributes:
+        scale = "category"
+        choices = attributes["choices"]
+        if choices and all(type(choice) in (int, float) for choice in choices):
+            order = [value_text(choice) for choice in sorted(choices)]
+    else:
+        scale = "log" if attributes.get("log") else "linear"
+    convert = value_text if scale == "category" else float
+    values = [convert(trial.params[name]) if name in trial.drawn else None for trial in trials]
+    return PlottedParameter(
+        name=printable(name), order=order, scale=scale, values=finite_or_none(values)
+    )
+
+
+def _plotted_trial(
+    results: Results, trial: StoredTrial, rank: int | None, max_points: int
+) -> PlottedTrial:
+    return PlottedTrial(
+        uid=printable(trial.uid),
+        pruned=trial.state == TrialState.PRUNED,
+        infeasible=not is_feasible(trial),
+        detail=printable(trial.own_attrs.get("detail", "")),
+        rank=rank,
+        values=finite_or_none(results.values_reached(trial)),
+        curves=_curves(results, trial, max_points),
+    )
+
+
+def _curves(results: Results, trial: StoredTrial, max_points: int) -> dict[str, Numbers]:
+    """A trial's curve of each logged key, thinned to about `max_points` in all."""
+    history = results.history_cells(trial)
+    if "epoch" not in history.columns:  # there are only reports by step
+        return {}
+    column_of = {
+        key: column
+        for column, key in enumerate(history.columns)
+        if key != "step" and not key.endswith(("/min", "/max"))
+    }
+    points_per_curve = min(MAX_POINTS_PER_CURVE, max_points // len(column_of))
+    rows = _fullest_rows(history.rows, max(2, points_per_curve))  # a line needs two points
     return {
-        "name": printable(name),
-        "order": list(map(value_text, sorted(choices))) if choices and numeric else None,
-        "scale": "category" if "choices" in form else "log" if form.get("log") else "linear",
-        "values": [show(t.params[name]) if name in t.drawn else None for t in trials],
+        printable(key): [_finite_number(row, column) for row in rows]
+        for key, column in column_of.items()
     }
 
 
-def _curves(results: Results, trial: StoredTrial, most: int) -> dict[str, list[float | None]]:
-    header, rows = results.history_cells(trial)
-    if "epoch" not in header:  # only reports by step
-        return {}
-    kept = {k: i for i, k in enumerate(header) if not k.endswith(("/min", "/max")) and k != "step"}
-    points = max(2, min(MOST_POINTS, most // (len(kept) or 1)))
-    # Of a long history, prefer the rows with the most cells: evaluation may be in only a few.
-    stride = math.ceil(len(rows) / points) or 1
-    groups = [rows[start : start + stride][::-1] for start in range(0, len(rows), stride)]
-    rows = [min(group, key=lambda row: row.count("")) for group in groups]
-    return {printable(key): [_number(row, i) for row in rows] for key, i in kept.items()}
+def _fullest_rows(rows: list[list[str]], limit: int) -> list[list[str]]:
+    """At most `limit` rows: from each stretch of the history, the last with the fewest gaps.
+
+    An even sample could miss every evaluation, as only a few of the rows may have one.
+    """
+    stride = _stride(len(rows), limit)
+    stretches = [rows[start : start + stride] for start in range(0, len(rows), stride)]
+    return [min(reversed(stretch), key=lambda row: row.count("")) for stretch in stretches]
 
 
-def _number(row: list[Any], column: int) -> float | None:
+def _stride(count: int, limit: int) -> int:
+    """The step that takes at most `limit` of `count` items."""
+    return max(1, math.ceil(count / limit))
+
+
+def _finite_number(row: list[str], column: int) -> float | None:
     try:
-        return value if math.isfinite(value := float(row[column])) else None
+        number = float(row[column])
     except (ValueError, IndexError):
         return None
+    return number if math.isfinite(number) else None
