@@ -1,6 +1,7 @@
 import json
 import re
 import socket
+import threading
 import urllib.error
 import urllib.request
 from xml.etree import ElementTree
@@ -10,7 +11,10 @@ import optuna_dashboard
 import pytest
 
 from tests.support import NASTY, plain_storage
+from trialwatch._commands import dashboard
 from trialwatch._study.artifacts import chart
+from trialwatch._study.locate import locate
+from trialwatch._study.results import Results
 
 
 def serve(project):
@@ -22,6 +26,24 @@ def serve(project):
 def address(finished):
     yield serve(finished)
     finished.stop_all()
+
+
+@pytest.fixture
+def api_in_a_thread():
+    """Gives the address of a project's study in the API of a dashboard that runs in here."""
+    servers = []
+
+    def address_of(project):
+        results = Results(locate(project.folder / "study.yaml"))
+        server = dashboard._listen(0, dashboard._application(results))
+        servers.append(server)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        return f"http://{dashboard.HOST}:{server.server_port}/api/studies/{results.stored.id}"
+
+    yield address_of
+    for server in servers:
+        server.shutdown()
+        server.server_close()
 
 
 def artifacts(project, trial):
@@ -42,6 +64,7 @@ def test_each_finished_trial_has_its_artifacts(finished):
         assert {"train/loss", "val/loss"} <= {text.text for text in picture.findall(".//{*}text")}
 
 
+@pytest.mark.slow
 def test_in_a_browser(finished, address, browser):
     assert address.startswith("http://127.0.0.1:")
     page = browser.new_page(viewport={"width": 1600, "height": 1400})
@@ -85,16 +108,19 @@ def test_deleting_an_artifact_leaves_the_trials_own_file(project):
 
 def test_a_failure_does_not_overwrite_a_note(project):
     code = """
-    import os, optuna_dashboard
+    import os
     def train(run, x):
         if run.trial.number == 0:
+            import optuna_dashboard
             optuna_dashboard.save_note(run.trial, "mine")
             raise ValueError
         if run.trial.number == 1:
             os.abort()
         return x
     """
-    project.write(code, trials=1).launch()
+    project.write(code, trials=1, max_failures=1).run(status=1)
+    project.launch(status=1)  # only the trial that aborts needs a process
+    project.run()
     study = project.study()
     notes = [optuna_dashboard.get_note(optuna.Trial(study, t._trial_id)) for t in study.trials]
     assert notes[0] == "mine"
@@ -102,7 +128,7 @@ def test_a_failure_does_not_overwrite_a_note(project):
     assert notes[2] == ""
 
 
-def test_constraints_notes_and_a_trial_failed_by_hand(project, location):
+def test_constraints_notes_and_a_trial_failed_by_hand(project, location, api_in_a_thread):
     code = """
     def train(run, x):
         run.log(size=-x)
@@ -118,7 +144,7 @@ def test_constraints_notes_and_a_trial_failed_by_hand(project, location):
         code, storage=location, enqueue=queue, constraints=limits, pruner=median, trials=4
     )
     project.run(status=130)
-    url = serve(project).replace("dashboard/", "api/")
+    url = api_in_a_thread(project)
     study = json.load(urllib.request.urlopen(url))
     assert [trial["number"] for trial in study["best_trials"]] == [1]
     infeasible, _, pruned, waiting = study["trials"]

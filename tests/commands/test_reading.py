@@ -2,6 +2,8 @@ import csv
 import io
 import json
 import shutil
+import subprocess
+import sys
 
 import optuna
 import pytest
@@ -21,6 +23,26 @@ def test_with_no_study_they_create_nothing(project):
     for command in (*READERS, "dashboard", "rerun"):
         assert "Run it first" in project.run(command, "study.yaml", status=2).stderr
     assert not (project.folder / "runs").exists()
+
+
+def test_they_import_no_torch_and_help_imports_next_to_nothing(finished, tmp_path):
+    code = f"""
+import contextlib, sys
+from trialwatch._commands.main import main
+with contextlib.suppress(SystemExit):
+    main(["--help"])
+assert not {{"optuna", "numpy", "rich", "pydantic"}} & sys.modules.keys()
+assert main(["status", "study.yaml", "--json"]) == 0
+assert "rich" not in sys.modules
+page = {str(tmp_path / "page.html")!r}
+for name, *more in (
+    ["status"], ["best"], ["show", "0"], ["export"], ["replay"], ["clean"],
+    ["compare", "runs/study"], ["report", "-o", page],
+):
+    assert main([name, "study.yaml", *more]) == 0
+    assert "torch" not in sys.modules, name
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=finished.folder, check=True)
 
 
 def test_status(finished):
@@ -45,9 +67,10 @@ def test_they_work_while_a_search_runs_and_after_it_is_killed(project):
     search = project.write(code).start()
 
     def running():
-        out = project.start("status", "study.yaml", "--json").communicate()[0]
-        return [(t["epochs"], t["abandoned"]) for t in json.loads(out or "{}").get("running", ())]
+        found = json.loads(project.run("status", "study.yaml", "--json").stdout)
+        return [(trial["epochs"], trial["abandoned"]) for trial in found["running"]]
 
+    wait_for(lambda: list(project.folder.glob("runs/study/trials/0001-*/history.csv")))
     wait_for(lambda: running() == [(2, False)])
     for command in READERS:
         project.run(command, "study.yaml")
@@ -152,6 +175,7 @@ def test_plain_optunas_database_with_several_studies(project):
         project.run(words[0], "o.db", "name=second", *words[1:])
     shown = json.loads(project.run("show", "o.db", "best", "name=second", "--json").stdout)
     assert shown["history"] == [{"epoch": 0, "value": 7}, {"epoch": 1, "value": 3}]
+    assert "complete, 2 epochs" in project.run("show", "o.db", "0", "name=second").stdout
     assert trialwatch.load(project.folder / "o.db", name="second").best_value == study.best_value
 
 

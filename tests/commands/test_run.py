@@ -186,7 +186,7 @@ def test_a_study_file_may_name_a_watched_or_plain_objective(project):
 
 def test_failures_in_a_row_stop_the_launch(project):
     project.write("def train(run, x):\n  raise ValueError('\\x1b[2Jno')", max_failures=2)
-    error = project.launch(status=1).stderr
+    error = project.run(status=1).stderr
     assert "2 failed trials in a row" in error
     assert 'train.py", line 2' in error
     assert "\x1b" not in error

@@ -1,10 +1,16 @@
 """No secret is shown or stored, and text stays text."""
 
+import gc
 import json
 
 import pytest
 
 from tests.support import SIMPLE
+
+
+def stored_files(project):
+    gc.collect()  # a connection that closed later would remove study.db-wal from under the reader
+    return [file for file in (project.folder / "runs").rglob("*") if file.is_file()]
 
 
 def test_a_password_in_an_error_an_attribute_or_a_parameter(project):
@@ -21,7 +27,7 @@ def test_a_password_in_an_error_an_attribute_or_a_parameter(project):
     shown.append(project.run("best", "study.yaml", "--storage", space["url"], status=2))
     for text in [done.stdout + done.stderr for done in shown]:
         assert "s3cr3t" not in text and "\x1b" not in text
-    files = [file for file in (project.folder / "runs").rglob("*") if file.is_file()]
+    files = stored_files(project)
     assert files and not [file for file in files if b"s3cr3t" in file.read_bytes()]
 
 
@@ -42,7 +48,7 @@ def leaks(project, secret, *shown):
     """The files and the outputs of commands that hold it."""
     words = [["check"], ["status"], ["best", "--json"], ["show", "0"], ["export"], ["report"]]
     done = [*shown, *(project.run(command, "study.yaml", *more) for command, *more in words)]
-    files = [file for file in (project.folder / "runs").rglob("*") if file.is_file()]
+    files = stored_files(project)
     found = [each.args for each in done if secret in each.stdout + each.stderr]
     return found + [file for file in files if secret.encode() in file.read_bytes()]
 

@@ -39,11 +39,13 @@ def test_stop_from_another_process_and_of_an_interrupted_trial(project, location
     launch = project.write_script(code, storage=location).start()
 
     def running():
-        out = project.start("status", "study.yaml", "--json").communicate()[0]
-        return [t["number"] for t in json.loads(out or "{}").get("running", ()) if t["epochs"]]
+        found = json.loads(project.run("status", "study.yaml", "--json").stdout)
+        return [trial["number"] for trial in found["running"] if trial["epochs"]]
 
+    wait_for(lambda: list(project.folder.glob("runs/study/trials/0000-*/history.csv")))
     wait_for(running)
     project.run("stop", "study.yaml", 0)
+    wait_for(lambda: list(project.folder.glob("runs/study/trials/0001-*/history.csv")))
     wait_for(lambda: running() == [1])
     launch.send_signal(signal.SIGINT)
     project.finish(launch, 130)

@@ -62,7 +62,7 @@ def test_in_a_pipe_it_is_a_line_a_trial_and_verbose_adds_what_they_print(project
         "complete",
     ]
     assert "\x1b" not in quiet and "chatter" not in quiet
-    assert "3 | chatter" in project.launch("study.yaml", "trials=3", "--verbose").stderr
+    assert "3 | chatter" in project.run("study.yaml", "trials=3", "--verbose").stderr
 
 
 def test_in_a_notebook(tmp_path):

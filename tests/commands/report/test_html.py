@@ -1,3 +1,7 @@
+import json
+
+import pytest
+
 from tests.support import SIMPLE
 
 
@@ -12,6 +16,7 @@ def opened(project, browser, *words, **device):
     return page
 
 
+@pytest.mark.slow
 def test_the_page(finished, browser, tmp_path):
     page = opened(finished, browser, "-o", tmp_path / "a page.html")
     winner, states = finished.study().best_trial, finished.states()
@@ -34,6 +39,7 @@ def test_the_page(finished, browser, tmp_path):
     assert page.evaluate("[window.hacked, document.images.length]") == [None, 0]
 
 
+@pytest.mark.slow
 def test_several_objectives(project, browser):
     code = SIMPLE + "        run.log(size=x)\n"
     project.write(code, metric=["val/loss", "size"], direction=["min", "min"], trials=8).run()
@@ -42,6 +48,7 @@ def test_several_objectives(project, browser):
     assert "winner" not in page.inner_text("body")
 
 
+@pytest.mark.slow
 def test_a_study_in_which_every_trial_failed(project, browser):
     project.write("def train(run, x): 1 / 0", max_failures=1).run(status=1)
     page = opened(project, browser)
@@ -49,6 +56,7 @@ def test_a_study_in_which_every_trial_failed(project, browser):
     assert page.locator(".js-plotly-plot").count() == 0
 
 
+@pytest.mark.slow
 def test_on_a_phone_with_numeric_choices_and_constraints(project, browser):
     code = SIMPLE + "        run.log(size=x)\n"
     limits = {"size": {"max": 100}}
@@ -63,6 +71,16 @@ def test_on_a_phone_with_numeric_choices_and_constraints(project, browser):
     assert page.locator("#parameters .xtick").all_text_contents() == ["8", "16", "128"]
     assert page.evaluate("parameters.children[0].data[0].x") == ["128"]
     assert "The star is the winner. Crosses break" in page.inner_text("body")
+
+
+def test_the_page_keeps_text_as_text_without_a_browser(finished, tmp_path):
+    finished.run("report", "study.yaml", "-o", file := tmp_path / "page.html")
+    markup, _, rest = file.read_text().partition('<script type="application/json" id="data">')
+    assert finished.study().best_trial.user_attrs["uid"] in markup
+    assert "&lt;img src=x" in markup and "<img" not in markup
+    data = json.loads(rest.partition("</script>")[0])
+    assert len(data["trials"]) == 12
+    assert data["progress"][0][-1][1] == finished.study().best_value
 
 
 def test_it_does_not_overwrite_what_is_no_page(finished):
