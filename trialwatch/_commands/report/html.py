@@ -8,7 +8,7 @@ import html
 import json
 import shlex
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from string import Template
@@ -232,7 +232,7 @@ def _reproduce_html(results: Results, winner: StoredTrial, words: Sequence[str])
     )
 
 
-def _launch_that_finished(results: Results, trial: StoredTrial) -> dict[str, Any]:
+def _launch_that_finished(results: Results, trial: StoredTrial) -> Mapping[str, Any]:
     """The record of the last launch that started before a trial ended. Empty, if there is none."""
     earlier = [
         launch for launch in results.stored.launches if launch["started"] <= str(trial.ended)
