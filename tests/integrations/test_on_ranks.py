@@ -29,7 +29,9 @@ def train(run, x):
     trainer.fit(Module(), data, data)
 """
 TRANSFORMERS = f"""
-import os, sys, transformers
+import os, sys
+sys.modules["sklearn"] = None  # Transformers would import it, for a fifth of each rank's time
+import transformers
 sys.path.insert(0, {str(ROOT)!r})
 from tests.integrations.test_transformers import trainer_for
 

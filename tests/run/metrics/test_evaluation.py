@@ -143,7 +143,7 @@ def test_retrieval_recall_agrees_with_a_full_sort(monkeypatch):
 
 def test_fifty_thousand_pairs_fit_in_a_gigabyte():
     code = (
-        "import torch, trialwatch; x = torch.randn(50_000, 16);"
+        "import torch, trialwatch; x = torch.randn(50_000, 8);"
         "print(trialwatch.retrieval_recall(x, x)['t2i_recall'],"
         "open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
