@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tests.logs import read_log, refusal, suggested_curves
+from tests.logs import read_log, reader_for, refusal, suggested_curves
+from trialwatch._core.errors import SearchError
 from trialwatch._objectives.program.reading.inputs import FileInput
 from trialwatch._objectives.program.reading.readings import FileForm, WantedKeys
 
@@ -166,3 +167,10 @@ def test_scalars_that_were_logged_with_no_step(tmp_path):
         for loss in VAL:
             writer.add_scalar("loss", loss)
     assert read_log("", "loss", {"tensorboard": "events*"}, tmp_path).curve == VAL
+
+
+def test_a_conflict_in_what_a_killed_attempt_left_is_explained(tmp_path):
+    (tmp_path / "log").write_text("epoch,phase,recall,loss\n0,train,0.9,\n0,val,0.5,0.3\n")
+    reader, _ = reader_for("loss", {"csv": "log"}, tmp_path, constraints=["recall"])
+    with pytest.raises(SearchError, match="two things as 'recall'"):
+        list(reader.left_in_files())

@@ -106,7 +106,10 @@ class Reader:
         """
         rows = RowBuilder(self._wanted, self._forms.enforces_count, is_resumed=True)
         for reading in self._read_files(is_complete=False):
-            rows.add(reading)
+            try:
+                rows.add(reading)
+            except Conflict as conflict:
+                raise self._explainer.error_for(conflict) from None
             if self._wanted.metric in reading.values:
                 yield from rows.release_waiting(after_pause=True)
                 rows = RowBuilder(self._wanted, self._forms.enforces_count, is_resumed=True)
