@@ -174,3 +174,16 @@ def test_a_conflict_in_what_a_killed_attempt_left_is_explained(tmp_path):
     reader, _ = reader_for("loss", {"csv": "log"}, tmp_path, constraints=["recall"])
     with pytest.raises(SearchError, match="two things as 'recall'"):
         list(reader.left_in_files())
+
+
+def test_a_record_without_the_metric_is_quoted(tmp_path):
+    (tmp_path / "log").write_text("epoch,phase,recall,loss\n0,train,0.9,\n0,val,0.5,0.3\n")
+    said = refusal("", "loss", {"csv": "log"}, folder=tmp_path, constraints=["recall"])
+    assert "  log: epoch=0, phase=train, recall=0.9\n" in said
+
+
+def test_a_suggestion_keeps_the_file_that_gives_a_constraint(tmp_path):
+    (tmp_path / "log").write_text("size\n7\n")
+    log, read = ["train loss 0.3", "val loss 0.9"], ["loss {loss}", {"csv": "log"}]
+    said = refusal(log, "loss", read, folder=tmp_path, constraints=["size"])
+    assert 'read: ["val loss {loss}", {csv: log}]' in said

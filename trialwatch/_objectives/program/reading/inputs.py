@@ -325,7 +325,7 @@ class FileInput:
         values = numbers_in(fields)
         path_words = as_words(origin)
         count = count_in(path_words.replace("_", " ")).updated_by(values)
-        reading = Reading(values, origin, count=count, fields=fields)
+        reading = Reading(values, origin, count=count, fields=fields, file_form=self.form)
         for key in self._wanted.needed:
             if key not in values:
                 continue
@@ -333,7 +333,6 @@ class FileInput:
             phase = source.phase or last_phase_in(path_words)
             if key == self._wanted.metric:
                 reading.source = replace(source, phase=phase, file_label=label_of(path_words))
-                reading.file_form = self.form
             else:
                 reading.phases[key] = phase
         return reading

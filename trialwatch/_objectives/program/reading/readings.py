@@ -94,7 +94,7 @@ class Reading:
     phases: dict[str, str | None] = field(default_factory=dict)  # of the other needed keys
     span: Span | None = None  # of the metric's number in `text`, unless that is in a record
     fields: Fields = field(default_factory=dict)  # of a record, printed or in a file
-    file_form: FileForm | None = None  # that found it, if it is a file's record with the metric
+    file_form: FileForm | None = None  # that found it, if it is a record of a file
     is_draw: bool = False  # it is of one draw of a progress bar
     is_mention: bool = False  # the line names the metric, in a way that `read` does not find
     loads_best_model: bool = False  # the line says so, as `Validating best.pt` does
