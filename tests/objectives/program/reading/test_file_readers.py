@@ -4,6 +4,7 @@ import pytest
 
 from tests.logs import read_log, reader_for, refusal, suggested_curves
 from trialwatch._core.errors import SearchError
+from trialwatch._objectives.program.reading.file_readers import FILE_READERS, TextFileReader
 from trialwatch._objectives.program.reading.inputs import FileInput
 from trialwatch._objectives.program.reading.readings import FileForm, WantedKeys
 
@@ -187,3 +188,15 @@ def test_a_suggestion_keeps_the_file_that_gives_a_constraint(tmp_path):
     log, read = ["train loss 0.3", "val loss 0.9"], ["loss {loss}", {"csv": "log"}]
     said = refusal(log, "loss", read, folder=tmp_path, constraints=["size"])
     assert 'read: ["val loss {loss}", {csv: log}]' in said
+
+
+def test_a_new_format_needs_only_its_parser_and_an_entry_in_the_table(tmp_path, monkeypatch):
+    class Logfmt(TextFileReader):
+        def parse(self, lines):
+            for line in lines:
+                yield dict(pair.split("=") for pair in line.split())
+
+    monkeypatch.setitem(FILE_READERS, "logfmt", Logfmt)
+    lines = [f"phase=train loss={TRAIN[n]}\nphase=val loss={VAL[n]}\n" for n in range(3)]
+    (tmp_path / "log").write_text("".join(lines))
+    assert suggested_curves("", "loss", {"logfmt": "log"}, folder=tmp_path) == [VAL, TRAIN]
