@@ -38,10 +38,10 @@ EXCLUDED = ranking.EXCLUDED
 # The code that trains the study: {version, digests, entry, settings, folder}. The version goes up
 # at each change. Written by `_study.open` and `_study.reruns`.
 # A trial has a system attribute of this name too: the version under which it began. Written by
-# `_launch.trial_runner`.
+# `_launch.run_executor`.
 CODE = "trialwatch:code"
 
-# On a study that `changed: fresh` has renamed: the name that it had. Written by `_study.changes`.
+# On a study that `changed: fresh` has renamed: the name that it had. Written by `_study.open`.
 SET_ASIDE = "trialwatch:set_aside"
 
 # On the study that took its place: the name of the one set aside. Written by `_study.open`.
@@ -50,7 +50,7 @@ WARM_FROM = "trialwatch:warm_from"
 # --- A trial's system attributes -----------------------------------------------------------------
 
 # The worker that holds the trial, and the number of its attempt. Written by `_storage.leases` at
-# each claim. `_launch.supervisor` adds its count of the workers that were lost on the trial.
+# each claim. `_launch.lost_trials` adds its count of the workers that were lost on the trial.
 LEASE = "trialwatch:lease"
 
 # The parameters by their flat names, as the function got them and with the constants. Optuna's
@@ -89,11 +89,11 @@ RETRY = "trialwatch:retry"
 HAD_WEIGHTS = "trialwatch:had_weights"
 
 # The name of a file that was edited while the trial started, so that the trial may have read
-# either version. Written by `_launch.worker`, and removed by `changed=same`.
+# either version. Written by `_launch.trial_runner`, and removed by `changed=same`.
 DOUBTED = "trialwatch:doubted"
 
 # True if the reports are the folds of a cross-validation, and not a learning curve. Written by
-# `_run.value`.
+# `_run.sanity_checks`.
 FOLDS = "trialwatch:folds"
 
 # True once `trialwatch stop` has asked for the trial's end. Written by `_study.steering`.
