@@ -23,7 +23,7 @@ from trialwatch._core.ownership import (
     root_for_trial,
 )
 from trialwatch._core.serialization import as_text
-from trialwatch._run.checkpoint.contents import Unresumable
+from trialwatch._run.checkpoint.savers import Unresumable
 from trialwatch._run.checkpoint.unnamed_state import UnnamedState
 from trialwatch._run.distributed import Ranks
 from trialwatch._run.record import Record

@@ -14,14 +14,6 @@ from typing import Any
 import numpy as np
 
 from trialwatch._core.errors import StartOver, describe_error
-from trialwatch._run.checkpoint.contents import (
-    Contents,
-    PendingGradients,
-    StateDictContents,
-    Unresumable,
-    contents_of,
-    parameters_of,
-)
 from trialwatch._run.checkpoint.encoding import (
     LOST,
     SCALARS,
@@ -33,7 +25,15 @@ from trialwatch._run.checkpoint.encoding import (
     is_unchanged,
     refill,
 )
-from trialwatch._run.checkpoint.holders import Holder, Locals, PublicNumbers, holder_of, is_users
+from trialwatch._run.checkpoint.namespaces import Holder, Locals, PublicNumbers, holder_of, is_users
+from trialwatch._run.checkpoint.savers import (
+    Contents,
+    PendingGradients,
+    StateDictContents,
+    Unresumable,
+    contents_of,
+    parameters_of,
+)
 from trialwatch._run.introspection import is_unpacking_loop, keeps_its_locals, user_frames
 from trialwatch._run.state import RunState
 from trialwatch._run.stateful.snapshot import is_plain_tensor
