@@ -1,4 +1,17 @@
-"""What a run does with an evaluation beside metering it: keep its weights, and check its data."""
+"""What a run does when the metric is measured, beside metering the numbers.
+
+It checks that two data sets are not evaluated under one name, since the test set could then choose
+the winner. That is `check_data`.
+
+And it sees to it that the weights which scored are there when `best.pt` is written. The copies are
+kept in `stateful/best_weights.py`, and the functions here decide when one is due:
+
+    a loop begins               watch_unnamed_models
+    an evaluation has ended     hold_the_weights
+    run.log or run.batch        note_metering
+    an epoch begins to close    watch_averages
+    an epoch has closed         keep_other_bests
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,14 +21,14 @@ import numpy as np
 
 from trialwatch._core.errors import SearchError
 from trialwatch._core.libraries import is_users_class
-from trialwatch._run.checkpoint.encoding import LostOnResuming, is_of_torch
+from trialwatch._run.checkpoint.encoding import LostOnResuming, is_torch_instance
 from trialwatch._run.distributed import unwrapped
 from trialwatch._run.introspection import read_locals, user_frames
 from trialwatch._run.metrics.meters import Meters
 from trialwatch._run.metrics.rows import Row, is_tensor
 from trialwatch._run.state import RunState
-from trialwatch._run.stateful.best_weights import EVALUATED, averages_among
-from trialwatch._run.stateful.snapshot import checksums_of_last_parameters, copied
+from trialwatch._run.stateful.best_weights import EVALUATED, find_averages
+from trialwatch._run.stateful.snapshot import checksums_of_last_parameters, copy_state
 
 
 @dataclass
@@ -28,21 +41,37 @@ class Evaluated:
 
 
 def moment_of(state: RunState, model: Any = None) -> tuple[int, ...]:
-    """The step, and a checksum of the last parameters, for a loop that meters no train batch."""
-    return state.step, *checksums_of_last_parameters(model)
+    """Return numbers that change whenever the model trains.
+
+    They are the step and, for a loop that meters no train batch, checksums of the model.
+    """
+    return (state.step, *checksums_of_last_parameters(model))
+
+
+def check_data(state: RunState, name: str, evaluated: Evaluated, fix: str) -> None:
+    """Note an evaluation, and refuse it if it would replace this epoch's one of other data.
+
+    `fix` is the sentence that tells the user what to write instead.
+    """
+    earlier = state.open.sources.get(name)
+    if earlier is not None:
+        refuse_a_second_data_set(state, earlier, evaluated, fix)
+    state.open.sources[name] = evaluated
 
 
 def refuse_a_second_data_set(
     state: RunState, first: Evaluated, second: Evaluated, fix: str
 ) -> None:
-    """Stop where two data sets give the study's metric under one name: the test set could win."""
+    """Raise `SearchError` if two data sets give a metric or a constraint under one name."""
     if first.moment != second.moment or is_same_data(first.data, second.data):
         return
-    one, other = first.meters.means(), second.meters.means()
-    prefix = "final/" if state.span is None and state.span_starts else ""
-    wanted = {key.removesuffix("/mean") for key in (*state.goal.metrics, *state.goal.constraints)}
+    one = first.meters.means()
+    other = second.meters.means()
+    is_after_the_loop = state.span is None and bool(state.span_starts)
+    prefix = "final/" if is_after_the_loop else ""
+    judged = {key.removesuffix("/mean") for key in (*state.goal.metrics, *state.goal.constraints)}
     for key in sorted(one.keys() & other.keys()):
-        if prefix + key in wanted and one[key] != other[key]:
+        if prefix + key in judged and one[key] != other[key]:
             raise SearchError(
                 f"Two data sets were evaluated as '{key}' with no training in between, and gave "
                 f"{one[key]:.4g} and {other[key]:.4g}. Only one can be the study's. {fix}"
@@ -50,6 +79,7 @@ def refuse_a_second_data_set(
 
 
 def is_same_data(one: Any, other: Any) -> bool:
+    """Whether two loaders, or two lists of loaders, give the same samples of one data set."""
     if one is other:
         return True
     if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
@@ -58,10 +88,10 @@ def is_same_data(one: Any, other: Any) -> bool:
         return False
     if one.dataset is not other.dataset:
         return False
-    return bool(np.array_equal(_samples_of(one), _samples_of(other)))
+    return bool(np.array_equal(_indices_of(one), _indices_of(other)))
 
 
-def _samples_of(loader: Any) -> Any:
+def _indices_of(loader: Any) -> Any:
     """The indices that a loader was given; empty if it takes all of its data set."""
     sampler = getattr(loader, "sampler", None)
     indices = getattr(sampler, "indices", sampler)
@@ -69,115 +99,135 @@ def _samples_of(loader: Any) -> Any:
     return indices if is_listed else []
 
 
-def check_data(state: RunState, name: str, evaluated: Evaluated, fix: str) -> None:
-    """Refuse an evaluation that would replace one of other data. `fix` says what to write."""
-    sources = state.open.sources
-    if name in sources:
-        refuse_a_second_data_set(state, sources[name], evaluated, fix)
-    sources[name] = evaluated
-
-
 def hold_the_weights(state: RunState, meters: Meters, model: Any = None) -> None:
-    """Copy the weights that have just been evaluated, if they may be the ones to keep."""
-    stateful, lead = state.stateful, state.lead_key(meters.higher_is_better)
+    """Copy the weights that have just been evaluated, if they may be the ones to keep.
+
+    `meters` has the evaluation's results, and `model` is what was evaluated, if that is known.
+    """
+    stateful = state.stateful
     means = meters.means()
     if not stateful.models:
         return
-    unnamed = unwrapped(model) if stateful.lacks(model) else None
+    unnamed_model = unwrapped(model) if stateful.lacks(model) else None
     if state.span is None:
-        return _hold_after_the_loop(state, means, unnamed)
-    if lead not in means:
+        _hold_after_the_loop(state, means, unnamed_model)
         return
+    lead = state.lead_key(meters.higher_is_better)
+    if lead is None or lead not in means:
+        return
+
     stateful.scored.forget()
-    if stateful.is_sharded:  # gathering is costly, and every rank must come to the same answer
+    if stateful.is_sharded:
+        # Gathering is costly, and every rank must come to the same answer. So it is done only for
+        # a loop that evaluates before it trains.
         if not state.open.steps:
             stateful.scored.hold()
         return
-    directions = meters.higher_is_better | state.maximize
-    is_up = {key.removesuffix("/mean"): up for key, up in directions.items()}[lead]
-    score = -means[lead] if is_up else means[lead]
+    score = -means[lead] if _is_maximized(state, meters, lead) else means[lead]
     if state.goal.function.returns_a_value or stateful.is_new_best(score):
-        stateful.scored.hold(unnamed)
+        stateful.scored.hold(unnamed_model)
+
+
+def _is_maximized(state: RunState, meters: Meters, key: str) -> bool:
+    """A key's direction: the run's, or else the one that the evaluation gave it."""
+    declared = meters.higher_is_better | state.maximize
+    directions = {name.removesuffix("/mean"): higher for name, higher in declared.items()}
+    return directions[key]
 
 
 def _hold_after_the_loop(state: RunState, means: dict[str, float], unnamed_model: Any) -> None:
-    """The function may return this score, or it may be the study's `final/` metric."""
-    is_wanted = any(metric.startswith("final/") for metric in state.goal.metrics[:1])
-    is_wanted |= state.goal.function.returns_a_value
-    if is_wanted and state.span_starts and state.directory and not state.stateful.is_sharded:
-        more = {} if unnamed_model is None else {EVALUATED: unnamed_model.state_dict()}
-        weights = copied(state.stateful.weights() | more)
-        state.evaluated_after_the_loop[" ".join(means)] = (means, weights)
+    """Copy the weights of an evaluation after the loop, if its score may be the trial's value."""
+    metrics = state.goal.metrics
+    has_a_final_metric = bool(metrics) and metrics[0].startswith("final/")
+    if not (has_a_final_metric or state.goal.function.returns_a_value):
+        return
+    if not state.span_starts or state.directory is None or state.stateful.is_sharded:
+        return
+    evaluated = {} if unnamed_model is None else {EVALUATED: unnamed_model.state_dict()}
+    weights = copy_state(state.stateful.weights() | evaluated)
+    state.evaluated_after_the_loop[" ".join(means)] = (means, weights)
+
+
+def note_metering(
+    state: RunState, phase: str | None, values: Mapping[str, Any], is_a_batch: bool
+) -> None:
+    """Note that the live weights scored the metric, if it is among values metered by hand."""
+    lead = state.lead_key()
+    if not lead or state.span is None or state.stateful.is_sharded or lead.startswith("train/"):
+        return
+    if phase and not lead.startswith(f"{phase}/"):
+        return
+    name = lead.removeprefix(f"{phase}/") if phase else lead
+    if name not in values:
+        return
+    scored = state.stateful.scored
+    if not scored.is_metered:
+        watch_averages(state)
+    scored.note_metering(state.step, is_a_batch)
 
 
 def watch_unnamed_models(state: RunState) -> None:
-    """Find the models in the function's variables, and in those objects' attributes."""
+    """Find the models in the function's variables that the loop did not name."""
     stateful = state.stateful
     if not stateful.models or state.directory is None:
         return
-    stateful.scored.watch_unnamed(
-        {
-            name: unwrapped(thing)
-            for name, thing in _unnamed_variables(state).items()
-            if is_of_torch(thing, "nn.Module") and stateful.lacks(thing)
-        }
-    )
+    models = {
+        name: unwrapped(thing)
+        for name, thing in _unnamed_variables(state).items()
+        if is_torch_instance(thing, "nn.Module") and stateful.lacks(thing)
+    }
+    stateful.scored.unnamed.set_models(models)
 
 
 def watch_averages(state: RunState) -> None:
-    """Find the unnamed averages of the weights. A loop may make one late, or anew in each epoch."""
+    """Find the moving averages of the weights that the loop did not name.
+
+    A loop may make one late, or anew in each epoch. So they are looked for whenever they may be
+    copied: when the metric is first metered by hand, and when an epoch closes.
+    """
     stateful = state.stateful
     if not stateful.models or state.directory is None or stateful.is_sharded:
         return
-    # The named objects are stored anyway, with their attributes.
-    named = stateful.objects.values()
-    attributes = [part for thing in named for part in getattr(thing, "__dict__", {}).values()]
-    stored_ids = {id(thing) for thing in [*named, *attributes]}
+    stored_ids = set()  # the named objects are stored anyway, with their attributes
+    for named in stateful.objects.values():
+        stored_ids.add(id(named))
+        stored_ids.update(map(id, getattr(named, "__dict__", {}).values()))
     variables = {
         name: thing
         for name, thing in _unnamed_variables(state).items()
         if id(thing) not in stored_ids
         and type(thing) is not LostOnResuming  # reading its attributes would start the trial over
     }
-    stateful.scored.watch_averages(averages_among(variables, stateful.models.values()))
+    averages = find_averages(variables, stateful.models.values())
+    if averages:  # none are found once the function has returned, so the last ones stay
+        stateful.scored.unnamed.averages = averages
 
 
 def _unnamed_variables(state: RunState) -> dict[str, Any]:
     """The function's variables and its own objects' attributes, but for those the loop names."""
-    found = {}
+    variables = {}
     for frame in user_frames(state.goal.function.package):
         for name, thing in read_locals(frame).items():
-            found[name] = thing
-            if is_users_class(type(thing)) and not is_of_torch(thing, "nn.Module"):
-                parts = getattr(thing, "__dict__", {})
-                found |= {f"{name}.{key}": part for key, part in parts.items()}
-    objects = state.stateful.objects
-    return {name: thing for name, thing in found.items() if name not in objects}
-
-
-def note_metering(
-    state: RunState, phase: str | None, values: Mapping[str, Any], is_a_batch: bool
-) -> None:
-    """If the metric is among values that are metered by hand, these weights scored it."""
-    lead = state.lead_key()
-    if lead and state.span and not state.stateful.is_sharded and not lead.startswith("train/"):
-        name = lead.removeprefix(f"{phase}/") if phase else lead
-        if name in values and (not phase or name != lead):
-            if not state.stateful.scored.is_metered:
-                watch_averages(state)
-            state.stateful.scored.note_metering(state.step, is_a_batch)
+            variables[name] = thing
+            if is_users_class(type(thing)) and not is_torch_instance(thing, "nn.Module"):
+                for attribute, value in getattr(thing, "__dict__", {}).items():
+                    variables[f"{name}.{attribute}"] = value
+    named = state.stateful.objects
+    return {name: thing for name, thing in variables.items() if name not in named}
 
 
 def keep_other_bests(state: RunState, row: Row) -> None:
-    """After an epoch has closed, for a function that may return another best than the metric's."""
+    """Copy the weights of the epoch that has closed, if the function may return its figures."""
     stateful = state.stateful
-    is_wanted = state.goal.function.returns_a_value and stateful.objects and state.directory
-    if is_wanted and not stateful.is_sharded and not state.ranks.rank:
-        lead = state.lead_key() or ""
-        state.other_bests.consider(
-            state.epoch - 1,
-            {key: row[key] for key in state.closing.logged if key != lead},
-            state.best.get(lead),
-            state.maximize,
-            lambda: stateful.weights() | stateful.scored.in_place_of_the_live_ones(),
-        )
+    if not state.goal.function.returns_a_value or not stateful.objects or state.directory is None:
+        return
+    if stateful.is_sharded or state.ranks.rank > 0:
+        return
+    lead = state.lead_key() or ""
+    state.other_bests.consider(
+        epoch=state.epoch - 1,
+        logged={key: row[key] for key in state.closing.logged if key != lead},
+        lead_value=state.best.get(lead),
+        maximize=state.maximize,
+        weights=lambda: stateful.weights() | stateful.scored.in_place_of_the_live_ones(),
+    )

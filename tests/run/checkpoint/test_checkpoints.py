@@ -99,8 +99,8 @@ def test_a_write_that_fails_in_the_background_is_reported(
 
 def test_only_the_same_bits_are_shared_and_an_untied_pair_gets_two_buffers():
     zero, nan = torch.zeros(2), torch.full((2,), torch.nan)
-    assert Snapshot().of(-zero, zero) is not zero and Snapshot().of(nan.clone(), nan) is nan
-    first, second = Snapshot(overwrite=True).of([torch.ones(2), torch.arange(2.0)], [zero, zero])
+    assert Snapshot().take(-zero, zero) is not zero and Snapshot().take(nan.clone(), nan) is nan
+    first, second = Snapshot(overwrite=True).take([torch.ones(2), torch.arange(2.0)], [zero, zero])
     assert first is zero and (first.tolist(), second.tolist()) == ([1, 1], [0, 1])
 
 

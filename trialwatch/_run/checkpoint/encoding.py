@@ -1,7 +1,17 @@
-"""Turns a variable's new value into data that `weights_only=True` can load, and back.
+"""Turns a variable's new value into data that `torch.load(weights_only=True)` accepts, and back.
 
-A value is a scalar, or a list that starts with its kind. Types come back exactly, and so does
-sharing: two variables that held one list hold one list again.
+A scalar stays as it is. Any other value becomes a list that starts with a tag:
+
+    (1, "a")                    ["tuple", [1, "a"]]
+    {"a": 1}                    ["dict", [["a", 1]]]
+    an object of the graph      ["known", "train.model"]
+    the first list, once more   ["again", 0]
+    a new optimizer             ["lost"]
+
+Types come back exactly, and so does sharing: two variables that held one list hold one list again.
+A lost value comes back as a `LostOnResuming`. The tags are stored in checkpoints.
+
+Code that may meet a `LostOnResuming` must go by `type(value)`, since even `isinstance` uses it.
 """
 
 import sys
@@ -17,205 +27,198 @@ import numpy as np
 from trialwatch._core.secrets import without_secrets
 from trialwatch._run.metrics.evaluation import Evaluation
 from trialwatch._run.metrics.rows import Row
-from trialwatch._run.stateful.snapshot import is_plain_tensor
-
-# Tells a value's kind by its type alone. `isinstance` would touch a `LostOnResuming`.
-
-SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-
-
-def is_of_torch(thing: Any, name: str) -> bool:
-    """`name` is a class within torch, such as "nn.Module"."""
-    torch = sys.modules.get("torch")
-    return torch is not None and issubclass(type(thing), attrgetter(name)(torch))
-
-
-def is_unchanged(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and type(old) in SCALARS and old == new)
-
+from trialwatch._run.stateful.objects import refill
+from trialwatch._run.stateful.snapshot import NUMERIC_DTYPE_KINDS, SCALAR_TYPES, is_plain_tensor
 
 LOST = ["lost"]
-_MAPPINGS: dict[str, Callable[[], Any]] = {
-    kind.__name__: kind for kind in (dict, OrderedDict, Counter, Row)
+
+_MAPPINGS: dict[str, type] = {
+    "dict": dict,
+    "OrderedDict": OrderedDict,
+    "Counter": Counter,
+    "Row": Row,
 }
-_FACTORIES = {kind.__name__: kind for kind in (list, dict, int, float, set)}
+_TAGS_OF_MAPPINGS = {cls: tag for tag, cls in _MAPPINGS.items()}
+_COLLECTIONS: dict[str, type] = {"list": list, "set": set}
+# Those of a defaultdict that can be saved.
+_DEFAULT_FACTORIES = {cls.__name__: cls for cls in (list, dict, int, float, set)}
+
+
+def is_torch_instance(thing: Any, class_name: str) -> bool:
+    """Like `isinstance` for a class such as "nn.Module", but by type alone and with no import."""
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(type(thing), attrgetter(class_name)(torch))
 
 
 class Encoder:
-    def __init__(self, known: Mapping[int, str], live_memory: Collection[int]) -> None:
-        """`known` gives the path of each object that was there when the loop began, by its id.
+    """Encodes the values of one graph's `Changes`, and remembers them so as to keep sharing."""
 
-        `live_memory` is where the models' tensors are: a view of one goes on changing with it.
+    def __init__(self, paths: Mapping[int, str], parameter_addresses: Collection[int]) -> None:
+        """`paths` has each object that was there when the loop began, by its id.
+
+        `parameter_addresses` is where the models' weights are in memory. A view of one would go on
+        changing with the model, which a restored copy would not, so it counts as lost.
         """
-        self._known, self._live_memory = known, live_memory
-        self._numbers: dict[int, int] = {}
+        self._paths = paths
+        self._parameter_addresses = parameter_addresses
+        self._indices: dict[int, int] = {}  # of the mutable values encoded so far, by their ids
 
-    def encoded(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is str and without_secrets(value) != value:
+    def encode(self, value: Any) -> Any:
+        """Return a value as data. What cannot be saved is `LOST`, and so is text with a secret."""
+        cls = type(value)
+        if cls is str and without_secrets(value) != value:
             return LOST
-        if kind in SCALARS:
+        if cls in SCALAR_TYPES:
             return value
-        if id(value) in self._known:
-            return ["known", self._known[id(value)]]
-        if id(value) in self._numbers:
-            return ["again", self._numbers[id(value)]]
-        if kind is tuple:
-            return ["tuple", list(map(self.encoded, value))]
-        if kind is PosixPath:
+        if id(value) in self._paths:
+            return ["known", self._paths[id(value)]]
+        if id(value) in self._indices:
+            return ["again", self._indices[id(value)]]
+        if cls is tuple:
+            return ["tuple", list(map(self.encode, value))]
+        if cls is PosixPath:
             return ["path", str(value)]
-        if kind is datetime:
+        if cls is datetime:
             return ["datetime", value.isoformat()]
-        if kind is timedelta:
+        if cls is timedelta:
             return ["timedelta", value.days, value.seconds, value.microseconds]
-        if kind is Evaluation:
-            return ["evaluation", self.encoded(tuple(vars(value).values()))]
-        if issubclass(kind, np.generic) and value.dtype.kind in "biufc":
+        if cls is Evaluation:
+            return ["evaluation", self.encode(tuple(vars(value).values()))]
+        if issubclass(cls, np.generic) and value.dtype.kind in NUMERIC_DTYPE_KINDS:
             return ["number", np.array(value)]
-        if is_of_torch(value, "device") or is_of_torch(value, "dtype"):
+        if is_torch_instance(value, "device") or is_torch_instance(value, "dtype"):
             return ["as it is", value]
-        return self._mutable(value) if self._can_hold(value) else LOST
+        if self._is_a_savable_mutable(value):
+            return self._encode_mutable(value)
+        return LOST
 
-    def _can_hold(self, value: Any) -> bool:
-        kind = type(value)
-        if kind is defaultdict:
-            return value.default_factory in _FACTORIES.values()
-        if kind is np.ndarray:
-            return bool(value.dtype.kind in "biufc")
+    def _is_a_savable_mutable(self, value: Any) -> bool:
+        cls = type(value)
+        if cls is defaultdict:
+            return value.default_factory in _DEFAULT_FACTORIES.values()
+        if cls is np.ndarray:
+            return bool(value.dtype.kind in NUMERIC_DTYPE_KINDS)
         if is_plain_tensor(value):
-            is_a_view = value.untyped_storage().data_ptr() in self._live_memory
-            return not is_a_view and not is_of_torch(value, "nn.Parameter")
-        return kind in (list, set, deque) or kind in _MAPPINGS.values()
+            is_a_view = value.untyped_storage().data_ptr() in self._parameter_addresses
+            return not is_a_view and not is_torch_instance(value, "nn.Parameter")
+        return cls in (list, set, deque) or cls in _TAGS_OF_MAPPINGS
 
-    def _mutable(self, value: Any) -> list[Any]:
-        self._numbers[id(value)] = len(self._numbers)
+    def _encode_mutable(self, value: Any) -> list[Any]:
+        self._indices[id(value)] = len(self._indices)  # before its items, one of which may be it
+        cls = type(value)
         if is_plain_tensor(value):
-            return [
-                "tensor",
-                value.detach(),
-                str(value.device),
-                value.is_leaf and value.requires_grad,
-            ]
-        if type(value) is np.ndarray:
+            requires_grad = value.is_leaf and value.requires_grad
+            return ["tensor", value.detach(), str(value.device), requires_grad]
+        if cls is np.ndarray:
             return ["array", value]
-        if isinstance(value, dict):
-            pairs = [[self.encoded(key), self.encoded(inner)] for key, inner in value.items()]
-            if type(value) is defaultdict:
-                return ["defaultdict", pairs, getattr(value.default_factory, "__name__", "")]
-            return [type(value).__name__, pairs]
-        return [
-            type(value).__name__,
-            list(map(self.encoded, value)),
-            getattr(value, "maxlen", None),
-        ]
+        if cls is defaultdict:
+            return ["defaultdict", self._encode_entries(value), value.default_factory.__name__]
+        if cls in _TAGS_OF_MAPPINGS:
+            return [_TAGS_OF_MAPPINGS[cls], self._encode_entries(value)]
+        items = list(map(self.encode, value))
+        return [cls.__name__, items, getattr(value, "maxlen", None)]
+
+    def _encode_entries(self, mapping: dict[Any, Any]) -> list[list[Any]]:
+        return [[self.encode(key), self.encode(value)] for key, value in mapping.items()]
 
 
 class Decoder:
-    """It must be given the values in the order in which they were encoded."""
+    """Rebuilds the values that one `Encoder` has encoded. It must get them in the same order."""
 
-    def __init__(self, known: Mapping[str, Any], stand_in: Callable[[str], Any]) -> None:
-        self._known, self._stand_in = known, stand_in
-        self.lost = 0  # how many values a stand-in has been made for
-        self._mutables: list[Any] = []
+    def __init__(self, objects: Mapping[str, Any], stand_in_for: Callable[[str], Any]) -> None:
+        """`objects` has this attempt's objects by path, and `stand_in_for` makes a lost value."""
+        self._objects = objects
+        self._stand_in_for = stand_in_for
+        self._mutables: list[Any] = []  # those decoded so far, which "again" counts
+        self.n_lost = 0
 
-    def decoded(self, data: Any, name: str) -> Any:
-        """`name` is that of the variable, for the message if something of it was lost."""
+    def decode(self, data: Any, path: str) -> Any:
+        """Return the value for some data. `path` names the variable, in case a part was lost."""
         match data:
             case ["lost"]:
-                self.lost += 1
-                return self._stand_in(name)
-            case ["known", path]:
-                return self._known[path]
-            case ["again", number]:
-                return self._mutables[number]
+                self.n_lost += 1
+                return self._stand_in_for(path)
+            case ["known", known_path]:
+                return self._objects[known_path]
+            case ["again", index]:
+                return self._mutables[index]
             case ["tuple", items]:
-                return tuple(self.decoded(item, name) for item in items)
+                return tuple(self.decode(item, path) for item in items)
             case ["path", text]:
                 return PosixPath(text)
             case ["datetime", text]:
                 return datetime.fromisoformat(text)
-            case ["timedelta", *parts]:
-                return timedelta(*parts)
+            case ["timedelta", days, seconds, microseconds]:
+                return timedelta(days, seconds, microseconds)
             case ["evaluation", fields]:
-                return Evaluation(*self.decoded(fields, name))
+                return Evaluation(*self.decode(fields, path))
             case ["number", array]:
                 return array[()]
             case ["as it is", value]:
                 return value
             case ["tensor", tensor, device, requires_grad]:
-                return self._noted(tensor.to(device, copy=True).requires_grad_(requires_grad))
+                return self._remember(tensor.to(device, copy=True).requires_grad_(requires_grad))
             case ["array", array]:
-                return self._noted(array.copy())
-            case ["defaultdict", pairs, factory]:
-                return self._filled(defaultdict(_FACTORIES[factory]), pairs, name)
-            case [kind, pairs]:
-                return self._filled(_MAPPINGS[kind](), pairs, name)
-            case [kind, items, maxlen]:
-                made = self._noted({"list": [], "set": set(), "deque": deque(maxlen=maxlen)}[kind])
-                refill(made, [self.decoded(item, name) for item in items])
-                return made
-        return data
+                return self._remember(array.copy())
+            case ["defaultdict", entries, factory]:
+                return self._fill_mapping(defaultdict(_DEFAULT_FACTORIES[factory]), entries, path)
+            case [tag, entries]:
+                return self._fill_mapping(_MAPPINGS[tag](), entries, path)
+            case ["deque", items, maxlen]:
+                return self._fill_collection(deque(maxlen=maxlen), items, path)
+            case [tag, items, _]:
+                return self._fill_collection(_COLLECTIONS[tag](), items, path)
+        return data  # a scalar
 
-    def _noted(self, value: Any) -> Any:
-        self._mutables.append(value)
-        return value
+    def _remember(self, mutable: Any) -> Any:
+        self._mutables.append(mutable)
+        return mutable
 
-    def _filled(self, mapping: Any, pairs: list[list[Any]], name: str) -> Any:
-        self._noted(mapping)
-        for key, inner in pairs:
-            key = self.decoded(key, name)
-            mapping[key] = self.decoded(inner, name)
+    def _fill_mapping(self, mapping: Any, entries: list[list[Any]], path: str) -> Any:
+        self._remember(mapping)
+        for encoded_key, encoded_value in entries:
+            key = self.decode(encoded_key, path)  # first, as it was encoded first
+            mapping[key] = self.decode(encoded_value, path)
         return mapping
 
-
-def refill(collection: Any, items: list[Any]) -> None:
-    """Of a list, a deque or a set."""
-    collection.clear()
-    (collection.update if isinstance(collection, set) else collection.extend)(items)
-
-
-def is_small(value: Any, room: int = 1000) -> bool:
-    """Whether it has at most about `room` numbers in it."""
-    waiting = [value]
-    while waiting and room >= 0:
-        item = waiting.pop()
-        if is_of_torch(item, "Tensor"):
-            room -= item.numel()
-        elif type(item) is np.ndarray:
-            room -= item.size
-        elif issubclass(type(item), (list, tuple, set, deque, dict)):
-            room -= len(item)
-            waiting += (item.values() if isinstance(item, dict) else item) if room >= 0 else ()
-    return room >= 0
-
-
-# Stands in for a value that a checkpoint could not hold.
-#
-# Most such values, like the last batch, are replaced before they are used again. Nothing is lost
-# then, so the trial starts over only when one is used.
+    def _fill_collection(self, collection: Any, items: list[Any], path: str) -> Any:
+        self._remember(collection)
+        refill(collection, [self.decode(item, path) for item in items])
+        return collection
 
 
 class LostOnResuming:
-    """Any use of it calls `used`, which is expected to raise."""
+    """Stands in for a value that a checkpoint could not hold. Any use of it calls `on_use`.
 
-    def __init__(self, used: Callable[[], None]) -> None:
-        object.__setattr__(self, "used", used)
+    Most such values, like the last batch, are replaced before they are used again, and then nothing
+    is lost. So the trial starts over only when one is used: `on_use` is expected to raise.
+    """
+
+    def __init__(self, on_use: Callable[[], None]) -> None:
+        object.__setattr__(self, "on_use", on_use)
 
     def __getattribute__(self, name: str) -> Any:
-        object.__getattribute__(self, "used")()
+        _call_on_use(self)
         return object.__getattribute__(self, name)
 
 
-def _use(lost: LostOnResuming, *_: Any, **__: Any) -> NoReturn:
-    object.__getattribute__(lost, "used")()
+def _call_on_use(lost: LostOnResuming) -> None:
+    object.__getattribute__(lost, "on_use")()
+
+
+def _special_method(lost: LostOnResuming, *_: Any, **__: Any) -> NoReturn:
+    _call_on_use(lost)
     raise TypeError("This value was lost when a trial resumed.")
 
 
-# Python looks these up on the class, so `__getattribute__` does not see them.
-_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow and or xor lshift rshift"
-_PROTOCOLS = (
+# Python looks special methods up on the class, so `__getattribute__` does not see them.
+_BINARY_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow and or xor lshift rshift"
+_OTHER_SPECIAL_METHODS = (
     "bool len iter next reversed contains getitem setitem delitem setattr call enter exit str "
     "format hash eq ne lt le gt ge int float index round neg pos abs invert fspath"
 )
-for _name in [*_PROTOCOLS.split(), *(side + op for op in _OPERATORS.split() for side in ("", "r"))]:
-    setattr(LostOnResuming, f"__{_name}__", _use)
+for _name in _OTHER_SPECIAL_METHODS.split():
+    setattr(LostOnResuming, f"__{_name}__", _special_method)
+for _name in _BINARY_OPERATORS.split():
+    setattr(LostOnResuming, f"__{_name}__", _special_method)
+    setattr(LostOnResuming, f"__r{_name}__", _special_method)

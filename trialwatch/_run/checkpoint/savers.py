@@ -1,4 +1,8 @@
-"""The things that change in place: tensors, arrays, random generators, and state_dicts."""
+"""Saves and restores the unnamed objects that change in place.
+
+A loop changes a tensor, an array, a random generator or a scheduler without giving any variable a
+new value. Each such object gets a `Saver` when the loop begins, and `saver_for` chooses which.
+"""
 
 import random
 from abc import ABC, abstractmethod
@@ -6,17 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from trialwatch._run.checkpoint.encoding import is_of_torch
+from trialwatch._run.checkpoint.encoding import is_torch_instance
+from trialwatch._run.stateful.sharded import optimized_parameters
 from trialwatch._run.stateful.snapshot import (
     as_savable,
     checksum_of_array,
     checksum_of_tensor,
-    copied,
+    copy_state,
     is_plain_tensor,
 )
 
-SAMPLE = 1 << 10  # values of one gradient, by which a new one is told from the last
-_EMPTY_STATE_DICTS = (
+# Values of one gradient, by which a new one is told from the last. They are copied at each step.
+GRADIENT_SAMPLE_SIZE = 1 << 10
+
+# Their base classes have a `state_dict` that holds nothing. An object that only inherits it may
+# keep its state in attributes, and has those saved instead.
+_MODULES_WITH_EMPTY_STATE_DICTS = (
     "lightning.pytorch.callbacks.callback",
     "lightning.pytorch.core",
     "trialwatch",
@@ -27,22 +36,32 @@ class Unresumable(Exception):
     """The loop has state that no checkpoint can hold. The message says which."""
 
 
-class Contents(ABC):
-    @abstractmethod
-    def saved(self) -> Any:
-        """What a checkpoint needs, or None if the resumed function will have built the same."""
+class Saver(ABC):
+    """Saves the contents of one object, and restores them into a later attempt's same object."""
 
     @abstractmethod
-    def restore(self, saved: Any) -> None: ...
+    def save(self) -> Any:
+        """Return what a checkpoint needs, or None if the resumed function will build the same.
+
+        The message of an `Unresumable` from here is put after the object's path.
+        """
+
+    @abstractmethod
+    def restore(self, saved: Any) -> None:
+        """Change the object in place, to what `save` returned. It is not called for None."""
 
 
-class TensorContents(Contents):
+class TensorSaver(Saver):
+    """Saves a tensor if its checksum has changed since the loop began."""
+
     def __init__(self, tensor: Any) -> None:
-        self._tensor, self._checksum = tensor, checksum_of_tensor(tensor)
+        self._tensor = tensor
+        self._first_checksum = checksum_of_tensor(tensor)
 
-    def saved(self) -> Any:
-        is_same = checksum_of_tensor(self._tensor) == self._checksum
-        return None if is_same else self._tensor.detach()
+    def save(self) -> Any:
+        if checksum_of_tensor(self._tensor) == self._first_checksum:
+            return None
+        return self._tensor.detach()
 
     def restore(self, saved: Any) -> None:
         if saved.shape != self._tensor.shape:
@@ -50,26 +69,29 @@ class TensorContents(Contents):
         self._tensor.detach().copy_(saved)
 
 
-class ArrayContents(Contents):
+class ArraySaver(Saver):
+    """Saves a NumPy array if its checksum has changed since the loop began."""
+
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
-        self._checksum = checksum_of_array(array)
+        self._first_checksum = checksum_of_array(array)
 
-    def saved(self) -> Any:
-        is_same = checksum_of_array(self._array) == self._checksum
-        return None if is_same else as_savable(self._array)
+    def save(self) -> Any:
+        if checksum_of_array(self._array) == self._first_checksum:
+            return None
+        return as_savable(self._array)
 
     def restore(self, saved: Any) -> None:
         self._array[...] = saved
 
 
-class GeneratorContents(Contents):
-    """A generator of Python, NumPy or torch."""
+class GeneratorSaver(Saver):
+    """Saves a random generator of Python, NumPy or torch."""
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
 
-    def saved(self) -> Any:
+    def save(self) -> Any:
         generator = self._generator
         if isinstance(generator, random.Random):
             return generator.getstate()
@@ -89,101 +111,123 @@ class GeneratorContents(Contents):
             generator.set_state(saved)
 
 
-class StateDictContents(Contents):
-    """An optimizer, a scheduler, a gradient scaler or the like."""
+class StateDictSaver(Saver):
+    """Saves an optimizer, a scheduler, a gradient scaler or the like, by its `state_dict`."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
 
-    def saved(self) -> Any:
+    def save(self) -> Any:
         return as_savable(self._owner.state_dict())
 
     def restore(self, saved: Any) -> None:
-        self._owner.load_state_dict(copied(saved))
+        self._owner.load_state_dict(copy_state(saved))
 
 
-class PendingGradients(Contents):
-    """Gradients that have been accumulated for a step that the optimizer has not yet taken."""
+class GradientSaver(Saver):
+    """Saves the gradients that have been accumulated for a step that is yet to be taken.
+
+    Most loops still have the gradients of their last step when an epoch closes, and need none of
+    them. A hook on the optimizer samples a gradient at each step, to tell those from new ones.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
-        self._at_the_last_step: Any = None
-        self.hook = optimizer.register_step_post_hook(self._note_the_step)
+        self._sample_at_the_last_step: Any = None
+        self._hook = optimizer.register_step_post_hook(self._after_step)
 
-    def saved(self) -> Any:
-        now, then = self._sample(), self._at_the_last_step
-        is_used = now is None or (then is not None and now.shape == then.shape and now.equal(then))
-        gradients = [] if is_used else [each.grad for each in parameters_of(self._optimizer)]
-        return gradients if any(g is not None and g.any() for g in gradients) else None
+    def save(self) -> Any:
+        if not self._has_new_gradients():
+            return None
+        gradients = [parameter.grad for parameter in optimized_parameters(self._optimizer)]
+        are_all_zero = not any(gradient is not None and gradient.any() for gradient in gradients)
+        return None if are_all_zero else gradients
 
     def restore(self, saved: Any) -> None:
-        for parameter, gradient in zip(parameters_of(self._optimizer), saved, strict=True):
+        for parameter, gradient in zip(optimized_parameters(self._optimizer), saved, strict=True):
             parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
 
-    def _note_the_step(self, *_: Any) -> None:
-        self._at_the_last_step = self._sample()
+    def remove_hook(self) -> None:
+        self._hook.remove()
+
+    def _after_step(self, *_: Any) -> None:
+        self._sample_at_the_last_step = self._sample()
+
+    def _has_new_gradients(self) -> bool:
+        now = self._sample()
+        if now is None:
+            return False
+        then = self._sample_at_the_last_step
+        return then is None or now.shape != then.shape or not now.equal(then)
 
     def _sample(self) -> Any:
+        """A copy of the start of the last dense gradient, or None if there is no such gradient."""
         for group in reversed(self._optimizer.param_groups):
             for parameter in reversed(group["params"]):
-                if is_plain_tensor(gradient := parameter.grad):
-                    return gradient.detach().flatten()[:SAMPLE].clone()
+                gradient = parameter.grad
+                if is_plain_tensor(gradient):
+                    return gradient.detach().flatten()[:GRADIENT_SAMPLE_SIZE].clone()
         return None
 
 
-class TableContents(Contents):
-    """A pandas table, which a loop may add its rows to."""
+class TableGuard(Saver):
+    """Saves nothing of a pandas table, but prevents checkpoints once the loop has added to it."""
 
     def __init__(self, table: Any) -> None:
-        self._table, self._shape = table, table.shape
+        self._table = table
+        self._first_shape = table.shape
 
-    def saved(self) -> Any:
-        if self._table.shape != self._shape:
+    def save(self) -> Any:
+        if self._table.shape != self._first_shape:
             raise Unresumable("is a table that grows. Keep its rows in a list")
 
     def restore(self, saved: Any) -> None:
-        """No checkpoint has it."""
+        """Do nothing, as no checkpoint has the table."""
 
 
-class Unsaved(Contents):
+class Obstacle(Saver):
+    """Prevents all checkpoints, for an object whose state cannot be saved."""
+
     def __init__(self, why: str) -> None:
         self._why = why
 
-    def saved(self) -> Any:
+    def save(self) -> Any:
         raise Unresumable(self._why)
 
     def restore(self, saved: Any) -> None:
-        """No checkpoint has it."""
+        """Do nothing, as no checkpoint has the object."""
 
 
-def contents_of(thing: Any) -> Contents | None:
-    kind = type(thing)
+def saver_for(thing: Any) -> Saver | None:
+    """Return a new saver for an object that changes in place, and None for any other object."""
+    cls = type(thing)
     if is_plain_tensor(thing):
-        return TensorContents(thing)
-    if is_of_torch(thing, "Tensor") and thing.requires_grad and hasattr(thing, "placements"):
-        return Unsaved("is sharded, and is not named in run.epochs")
-    if kind is np.ndarray and thing.flags.writeable:
-        return ArrayContents(thing)
-    if kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
-        return TableContents(thing)
-    if kind in (random.Random, np.random.Generator, np.random.RandomState):
-        return GeneratorContents(thing)
-    if is_of_torch(thing, "Generator"):
-        return GeneratorContents(thing)
-    if is_of_torch(thing, "utils.data.DataLoader") and thing.persistent_workers:
-        return Unsaved("has persistent_workers=True, and their random states cannot be saved")
-    return StateDictContents(thing) if _has_a_state_dict(thing) else None
+        return TensorSaver(thing)
+    if is_torch_instance(thing, "Tensor") and thing.requires_grad and hasattr(thing, "placements"):
+        return Obstacle("is sharded, and is not named in run.epochs")
+    if cls is np.ndarray and thing.flags.writeable:
+        return ArraySaver(thing)
+    if cls.__module__.startswith("pandas") and cls.__name__ in ("DataFrame", "Series"):
+        return TableGuard(thing)
+    if cls in (random.Random, np.random.Generator, np.random.RandomState):
+        return GeneratorSaver(thing)
+    if is_torch_instance(thing, "Generator"):
+        return GeneratorSaver(thing)
+    if is_torch_instance(thing, "utils.data.DataLoader") and thing.persistent_workers:
+        return Obstacle("has persistent_workers=True, and their random states cannot be saved")
+    if _is_saved_by_its_state_dict(thing):
+        return StateDictSaver(thing)
+    return None
 
 
-def parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _has_a_state_dict(thing: Any) -> bool:
-    """A module is looked into part by part. A data set's state is its place within one pass."""
-    kind = type(thing)
-    method = getattr(kind, "state_dict", None)
-    if method is None or not hasattr(kind, "load_state_dict") or hasattr(kind, "__iter__"):
+def _is_saved_by_its_state_dict(thing: Any) -> bool:
+    cls = type(thing)
+    state_dict = getattr(cls, "state_dict", None)
+    if state_dict is None or not hasattr(cls, "load_state_dict"):
         return False
-    is_empty = str(getattr(method, "__module__", "")).startswith(_EMPTY_STATE_DICTS)
-    return not is_empty and not is_of_torch(thing, "nn.Module")
+    if hasattr(cls, "__iter__"):  # a data set's state_dict is its place within one pass
+        return False
+    if is_torch_instance(thing, "nn.Module"):  # it is looked into part by part
+        return False
+    defined_in = str(getattr(state_dict, "__module__", ""))
+    return not defined_in.startswith(_MODULES_WITH_EMPTY_STATE_DICTS)

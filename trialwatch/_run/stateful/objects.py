@@ -1,69 +1,115 @@
-"""The objects that a loop names: their states, their best states, and their learning rates."""
+"""The objects that a loop names: their states, their best states, and their learning rates.
+
+    for epoch in run.epochs(20, model=model, optimizer=optimizer):    # Stateful.name
+        ...                                                           # offer, at each report
+    run.load_best()                                                   # load_best
+
+A checkpoint reads the objects with `states`, and a resumed trial puts them back with `load`.
+"""
 
 import sys
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trialwatch._run.distributed import Ranks, unwrapped
 from trialwatch._run.metrics.rows import Scalar, is_tensor
 from trialwatch._run.stateful import sharded
-from trialwatch._run.stateful.best_weights import ScoredWeights, averages_among
-from trialwatch._run.stateful.snapshot import Background, Snapshot, copied
+from trialwatch._run.stateful.best_weights import ScoredWeights, find_averages
+from trialwatch._run.stateful.snapshot import BackgroundWriter, Snapshot, States, copy_state
 
-States = dict[str, Any]
+
+class BestStates(NamedTuple):
+    """A copy of the states that gave the best score so far. A checkpoint has it as a tuple."""
+
+    score: float  # lower is better: a metric to maximize is negated
+    states: States
 
 
 class Stateful:
+    """Reads and loads the states of a loop's named objects, and keeps a copy of the best.
+
+    With several ranks, only rank 0 has the observers that `offer` a score. The other ranks learn
+    of it afterwards, in `agree`, and keep the same epoch.
+    """
+
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._sharded = ranks, set[str]()
-        self.writer = Background()  # it may be reading the best states
+        self._ranks = ranks
+        self.writer = BackgroundWriter()  # here, as a write may be reading the best states
+
+        # Of the latest loop, by the names that it gave them.
         self.objects: dict[str, Any] = {}
         self.optimizers: dict[str, Any] = {}
         self.models: dict[str, Any] = {}
-        self.is_checkpointed = True
+        self._sharded_names: set[str] = set()
+        self.is_checkpointed = True  # False where a framework checkpoints the objects itself
+        self.carried_over = False  # whether this loop names an object that the last one did
         self.has_loaded_best = False
         self.scored = ScoredWeights(self.models, self.weights)
-        # Each is (score, states), lower being better. They differ once a loop names new objects
-        # (k-fold): one fold's weights must not be loaded into the next.
-        self.best: tuple[float, States] | None = None
-        self._best_of_these: tuple[float, States] | None = None
-        self._best_owners: dict[str, Any] = {}
-        self.carried_over = False  # whether this loop names an object that the last one did
-        self.last_offer: float | None = None  # for the other ranks to repeat
-        self.held: States | None = None  # on those: the states that the next offer is about
+
+        # The run's best is for best.pt, and that of the present objects is for `load_best`. They
+        # differ once a loop names new objects: one fold's weights must not be loaded into the next.
+        self.best: BestStates | None = None
+        self._best_of_these_objects: BestStates | None = None
+        self._objects_at_best: dict[str, Any] = {}
+
+        self.last_offer: float | None = None  # on rank 0: the score for the other ranks' `agree`
+        self._held: States | None = None  # the states that the next `agree` is about
 
     def name(self, objects: dict[str, Any], is_checkpointed: bool = True) -> None:
-        """Take a loop's objects. Where a framework checkpoints them, only the best is kept."""
+        """Take the objects of a loop that is about to begin, in place of the last loop's.
+
+        Raise `TypeError` for one that cannot be saved. Where a framework checkpoints the objects
+        itself, pass `is_checkpointed=False`, and only their best states are kept.
+        """
         for name, thing in objects.items():
-            if _is_container(thing):
-                _refuse_objects_in(thing, name)
-            elif not (_has_state_dict(thing) or _is_generator(thing)) or isinstance(thing, type):
-                raise TypeError(
-                    f"run.epochs cannot save '{name}', a {type(thing).__name__}. Name only objects "
-                    "with state_dict and load_state_dict, a torch.Generator, or a dict or list, "
-                    f"such as state={{'{name}': {name}}}."
-                )
+            _refuse_if_unsavable(name, thing)
         objects = {name: unwrapped(thing) for name, thing in objects.items()}
-        self._sharded = sharded.sharded_among(objects, self._ranks)
-        # Folds may well share a dict.
-        telling = {n: thing for n, thing in objects.items() if not _is_container(thing)} or objects
-        self.carried_over = any(self.objects.get(n) is thing for n, thing in telling.items())
+        self._sharded_names = sharded.find_sharded(objects, self._ranks)
+        self.carried_over = self._continues_the_last_loop(objects)
         if not self.carried_over:
-            self._best_of_these = None
+            self._best_of_these_objects = None
+
         self.objects = objects
-        self.optimizers = {n: o for n, o in objects.items() if hasattr(o, "param_groups")}
-        self.models = {n: o for n, o in objects.items() if hasattr(o, "named_parameters")}
-        self.is_checkpointed, self.has_loaded_best = is_checkpointed, False
+        self.optimizers = _having_attribute(objects, "param_groups")
+        self.models = _having_attribute(objects, "named_parameters")
+        self.is_checkpointed = is_checkpointed
+        self.has_loaded_best = False
         self.scored = ScoredWeights(self.models, self.weights)
+
+    def _continues_the_last_loop(self, objects: dict[str, Any]) -> bool:
+        """Whether any of `objects` was named by the last loop too, under the same name.
+
+        Folds may well share a dict, so dicts and lists count only where nothing else is named.
+        """
+        names = [name for name, thing in objects.items() if not _is_container(thing)]
+        if not names:
+            names = list(objects)
+        return any(self.objects.get(name) is objects[name] for name in names)
 
     @property
     def is_sharded(self) -> bool:
-        """If so, all ranks take and load states together."""
-        return bool(self._sharded)
+        """Whether any object is sharded. If so, all ranks must read and load states together."""
+        return bool(self._sharded_names)
+
+    def lacks(self, model: Any) -> bool:
+        """Whether `model` has a parameter that no named model has. False if none is named."""
+        if not self.models or not hasattr(type(model), "named_parameters"):
+            return False
+        named_ids = set()
+        for named in self.models.values():
+            named_ids |= _ids_of_parameters(named)
+        return not _ids_of_parameters(model) <= named_ids
+
+    def refuse_shards_made_by_hand(self) -> None:
+        """Raise if a model or an optimizer that seems whole has other weights on other ranks."""
+        trained = self.models | self.optimizers
+        whole = {name: thing for name, thing in trained.items() if name not in self._sharded_names}
+        sharded.refuse_unequal_replicas(whole, self._ranks)
 
     def states(self) -> States:
+        """The state of each object. Its tensors are the live ones, unless they were gathered."""
         return {name: self._whole_state(name) for name in self.objects}
 
     def weights(self) -> States:
@@ -73,169 +119,233 @@ class Stateful:
         """
         names = [name for name in self.objects if name not in self.optimizers]
         if self.models:
-            paths = averages_among(self.objects, self.models.values())
+            paths = find_averages(self.objects, self.models.values())
             averages = {path.partition(".")[0] for path in paths}
             names = [name for name in names if name in self.models or name in averages]
         return {name: self._whole_state(name) for name in names}
 
     def states_of_this_rank(self) -> States:
-        """Those that may differ between ranks: generators, counters, samplers and the like."""
+        """A copy of the states that may differ between ranks: generators, counters, samplers."""
         if self._ranks.size == 1 or not self.is_checkpointed:
             return {}
-        shared = {*self.models, *self.optimizers, *self._sharded}
-        return {n: copied(_state_of(o)) for n, o in self.objects.items() if n not in shared}
-
-    def refuse_shards_made_by_hand(self) -> None:
-        trained = {
-            n: o for n, o in (self.models | self.optimizers).items() if n not in self._sharded
+        same_on_all_ranks = {*self.models, *self.optimizers, *self._sharded_names}
+        return {
+            name: copy_state(_state_of(thing))
+            for name, thing in self.objects.items()
+            if name not in same_on_all_ranks
         }
-        sharded.refuse_unlike_copies(trained, self._ranks)
-
-    def is_new_best(self, score: float) -> bool:
-        return bool(self.objects) and not (self._best_of_these and score >= self._best_of_these[0])
-
-    def lacks(self, model: Any) -> bool:
-        """Whether a module has parameters that none of the named ones has."""
-        if not self.models or not hasattr(type(model), "named_parameters"):
-            return False
-        named = {id(each) for own in self.models.values() for _, each in own.named_parameters()}
-        return any(id(each) not in named for _, each in model.named_parameters())
 
     def _whole_state(self, name: str) -> Any:
-        thing = self.objects[name]
-        return (
-            sharded.whole_state(thing, self._ranks) if name in self._sharded else _state_of(thing)
-        )
+        if name in self._sharded_names:
+            return sharded.gather_state(self.objects[name], self._ranks)
+        return _state_of(self.objects[name])
 
     def load(self, states: States) -> None:
-        for name, state in states.items():
-            # A copy, because an optimizer goes on to train in the tensors that it is given.
-            thing, state = self.objects[name], copied(state)
-            state = sharded.own_part(thing, state) if name in self._sharded else state
-            if _is_container(thing):
-                _refilled(thing, state)
-            else:
-                (thing.set_state if _is_generator(thing) else thing.load_state_dict)(state)
+        """Load each state into the object of its name."""
+        for name, saved in states.items():
+            thing = self.objects[name]
+            state = copy_state(saved)  # an optimizer goes on to train in the tensors it is given
+            if name in self._sharded_names:
+                state = sharded.shard_state(thing, state)
+            _load_state(thing, state)
 
-    def hold(self) -> None:
-        if self._ranks.rank or self.is_sharded:
-            self.held = copied(self.states()) | self.scored.in_place_of_the_live_ones()
+    def is_new_best(self, score: float) -> bool:
+        """Whether `offer` would keep the states for this score."""
+        best = self._best_of_these_objects
+        if best is not None and score >= best.score:
+            return False
+        return bool(self.objects)
 
     def offer(self, score: float) -> None:
-        """Keep a copy of the states if this score is the lowest so far."""
+        """On rank 0, keep a copy of the states if this score is the lowest so far.
+
+        Gathering sharded states takes every rank, so that waits for `agree`.
+        """
         self.last_offer = score
         if not self.is_sharded or self._ranks.size == 1:
-            self._keep(score)
+            self._keep_if_best(score)
+
+    def hold(self) -> None:
+        """Copy the states now, for an `agree` that will come only after more training."""
+        if self._keeps_when_agreeing:
+            self._held = copy_state(self.states()) | self.scored.in_place_of_the_live_ones()
 
     def agree(self, score: float | None) -> None:
-        """On every rank, with what rank 0 was offered."""
-        if score is not None and (self._ranks.rank or self.is_sharded):
-            self._keep(score)
-        self.last_offer = self.held = None
+        """Keep the states that rank 0 was offered. Every rank calls this with its `last_offer`."""
+        if score is not None and self._keeps_when_agreeing:
+            self._keep_if_best(score)
+        self.last_offer = None
+        self._held = None
 
-    def _keep(self, score: float) -> None:
+    @property
+    def _keeps_when_agreeing(self) -> bool:
+        return self._ranks.rank > 0 or self.is_sharded
+
+    def _keep_if_best(self, score: float) -> None:
+        """Copy the states, into the memory of the best that they replace."""
         if not self.is_new_best(score):
             return
         self.writer.wait()
-        spare = self._best_of_these and self._best_of_these[1]
-        states = (self.held or self.states()) | self.scored.in_place_of_the_live_ones()
-        if self.best is self._best_of_these:
-            self.best = None  # its tensors are about to change
-        self._best_of_these = None
-        self.restore_best(
-            (score, states if self.held else Snapshot(overwrite=True).of(states, spare))
-        )
+        states = (self._held or self.states()) | self.scored.in_place_of_the_live_ones()
 
-    def restore_best(self, best: tuple[float, States] | None) -> None:
-        self._best_of_these, self._best_owners = best, self.objects
-        if best is not None and (self.best is None or best[0] < self.best[0]):
+        # An interrupted copy must not leave a best whose tensors are half overwritten.
+        replaced = self._best_of_these_objects
+        self._best_of_these_objects = None
+        if self.best is replaced:
+            self.best = None
+        if not self._held:  # what is held is a copy already
+            buffers = replaced.states if replaced else None
+            states = Snapshot(overwrite=True).take(states, buffers)
+        self.restore_best((score, states))
+
+    def restore_best(self, score_and_states: tuple[float, States] | None) -> None:
+        """Make this the best of the present objects, and the run's best too if it beats that."""
+        best = None if score_and_states is None else BestStates(*score_and_states)
+        self._best_of_these_objects = best
+        self._objects_at_best = self.objects
+        if best is not None and (self.best is None or best.score < self.best.score):
             self.best = best
 
-    def forget_bests(self, but: tuple[float, States] | None) -> None:
-        """For a loop that starts again. `but` is the best from before that loop."""
-        self.best, self._best_of_these = but, None
+    def forget_bests(self, but: BestStates | None) -> None:
+        """Forget the bests of a loop that starts again. `but` is the run's best from before it."""
+        self.best = but
+        self._best_of_these_objects = None
 
     def load_best(self) -> None:
+        """Load the best epoch's states into those objects that were named in that epoch too."""
         if not self.objects:
             raise RuntimeError("There is nothing to load into: use run.epochs(n, model=model, …).")
-        if self._best_of_these is None:
+        if self._best_of_these_objects is None:
             raise RuntimeError(
                 "No epoch is best yet. Log the study's metric in the loop, or name a key with "
                 "best={'val/loss': 'minimize'}."
             )
-        same = [n for n, thing in self.objects.items() if self._best_owners.get(n) is thing]
-        states = {name: self._best_of_these[1][name] for name in same}
-        states |= (
-            self._ranks.share({n: states[n] for n in same if n in self._sharded})
-            if self.is_sharded
-            else {}
-        )
-        for name in states.keys() & self.optimizers.keys():  # one may have gained a group since
-            if len(states[name].get("param_groups", ())) != len(self.objects[name].param_groups):
-                del states[name]
+        states = {
+            name: self._best_of_these_objects.states[name]
+            for name, thing in self.objects.items()
+            if self._objects_at_best.get(name) is thing
+        }
+        if self.is_sharded:  # only rank 0 has their whole states
+            gathered = {name: states[name] for name in states if name in self._sharded_names}
+            states |= self._ranks.share(gathered)
+        for name in states.keys() & self.optimizers.keys():
+            groups_then = states[name].get("param_groups", ())
+            if len(groups_then) != len(self.objects[name].param_groups):
+                del states[name]  # the optimizer has gained a group since, and would refuse it
         self.load(states)
         self.has_loaded_best = True
 
     def rates(self) -> list[Scalar]:
-        return [
-            rate.detach().clone() if type(rate) is not float and is_tensor(rate) else rate
-            for optimizer in self.optimizers.values()
-            for group in optimizer.param_groups
-            for rate in (group.get("lr"),)
-        ]
+        """The learning rate of each parameter group, in the order of `rate_keys`."""
+        rates = []
+        for optimizer in self.optimizers.values():
+            for group in optimizer.param_groups:
+                rate = group.get("lr")
+                # This runs for each batch, so the usual float is spared the call.
+                if type(rate) is not float and is_tensor(rate):
+                    rate = rate.detach().clone()  # a scheduler changes it in place
+                rates.append(rate)
+        return rates
 
     def rate_keys(self) -> list[str]:
-        keys = [
-            f"lr/{name}" if len(optimizer.param_groups) == 1 else f"lr/{name}/{index}"
-            for name, optimizer in self.optimizers.items()
-            for index in range(len(optimizer.param_groups))
-        ]
+        """The history's key for each rate: `lr`, or `lr/<optimizer>[/<group>]` among several."""
+        keys = []
+        for name, optimizer in self.optimizers.items():
+            n_groups = len(optimizer.param_groups)
+            if n_groups == 1:
+                keys.append(f"lr/{name}")
+            else:
+                keys += [f"lr/{name}/{index}" for index in range(n_groups)]
         return ["lr"] if len(keys) == 1 else keys
 
 
-def _state_of(thing: Any) -> Any:
-    if _is_container(thing):
-        return thing
-    return thing.get_state() if _is_generator(thing) else thing.state_dict()
+def _having_attribute(objects: dict[str, Any], attribute: str) -> dict[str, Any]:
+    return {name: thing for name, thing in objects.items() if hasattr(thing, attribute)}
+
+
+def _ids_of_parameters(model: Any) -> set[int]:
+    return {id(parameter) for _, parameter in model.named_parameters()}
 
 
 def _has_state_dict(thing: object) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
+def _is_torch_generator(thing: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(thing, torch.Generator)
+
+
 def _is_container(thing: object) -> bool:
+    """Whether an object is a plain dict or list, which is its own state."""
     return isinstance(thing, (dict, list)) and not _has_state_dict(thing)
 
 
-def _refuse_objects_in(container: Any, name: str) -> None:
-    for inner in container.values() if isinstance(container, dict) else container:
-        if _has_state_dict(inner) or _is_generator(inner):
-            kind = type(inner).__name__
-            raise TypeError(f"'{name}' holds a {kind}. Give that to run.epochs by its own name.")
-        if _is_container(inner):
-            _refuse_objects_in(inner, name)
+def _refuse_if_unsavable(name: str, thing: Any) -> None:
+    if _is_container(thing):
+        _refuse_stateful_items(name, thing)
+        return
+    has_state = _has_state_dict(thing) or _is_torch_generator(thing)
+    if not has_state or isinstance(thing, type):
+        raise TypeError(
+            f"run.epochs cannot save '{name}', a {type(thing).__name__}. Name only objects "
+            "with state_dict and load_state_dict, a torch.Generator, or a dict or list, "
+            f"such as state={{'{name}': {name}}}."
+        )
 
 
-def _refilled(old: Any, new: Any) -> Any:
-    """`old` with the content of `new`, where it can take it: others may hold it, or its parts."""
+def _refuse_stateful_items(name: str, container: Any) -> None:
+    """Refuse a model or the like at any depth of a container, which is saved as plain data."""
+    items = container.values() if isinstance(container, dict) else container
+    for item in items:
+        if _has_state_dict(item) or _is_torch_generator(item):
+            raise TypeError(
+                f"'{name}' holds a {type(item).__name__}. Give that to run.epochs by its own name."
+            )
+        if _is_container(item):
+            _refuse_stateful_items(name, item)
+
+
+def _state_of(thing: Any) -> Any:
+    if _is_container(thing):
+        return thing
+    if _is_torch_generator(thing):
+        return thing.get_state()
+    return thing.state_dict()
+
+
+def _load_state(thing: Any, state: Any) -> None:
+    if _is_container(thing):
+        _load_in_place(thing, state)
+    elif _is_torch_generator(thing):
+        thing.set_state(state)
+    else:
+        thing.load_state_dict(state)
+
+
+def _load_in_place(old: Any, new: Any) -> Any:
+    """Give `old` the content of `new` and return `old`, or return `new` if the two do not match.
+
+    The same goes for what they contain, since other variables may refer to any part of `old`.
+    """
     if isinstance(old, dict) and isinstance(new, dict):
-        content = {key: _refilled(old.get(key), inner) for key, inner in new.items()}
+        entries = {key: _load_in_place(old.get(key), value) for key, value in new.items()}
         old.clear()
-        for key, inner in content.items():  # a Counter's update would add
-            old[key] = inner
+        for key, value in entries.items():  # a Counter's update would add
+            old[key] = value
     elif isinstance(old, list) and isinstance(new, list):
-        old[:] = map(_refilled, old + [None] * len(new), new)
+        padded = old + [None] * len(new)
+        old[:] = map(_load_in_place, padded, new)
     elif type(old) is tuple and type(new) is tuple and len(old) == len(new):
-        return tuple(map(_refilled, old, new))
+        return tuple(map(_load_in_place, old, new))
     elif isinstance(old, (deque, set)) and type(new) is type(old):
-        old.clear()
-        (old.extend if isinstance(old, deque) else old.update)(new)
+        refill(old, new)
     elif isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and old.flags.writeable:
-        if (old.shape, old.dtype) != (new.shape, new.dtype):
+        if old.shape != new.shape or old.dtype != new.dtype:
             return new
         old[...] = new
     elif is_tensor(old) and is_tensor(new):
-        if (old.shape, old.dtype) != (new.shape, new.dtype):
+        if old.shape != new.shape or old.dtype != new.dtype:
             return new.to(old.device)
         old.detach().copy_(new)
     else:
@@ -243,6 +353,10 @@ def _refilled(old: Any, new: Any) -> Any:
     return old
 
 
-def _is_generator(thing: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(thing, torch.Generator)
+def refill(collection: Any, items: Any) -> None:
+    """Replace the items of a list, a deque or a set, in place."""
+    collection.clear()
+    if isinstance(collection, set):
+        collection.update(items)
+    else:
+        collection.extend(items)

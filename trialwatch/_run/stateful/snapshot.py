@@ -1,4 +1,14 @@
-"""Copies of states, in main memory. No tensor is kept twice, and old buffers are used again."""
+"""Takes snapshots of states, which are nested dicts and lists of tensors and plain values.
+
+A state goes to the disk in three steps:
+
+    savable = as_savable(state)            # only types that weights_only=True can load
+    snapshot = copy_state(savable)         # in main memory, so that training can go on
+    writer.start(partial(save_file, snapshot, path, guard))
+
+`load_file` reads it back. Where a snapshot would cost too much, the checksums at the end of this
+module tell whether a tensor has changed.
+"""
 
 import copy
 import sys
@@ -18,251 +28,305 @@ from trialwatch._core.files import atomic_write
 from trialwatch._core.ownership import mark_as_ours, path_to_write
 from trialwatch._run.metrics.rows import is_tensor
 
+States = dict[str, Any]  # the state of each object, by the object's name
+
+SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, bytes})
+NUMERIC_DTYPE_KINDS = "biufc"  # NumPy's bool, int, unsigned, float and complex, which torch has too
+
+# In a file, the key that marks a dict as standing for an array, a path or a deque.
+_TYPE_KEY = "trialwatch:type"
+
+# Data may be far too large to read at each checkpoint, so a checksum reads about this many values,
+# evenly spaced. Training changes most values of a parameter, so few of those are enough, while
+# flags and counts may change in very few places.
+CHECKSUM_VALUES_OF_A_PARAMETER = 1 << 16
+CHECKSUM_VALUES_OF_FLOATS = 1 << 20
+CHECKSUM_VALUES_OF_OTHER_TYPES = 1 << 24
+
+
+def copy_state(state: Any) -> Any:
+    """Return a deep copy of a state, with its tensors in main memory."""
+    return Snapshot().take(state)
+
 
 class Snapshot:
-    """With `overwrite`, the tensors of the `earlier` copy take the new values.
+    """Copies a state to main memory, and saves memory by reusing an earlier copy's tensors.
 
-    Without it, they stand for the new ones that have not changed.
+    With `overwrite`, the earlier copy is given up, and its tensors take the new values. Without
+    it, the earlier copy stays as it is, and the two share each tensor that has not changed.
     """
 
     def __init__(self, overwrite: bool = False) -> None:
         self._overwrite = overwrite
-        self._copies: dict[object, Any] = {}  # tied weights are one tensor under two names
-        self._written: set[int] = set()
-        self.size = 0  # of its tensors, in bytes
+        # By the memory that they were copied from: tied weights are one tensor under two names.
+        self._copies: dict[object, Any] = {}
+        self._overwritten: set[int] = set()  # addresses, as weights may since have been untied
+        self.nbytes = 0  # of the tensors and arrays taken so far
 
-    def of(self, state: Any, earlier: Any = None) -> Any:
+    def take(self, state: Any, earlier: Any = None) -> Any:
+        """Return a copy of `state`. `earlier` is a copy of the same state from some time before."""
         if state is None or isinstance(state, (int, float, str)):
             return state
         if is_tensor(state):
-            return self._tensor(state.detach(), earlier)
+            return self._take_tensor(state.detach(), earlier)
         if isinstance(state, dict):
-            twin = copy.copy(state)  # keeps a state_dict's version metadata
+            if not isinstance(earlier, dict):
+                earlier = {}
+            copied = copy.copy(state)  # keeps a state_dict's version metadata
             for key, value in state.items():
-                twin[key] = self.of(value, earlier.get(key) if isinstance(earlier, dict) else None)
-            return twin
+                copied[key] = self.take(value, earlier.get(key))
+            return copied
         if type(state) in (list, tuple):
-            alike = type(earlier) is type(state) and len(earlier) == len(state)
-            return type(state)(map(self.of, state, earlier if alike else [None] * len(state)))
-        self.size += getattr(state, "nbytes", 0)
+            if type(earlier) is not type(state) or len(earlier) != len(state):
+                earlier = [None] * len(state)
+            return type(state)(map(self.take, state, earlier))
+        self.nbytes += getattr(state, "nbytes", 0)
         return copy.deepcopy(state)
 
-    def _tensor(self, tensor: Any, earlier: Any) -> Any:
-        if not _is_plain(tensor):
+    def _take_tensor(self, tensor: Any, earlier: Any) -> Any:
+        if not _is_its_raw_memory(tensor):
             if type(tensor).__name__ in ("DTensor", "ShardedTensor"):
                 raise TypeError(
                     "A sharded tensor can be saved only in a module, an optimizer or a dict that "
                     "run.epochs is given, and only as a DTensor."
                 )
             return tensor.to("cpu", copy=True)
-        key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        if key not in self._copies:
-            self._copies[key] = self._copy(tensor, earlier)
-            self.size += tensor.nbytes
-        return self._copies[key]
+        memory = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if memory not in self._copies:
+            self._copies[memory] = self._copy_or_reuse(tensor, earlier)
+            self.nbytes += tensor.nbytes
+        return self._copies[memory]
 
-    def _copy(self, tensor: Any, earlier: Any) -> Any:
-        fits = is_tensor(earlier) and _is_plain(earlier) and not earlier.is_inference()
-        fits = fits and (earlier.shape, earlier.dtype) == (tensor.shape, tensor.dtype)
-        if fits and self._overwrite and earlier.data_ptr() not in self._written:
-            self._written.add(earlier.data_ptr())
+    def _copy_or_reuse(self, tensor: Any, earlier: Any) -> Any:
+        is_reusable = _can_take_the_values_of(earlier, tensor)
+        if is_reusable and self._overwrite and earlier.data_ptr() not in self._overwritten:
+            self._overwritten.add(earlier.data_ptr())
             return earlier.copy_(tensor)
-        here = tensor.cpu()
-        if fits and not self._overwrite and _same_bits(here, earlier):
+        on_cpu = tensor.cpu()  # a copy already, unless the tensor was there
+        if is_reusable and not self._overwrite and _have_the_same_bits(on_cpu, earlier):
             return earlier
-        return here.clone() if tensor.is_cpu else here
+        return on_cpu.clone() if tensor.is_cpu else on_cpu
 
 
-def copied(state: Any) -> Any:
-    return Snapshot().of(state)
-
-
-def _is_plain(tensor: Any) -> bool:
+def _is_its_raw_memory(tensor: Any) -> bool:
+    """Whether a tensor's address, dtype, shape and strides say all about its values."""
     import torch
 
-    odd = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not odd
+    is_special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not is_special
 
 
-def _same_bits(one: Any, other: Any) -> bool:
-    """`==` has -0.0 equal to 0.0, and NaN unequal to itself."""
+def _can_take_the_values_of(buffer: Any, tensor: Any) -> bool:
+    if not is_tensor(buffer) or not _is_its_raw_memory(buffer) or buffer.is_inference():
+        return False
+    return bool(buffer.shape == tensor.shape and buffer.dtype == tensor.dtype)
+
+
+def _have_the_same_bits(one: Any, other: Any) -> bool:
+    """Compare two tensors as integers, since `==` has -0.0 equal to 0.0, and NaN unequal to NaN."""
     import torch
 
-    kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(one.element_size())
-    return kind is not None and torch.equal(one.view(kind), other.view(kind))
-
-
-# One write at a time, beside the training.
-
-
-class Background:
-    def __init__(self) -> None:
-        self._idle = threading.Event()
-        self._idle.set()
-        self._error: BaseException | None = None
-        self.rested_at = 0.0  # when it has been idle for as long as its last write took
-
-    @property
-    def is_busy(self) -> bool:
-        return not self._idle.is_set()
-
-    def start(self, write: Callable[[], None]) -> None:
-        waiting = [write]  # so that the thread holds nothing of a write that is done
-        idle = threading.Event()
-
-        def work() -> None:
-            started = perf_counter()
-            try:
-                waiting.pop()()
-            except BaseException as error:
-                self._error = error
-            self.rested_at = 2 * perf_counter() - started
-            idle.set()
-
-        threading.Thread(target=work, name="trialwatch-checkpoint", daemon=True).start()
-        self._idle = idle  # only now: an interruption before this leaves nothing to wait for
-
-    def wait(self) -> None:
-        self._idle.wait()
-
-    def check(self) -> None:
-        """Raise what a write has raised, once."""
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
-
-
-# Files that `torch.load(weights_only=True)` opens, which may hold arrays, paths and deques.
-
-_TAG = "trialwatch:type"
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes, complex})
+    integers_by_size = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    dtype = integers_by_size.get(one.element_size())
+    return dtype is not None and torch.equal(one.view(dtype), other.view(dtype))
 
 
 class Unsavable(TypeError):
     """A state holds an object that only an unsafe load could bring back."""
 
 
-def as_savable(content: Any) -> Any:
-    """In new containers, with the same tensors and the same arrays' memory."""
-    return _encode(content, "")
+def as_savable(value: Any, key_path: str = "") -> Any:
+    """Return a value in the types that `torch.load(weights_only=True)` accepts.
 
-
-def savable_part(content: Any, left_out: list[str], where: str = "") -> Any:
-    """As `encoded`, with None for each entry that cannot be saved. Those join `left_out`."""
-    with suppress(Unsavable):
-        return _encode(content, where)
-    if not isinstance(content, dict):
-        left_out.append(f"'{where.lstrip('/')}' (a {type(content).__name__})")
-        return None
-    return {
-        str(key): savable_part(inner, left_out, f"{where}/{key}") for key, inner in content.items()
-    }
-
-
-def save_file(content: Any, path: Path, guard: Callable[[], None]) -> None:
-    import torch
-
-    with atomic_write(path, durable=True, guard=guard, choose=path_to_write) as file:
-        torch.save(content, file)
-        mark_as_ours(file)
-
-
-def load_file(path: Path) -> Any:
-    import torch
-
-    with zipfile.ZipFile(path) as archive:  # torch does not check the checksums itself
-        if damaged := archive.testzip():
-            raise ValueError(f"{damaged} fails its checksum")
-    return _decode(torch.load(path, map_location="cpu", weights_only=True))
-
-
-def _encode(value: Any, where: str) -> Any:
-    if type(value) in _PLAIN:
+    The containers are new, but tensors and arrays share their memory with the original. An array,
+    a path or a deque becomes a tagged dict, which `load_file` turns back. Anything else raises
+    `Unsavable`, whose message names the entry by its `key_path`, such as `state/loader`.
+    """
+    if type(value) in SCALAR_TYPES:
         return value
     import torch
 
     if isinstance(value, (torch.Tensor, torch.dtype, torch.device)):
         return value
     if isinstance(value, dict):
-        twin = copy.copy(value) if type(value) in (OrderedDict, Counter) else {}
-        twin.clear()
-        for key, inner in value.items():
-            twin[_encode(key, where)] = _encode(inner, f"{where}/{key}")
-        return twin
+        return _as_savable_dict(value, key_path)
     if isinstance(value, np.generic):
         return value.item()
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return {
-            _TAG: "ndarray",
-            "items": torch.from_numpy(np.require(value, requirements=["C", "W"])),
-        }
+    if isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC_DTYPE_KINDS:
+        contiguous_and_writable = np.require(value, requirements=["C", "W"])
+        return {_TYPE_KEY: "ndarray", "items": torch.from_numpy(contiguous_and_writable)}
     if isinstance(value, Path):
-        return {_TAG: "path", "items": str(value)}
+        return {_TYPE_KEY: "path", "items": str(value)}
     if isinstance(value, deque):
-        return {_TAG: "deque", "items": _encode(list(value), where), "maxlen": value.maxlen}
-    for kind in (list, tuple, set):
-        if isinstance(value, kind):
-            return kind(_encode(inner, where) for inner in value)
+        items = as_savable(list(value), key_path)
+        return {_TYPE_KEY: "deque", "items": items, "maxlen": value.maxlen}
+    for builtin in (list, tuple, set):
+        if isinstance(value, builtin):
+            return builtin(as_savable(item, key_path) for item in value)
     if isinstance(value, float):
         return float(value)
-    raise Unsavable(f"'{where.lstrip('/')}' is a {type(value).__name__}")
+    raise Unsavable(f"'{key_path.lstrip('/')}' is a {type(value).__name__}")
 
 
-def _decode(value: Any) -> Any:
-    if isinstance(value, dict):
-        if value.get(_TAG) == "ndarray":
-            return value["items"].numpy()
-        if value.get(_TAG) == "path":
-            return Path(value["items"])
-        if value.get(_TAG) == "deque":
-            return deque(_decode(value["items"]), value["maxlen"])
-        for key, inner in value.items():
-            value[key] = _decode(inner)
-    elif type(value) in (list, tuple):
-        return type(value)(map(_decode, value))
+def _as_savable_dict(mapping: dict[Any, Any], key_path: str) -> dict[Any, Any]:
+    # torch loads these two subclasses, and a copy keeps a state_dict's version metadata.
+    savable = copy.copy(mapping) if type(mapping) in (OrderedDict, Counter) else {}
+    savable.clear()
+    for key, value in mapping.items():
+        savable[as_savable(key, key_path)] = as_savable(value, f"{key_path}/{key}")
+    return savable
+
+
+def savable_part(value: Any, left_out: list[str], key_path: str = "") -> Any:
+    """Like `as_savable`, but put None for an unsavable entry, and describe it in `left_out`."""
+    with suppress(Unsavable):
+        return as_savable(value, key_path)
+    if not isinstance(value, dict):
+        left_out.append(f"'{key_path.lstrip('/')}' (a {type(value).__name__})")
+        return None
+    return {
+        str(key): savable_part(inner, left_out, f"{key_path}/{key}") for key, inner in value.items()
+    }
+
+
+def save_file(savable: Any, path: Path, guard: Callable[[], None]) -> None:
+    """Write a file atomically with `torch.save`, under another name if the user has taken `path`.
+
+    `guard` raises if the folder may no longer be written to.
+    """
+    import torch
+
+    with atomic_write(path, durable=True, guard=guard, choose=path_to_write) as file:
+        torch.save(savable, file)
+        mark_as_ours(file)
+
+
+def load_file(path: Path) -> Any:
+    """Read what `save_file` wrote into main memory. Raise if the file is damaged."""
+    import torch
+
+    with zipfile.ZipFile(path) as archive:  # torch does not check the checksums itself
+        damaged_member = archive.testzip()
+    if damaged_member:
+        raise ValueError(f"{damaged_member} fails its checksum")
+    return _from_savable(torch.load(path, map_location="cpu", weights_only=True))
+
+
+def _from_savable(value: Any) -> Any:
+    """Turn the tagged dicts of `as_savable` back. Other dicts are changed in place."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_from_savable, value))
+    if not isinstance(value, dict):
+        return value
+    tag = value.get(_TYPE_KEY)
+    if tag == "ndarray":
+        return value["items"].numpy()
+    if tag == "path":
+        return Path(value["items"])
+    if tag == "deque":
+        return deque(_from_savable(value["items"]), value["maxlen"])
+    for key, inner in value.items():
+        value[key] = _from_savable(inner)
     return value
 
 
-# Tells cheaply whether a tensor or an array has changed.
+class BackgroundWriter:
+    """Runs one write at a time in a thread, while training goes on."""
 
-# Data may be far too large to read at each checkpoint, so of a large one only some values are read.
-# Training changes most of a parameter, while flags and counts may change in very few places.
-MOST_WEIGHTS, MOST_FLOATS, MOST_OTHERS = 1 << 16, 1 << 20, 1 << 24
+    def __init__(self) -> None:
+        self._done = threading.Event()
+        self._done.set()
+        self._error: BaseException | None = None
+        # By `perf_counter`: when the writer will have been idle for as long as its last write took.
+        self.cooldown_ends = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return not self._done.is_set()
+
+    def start(self, write: Callable[[], None]) -> None:
+        """Call `write` in a new thread. The caller must have waited for the write before."""
+        # Popped from a list, so that the thread no longer holds the snapshot once `done` is set.
+        pending = [write]
+        done = threading.Event()
+
+        def work() -> None:
+            started = perf_counter()
+            try:
+                pending.pop()()
+            except BaseException as error:
+                self._error = error
+            ended = perf_counter()
+            self.cooldown_ends = ended + (ended - started)
+            done.set()
+
+        threading.Thread(target=work, name="trialwatch-checkpoint", daemon=True).start()
+        self._done = done  # last, so that an interruption before this leaves nothing to wait for
+
+    def wait(self) -> None:
+        """Block until no write is going on."""
+        self._done.wait()
+
+    def raise_if_failed(self) -> None:
+        """Raise the error of a write that has failed. Each error is raised only once."""
+        error = self._error
+        if error is not None:
+            self._error = None
+            raise error
 
 
 def is_plain_tensor(thing: Any) -> bool:
-    """Whether it is a dense tensor or parameter, with all of its values on this rank."""
+    """Whether an object is a dense tensor or parameter, with all of its values on this rank."""
     torch = sys.modules.get("torch")
     if torch is None or type(thing) not in (torch.Tensor, torch.nn.Parameter):
         return False
-    is_odd = thing.is_meta or thing.is_quantized or thing.is_nested
-    return not is_odd and thing.layout == torch.strided
+    is_special = thing.is_meta or thing.is_quantized or thing.is_nested
+    return not is_special and thing.layout == torch.strided
 
 
 def checksum_of_array(array: np.ndarray) -> int:
-    stride = _stride(array.size, MOST_FLOATS if array.dtype.kind == "f" else MOST_OTHERS)
-    return zlib.crc32(array.tobytes() if stride == 1 else array.flat[::stride].tobytes())
+    """The CRC-32 of an array's values, or of a sample of a large array's."""
+    is_float = array.dtype.kind == "f"
+    sample_size = CHECKSUM_VALUES_OF_FLOATS if is_float else CHECKSUM_VALUES_OF_OTHER_TYPES
+    stride = _sampling_stride(array.size, sample_size)
+    sample = array if stride == 1 else array.flat[::stride]
+    return zlib.crc32(sample.tobytes())
 
 
 def checksum_of_tensor(tensor: Any) -> int:
+    """The CRC-32 of a plain tensor's values, or of a sample of a large tensor's."""
     torch = sys.modules["torch"]
-    most = MOST_FLOATS if tensor.is_floating_point() else MOST_OTHERS
-    stride = _stride(tensor.numel(), MOST_WEIGHTS if type(tensor) is torch.nn.Parameter else most)
-    tensor = tensor.detach()
+    if type(tensor) is torch.nn.Parameter:
+        sample_size = CHECKSUM_VALUES_OF_A_PARAMETER
+    elif tensor.is_floating_point():
+        sample_size = CHECKSUM_VALUES_OF_FLOATS
+    else:
+        sample_size = CHECKSUM_VALUES_OF_OTHER_TYPES
+
+    sample = tensor.detach()
+    stride = _sampling_stride(tensor.numel(), sample_size)
     if stride > 1:
-        tensor = tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
-    if tensor.dtype not in (torch.float32, torch.int64):  # NumPy lacks some, such as bfloat16
-        tensor = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.reshape(-1))
-        tensor = tensor.view(torch.uint8)
-    return zlib.crc32(tensor.numpy(force=True).tobytes())
+        sample = sample.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
+    if sample.dtype not in (torch.float32, torch.int64):  # NumPy lacks some, such as bfloat16
+        flat = torch.empty(sample.numel(), dtype=sample.dtype).copy_(sample.reshape(-1))
+        sample = flat.view(torch.uint8)
+    return zlib.crc32(sample.numpy(force=True).tobytes())
 
 
 def checksums_of_last_parameters(model: Any) -> tuple[int, ...]:
-    """Of the last two that train. They change with every step."""
-    parameters = list(model.parameters()) if hasattr(model, "named_parameters") else []
-    parameters = ([each for each in parameters if each.requires_grad] or parameters)[-2:]
-    return tuple(map(checksum_of_tensor, filter(is_plain_tensor, parameters)))
+    """The checksums of a model's last two trainable parameters, which every step changes.
+
+    A frozen model gives those of its last two parameters, and what is no model gives none.
+    """
+    if not hasattr(model, "named_parameters"):
+        return ()
+    parameters = list(model.parameters())
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    last_two = (trainable or parameters)[-2:]
+    return tuple(checksum_of_tensor(each) for each in last_two if is_plain_tensor(each))
 
 
-def _stride(size: int, most: int) -> int:
-    return size // most | 1  # odd, so that it does not stay in one column
+def _sampling_stride(size: int, sample_size: int) -> int:
+    """The distance between sampled values. It is odd, so as not to stay in one column."""
+    stride = size // sample_size
+    return stride if stride % 2 else stride + 1
