@@ -1,5 +1,11 @@
+"""Sharded states, on two real ranks. A rank takes seconds to start, so one launch serves all."""
+
 import pytest
 import torch
+
+from tests.support import Project
+
+pytestmark = pytest.mark.processes
 
 CODE = """
 import os, torch
@@ -7,50 +13,91 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-def train(run, kind):
-    model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
-    if kind == "stages":
-        return list(run.epochs(1, model=model[: 1 + 2 * run.rank]))
+def network():
+    return torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
+
+def sharded(kind):
     if kind == "fsdp":
-        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-        optimizer = torch.optim.Adam(model.parameters(), 0.1)
-    else:
-        model = torch.nn.parallel.DistributedDataParallel(model)
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
-    for epoch in run.epochs(6, model=model, optimizer=optimizer):
-        mark = f"killed-{kind}"
-        if os.path.exists("kill") and (epoch, run.rank) == (4, 1) and not os.path.exists(mark):
-            open(mark, "w").close()
+        model = fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
+        return model, torch.optim.Adam(model.parameters(), 0.1)
+    model = torch.nn.parallel.DistributedDataParallel(network())
+    return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+
+def train(run, kinds, kill):
+    if kinds == "stages":
+        return list(run.epochs(1, model=network()[: 1 + 2 * run.rank]))
+    torch.manual_seed(0)
+    kinds, named = kinds.split(), {}
+    for kind in kinds:
+        named[kind], named[f"{kind}_optimizer"] = sharded(kind)
+    for epoch in run.epochs(6, **named):
+        if kill and (epoch, run.rank) == (4, 1) and not os.path.exists("killed"):
+            open("killed", "w").close()
             os.kill(os.getpid(), 9)
-        optimizer.zero_grad()
-        model(torch.randn(4, 3) + run.rank).square().mean().backward()
-        optimizer.step()
-        run.log(out=model(torch.ones(3)).item(), **{"val/loss": abs(epoch - 2)})
-        print(epoch, file=open(f"epochs-{kind}-{run.rank}", "a"))
+        for kind in kinds:
+            named[f"{kind}_optimizer"].zero_grad()
+            named[kind](torch.randn(4, 3) + run.rank).square().mean().backward()
+            named[f"{kind}_optimizer"].step()
+        run.log(**{kind: named[kind](torch.ones(3)).item() for kind in kinds})
+        run.log("val", loss=abs(epoch - 2))
+        if kill:
+            print(epoch, file=open(f"epochs-{run.rank}", "a"))
     run.load_best()
-    run.log(out=model(torch.ones(3)).item())
+    run.log(**{kind: named[kind](torch.ones(3)).item() for kind in kinds})
 """
+# A kill costs two new ranks, so the trial that is killed trains both kinds.
+POINTS = {
+    "fsdp": {"kinds": "fsdp", "kill": False},
+    "zero": {"kinds": "zero", "kill": False},
+    "calm": {"kinds": "fsdp zero", "kill": False},
+    "killed": {"kinds": "fsdp zero", "kill": True},
+    "refused": {"kinds": "stages", "kill": False},
+}
 
 
-def test_sharded_states_resume_exactly_and_best_pt_is_whole(project):
-    space = {"kind": ["fsdp", "zero"]}
-    project.write(CODE, space=space, sampler="grid", ranks=2, checkpoint_every=1)
-    project.launch("study.yaml", "name=calm", "output=runs/study")
-    (project.folder / "kill").touch()
-    project.launch()
-    for calm, killed in zip(project.trials("calm"), project.trials(), strict=True):
-        outs = [row["out"] for row in project.history(killed)]
-        assert outs == [row["out"] for row in project.history(calm)]
-        assert len(project.lines(f"epochs-{killed.params['kind']}-1")) <= 13
-        assert killed.user_attrs["final/out"] == outs[2]
-        best = torch.load(project.directory(killed) / "best.pt", weights_only=True)
-        model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
-        model.load_state_dict(best["model"])
-        torch.optim.Adam(model.parameters()).load_state_dict(best["optimizer"])
-        assert model(torch.ones(3)).item() == pytest.approx(outs[2])
-        assert [s["exp_avg"].numel() for s in best["optimizer"]["state"].values()] == [15, 5, 5, 1]
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    """The project, its trials by their points' names, and the launch's stderr."""
+    project = Project(tmp_path_factory.mktemp("sharded"))
+    space = {"kinds": ["fsdp", "zero", "fsdp zero", "stages"], "kill": [False, True]}
+    settings = {"trials": len(POINTS), "ranks": 2, "checkpoint_every": 1, "max_failures": 1}
+    project.write(CODE, space=space, enqueue=list(POINTS.values()), **settings)
+    try:
+        stderr = project.launch(status=1).stderr
+    finally:
+        project.stop_all()
+    return project, dict(zip(POINTS, project.trials(), strict=True)), stderr
 
 
-def test_a_kind_that_cannot_be_saved_is_refused(project):
-    project.write(CODE, space={"kind": "stages"}, ranks=2, max_failures=1)
-    assert "other parameters on other ranks" in project.launch(status=1).stderr
+def outputs(project, trial, kind):
+    return [row[kind] for row in project.history(trial)]
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "zero"])
+def test_sharded_states_resume_exactly(launched, kind):
+    project, trials, _ = launched
+    assert (project.folder / "killed").exists()
+    assert outputs(project, trials["killed"], kind) == outputs(project, trials["calm"], kind)
+    assert len(project.lines("epochs-1")) in (6, 7)
+
+
+@pytest.mark.parametrize(
+    ("point", "kind"), [("fsdp", "fsdp"), ("zero", "zero"), ("killed", "fsdp"), ("killed", "zero")]
+)
+def test_the_best_epoch_loads_and_best_pt_is_whole(launched, point, kind):
+    project, trials, _ = launched
+    at_best = outputs(project, trials[point], kind)[2]
+    assert trials[point].user_attrs[f"final/{kind}"] == at_best
+    best = torch.load(project.directory(trials[point]) / "best.pt", weights_only=True)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
+    model.load_state_dict(best[kind])
+    optimizer = best[f"{kind}_optimizer"]
+    torch.optim.Adam(model.parameters()).load_state_dict(optimizer)
+    assert model(torch.ones(3)).item() == pytest.approx(at_best)
+    assert [each["exp_avg"].numel() for each in optimizer["state"].values()] == [15, 5, 5, 1]
+
+
+def test_a_kind_that_cannot_be_saved_is_refused(launched):
+    _, trials, stderr = launched
+    assert trials["refused"].state.name == "FAIL"
+    assert "other parameters on other ranks" in stderr
