@@ -132,15 +132,19 @@ def _losses_in(row: Row) -> dict[str, Any]:
     return {key: value for key, value in row.items() if "loss" in key}
 
 
-def save_best(state: RunState, source: Source | States = Source.BEST_EPOCH) -> None:
+def save_best(state: RunState, source: Source | States | None = None) -> None:
     """Write `best.pt` from `source`, or warn that those weights were not kept.
 
-    Every rank must call this, as sharded states may have to be gathered. Only rank 0 writes.
+    With a `source`, every rank must call this, as sharded states may have to be gathered. Without
+    one, it writes the best epoch's states and needs no other rank: a trial that is pruned or fails
+    does not get here on all of them. Only rank 0 writes.
     """
     stateful = state.stateful
     if state.directory is None or not stateful.objects:
         return
-    if stateful.is_sharded:
+    if source is None:
+        source = Source.BEST_EPOCH
+    elif stateful.is_sharded:
         source = state.ranks.share(source)  # either all ranks gather, or none
     states = _states_from(state, source)
     if state.ranks.rank > 0:

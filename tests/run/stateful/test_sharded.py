@@ -23,7 +23,7 @@ def sharded(kind):
     model = torch.nn.parallel.DistributedDataParallel(network())
     return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
 
-def train(run, kinds, kill):
+def train(run, kinds, kill, least_loss):
     if kinds == "stages":
         return list(run.epochs(1, model=network()[: 1 + 2 * run.rank]))
     torch.manual_seed(0)
@@ -39,7 +39,7 @@ def train(run, kinds, kill):
             named[kind](torch.randn(4, 3) + run.rank).square().mean().backward()
             named[f"{kind}_optimizer"].step()
         run.log(**{kind: named[kind](torch.ones(3)).item() for kind in kinds})
-        run.log("val", loss=abs(epoch - 2))
+        run.log("val", loss=least_loss + abs(epoch - 2))
         if kill:
             print(epoch, file=open(f"epochs-{run.rank}", "a"))
     run.load_best()
@@ -47,11 +47,12 @@ def train(run, kinds, kill):
 """
 # A kill costs two new ranks, so the trial that is killed trains both kinds.
 POINTS = {
-    "fsdp": {"kinds": "fsdp", "kill": False},
-    "zero": {"kinds": "zero", "kill": False},
-    "calm": {"kinds": "fsdp zero", "kill": False},
-    "killed": {"kinds": "fsdp zero", "kill": True},
-    "refused": {"kinds": "stages", "kill": False},
+    "pruned": {"kinds": "fsdp", "kill": False, "least_loss": 99},
+    "fsdp": {"kinds": "fsdp", "kill": False, "least_loss": 0},
+    "zero": {"kinds": "zero", "kill": False, "least_loss": 0},
+    "calm": {"kinds": "fsdp zero", "kill": False, "least_loss": 0},
+    "killed": {"kinds": "fsdp zero", "kill": True, "least_loss": 0},
+    "refused": {"kinds": "stages", "kill": False, "least_loss": 0},
 }
 
 
@@ -59,8 +60,10 @@ POINTS = {
 def launched(tmp_path_factory):
     """The project, its trials by their points' names, and the launch's stderr."""
     project = Project(tmp_path_factory.mktemp("sharded"))
-    space = {"kinds": ["fsdp", "zero", "fsdp zero", "stages"], "kill": [False, True]}
+    kinds = ["fsdp", "zero", "fsdp zero", "stages"]
+    space = {"kinds": kinds, "kill": [False, True], "least_loss": [0, 99]}
     settings = {"trials": len(POINTS), "ranks": 2, "checkpoint_every": 1, "max_failures": 1}
+    settings |= {"pruner": {"name": "threshold", "upper": 50.0}, "keep_best": len(POINTS)}
     project.write(CODE, space=space, enqueue=list(POINTS.values()), **settings)
     try:
         stderr = project.launch(status=1).stderr
@@ -95,6 +98,11 @@ def test_the_best_epoch_loads_and_best_pt_is_whole(launched, point, kind):
     torch.optim.Adam(model.parameters()).load_state_dict(optimizer)
     assert model(torch.ones(3)).item() == pytest.approx(at_best)
     assert [each["exp_avg"].numel() for each in optimizer["state"].values()] == [15, 5, 5, 1]
+
+
+def test_the_ranks_stay_in_step_after_a_sharded_trial_is_pruned(launched):
+    _, trials, _ = launched
+    assert (trials["pruned"].state.name, trials["fsdp"].state.name) == ("PRUNED", "COMPLETE")
 
 
 def test_a_kind_that_cannot_be_saved_is_refused(launched):
