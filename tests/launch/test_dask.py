@@ -163,7 +163,7 @@ def test_one_host_is_killed_and_one_is_cut_off_and_comes_back(project, tmp_path)
         settings = {"workers": 3, "trials": 8, "checkpoint_every": 1, "storage": server.url()}
         project.write(objective="source/walk.py:train", cluster=scheduler, **settings)
         search = project.start(prefix=hub.prefix, env={"TRIALWATCH_LEASE": "4"})
-        wait_for(lambda: len(list(shared.glob("*.reached"))) == 3)
+        wait_for(lambda: len(list(shared.glob("*.reached"))) == 3, 300)  # each host imports torch
         killed.kill()
         cut_off.cable("down")
         (shared / "host4.go").touch()
