@@ -38,7 +38,7 @@ How a killed trial resumes
      or `timeout`, `Supervisor.stop` settles each trial in the same way.) A trial that crashed its
      own worker, or keeps being killed without progress, fails instead.
    - If the supervisor has died too, its `ProcessTree` kills the workers, and the lease expires.
-     `leases.claim`, in a worker of any other launch, finds the trial `leases.abandoned`: at once on
+     `leases.claim`, in a worker of any other launch, takes the trial for abandoned: at once on
      the same host, and else when the lease has not been renewed for `TRIALWATCH_LEASE` seconds.
 3. `Worker.work` claims the trial, since a scheduler prefers a waiting trial to a new one. The new
    lease has the next attempt number. If the old worker was only cut off, its next write raises

@@ -269,11 +269,12 @@ def fresh_torch() -> Iterator[None]:
     try:
         yield
     finally:
-        has_changed = before is not None and before != _TorchSettings.current()
-        # What the user's module sets as it is imported is meant for every trial, and would not be
-        # set again.
-        if before is not None and has_changed and not _has_imported_user_code(n_modules_before):
-            before.restore()
+        if before is not None and before != _TorchSettings.current():
+            # What the user's module sets as it is imported is meant for every trial, and would
+            # not be set again.
+            is_meant_to_last = _has_imported_user_code(n_modules_before)
+            if not is_meant_to_last:
+                before.restore()
 
 
 def _reset_compile_cache() -> None:

@@ -24,6 +24,7 @@ from trialwatch._core.masking import mask_file
 from trialwatch._core.ownership import path_to_read, remove_if_ours
 from trialwatch._run.outcome import Outcome
 from trialwatch._storage.database import Database
+from trialwatch._storage.leases import Lease
 from trialwatch._storage.worker_storage import HeldTrial
 from trialwatch._study.finish import finish, remove_secret_config
 from trialwatch._study.scheduling.scheduler import Plan
@@ -126,7 +127,7 @@ def _count_death(held: HeldTrial, folder: Path) -> int:
 
     An attempt has made progress if it closed more epochs than any attempt before it.
     """
-    lease = dict(held.lease)
+    lease: Lease = held.lease.copy()
     epochs = _epochs_closed(held, folder)
     if epochs > lease.get("reached", -1):
         deaths = 1
