@@ -103,6 +103,19 @@ def test_a_helper_that_the_program_ends_is_no_interruption(project):
     assert project.states() == {"COMPLETE": 1}
 
 
+@pytest.mark.parametrize("read", [{"csv": "m.csv"}, None])
+def test_a_whole_training_is_no_interruption_though_its_row_is_read_last(project, read):
+    code = r"""
+    import os
+    print("Received SIGTERM, closing the loaders\nval/loss=1")
+    with open(os.environ["TRIALWATCH_DIRECTORY"] + "/m.csv", "w") as file:
+        file.write("val/loss\n1\n")
+    os._exit(0)
+    """
+    project.write_script(code, read=read, length=1, trials=1).run()
+    assert project.states() == {"COMPLETE": 1} and curves(project) == [[1]]
+
+
 def test_a_closing_evaluation_as_the_metric(project):
     code = "for e, v in [(1, 3), (2, 2), (2, 7)]: print(f'epoch={e} val/loss={v}')"
     project.write_script(code, metric="final/val/loss", trials=1).run()

@@ -189,9 +189,10 @@ class Attempt:
         """Close the last epochs of a program that has exited, and raise unless it has succeeded."""
         diagnosis = self._diagnosis
         epochs = self._epochs
+        interruption = diagnosis.signal_from_outside(status)
         # A program that has trained to its end may well have sent SIGTERM to a helper of its own.
-        has_trained_to_its_end = status == 0 and epochs.is_at_its_length
-        interruption = None if has_trained_to_its_end else diagnosis.signal_from_outside(status)
+        if interruption and status == 0 and self._has_trained_to_its_end():
+            interruption = None
         has_succeeded = status == 0 and interruption is None
 
         last_rows = self._reader.finish() if has_succeeded else self._reader.break_off()
@@ -206,6 +207,15 @@ class Attempt:
         if self._run.epoch == 0:
             self._fail_without_metric()
         self._keep_final_values()
+
+    def _has_trained_to_its_end(self) -> bool:
+        """Whether a program that has exited gave a whole training's rows, with those still unread.
+
+        It may have been interrupted, so an unfinished bar or record is not taken for a row.
+        """
+        if not self._epochs.is_at_its_length:
+            self._epochs.close(self._journal.add(self._reader.break_off()), has_ended=True)
+        return self._epochs.is_at_its_length
 
     def _keep_final_values(self) -> None:
         """Leave what was read after the last row in the open epoch, to become `final/<key>`."""
