@@ -96,7 +96,8 @@ class Attempt:
             self._reader.check_order()
         except optuna.TrialPruned:
             program.end()
-            self._epochs.count_unclosed(self._read_rest_after_ending(program))
+            self._read_rest_after_ending(program)
+            self._epochs.count_every_row()
             raise
         except UnreadableRecord as error:
             if self.is_resumed:  # the kill may have left half a record
@@ -132,9 +133,10 @@ class Attempt:
         self._diagnosis.observe(lines, has_new_rows=bool(rows))
         return rows
 
-    def _read_rest_after_ending(self, program: Program) -> list[ProgramRow]:
-        """Return the rows that no epoch was closed for, once we have ended the program."""
-        return program.take(wait=0) + self._journal.add(self._reader.break_off())
+    def _read_rest_after_ending(self, program: Program) -> None:
+        """Add the last rows of a program that we have ended to the journal, and close no epoch."""
+        program.take(wait=0)  # raises what the listener has met meanwhile
+        self._journal.add(self._reader.break_off())
 
     def _close_new_epochs(self, program: Program, wait: float) -> bool:
         """Close an epoch for each row that comes within `wait` seconds. Return whether any came."""

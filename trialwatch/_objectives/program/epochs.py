@@ -192,20 +192,22 @@ class EpochCloser:
         self._learnt_length: int | None = None
         self.needs_replay = is_resumed  # the earlier attempts' rows wait for the first new one
         self.decision: Decision = GO_ON  # so far; one that stops completes the trial early
-        self.rows_read = 0
 
     @property
     def is_at_its_length(self) -> bool:
-        """Whether the program has given all the rows of a whole training."""
-        return self._is_whole_training(self.rows_read)
+        """Whether the program has given all the rows of a whole training, closed or not."""
+        if self.needs_replay:  # it may yet train some of the earlier rows again
+            return False
+        n_rows = self._journal.n_rows
+        if self._state.length is not None:
+            return n_rows >= self._state.length
+        if self._learnt_length is None and self._run.trial is not None:
+            self._learnt_length = _length_of_complete_trials(self._run.trial.study)
+        return n_rows == self._learnt_length  # a trial that goes beyond it has another length
 
     def protect_finished_training(self, has_exited: Callable[[], bool]) -> None:
         """Keep the trial from being pruned if its training ends while the pruner is deciding."""
-
-        def has_finished_training() -> bool:
-            return has_exited() or self._is_whole_training(self._journal.n_rows)
-
-        self._state.has_finished_training = has_finished_training
+        self._state.has_finished_training = lambda: has_exited() or self.is_at_its_length
 
     def close(self, rows: list[ProgramRow], has_ended: bool = False) -> None:
         """Close an epoch for each row. Raise `TrialPruned` if the last of them prunes the trial."""
@@ -216,7 +218,6 @@ class EpochCloser:
             if gap:
                 raise StartOver(f"a row {gap} was lost with the kill, and may have been its best")
             self.replay_earlier_rows()
-        self.rows_read += len(rows)
         is_over = has_ended or self.decision.stops or self.is_at_its_length
         for row in rows:
             self._close_epoch(row, is_judged=row is rows[-1] and not is_over)
@@ -231,9 +232,9 @@ class EpochCloser:
         self._state.record.rewind({"hidden": {keys.SECONDS: seconds}})
         self.close(earlier, has_ended=True)
 
-    def count_unclosed(self, rows: list[ProgramRow]) -> None:
-        """Charge a pruned trial for the rows that it trained beyond those in its history."""
-        self._state.record.set_user_attr("epochs", self.rows_read + len(rows))
+    def count_every_row(self) -> None:
+        """Charge a pruned trial for all that it has trained, which may be more than its history."""
+        self._state.record.set_user_attr("epochs", self._journal.n_rows)
 
     def _close_epoch(self, row: ProgramRow, is_judged: bool) -> None:
         state = self._state
@@ -255,13 +256,6 @@ class EpochCloser:
         first, second = self._state.history
         constants = Row({key: first[key] for key in first if key not in second})
         return check_constraints_on_constants(self._state, constants)
-
-    def _is_whole_training(self, n_rows: int) -> bool:
-        if self._state.length is not None:
-            return n_rows >= self._state.length
-        if self._learnt_length is None and self._run.trial is not None:
-            self._learnt_length = _length_of_complete_trials(self._run.trial.study)
-        return n_rows == self._learnt_length  # a trial that goes beyond it has another length
 
 
 def _length_of_complete_trials(study: optuna.Study) -> int | None:
