@@ -11,6 +11,12 @@ def curves(project):
     return [list(trial.intermediate_values.values()) for trial in project.trials()]
 
 
+def run_twice(project):
+    """In this process, no new worker takes over from a killed program: a second launch does."""
+    project.run(status=130)
+    return project.run()
+
+
 SAVES_AT_THE_END = """
 import os, sys, time
 x = int(sys.argv[1].partition("=")[2])
@@ -99,7 +105,7 @@ def test_a_trial_that_completes_early_is_not_ended_while_it_saves(project, setti
 
 def test_a_helper_that_the_program_ends_is_no_interruption(project):
     code = "print('val/loss=1'); print('env server: received SIGTERM, shutting down')"
-    project.write_script(code, trials=1).launch()
+    project.write_script(code, trials=1).run()
     assert project.states() == {"COMPLETE": 1}
 
 
@@ -156,6 +162,7 @@ for epoch in range(4):
     if once and epoch == 1:
         os.kill(os.getpid(), int(sys.argv[1]))
 """
+ACCELERATE = "accelerate launch --cpu --num_processes 1 train.py 9"  # slow, so only the first time
 
 
 @pytest.mark.parametrize(
@@ -163,12 +170,12 @@ for epoch in range(4):
     [
         "python train.py 15",
         ["sh", "-c", "python train.py 9; exit $?"],
-        "accelerate launch --cpu --num_processes 1 train.py 9",
+        ["sh", "-c", f"if [ -e once ]; then exec python train.py 9; else exec {ACCELERATE}; fi"],
     ],
     ids=["status 0", "a shell", "accelerate"],
 )
 def test_an_interrupted_trial_goes_on_however_its_end_is_told(project, command):
-    project.write_script(INTERRUPTED, command=command, trials=1).launch()
+    run_twice(project.write_script(INTERRUPTED, command=command, trials=1))
     assert project.states() == {"COMPLETE": 1} and curves(project) == [[4, 3, 2, 1]]
 
 
@@ -184,7 +191,7 @@ def test_rows_that_are_flushed_after_sigterm_do_not_hide_it(project):
         time.sleep(0.3)
     time.sleep(0.5)
     """
-    project.write_script(code, read={"csv": "m.csv"}, trials=1).launch()
+    run_twice(project.write_script(code, read={"csv": "m.csv"}, trials=1))
     assert curves(project) == [[4, 3, 2, 1]]
 
 
@@ -215,9 +222,8 @@ for epoch in range(first, 4):
 def resumed(project, killed_after, line='f"epoch={epoch} val/loss={4 - epoch}"', closing=""):
     code = RESUMES.format(line=line, killed_after=killed_after, closing=closing)
     limit = {"size": {"max": 2000}}
-    said = (
-        project.write_script(code, trials=1, resume="--resume", constraints=limit).launch().stderr
-    )
+    project.write_script(code, trials=1, resume="--resume", constraints=limit)
+    said = run_twice(project).stderr
     assert project.states() == {"COMPLETE": 1} and curves(project) == [[4, 3, 2, 1]]
     return said
 

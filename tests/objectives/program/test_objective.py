@@ -69,7 +69,9 @@ def test_output_as_programs_write_it(project):
 def test_a_verdict_ends_the_whole_tree_and_later_rows_do_not_count(
     project, settings, state, values
 ):
-    project.write_script(TREE, trials=1, **settings).launch(status=int(state == "PRUNED"))
+    project.write_script(TREE, trials=1, **settings)
+    run = project.launch if "trial_timeout" in settings else project.run
+    run(status=int(state == "PRUNED"))
     assert project.states() == {state: 1} and curve(project) == values and not alive(project)
 
 
@@ -162,8 +164,15 @@ if first:
         ({"resume": "--resume"}, {"BROKEN": "1"}, [0, 1, 2, 3, 4, 5]),
     ],
 )
-def test_a_killed_trial_has_each_epoch_once(project, settings, env, values):
-    project.write_script(RESUMES, trials=1, **settings).launch(env=env)
+def test_a_killed_trial_has_each_epoch_once(project, monkeypatch, settings, env, values):
+    project.write_script(RESUMES, trials=1, **settings)
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    if "VICTIM" in env:  # the program kills its worker
+        project.launch()
+    else:
+        project.run(status=130)
+        project.run()
     (trial,) = project.trials()
     assert curve(project) == [row["val/loss"] for row in project.history(trial)] == values
     assert trial.value == min(values) and trial.user_attrs["epochs"] == 6
@@ -190,6 +199,7 @@ def test_lines_that_a_killed_worker_had_not_read_are_not_lost(project, stream):
     assert not list(project.folder.rglob("*.spool"))
 
 
+@pytest.mark.slow
 def test_workers_rerun_and_dask(project):
     code = """
     from os import environ
@@ -206,10 +216,12 @@ def test_much_output_costs_no_memory(project):
     launch = project.write_script(code, trials=1).start(
         "study.yaml", "-v", stderr=subprocess.DEVNULL
     )
-    peak = 0
+    peak = listed_at = 0
     while launch.poll() is None:
         with suppress(psutil.Error):
-            every = [top := psutil.Process(launch.pid), *top.children()]
+            if time.monotonic() > listed_at + 0.5:  # listing children reads all of /proc
+                every = [top := psutil.Process(launch.pid), *top.children()]
+                listed_at = time.monotonic()
             peak = max(peak, *(process.memory_info().rss for process in every))
         time.sleep(0.02)
     assert launch.returncode == 0 and peak < 150e6
