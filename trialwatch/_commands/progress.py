@@ -39,7 +39,7 @@ STALE_LEADER_TRIALS = 100
 class ProgressView(View):
     """The interface of a progress view. A subclass implements `show_start` and `show_changes`.
 
-    The launch makes these calls, in this order:
+    For each of its phases, the launch makes these calls in this order:
 
     1. `starting`, before the workers import the objective.
     2. `begin`, once the study is open. It calls `show_start`.
@@ -54,7 +54,6 @@ class ProgressView(View):
 
     def __init__(self, study: StudyFile, verbose: bool = False) -> None:
         self.study = study
-        self.plan: Plan | None = None
         self.results: Results | None = None
         self._stream = sys.stderr  # kept, because a trial in this process redirects `sys.stderr`
         self._logs = _LogFollower() if verbose else None
@@ -86,7 +85,6 @@ class ProgressView(View):
         """Show that the workers are about to import the objective. By default, do nothing."""
 
     def begin(self, plan: Plan) -> None:
-        self.plan = plan
         self._first_new_trial = plan.first_trial_since_change
         self.results = Results(
             self.study,

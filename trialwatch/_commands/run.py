@@ -85,9 +85,9 @@ def launch_with_progress(study: StudyFile, phase: Phase, verbose: bool) -> Finis
     if result.signal is not None:
         view.note("Interrupted. Run the same command to go on.")
         return Signalled(exit_status=128 + result.signal)
-    if result.error is not None or view.results is None or view.plan is None:
+    if result.error is not None or view.results is None:
         raise SearchError(result.error)
-    return Finished(view.results, view.plan)
+    return Finished(view.results, result.plans[-1])
 
 
 def choose_progress_view(study: StudyFile, verbose: bool = False) -> ProgressView:
