@@ -106,7 +106,7 @@ def test_deleting_an_artifact_leaves_the_trials_own_file(project):
     assert len(project.history(trial)) == 3
 
 
-def test_a_failure_does_not_overwrite_a_note(project):
+def test_a_failure_does_not_overwrite_a_note(forked):
     code = """
     import os
     def train(run, x):
@@ -118,10 +118,10 @@ def test_a_failure_does_not_overwrite_a_note(project):
             os.abort()
         return x
     """
-    project.write(code, trials=1, max_failures=1).run(status=1)
-    project.launch(status=1)  # only the trial that aborts needs a process
-    project.run()
-    study = project.study()
+    forked.write(code, trials=1, max_failures=1).run(status=1)
+    forked.launch(status=1)  # only the trial that aborts needs a process
+    forked.run()
+    study = forked.study()
     notes = [optuna_dashboard.get_note(optuna.Trial(study, t._trial_id)) for t in study.trials]
     assert notes[0] == "mine"
     assert "killed by SIGABRT" in notes[1]

@@ -56,7 +56,7 @@ def test_status(finished):
     assert "12 of 12 trials done" in text and "ValueError: =1+1" in text and "\x1b" not in text
 
 
-def test_they_work_while_a_search_runs_and_after_it_is_killed(project):
+def test_they_work_while_a_search_runs_and_after_it_is_killed(forked):
     code = """
     import time
     def train(run, x):
@@ -64,16 +64,16 @@ def test_they_work_while_a_search_runs_and_after_it_is_killed(project):
             time.sleep(1000 * (run.trial.number == 1 and epoch == 2))
             run.log("val", loss=x)
     """
-    search = project.write(code).start()
+    search = forked.write(code).start()
 
     def running():
-        found = json.loads(project.run("status", "study.yaml", "--json").stdout)
+        found = json.loads(forked.run("status", "study.yaml", "--json").stdout)
         return [(trial["epochs"], trial["abandoned"]) for trial in found["running"]]
 
-    wait_for(lambda: list(project.folder.glob("runs/study/trials/0001-*/history.csv")))
+    wait_for(lambda: list(forked.folder.glob("runs/study/trials/0001-*/history.csv")))
     wait_for(lambda: running() == [(2, False)])
     for command in READERS:
-        project.run(command, "study.yaml")
+        forked.run(command, "study.yaml")
     search.kill()
     search.wait()
     assert running() == [(2, True)]

@@ -27,27 +27,27 @@ def searched(project, noise, **settings):
     return project.trials()
 
 
-def test_reruns_are_unpruned_parallel_resumable_and_apart(project):
-    before = searched(project, 0.01, pruner="auto")
+def test_reruns_are_unpruned_parallel_resumable_and_apart(forked):
+    before = searched(forked, 0.01, pruner="auto")
     words = ("rerun", "study.yaml", "-n", "2", "--seeds", "3")
-    (project.folder / "slow").touch()
-    interrupted = project.start(*words)
-    wait_for((project.folder / "began").exists)
+    (forked.folder / "slow").touch()
+    interrupted = forked.start(*words)
+    wait_for((forked.folder / "began").exists)
     interrupted.send_signal(signal.SIGTERM)
-    project.finish(interrupted, 143)
-    (project.folder / "slow").unlink()
+    forked.finish(interrupted, 143)
+    (forked.folder / "slow").unlink()
 
-    first, second = json.loads(project.launch(*words, "workers=2", "--json").stdout)
+    first, second = json.loads(forked.launch(*words, "workers=2", "--json").stdout)
     assert list(first) == ["uid", "params", "values", "mean", "std"]
     assert (first["uid"], second["params"]["x"]) == (before[2].user_attrs["uid"], 1)
     assert len({*first["values"], before[2].value}) == 4
     assert first["mean"] == pytest.approx(statistics.mean(first["values"]))
     assert first["std"] == pytest.approx(statistics.stdev(first["values"]))
-    assert "more than the noise" in project.run(*words).stdout
-    repeats = project.trials("study.rerun")
+    assert "more than the noise" in forked.run(*words).stdout
+    repeats = forked.trials("study.rerun")
     assert [(t.state.name, t.user_attrs["epochs"]) for t in repeats] == [("COMPLETE", 6)] * 6
     assert repeats[0].params == before[2].params
-    assert project.trials() == before
+    assert forked.trials() == before
 
 
 @pytest.mark.parametrize(

@@ -39,15 +39,15 @@ def test_the_main_job_in_an_awkward_folder(tmp_path):
     assert len({trial.params["x"] for trial in project.trials()}) == 6
 
 
-def test_bad_input_writes_nothing(project):
-    project.write(space={"y": 1})
-    assert "study.yaml:7" in project.run(status=2).stderr
-    project.write("import json\njson.loads('')")
-    error = project.launch(status=2).stderr
+def test_bad_input_writes_nothing(forked):
+    forked.write(space={"y": 1})
+    assert "study.yaml:7" in forked.run(status=2).stderr
+    forked.write("import json\njson.loads('')")
+    error = forked.launch(status=2).stderr
     assert 'train.py", line 2' in error
     assert "JSONDecodeError" in error
-    assert "Did you mean 'best'" in project.run("bset", "study.yaml", status=2).stderr
-    assert sorted(path.name for path in project.folder.iterdir()) == ["study.yaml", "train.py"]
+    assert "Did you mean 'best'" in forked.run("bset", "study.yaml", status=2).stderr
+    assert sorted(path.name for path in forked.folder.iterdir()) == ["study.yaml", "train.py"]
 
 
 def test_help_and_version(project):

@@ -112,15 +112,15 @@ def test_a_copy_of_a_private_config_is_private(project):
     assert copy.stat().st_mode & 0o077 == 0
 
 
-def test_what_a_killed_worker_printed_last_is_masked(project):
+def test_what_a_killed_worker_printed_last_is_masked(forked):
     code = """
     import os
     def train(run, token):
         print(token, flush=True)
         os.abort()
     """
-    project.write(code, space={"token": "H3DDEN1"}, max_failures=1).launch(status=1)
-    (log,) = project.folder.glob("runs/study/trials/*/output.log")
+    forked.write(code, space={"token": "H3DDEN1"}, max_failures=1).launch(status=1)
+    (log,) = forked.folder.glob("runs/study/trials/*/output.log")
     assert log.read_text().startswith("*******\n")
 
 

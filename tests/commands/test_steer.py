@@ -34,23 +34,23 @@ def test_stop_prunes_at_the_next_report_and_the_search_goes_on(project, monkeypa
     assert [t.state.name for t in (first, stopped, last)] == ["COMPLETE", "PRUNED", "COMPLETE"]
 
 
-def test_stop_from_another_process_and_of_an_interrupted_trial(project, location):
+def test_stop_from_another_process_and_of_an_interrupted_trial(forked, location):
     code = "import time\nwhile not time.sleep(0.05): print('val/loss=1')"
-    launch = project.write_script(code, storage=location).start()
+    launch = forked.write_script(code, storage=location).start()
 
     def running():
-        found = json.loads(project.run("status", "study.yaml", "--json").stdout)
+        found = json.loads(forked.run("status", "study.yaml", "--json").stdout)
         return [trial["number"] for trial in found["running"] if trial["epochs"]]
 
-    wait_for(lambda: list(project.folder.glob("runs/study/trials/0000-*/history.csv")))
+    wait_for(lambda: list(forked.folder.glob("runs/study/trials/0000-*/history.csv")))
     wait_for(running)
-    project.run("stop", "study.yaml", 0)
-    wait_for(lambda: list(project.folder.glob("runs/study/trials/0001-*/history.csv")))
+    forked.run("stop", "study.yaml", 0)
+    wait_for(lambda: list(forked.folder.glob("runs/study/trials/0001-*/history.csv")))
     wait_for(lambda: running() == [1])
     launch.send_signal(signal.SIGINT)
-    project.finish(launch, 130)
-    project.run("stop", "runs/study", 1, f"storage={location}")
-    assert [(t.state.name, t.value) for t in project.trials()] == [("PRUNED", 1)] * 2
+    forked.finish(launch, 130)
+    forked.run("stop", "runs/study", 1, f"storage={location}")
+    assert [(t.state.name, t.value) for t in forked.trials()] == [("PRUNED", 1)] * 2
 
 
 @pytest.mark.parametrize("pruner", ["auto", {"name": "median", "n_startup_trials": 1}])

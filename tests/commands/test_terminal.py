@@ -53,16 +53,16 @@ def test_on_a_terminal(project, tmux, workers, no_color):
     assert "Running" not in shown and "failed: ValueError" in shown
 
 
-def test_in_a_pipe_it_is_a_line_a_trial_and_verbose_adds_what_they_print(project):
-    (project.folder / "go").touch()
-    quiet = project.write(WAITS, trials=2).launch().stderr
+def test_in_a_pipe_it_is_a_line_a_trial_and_verbose_adds_what_they_print(forked):
+    (forked.folder / "go").touch()
+    quiet = forked.write(WAITS, trials=2).launch().stderr
     assert [line.split()[2] for line in quiet.splitlines()[1:]] == [
         "failed",
         "complete",
         "complete",
     ]
     assert "\x1b" not in quiet and "chatter" not in quiet
-    assert "3 | chatter" in project.run("study.yaml", "trials=3", "--verbose").stderr
+    assert "3 | chatter" in forked.run("study.yaml", "trials=3", "--verbose").stderr
 
 
 def test_in_a_notebook(tmp_path):

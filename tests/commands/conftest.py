@@ -1,0 +1,1 @@
+from tests.launch.conftest import fork_server, forked  # noqa: F401
