@@ -212,7 +212,7 @@ def test_workers_rerun_and_dask(project):
 
 
 def test_much_output_costs_no_memory(project):
-    code = "for n in range(60_000): print(f'key{n}=1', 'x' * 1000)\nprint('val/loss=1')"
+    code = "for n in range(15_000): print(f'key{n}=1', 'x' * 4000)\nprint('val/loss=1')"
     launch = project.write_script(code, trials=1).start(
         "study.yaml", "-v", stderr=subprocess.DEVNULL
     )
