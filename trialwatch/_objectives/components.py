@@ -96,8 +96,8 @@ def build_samplers(study: StudyFile, component: Component, keys: Keys = ("sample
     factory = _SAMPLERS[word] if word in _SAMPLERS else imports.resolve(component.name, study, keys)
     with warnings.catch_warnings(action="ignore"):  # Optuna's, of what is experimental
         options = _resolve_options(factory, component.options, study, keys)
-        first = imports.instance(factory, options, BaseSampler, study, keys)
-    return Samplers(factory, options, first, for_auto=study.settings.pruner.name == "auto")
+        prototype = imports.instance(factory, options, BaseSampler, study, keys)
+    return Samplers(factory, options, prototype, for_auto=study.settings.pruner.name == "auto")
 
 
 def build_observers(study: StudyFile) -> list[ObserverLike]:
@@ -170,7 +170,7 @@ def _resolve_option(
         return build_pruner(study, _read_option(written, list(PRUNERS), study, keys), keys)
     if any(name.endswith("Sampler") for name in types):
         component = _read_option(written, list(_SAMPLERS), study, keys)
-        return build_samplers(study, component, keys).first
+        return build_samplers(study, component, keys).prototype
     if "Callable" not in types and not _is_a_reference(written):
         return written
 
