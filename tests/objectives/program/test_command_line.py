@@ -122,6 +122,7 @@ def test_check_refuses(project, settings, said):
     assert said in project.write_script("", **settings).run("check", "study.yaml", status=2).stderr
 
 
+@pytest.mark.processes
 def test_check_shows_a_command_line_and_no_secret_is_stored(project):
     command = "python train.py --hub-token hunter2 --api_key=hunter2"
     project.write_script("print('val/loss=1')", command=command, trials=1)
@@ -215,6 +216,7 @@ def test_under_torchrun_a_parameter_may_begin_like_one_of_its_options(project):
     assert project.states() == {"COMPLETE": 1}
 
 
+@pytest.mark.processes
 def test_other_words_for_a_value_that_was_tried_are_a_change(project):
     settings = {"space": {"x": ["a"]}, "trials": 1, "words": {"x": {"a": "--one"}}}
     project.write_script("print('val/loss=1')", **settings).run()

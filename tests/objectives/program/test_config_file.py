@@ -9,6 +9,7 @@ from trialwatch._objectives.program.config_file import ConfigFile
 
 
 @pytest.mark.parametrize("name", ["base.yaml", "base.json"])
+@pytest.mark.processes
 def test_a_config_is_copied_with_the_parameters_set(project, name):
     text = "base: &b {lr: 1.0e-3, old: yes, deep: {k: 1, j: 2}}\nown: {<<: *b}\nl: [1, 2]\na.b: 0\n"
     text += "new: {x: 1}\n"
@@ -28,6 +29,7 @@ def test_a_config_is_copied_with_the_parameters_set(project, name):
     assert got == expected | {"l": [1, "1e3"], "a.b": 5, "new": {"x": None}}
 
 
+@pytest.mark.processes
 def test_a_key_that_the_config_lacks_is_refused_with_the_nearest(project):
     (project.folder / "config.json").write_text('{"optimizer": {"x": 0.5}}')
     settings = {"command": "python train.py {config}", "config": "config.json", "trials": 1}
@@ -36,6 +38,7 @@ def test_a_key_that_the_config_lacks_is_refused_with_the_nearest(project):
     project.run("study.yaml", "command=python train.py {config} {args}")  # then it does arrive
 
 
+@pytest.mark.processes
 def test_a_float_in_the_config_makes_a_range_of_floats(project):
     (project.folder / "config.json").write_text('{"x": 0.5, "n": 2}')
     space = dict.fromkeys("xn", {"low": 0, "high": 3})
@@ -45,6 +48,7 @@ def test_a_float_in_the_config_makes_a_range_of_floats(project):
     assert trial.params["x"] % 1 and type(trial.params["n"]) is int
 
 
+@pytest.mark.processes
 def test_aliases_follow_a_tuned_anchor_and_words_stay_as_written(project):
     (project.folder / "c.yaml").write_text("m: &m {a: &a 1, b: 1}\nl: [*a]\no: {<<: *m}\np: *m\n")
     code = "import sys; assert sys.argv[2:] == ['1.10', '007']; print('val/loss=1')"
@@ -95,6 +99,7 @@ def test_a_config_still_finds_those_that_it_names(tmp_path, suffix):
     assert copy == own | {"_BASE_": f"{folder}/common{suffix}", "extends": [f"{folder}/common"]}
 
 
+@pytest.mark.processes
 def test_the_trials_own_placeholders_reach_the_config(project):
     (project.folder / "c.json").write_text('{"out": "out", "run": {"seed": 0}}')
     space = {"out": "{directory}/out", "run": {"seed": "{seed}"}}
@@ -106,6 +111,7 @@ def test_the_trials_own_placeholders_reach_the_config(project):
     assert copy == {"out": f"{folder}/out", "run": {"seed": seed}}
 
 
+@pytest.mark.processes
 def test_a_configs_base_counts_as_code_and_travels_with_it(project):
     (project.folder / "configs").mkdir()
     base = project.folder / "configs/common.json"
