@@ -44,7 +44,7 @@ def ours(problem: Problem, seed: int, folder: Path, workers: int = 1, **settings
         study | {"space": problem.space, "seed": seed, "output": folder} | settings
     )
     if workers > 1:
-        with mock.patch("trialwatch._storage.worker_storage.SHARED_COMMIT", -1):
+        with mock.patch("trialwatch._storage.worker_storage.COMMIT_INTERVAL", -1):
             _in_turn(problem, study, workers)
     else:
         with redirect_stderr(io.StringIO()):

@@ -9,8 +9,8 @@ from ruamel.yaml import YAML
 
 from trialwatch._core.errors import SearchError
 from trialwatch._objectives.program.reading.forms import Forms
-from trialwatch._objectives.program.reading.parsing import Splitter
-from trialwatch._objectives.program.reading.reader import Reader
+from trialwatch._objectives.program.reading.parsing import LineSplitter
+from trialwatch._objectives.program.reading.reader import OutputReader
 from trialwatch._objectives.program.reading.readings import WantedKeys
 
 
@@ -27,14 +27,14 @@ def reader_for(metric, read=None, folder=Path(), constraints=()):
     forms = Forms(WantedKeys(metrics, tuple(constraints)), written)
     for form in written:
         forms.add(form)
-    return Reader(forms, folder), forms.wanted.metric
+    return OutputReader(forms, folder), forms.wanted.metric
 
 
 def read_log(log, metric, read=None, folder=Path(), cuts=(), constraints=()):
     """`log` is a text or its lines. `cuts` are the offsets at which it comes in pieces."""
     raw = (log if isinstance(log, str) else "".join(f"{line}\n" for line in log)).encode()
     reader, key = reader_for(metric, read, folder, constraints)
-    splitter, rows, edges = Splitter(is_error=False), [], [0, *sorted(cuts), len(raw)]
+    splitter, rows, edges = LineSplitter(is_error=False), [], [0, *sorted(cuts), len(raw)]
     for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
         if lines := splitter.feed(raw[start:end]):
             rows += reader.read(lines)
@@ -42,7 +42,9 @@ def read_log(log, metric, read=None, folder=Path(), cuts=(), constraints=()):
     if not rows:
         raise SearchError("\n".join(reader.why_no_metric() + reader.suggestions()))
     reader.check_order()
-    means = [row.place | {name: meter.mean for name, meter in row.meters.items()} for row in rows]
+    means = [
+        row.position | {name: meter.mean for name, meter in row.meters.items()} for row in rows
+    ]
     final = {name: meter.mean for name, meter in reader.final.items()}
     return Result([row[key] for row in means], means, final)
 

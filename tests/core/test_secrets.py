@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from trialwatch._core.masking import CHUNK_BYTES, mask_file, masked, masking, remember_secrets
+from trialwatch._core.masking import CHUNK_BYTES, mask_file, masked, masking_log, remember_secrets
 from trialwatch._core.secrets import without_secrets
 
 
@@ -108,7 +108,7 @@ def test_a_password_that_is_one_of_our_words_does_not_garble_our_keys():
 def test_a_log_is_masked_in_place_while_it_grows(tmp_path, monkeypatch):
     monkeypatch.setattr("trialwatch._core.masking.POLL_SECONDS", 0.01)
     log = tmp_path / "output.log"
-    with masking(log), log.open("ab", buffering=0) as file:
+    with masking_log(log), log.open("ab", buffering=0) as file:
         file.write(b"\xff pass 1\nnow 7cc5d1e9\npassword=\xc3\xa4b\n")
         monkeypatch.setenv("LATER_API_KEY", "7cc5d1e9")  # as by a .env file
         for _ in range(3000):

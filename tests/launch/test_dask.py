@@ -12,7 +12,7 @@ from benchmarks.postgres import Postgres
 from tests.hosts import hosts
 from tests.support import needed, wait_for
 from trialwatch._config import study_file
-from trialwatch._launch.dask.cluster import checked_cluster
+from trialwatch._launch.dask.cluster import check_cluster
 
 LOCAL = {"name": "distributed:LocalCluster"}
 NO_PAGES = {
@@ -95,7 +95,7 @@ print(trialwatch.search(settings, objective=lambda run, x: x).best_value)
 def test_refusals(project, cluster, words):
     study = study_file.load(project.write(cluster=cluster).folder / "study.yaml")
     with pytest.raises(trialwatch.InputError, match=words):
-        checked_cluster(study)
+        check_cluster(study)
 
 
 WALK = """

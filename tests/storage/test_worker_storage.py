@@ -99,7 +99,7 @@ def test_an_epoch_takes_at_most_one_transaction(project, location, monkeypatch):
             run.batch("val", 2, loss=1 / (epoch + 1), acc=epoch)
             run.trial.set_user_attr("mine", epoch)
     """
-    monkeypatch.setattr(worker_storage, "SHARED_COMMIT", -1)  # as if every epoch were long
-    monkeypatch.setattr(worker_storage, "LATEST_WRITE", 99)
+    monkeypatch.setattr(worker_storage, "COMMIT_INTERVAL", -1)  # as if every epoch were long
+    monkeypatch.setattr(worker_storage, "MAX_WRITE_DELAY", 99)
     project.write(code, storage=location, pruner="median", trials=1).run()
     assert project.lines("commits")[1:] == ["1"] * 5

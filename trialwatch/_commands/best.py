@@ -160,12 +160,12 @@ def _higher_high(parameter: Range) -> float:
 
 def _log_factor(parameter: Range) -> int:
     """Whole numbers, such as a width, are doubled. Others, such as a rate, move by a decade."""
-    return 2 if parameter.whole else 10
+    return 2 if parameter.is_int else 10
 
 
 def _looks_like_a_fraction(parameter: Range) -> bool:
     """Whether a range may be of something like a dropout or a momentum, which 1 limits."""
-    if parameter.whole or parameter.low < 0 or parameter.high > 1:
+    if parameter.is_int or parameter.low < 0 or parameter.high > 1:
         return False
     # A log range that ends at 0.1 or at 1 is more likely a learning rate's.
     return not parameter.log or 0.5 <= parameter.high < 1

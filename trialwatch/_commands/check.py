@@ -21,7 +21,7 @@ from trialwatch._core.errors import DatabaseError
 from trialwatch._core.masking import MaskedStream
 from trialwatch._core.secrets import without_secrets
 from trialwatch._core.text import escaped, printable
-from trialwatch._launch.dask.cluster import checked_cluster
+from trialwatch._launch.dask.cluster import check_cluster
 from trialwatch._launch.resources import gpu_shares
 from trialwatch._objectives.prepare import prepare
 from trialwatch._study.locate import earlier_studies, load
@@ -35,7 +35,7 @@ def check(arguments: Namespace) -> int:
     definition = _import_objective(study)
     # Each of these raises `InputError` for what a launch would refuse.
     if study.settings.cluster:
-        checked_cluster(study)
+        check_cluster(study)
     else:
         gpu_shares(study, study.settings.workers)
     if study.settings.warm_start:

@@ -15,7 +15,7 @@ from trialwatch._core import keys
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import is_excluded, is_feasible
 from trialwatch._core.text import escaped
-from trialwatch._run.metrics.history_file import as_csv, csv_line, joined
+from trialwatch._run.metrics.history_file import as_csv, csv_line, join_cells
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import HistoryCells, Results
@@ -64,7 +64,7 @@ def epochs_csv(results: Results) -> Iterator[str]:
     for cells, history in zip(trial_cells, histories, strict=True):
         line_start = csv_line(cells.get(column) for column in trial_columns).removesuffix("\n")
         rows = _rows_under(history_columns, history)
-        yield "".join([f"{line_start},{joined(row)}\n" for row in rows])
+        yield "".join([f"{line_start},{join_cells(row)}\n" for row in rows])
 
 
 def _trial_row(trial: StoredTrial, value_columns: list[str]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from trialwatch._core import keys
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import is_excluded, is_feasible, nearest_to_feasible
 from trialwatch._core.text import counted, format_value, printable
-from trialwatch._run.outcome import breaches
+from trialwatch._run.outcome import describe_breaches
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import EpochTotals, Results, searched_params
 
@@ -132,7 +132,9 @@ def no_winner_text(results: Results) -> str:
     """Why a study has no best trial. If constraints are why, it names the nearest trial."""
     if results.infeasible:
         nearest = nearest_to_feasible(results.infeasible)
-        why = nearest.own_attrs.get("detail") or "; ".join(breaches(nearest.constraints, {}))
+        why = nearest.own_attrs.get("detail") or "; ".join(
+            describe_breaches(nearest.constraints, {})
+        )
         return printable(
             f"No complete trial is feasible. The nearest is {nearest.uid} "
             f"({params_text(nearest)}): {why}."

@@ -189,6 +189,7 @@ class _LogFollower:
 
     def skip_earlier_output(self, results: Results) -> None:
         """Pass over what the unfinished trials printed in an earlier launch."""
+        self._offsets.clear()  # an earlier phase's trials had the same numbers
         for trial in results.trials:
             if not trial.state.is_finished():
                 with suppress(OSError):

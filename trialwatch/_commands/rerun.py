@@ -89,7 +89,7 @@ def rerun(arguments: Namespace) -> int:
         raise InputError(f"{no_winner_text(search)} So there is none to run again.")
 
     phase = partial(open_reruns, originals, arguments.seeds, search.stored.id)
-    ended = launch_with_progress(study.apart_from_the_search(), phase, arguments.verbose)
+    ended = launch_with_progress(study.for_single_trials(), phase, arguments.verbose)
     if isinstance(ended, Signalled):
         return ended.exit_status
 

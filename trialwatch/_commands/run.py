@@ -116,7 +116,9 @@ def _in_notebook() -> bool:
 
 def try_(arguments: Namespace) -> int:
     """Run one trial in this process: a new draw, or a stored trial again. Nothing is stored."""
-    from trialwatch._launch.foreground import try_one  # `run` leaves these imports to its workers
+    from trialwatch._launch.foreground import (
+        train_in_foreground,  # `run` leaves these imports to its workers
+    )
 
     study = load(arguments.study, arguments.overrides)
     original = Results(study).find_trial(arguments.trial) if arguments.trial else None
@@ -127,7 +129,7 @@ def try_(arguments: Namespace) -> int:
         which = f"trial {original.uid}" if original else "a draw"
         _note(f"Trying {which}, with the seed {seed}: {pairs_text(as_stored(params))}")
 
-    outcome = try_one(study.apart_from_the_search(), original, note_start, _note_reading)
+    outcome = train_in_foreground(study.for_single_trials(), original, note_start, _note_reading)
     error = outcome.error
     if isinstance(error, KeyboardInterrupt):
         raise error

@@ -162,7 +162,7 @@ def _failures_text(results: Results) -> str:
 def _abandoned_ids(results: Results) -> set[int]:
     """The ids of the trials that are stored as running, but whose launch is gone."""
     running = results.in_state(TrialState.RUNNING)
-    is_abandoned = results.database.read(lambda sql: leases.abandoned_among(sql, running))
+    is_abandoned = results.database.read(lambda sql: leases.expired_by_trial_id(sql, running))
     return {trial.id for trial in running if is_abandoned.get(trial.id)}
 
 

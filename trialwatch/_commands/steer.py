@@ -11,13 +11,13 @@ from pathlib import Path
 from trialwatch._commands.formatting import no_weights_text
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import InputError
-from trialwatch._core.ownership import SET_ASIDE, Weights, weights_in
+from trialwatch._core.ownership import SET_ASIDE_FOLDER, Weights, weights_in
 from trialwatch._core.text import counted, format_size, printable
 from trialwatch._storage import reads
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study import steering
-from trialwatch._study.finish import folders_to_clean, keepers
+from trialwatch._study.finish import folders_to_clean, numbers_keeping_weights
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results
 from trialwatch._study.scheduling import starting_points
@@ -69,7 +69,7 @@ def clean(arguments: Namespace) -> int:
     """List the weights that a study or a lone `Run` no longer needs. `--yes` deletes them."""
     path = Path(arguments.study)
     if not arguments.overrides and _is_folder_of_a_lone_run(path):
-        folders: Iterable[Path] = sorted((path / SET_ASIDE).iterdir())
+        folders: Iterable[Path] = sorted((path / SET_ASIDE_FOLDER).iterdir())
         kept = "the latest run"
     else:
         results = Results(locate(arguments.study, arguments.overrides))
@@ -102,7 +102,7 @@ def disk_usage_text(files: list[Weights]) -> str:
 
 def _is_folder_of_a_lone_run(path: Path) -> bool:
     """Whether a `Run` with no study has set an earlier run's files aside in this folder."""
-    return (path / SET_ASIDE / "1").is_dir() and not (path / "trials").exists()
+    return (path / SET_ASIDE_FOLDER / "1").is_dir() and not (path / "trials").exists()
 
 
 def _numbers_to_keep(results: Results) -> set[int]:
@@ -115,7 +115,7 @@ def _numbers_to_keep(results: Results) -> set[int]:
         else:
             # An edit of the file since the last launch may spare more trials, but never fewer.
             keep_best = max(keep_best, study.settings.keep_best)
-    return keepers(results.ranking, results.trials, keep_best)
+    return numbers_keeping_weights(results.ranking, results.trials, keep_best)
 
 
 def _kept_text(results: Results, n_trials: int) -> str:

@@ -123,7 +123,7 @@ def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
     return any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
-def kinds_in(annotation: Any) -> set[str]:
+def type_names_in(annotation: Any) -> set[str]:
     """The names of the types that an annotation allows: {"list", "None"} for `list[int] | None`.
 
     They are read from its text, as an annotation is often only a string, and may name types that
@@ -153,7 +153,7 @@ def _wanted_instead(annotation: Any, value: Any) -> str | None:
 
     An annotation that allows anything but simple types is not checked.
     """
-    names = kinds_in(annotation)
+    names = type_names_in(annotation)
     if not names or not names <= _SIMPLE_TYPES.keys():
         return None
     if any(type(value) in _SIMPLE_TYPES[name] for name in names):
@@ -165,15 +165,15 @@ def _wanted_instead(annotation: Any, value: Any) -> str | None:
 def _import(where: str, study: StudyFile, keys: Keys) -> ModuleType:
     """Import the part of a reference before its colon: a file's path, or a module's name."""
     is_file = where.endswith(".py")
-    path = packing.here(study.source_path(where))
+    path = packing.local_path(study.source_path(where))
     if is_file and not path.is_file():
         hint = did_you_mean(path.name, sorted(file.name for file in path.parent.glob("*.py")))
         study.document.refuse(keys, f"there is no file {path}. {hint}")
     if not is_file and not re.fullmatch(r"\w+(\.\w+)*", where):
         study.document.refuse(keys, f"'{where}' is neither a .py file nor a module's name.")
 
-    _prepend_to_sys_path(packing.here(Path.cwd()))
-    _prepend_to_sys_path(packing.here(study.folder))
+    _prepend_to_sys_path(packing.local_path(Path.cwd()))
+    _prepend_to_sys_path(packing.local_path(study.folder))
     if is_file:
         _prepend_to_sys_path(path.parent)
     try:

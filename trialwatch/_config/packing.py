@@ -4,8 +4,8 @@
    those import. Nothing is run: imports are found by parsing.
 2. On a worker's host, `Sources.unpack` writes them into a scratch folder, each under its whole
    path: /home/me/train.py becomes <scratch>/home/me/train.py.
-3. In the worker, `adopt` makes that folder the root of the sources. From then on, `here` turns a
-   path of the launching host into the path of its copy.
+3. In the worker, `adopt` makes that folder the root of the sources. From then on, `local_path`
+   turns a path of the launching host into the path of its copy.
 """
 
 import ast
@@ -68,21 +68,21 @@ def adopt() -> None:
     if VARIABLE not in os.environ:
         return
     _root, cwd, *folders = map(Path, json.loads(os.environ.pop(VARIABLE)))
-    sys.path[:0] = [str(here(folder)) for folder in folders]
+    sys.path[:0] = [str(local_path(folder)) for folder in folders]
     with suppress(OSError):  # this host may not have that folder
         os.chdir(cwd)
 
 
-def here(path: Path) -> Path:
+def local_path(path: Path) -> Path:
     """Where a source file or folder of the launching host is on this one."""
     copy = _root / path.relative_to("/")
     return copy if copy.exists() else path
 
 
-def folder_here(path: Path) -> Path:
+def local_folder(path: Path) -> Path:
     """This host's copy of a folder, from which relative paths lead to the unpacked files.
 
-    Unlike `here`, it makes the copy if no file was unpacked into it.
+    Unlike `local_path`, it makes the copy if no file was unpacked into it.
     """
     copy = _root / path.relative_to("/")
     copy.mkdir(parents=True, exist_ok=True)
@@ -107,7 +107,7 @@ def pack(study: StudyFile) -> Sources:
         elif origin := _origin_of(value):
             files.append(origin.file)
             folders.insert(0, origin.import_folder)
-    for file in of_command(study):
+    for file in files_of_command(study):
         files.append(file)
         if file.suffix == ".py":
             folders.insert(0, file.parent)
@@ -116,7 +116,7 @@ def pack(study: StudyFile) -> Sources:
     return Sources(with_local_imports(files, folders), list(dict.fromkeys(folders)), Path.cwd())
 
 
-def of_command(study: StudyFile) -> list[Path]:
+def files_of_command(study: StudyFile) -> list[Path]:
     """The scripts and configs that the study's command names, and its `config`.
 
     Other files that it names are left out: they may be data, or what the command writes.
@@ -136,7 +136,7 @@ def of_command(study: StudyFile) -> list[Path]:
     if study.settings.config:
         names.append(study.settings.config)
     paths = map(study.source_path, names)
-    return [path for path in paths if os.path.isfile(here(path))]
+    return [path for path in paths if os.path.isfile(local_path(path))]
 
 
 def configs_named_by(study: StudyFile) -> dict[Path, bytes]:

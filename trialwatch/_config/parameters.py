@@ -52,13 +52,13 @@ class Range:
     high: float
     log: bool
     step: float | None  # a range of integers always has one
-    whole: bool  # whether the values are integers
+    is_int: bool  # whether the values are integers
     type_is_inferred: bool = field(default=False, compare=False)  # from the bounds' spelling alone
 
     @property
     def is_whole_by_spelling(self) -> bool:
         """Whether it is of integers only because its bounds were written with no decimal point."""
-        return self.whole and self.type_is_inferred
+        return self.is_int and self.type_is_inferred
 
     @cached_property
     def size(self) -> int | None:
@@ -69,7 +69,7 @@ class Range:
 
     def at(self, index: int) -> float:
         step = self.step or 0
-        if self.whole:
+        if self.is_int:
             return int(self.low) + index * int(step)
         return float(_decimal(self.low) + index * _decimal(step))
 
@@ -95,7 +95,7 @@ class Range:
         return self.at(min(max(nearest, 0), self.size - 1))
 
     def stored(self, value: Any) -> float:
-        return int(value) if self.whole else float(value)
+        return int(value) if self.is_int else float(value)
 
     def draw(self, trial: Trial, name: str, adjust: Adjust) -> float:
         def adjust_and_round(name: str, distribution: BaseDistribution, proposal: Any) -> float:
@@ -108,15 +108,15 @@ class Range:
         step = (
             None if self.log else self.step
         )  # Optuna's log scales have no steps, so `draw` rounds
-        if self.whole:
+        if self.is_int:
             return IntDistribution(int(self.low), int(self.high), self.log, int(step or 1))
         return FloatDistribution(self.low, self.high, self.log, step)
 
     def written(self) -> dict[str, Any]:
-        form = {"type": "int" if self.whole else "float", "low": self.low, "high": self.high}
+        form = {"type": "int" if self.is_int else "float", "low": self.low, "high": self.high}
         if self.log:
             form["log"] = True
-        has_default_step = self.whole and self.step == 1
+        has_default_step = self.is_int and self.step == 1
         if self.step and not has_default_step:
             form["step"] = self.step
         return form
@@ -301,7 +301,7 @@ def is_equal(choice: Any, value: Any) -> bool:
     return type(choice) is not bool and (choice == value) is True
 
 
-def ordinary(value: Any) -> Any:
+def without_numpy_scalars(value: Any) -> Any:
     """A copy of nested data in which NumPy's scalars are Python's."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
@@ -310,9 +310,11 @@ def ordinary(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if type(value) is dict:
-        return {ordinary(key): ordinary(inner) for key, inner in value.items()}
+        return {
+            without_numpy_scalars(key): without_numpy_scalars(inner) for key, inner in value.items()
+        }
     if type(value) in (list, tuple):
-        return type(value)(map(ordinary, value))
+        return type(value)(map(without_numpy_scalars, value))
     return value
 
 

@@ -72,7 +72,7 @@ class Space:
             old = self.parameters.get(name)
             if isinstance(old, Range) and old.is_whole_by_spelling and name not in parents:
                 parameters[name] = Range(
-                    float(old.low), float(old.high), old.log, step=None, whole=False
+                    float(old.low), float(old.high), old.log, step=None, is_int=False
                 )
         return replace(self, parameters=parameters)
 

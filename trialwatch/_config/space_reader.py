@@ -23,7 +23,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trialwatch._config.document import Document, Keys
-from trialwatch._config.parameters import Choices, Constant, Parameter, Range, is_equal, ordinary
+from trialwatch._config.parameters import (
+    Choices,
+    Constant,
+    Parameter,
+    Range,
+    is_equal,
+    without_numpy_scalars,
+)
 from trialwatch._config.settings import MAX_MAGNITUDE
 from trialwatch._config.space import MOST_GRID_POINTS, Condition, Space
 from trialwatch._core.serialization import as_text
@@ -39,7 +46,7 @@ _OUR_WORD_FOR = {"min": "low", "max": "high", "values": "choices", "q": "step", 
 
 def read_space(written: Mapping[Any, Any], document: Document) -> Space:
     """Read the value of `space`. A mistake is refused at its place in the `document`."""
-    entries = _flatten(ordinary(dict(written)), document)
+    entries = _flatten(without_numpy_scalars(dict(written)), document)
     parameters = {
         name: _read_parameter(entry.form, name, document) for name, entry in entries.items()
     }
@@ -219,7 +226,7 @@ def _read_choices(written: Any, name: str, keys: Keys, document: Document) -> Ch
         document.refuse(keys, "choices are a list of one value or more, such as [adam, sgd].")
     if len(written) > MOST_GRID_POINTS:
         document.refuse(keys, "these are too many choices. Write a range, or {value: …}.")
-    values = ordinary(list(written))
+    values = without_numpy_scalars(list(written))
     if isinstance(written, (set, frozenset)):  # whose order differs between processes
         values.sort(key=_numbers_first)
     by_text: dict[str, Any] = {}
@@ -261,11 +268,11 @@ def _read_range(form: Mapping[str, Any], keys: Keys, document: Document) -> Rang
     if is_int:
         is_inferred = "type" not in form and step is None
         parameter = Range(
-            int(low), int(high), log, int(step or 1), whole=True, type_is_inferred=is_inferred
+            int(low), int(high), log, int(step or 1), is_int=True, type_is_inferred=is_inferred
         )
     else:
         float_step = None if step is None else float(step)
-        parameter = Range(float(low), float(high), log, float_step, whole=False)
+        parameter = Range(float(low), float(high), log, float_step, is_int=False)
     if parameter.size is None:
         return parameter
     return replace(parameter, high=parameter.at(parameter.size - 1))  # `high` may be between steps
@@ -347,7 +354,7 @@ def _allowed_indexes(wanted: Any, parent: Parameter, keys: Keys, document: Docum
     if parent.size is None:
         document.refuse(keys, "a condition needs choices, or a range with steps.")
     is_list_of_values = _is_collection(wanted) and parent.index(wanted) is None  # not a choice
-    values = ordinary(list(wanted)) if is_list_of_values else [wanted]
+    values = without_numpy_scalars(list(wanted)) if is_list_of_values else [wanted]
     if not values:
         document.refuse(keys, "the list is empty, so this would never be drawn.")
     indexes = set()

@@ -20,7 +20,7 @@ from urllib.parse import quote, unquote
 from pydantic import ValidationError
 
 from trialwatch._config.document import COMMAND_KEYS, Document, parse_yaml, read_yaml_file
-from trialwatch._config.parameters import ordinary
+from trialwatch._config.parameters import without_numpy_scalars
 from trialwatch._config.settings import Budget, Component, Settings
 from trialwatch._config.space import Space
 from trialwatch._config.space_reader import read_space
@@ -90,7 +90,7 @@ class StudyFile(StudyLocation):
         with_slashes = written.replace("\\", "/")  # the file may have been written on Windows
         return Path(os.path.realpath(_absolute_path(self.folder, with_slashes)))
 
-    def apart_from_the_search(self) -> "StudyFile":
+    def for_single_trials(self) -> "StudyFile":
         """A copy for `try` and `rerun`, which need no starting points and no number of trials.
 
         They may pin a parameter to a value that rules out what is enqueued.
@@ -176,7 +176,7 @@ def load(
     if not isinstance(document.data, dict):
         document.refuse((), "a study file is a mapping, with keys such as objective and direction.")
     _apply_overrides(document, overrides)
-    document.data = ordinary(document.data)
+    document.data = without_numpy_scalars(document.data)
     remember_secrets(document.data)  # before any message can quote a value
 
     settings = _validate(document)

@@ -90,7 +90,7 @@ HAD_WEIGHTS = "trialwatch:had_weights"
 
 # The name of a file that was edited while the trial started, so that the trial may have read
 # either version. Written by `_launch.trial_runner`, and removed by `changed=same`.
-DOUBTED = "trialwatch:doubted"
+EDITED_WHILE_STARTING = "trialwatch:doubted"
 
 # True if the reports are the folds of a cross-validation, and not a learning curve. Written by
 # `_run.sanity_checks`.

@@ -148,7 +148,7 @@ def _same_length_mask(secret: str) -> str:
 
 
 @contextmanager
-def masking(log: Path) -> Iterator[None]:
+def masking_log(log: Path) -> Iterator[None]:
     """Mask a log from a thread while the block runs, and once more at its end."""
     has_ended = threading.Event()
     offset = 0

@@ -22,7 +22,7 @@ from typing import BinaryIO, NamedTuple
 from trialwatch._core.files import CHECKPOINT, PARTIAL, READINGS
 
 PREFIX = "trialwatch-"
-SET_ASIDE = "set-aside"  # the name of the folder into which files are moved out of the way
+SET_ASIDE_FOLDER = "set-aside"  # the name of the folder into which files are moved out of the way
 
 _SIGNATURE = b"written by trialwatch"  # the comment of the zip archive that torch.save writes
 _CHECKPOINT_KEYS = (b"observers", b"stateful", b"record", b"ranks")
@@ -155,7 +155,7 @@ def root_for_trial(directory: Path) -> Path:
     It is outside that folder, so that a script which searches it for a checkpoint finds none.
     """
     study_folder = directory.parent.parent
-    return study_folder / SET_ASIDE / directory.name
+    return study_folder / SET_ASIDE_FOLDER / directory.name
 
 
 class Weights(NamedTuple):

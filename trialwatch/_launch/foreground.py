@@ -25,7 +25,7 @@ from trialwatch._launch.isolation import fresh_torch
 from trialwatch._launch.resources import join_process_group, rank_environment, worker_environments
 from trialwatch._objectives.prepare import prepare
 from trialwatch._objectives.program.objective import ProgramObjective
-from trialwatch._objectives.program.reading.reader import Shown
+from trialwatch._objectives.program.reading.reader import ReadingCallback
 from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
 from trialwatch._run.run import RunSpec
@@ -36,8 +36,8 @@ from trialwatch._study.reruns import params_of_rerun
 OnStart = Callable[[dict[str, Any], int], None]  # it is given the parameters and the seed
 
 
-def try_one(
-    study: StudyFile, original: StoredTrial | None, on_start: OnStart, on_reading: Shown
+def train_in_foreground(
+    study: StudyFile, original: StoredTrial | None, on_start: OnStart, on_reading: ReadingCallback
 ) -> Outcome:
     """Train the point of `original` under its seed, or with None a random point.
 
@@ -51,7 +51,7 @@ def try_one(
     ):
         objective = prepare(study).objective
         if isinstance(objective, ProgramObjective):
-            objective.shown = on_reading
+            objective.on_reading = on_reading
 
         pinned = _overridden_constants(study)
         trial = _trial_in_memory(study, original, seed, pinned)

@@ -33,7 +33,7 @@ from trialwatch._core.errors import (
     outage_cause,
 )
 from trialwatch._core.files import LOG
-from trialwatch._core.masking import masking
+from trialwatch._core.masking import masking_log
 from trialwatch._core.seeds import seed_everything
 from trialwatch._launch.isolation import SharedProcess, fresh_torch
 from trialwatch._launch.messages import Channel, RankLeft, SupervisorLink, TimeLeft
@@ -99,13 +99,13 @@ class RunExecutor:
 
     def execute(self, request: RunRequest, record: Record, judge: Judge) -> Outcome:
         """On rank 0: execute a run on all the ranks, and return how it has ended."""
-        self._ranks.share(request)
+        self._ranks.broadcast(request)
         return self._execute_on_this_rank(request, record, judge)
 
     def follow_rank_0(self) -> None:
         """On any other rank: take part in each run that rank 0 executes, until it is done."""
         while True:
-            received: RunRequest | _NoRun = self._ranks.share(_NoRun.YET)
+            received: RunRequest | _NoRun = self._ranks.broadcast(_NoRun.YET)
             if received is _NoRun.ANY_MORE:
                 return
             if isinstance(received, RunRequest):
@@ -115,11 +115,11 @@ class RunExecutor:
 
     def keep_other_ranks_waiting(self) -> None:
         """On an idle rank 0: keep the broadcast in which the other ranks wait from timing out."""
-        self._ranks.share(_NoRun.YET)
+        self._ranks.broadcast(_NoRun.YET)
 
     def dismiss_other_ranks(self) -> None:
         """On rank 0: make `follow_rank_0` return on the other ranks."""
-        self._ranks.share(_NoRun.ANY_MORE)
+        self._ranks.broadcast(_NoRun.ANY_MORE)
 
     def leave_other_ranks(self, outcome: Outcome, discard_checkpoint: bool = False) -> None:
         """Hand the trial to the supervisor, since the other ranks may wait for this one for ever.
@@ -129,7 +129,7 @@ class RunExecutor:
         """
         if self._ranks.size == 1:
             return
-        self.supervisor.send(RankLeft(outcome.bare(), discard_checkpoint))
+        self.supervisor.send(RankLeft(outcome.without_rows_and_error(), discard_checkpoint))
         while True:  # if this rank exited, the others would raise errors of their own
             time.sleep(60)
 
@@ -137,7 +137,7 @@ class RunExecutor:
     def logging_to(self, folder: Path) -> Iterator[None]:
         """Send what is printed to the log in a trial's folder, and mask the secrets there."""
         log = folder / LOG
-        with masking(log), self.process.writing_to(log):
+        with masking_log(log), self.process.writing_to(log):
             yield
 
     @contextmanager
@@ -197,7 +197,9 @@ class RunExecutor:
         """
         folder = self._folder_of(request)
         usual_checkpoints = Checkpoints(folder, self._settings.checkpoint_every)
-        checkpoints = self.objective.checkpoints(usual_checkpoints, record, self._ranks, start_over)
+        checkpoints = self.objective.prepare_checkpoints(
+            usual_checkpoints, record, self._ranks, start_over
+        )
         if self.plan.code_version:  # only now that what other code had written is out of the way
             record.set_system_attr(keys.CODE, self.plan.code_version)
         seed_everything(request.seed)
@@ -225,7 +227,7 @@ class RunExecutor:
             os.kill(os.getpid(), signal.SIGKILL)  # so the trial resumes, as after any other kill
         if isinstance(error, SearchError):
             self.fatal_error = error
-        elif not outcome.agreed:  # the other ranks have not met this error
+        elif not outcome.is_on_every_rank:  # the other ranks have not met this error
             self.leave_other_ranks(outcome)
 
 

@@ -180,7 +180,9 @@ class Supervisor:
         if now > self._next_renewal:
             self._next_renewal = now + self._owner.seconds / RENEWALS_PER_LEASE
             launch = self._owner.launch
-            database.write(lambda sql: leases.beat_for(sql, plan.study_id, launch), durable=False)
+            database.write(
+                lambda sql: leases.renew_launch(sql, plan.study_id, launch), durable=False
+            )
 
     def _poll(self) -> None:
         """Wait briefly for news from any worker, and then attend to each."""

@@ -38,7 +38,7 @@ from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.code.source_file import Edits
-from trialwatch._study.finish import finish, values_of
+from trialwatch._study.finish import final_values, finish
 from trialwatch._study.scheduling.scheduler import Scheduler, TrialStart
 
 # The prefixes of the system attributes that change as a run trains. `rewind` puts them back.
@@ -53,8 +53,10 @@ class TrialRunner:
         self._plan = executor.plan
         self._storage = storage
         self._scheduler = scheduler
-        self._scheduler.off_the_clock = executor.pausing_the_timer
-        self._edits = Edits(replace(file, path=packing.here(file.path)) for file in self._plan.code)
+        self._scheduler.pausing_the_timer = executor.pausing_the_timer
+        self._edits = Edits(
+            replace(file, path=packing.local_path(file.path)) for file in self._plan.code
+        )
 
     def is_code_edited(self) -> bool:
         """Whether any of the study's source files has been edited since the launch began."""
@@ -69,11 +71,11 @@ class TrialRunner:
 
         for file in self._edits.files():
             if self._may_have_read_edit(file.path, outcome, n_modules_before):
-                held.set_system_attr(keys.DOUBTED, file.name)
+                held.set_system_attr(keys.EDITED_WHILE_STARTING, file.name)
         # The objective may remove its own folder. But if it then fails, that is the likely cause.
         _check_folder_exists(folder if outcome.state == TrialState.FAIL else self._plan.folder)
         finish(held, outcome, self._plan, self._complete_trials)
-        return outcome.bare()
+        return outcome.without_rows_and_error()
 
     def _prepare_folder(self, held: HeldTrial) -> Path:
         """Make the trial's folder, or take it over from an earlier attempt, and return it."""
@@ -93,7 +95,9 @@ class TrialRunner:
             return _sampler_failure(error)
         outcome = self._train(held, start)
         try:
-            optuna_private.after_trial(start.trial, outcome.state, values_of(held.trial, outcome))
+            optuna_private.after_trial(
+                start.trial, outcome.state, final_values(held.trial, outcome)
+            )
         except Exception as error:  # as in a `constraints_func`, without which it cannot be ranked
             if outcome.state != TrialState.FAIL:
                 return _sampler_failure(error)
@@ -114,7 +118,7 @@ class TrialRunner:
         `n_modules_before` is the number of modules that this process had when the trial began.
         """
         modules_before = list(sys.modules.values())[:n_modules_before]
-        if self._executor.objective.reads_at_once(edited, modules_before):
+        if self._executor.objective.is_read_before_training(edited, modules_before):
             return False
         later_rows = (outcome.rows or ())[1:]
         end_of_first_epoch = time.time() - sum(row.get("time/epoch", 0.0) for row in later_rows)

@@ -48,8 +48,8 @@ from trialwatch._launch.trial_runner import TrialRunner
 from trialwatch._objectives.prepare import prepare
 from trialwatch._run.outcome import Outcome
 from trialwatch._storage import leases
-from trialwatch._storage.database import Database, is_for_one_host
-from trialwatch._storage.leases import Next, Running
+from trialwatch._storage.database import Database, is_sqlite_on_network
+from trialwatch._storage.leases import Next, RunningTrials
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.scheduling.scheduler import Plan, Strategy
 
@@ -130,7 +130,7 @@ class Worker:
         self._storage = storage
         self._scheduler = plan.scheduler(plan, strategy, storage)
         self._runner = TrialRunner(executor, self._scheduler, storage)
-        self._is_for_one_host = is_for_one_host(storage.database)
+        self._is_for_one_host = is_sqlite_on_network(storage.database)
 
     def work(self) -> StopReason:
         """Train trials until no more may begin, and return why."""
@@ -154,9 +154,9 @@ class Worker:
         finally:
             self._storage.close()
 
-    def _choose_next(self, is_edited: bool, running: Running) -> FrozenTrial | Next:
+    def _choose_next(self, is_edited: bool, running: RunningTrials) -> FrozenTrial | Next:
         """What the scheduler chooses, unless no trial may begin. It is asked inside the claim."""
-        if self._is_for_one_host and (problem := leases.clash_of_hosts(running.held)):
+        if self._is_for_one_host and (problem := leases.other_host_error(running.held)):
             raise SearchError(problem)  # two hosts have started at the same moment
         chosen = self._scheduler.next(running)
         begins_a_trial = chosen is Next.NEW or not isinstance(chosen, Next)

@@ -29,7 +29,7 @@ from trialwatch._config.parameters import own_copy
 from trialwatch._config.settings import Component, read_component
 from trialwatch._config.study_file import StudyFile
 from trialwatch._run.dispatch import ObserverLike
-from trialwatch._run.observer import SETTINGS, Observer
+from trialwatch._run.observer import OBSERVER_SETTINGS, Observer
 from trialwatch._study.scheduling.samplers import Samplers
 from trialwatch.pruning import ForecastPruner, ForecastSampler
 
@@ -97,7 +97,9 @@ def build_samplers(study: StudyFile, component: Component, keys: Keys = ("sample
     with warnings.catch_warnings(action="ignore"):  # Optuna's, of what is experimental
         options = _resolve_options(factory, component.options, study, keys)
         prototype = imports.instance(factory, options, BaseSampler, study, keys)
-    return Samplers(factory, options, prototype, for_auto=study.settings.pruner.name == "auto")
+    return Samplers(
+        factory, options, prototype, pruner_is_auto=study.settings.pruner.name == "auto"
+    )
 
 
 def build_observers(study: StudyFile) -> list[ObserverLike]:
@@ -118,7 +120,9 @@ def _build_observer(study: StudyFile, component: Component, keys: Keys) -> Obser
     # The four common settings work whether or not the class's __init__ takes them.
     accepted = inspect.signature(factory).parameters if callable(factory) else {}
     attributes = {
-        name: value for name, value in options.items() if name in SETTINGS and name not in accepted
+        name: value
+        for name, value in options.items()
+        if name in OBSERVER_SETTINGS and name not in accepted
     }
     arguments = {name: value for name, value in options.items() if name not in attributes}
     imports.instance(factory, arguments, Observer, study, keys)  # to fail before the first trial
@@ -127,7 +131,7 @@ def _build_observer(study: StudyFile, component: Component, keys: Keys) -> Obser
 
 def _check_common_settings(options: dict[str, Any], study: StudyFile, keys: Keys) -> None:
     """Refuse a priority that is no number, and a frequency that is no whole number from 0 up."""
-    for name in options.keys() & SETTINGS:
+    for name in options.keys() & OBSERVER_SETTINGS:
         value = options[name]
         if name == "priority":
             is_valid = type(value) in (int, float)
@@ -161,7 +165,7 @@ def _resolve_option(
     written: str | dict[str, Any], annotation: Any, study: StudyFile, keys: Keys
 ) -> Any:
     """The object that an option names, or `written` itself if the option takes plain data."""
-    types = imports.kinds_in(annotation)
+    types = imports.type_names_in(annotation)
     if not types or types & {"Any", "object"}:  # only the value can tell
         return imports.resolve(written, study, keys) if _names_a_file(written, study) else written
     if types & _PLAIN_TYPES:
@@ -197,7 +201,7 @@ def _names_a_file(written: str | dict[str, Any], study: StudyFile) -> bool:
     if not isinstance(written, str):
         return False
     file = written.rpartition(":")[0]
-    return file.endswith(".py") and packing.here(study.source_path(file)).is_file()
+    return file.endswith(".py") and packing.local_path(study.source_path(file)).is_file()
 
 
 def _is_a_reference(written: str | dict[str, Any]) -> bool:

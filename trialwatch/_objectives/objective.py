@@ -39,7 +39,7 @@ from trialwatch._study.scheduling.pruners import explanation, should_prune
 class Objective(ABC):
     """The user's training, with the settings that all of its trials share.
 
-    For each attempt at a trial, a worker calls `checkpoints` and then `run`.
+    For each attempt at a trial, a worker calls `prepare_checkpoints` and then `run`.
     """
 
     space: Space
@@ -47,17 +47,17 @@ class Objective(ABC):
     observers: Sequence[ObserverLike] = ()
     best: dict[str, str] = field(default_factory=dict)  # other keys to track, with their directions
 
-    def checkpoints(
+    def prepare_checkpoints(
         self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None
     ) -> Checkpoints | None:
         """Load or set aside what an earlier attempt left, and return the checkpoints to use.
 
         `start_over`, if given, is the reason why the trial cannot resume.
         """
-        usual.look(record, ranks, start_over)
+        usual.find(record, ranks, start_over)
         return usual
 
-    def reads_at_once(self, file: Path, modules: Sequence[ModuleType]) -> bool:
+    def is_read_before_training(self, file: Path, modules: Sequence[ModuleType]) -> bool:
         """Whether a file has been read by the time that a trial begins, with `modules` loaded.
 
         An edit of such a file cannot affect a trial that is already running.

@@ -241,7 +241,7 @@ def _storable_defaults(objective: FunctionObjective) -> dict[str, Any]:
 
 def _hash_of_command(study: StudyFile) -> str:
     """A hash of the files that the command names, with its `arguments` and `read`."""
-    files = [packing.here(path).read_bytes() for path in packing.of_command(study)]
+    files = [packing.local_path(path).read_bytes() for path in packing.files_of_command(study)]
     settings = as_text([study.settings.arguments, study.settings.read]).encode()
     return _hash_of_text(b"".join(files) + settings)
 

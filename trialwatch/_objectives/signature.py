@@ -18,7 +18,7 @@ from inspect import Parameter
 from typing import Any
 
 from trialwatch._config.document import Document, Keys
-from trialwatch._config.imports import kinds_in
+from trialwatch._config.imports import type_names_in
 from trialwatch._config.parameters import Range
 from trialwatch._config.space import Space
 from trialwatch._core.ranking import higher_is_better_by_name
@@ -95,7 +95,7 @@ def defaults_of(objective: FunctionObjective) -> dict[str, Any]:
 
 def _number_type(argument: Parameter) -> str | None:
     """`float` or `int`, by an argument's annotation, or else by its default."""
-    types = kinds_in(argument.annotation) or {type(argument.default).__name__}
+    types = type_names_in(argument.annotation) or {type(argument.default).__name__}
     if "float" in types:
         return "float"
     return "int" if "int" in types else None

@@ -145,7 +145,7 @@ def save_best(state: RunState, source: Source | States | None = None) -> None:
     if source is None:
         source = Source.BEST_EPOCH
     elif stateful.is_sharded:
-        source = state.ranks.share(source)  # either all ranks gather, or none
+        source = state.ranks.broadcast(source)  # either all ranks gather, or none
     states = _states_from(state, source)
     if state.ranks.rank > 0:
         return

@@ -27,7 +27,7 @@ ADVICE = (
 class Ranks:
     """This process's place in the default process group, as that is when this object is made.
 
-    `gather` and `share` are collectives: every rank must call them, in the same order.
+    `gather` and `broadcast` are collectives: every rank must call them, in the same order.
     """
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Ranks:
             )
         return [payload for _, payload in gathered]
 
-    def share(self, own: Payload) -> Payload:
+    def broadcast(self, own: Payload) -> Payload:
         """Return what rank 0 gave, on every rank."""
         objects = [own]
         if self.size > 1:
@@ -109,7 +109,7 @@ def share_running_statistics(model: Any, ranks: Ranks) -> None:
     ]
     if not buffers:
         return
-    of_rank_zero = ranks.share([buffer.cpu() for buffer in buffers])
+    of_rank_zero = ranks.broadcast([buffer.cpu() for buffer in buffers])
     for buffer, shared in zip(buffers, of_rank_zero, strict=True):
         buffer.data.copy_(shared)
 

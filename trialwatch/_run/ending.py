@@ -198,4 +198,6 @@ def _record_error(state: RunState, error: BaseException) -> Outcome:
             append_to_log(state.directory, line + "\n")
 
     is_on_every_rank = is_pruned and decision.prunes  # the ranks share their decisions
-    return replace(outcome, rows=state.history, agreed=is_on_every_rank, breaches=state.breaches)
+    return replace(
+        outcome, rows=state.history, is_on_every_rank=is_on_every_rank, breaches=state.breaches
+    )

@@ -53,10 +53,10 @@ def check_data(state: RunState, name: str, evaluated: Evaluated, fix: str) -> No
 
     `fix` is the sentence that tells the user what to write instead.
     """
-    earlier = state.open.sources.get(name)
+    earlier = state.open_epoch.sources.get(name)
     if earlier is not None:
         refuse_a_second_data_set(state, earlier, evaluated, fix)
-    state.open.sources[name] = evaluated
+    state.open_epoch.sources[name] = evaluated
 
 
 def refuse_a_second_data_set(
@@ -120,7 +120,7 @@ def hold_the_weights(state: RunState, meters: Meters, model: Any = None) -> None
     if stateful.is_sharded:
         # Gathering is costly, and every rank must come to the same answer. So it is done only for
         # a loop that evaluates before it trains.
-        if not state.open.steps:
+        if not state.open_epoch.steps:
             stateful.scored.hold()
         return
     score = -means[lead] if _is_maximized(state, meters, lead) else means[lead]
@@ -226,7 +226,7 @@ def keep_other_bests(state: RunState, row: Row) -> None:
     lead = state.lead_key() or ""
     state.other_bests.consider(
         epoch=state.epoch - 1,
-        logged={key: row[key] for key in state.closing.logged if key != lead},
+        logged={key: row[key] for key in state.closing_epoch.logged if key != lead},
         lead_value=state.best.get(lead),
         maximize=state.maximize,
         weights=lambda: stateful.weights() | stateful.scored.in_place_of_the_live_ones(),

@@ -257,7 +257,7 @@ class Folds:
         self._package = package
         self._frames: list[FrameType] | None = None  # those that mention folds, from the first row
         self._at_the_last_row: dict[str, Any] = {}  # their counters and arrays of indices
-        self.are_the_rows = False
+        self.rows_are_folds = False
 
     def begin_loop(self) -> None:
         """Forget the last loop. Where each fold has a loop of its own, its rows are a curve."""
@@ -274,13 +274,13 @@ class Folds:
             self._frames = [frame for frame in frames if _mentions_folds(frame.f_code)]
             innermost_mentions_folds = bool(self._frames) and self._frames[0] is frames[0]
             if innermost_mentions_folds and _is_a_loop_over_folds(frames[0], has_one_model):
-                self.are_the_rows = True
+                self.rows_are_folds = True
 
         variables: dict[str, Any] = {}
         for frame in self._frames:
             variables |= _counters_and_indices(frame)
         if _is_another_fold(self._at_the_last_row, variables, has_one_model):
-            self.are_the_rows = True
+            self.rows_are_folds = True
         self._at_the_last_row = variables
 
 

@@ -23,7 +23,13 @@ from trialwatch._core import keys
 from trialwatch._core.errors import Notice
 from trialwatch._core.files import PARAMS, atomic_write
 from trialwatch._core.names import nested
-from trialwatch._core.ownership import SET_ASIDE, SetAside, is_ours, path_to_read, path_to_write
+from trialwatch._core.ownership import (
+    SET_ASIDE_FOLDER,
+    SetAside,
+    is_ours,
+    path_to_read,
+    path_to_write,
+)
 from trialwatch._core.serialization import as_stored, as_text
 from trialwatch._core.text import format_duration, format_value, printable
 from trialwatch._run.metrics.history_file import HistoryFile, read_history
@@ -104,7 +110,7 @@ class Throughput(BuiltIn):
 
     def _smoothed_loss(self) -> dict[str, float]:
         """Count the closing epoch's training losses, and return their moving average."""
-        loss = self._run_state.closing.meters.by_key.get("train/loss")
+        loss = self._run_state.closing_epoch.meters.by_key.get("train/loss")
         if loss is None or not loss.count:
             return {}
         if not math.isfinite(self._loss.decayed_total):
@@ -117,13 +123,13 @@ class Throughput(BuiltIn):
         stateful = self._run_state.stateful
         if not stateful.optimizers:
             return {}
-        rates = self._run_state.closing.learning_rates or stateful.rates()
+        rates = self._run_state.closing_epoch.learning_rates or stateful.rates()
         by_key = zip(stateful.rate_keys(), rates, strict=False)
         return {key: float(rate) for key, rate in by_key if rate is not None}
 
     def _times_and_speeds(self) -> dict[str, float]:
         """Count the closing epoch's samples, and return its times. Speeds leave evaluation out."""
-        closing = self._run_state.closing
+        closing = self._run_state.closing_epoch
         seconds = closing.seconds or 0.0
         values = {"time/epoch": seconds}
         if closing.eval_seconds:
@@ -231,7 +237,11 @@ class History(BuiltIn):
         earlier = path_to_read(path)
         if is_ours(earlier):
             is_in_the_runs_folder = path.parent == state.directory
-            aside = state.aside if is_in_the_runs_folder else SetAside(path.parent / SET_ASIDE)
+            aside = (
+                state.set_aside
+                if is_in_the_runs_folder
+                else SetAside(path.parent / SET_ASIDE_FOLDER)
+            )
             aside.move(earlier)
 
 
@@ -261,7 +271,7 @@ class Progress(BuiltIn):
     def _line(self, epoch: int, row: dict[str, Any]) -> str:
         state = self._run_state
         rate_keys = state.stateful.rate_keys() if state.stateful.optimizers else []
-        values = {key: row[key] for key in state.closing.logged + rate_keys if key in row}
+        values = {key: row[key] for key in state.closing_epoch.logged + rate_keys if key in row}
         parts = [f"epoch {epoch}", _format_values(values), _format_times(row)]
         if state.best:
             parts.append(f"best {_format_values(state.best)}")

@@ -83,7 +83,7 @@ class Loop:
         state.record.commit()
         conclusion = self._conclude_epoch(row, last, resumable)
         self._keep_weights_and_checkpoint(row, conclusion)
-        state.open.restart_clock()
+        state.open_epoch.restart_clock()
         return conclusion.decision
 
     def _check_that_the_attempt_is_valid(self) -> None:
@@ -96,11 +96,11 @@ class Loop:
         """Make the open epoch the closing one, and return its row."""
         state = self.state
         watch_averages(state)
-        state.closing = state.take_open_epoch()
-        state.closing.is_last = last
+        state.closing_epoch = state.take_open_epoch()
+        state.closing_epoch.is_last = last
         row = row_of_closing_epoch(state)
         check_closing_epoch(state, row)
-        state.seconds += state.closing.seconds or 0.0
+        state.seconds += state.closing_epoch.seconds or 0.0
         return row
 
     def _request_an_end_if_due(self, row: Row) -> None:
@@ -112,7 +112,7 @@ class Loop:
     def _show_row_to_observers(self, row: Row) -> None:
         """Call the observers, and add the row to the history even if one of them raises."""
         state = self.state
-        if state.followers.keys() & state.closing.partial_keys:
+        if state.followers.keys() & state.closing_epoch.partial_keys:
             self.reporter.discard_unreported()
         self.reporter.before_observers()
         state.record.set_user_attr("epochs", state.epoch + 1)
@@ -137,7 +137,7 @@ class Loop:
         stateful = self.state.stateful
         if self.checkpoints is None or not stateful.objects or not stateful.is_checkpointed:
             return False
-        return self.checkpoints.due(self.state)
+        return self.checkpoints.is_due(self.state)
 
     def _keep_weights_and_checkpoint(self, row: Row, conclusion: _Conclusion) -> None:
         state = self.state
@@ -161,7 +161,9 @@ class Loop:
     def _take_from_rank_zero(self, own: _Conclusion) -> _Conclusion:
         """Return rank 0's conclusion, and take over its row, bests and choice of weights."""
         state = self.state
-        conclusion, best, offer = state.ranks.share((own, state.best, state.stateful.last_offer))
+        conclusion, best, offer = state.ranks.broadcast(
+            (own, state.best, state.stateful.last_offer)
+        )
         if state.ranks.rank != 0:
             state.best = best
             if conclusion.row is not None:
@@ -208,7 +210,7 @@ class Loop:
 
     def keep_evaluation(self, phase: str, meters: Meters, seconds: float) -> None:
         """Add an evaluation to the open epoch, in place of an earlier one of the same phase."""
-        epoch = self.state.open
+        epoch = self.state.open_epoch
         if phase in epoch.evaluations:
             epoch.rounds += 1
         epoch.evaluations[phase] = meters
@@ -236,7 +238,7 @@ class Loop:
             if state.span is span:
                 span.was_left = True
                 self.is_prepared = False
-                state.open.stop_clock()
+                state.open_epoch.stop_clock()
             raise
         except BaseException:
             state.span = None
@@ -251,7 +253,7 @@ class Loop:
         state = self.state
         state.decision.enforce()  # again, if the function swallowed it
         span = Span(state.epoch, length)
-        before_loop = state.open
+        before_loop = state.open_epoch
         if not state.epoch and not state.span_starts:
             self.announce()
             self._prune_if_infeasible(constants=Row(before_loop.meters.means()))
@@ -271,7 +273,7 @@ class Loop:
 
         state.take_open_epoch()
         if not state.epoch:
-            state.open.defaults = before_loop.meters
+            state.open_epoch.defaults = before_loop.meters
         state.span = span
         self.is_prepared = True
         return span
@@ -279,14 +281,14 @@ class Loop:
     def _prune_if_infeasible(self, constants: Row) -> None:
         """Raise `TrialPruned` on every rank, if these values break a constraint on rank 0."""
         state = self.state
-        decision = state.ranks.share(check_constraints_on_constants(state, constants))
+        decision = state.ranks.broadcast(check_constraints_on_constants(state, constants))
         state.decision |= decision
         decision.enforce()
 
     def _leave_the_earlier_span_behind(self, since_its_end: OpenEpoch) -> None:
         """Keep what was logged between two loops for the `final/` keys, and lift any stop."""
         state = self.state
-        if state.stateful.carried_over:
+        if state.stateful.continues_last_loop:
             # The same model trains on, so what is logged after a later loop replaces these.
             state.after_loops.defaults.overwrite(since_its_end.combined())
         else:
@@ -296,7 +298,7 @@ class Loop:
         state.decision = GO_ON
         if self.checkpoints:
             state.record.guard()
-            self.checkpoints.end(state)  # locals from the earlier loop cannot be brought back
+            self.checkpoints.disable(state)  # locals from the earlier loop cannot be brought back
 
     def _watch_the_function(self, framework: Scope | None) -> None:
         """Look at the function's variables and models, as a span begins.
@@ -328,7 +330,7 @@ class Loop:
         if state.span is None:
             return
         state.span.was_left = False  # or an observer that reads the run would close it again
-        state.open.was_left_early = True
+        state.open_epoch.was_left_early = True
         try:
             self.close(last=True).enforce()
         finally:

@@ -28,7 +28,12 @@ if TYPE_CHECKING:
     from trialwatch._run.run import Run
 
 # The keyword arguments that every observer takes.
-SETTINGS = ("frequency_new_trial", "frequency_new_epoch", "frequency_new_batch", "priority")
+OBSERVER_SETTINGS = (
+    "frequency_new_trial",
+    "frequency_new_epoch",
+    "frequency_new_batch",
+    "priority",
+)
 
 
 class Observer:
@@ -69,7 +74,7 @@ class Observer:
         has_the_marker = any("KW_ONLY" in str(annotation) for annotation in annotations.values())
         if not has_the_marker:
             annotations["_"] = KW_ONLY
-        for name in SETTINGS:
+        for name in OBSERVER_SETTINGS:
             annotations.setdefault(name, int)
         cls.__annotations__ = annotations
 

@@ -79,11 +79,11 @@ class Outcome:
     values: list[float] | None = None  # of a complete trial
     rows: Sequence[dict[str, Any]] | None = None  # None where only its history.csv has them
     error: BaseException | None = None
-    agreed: bool = False  # whether every rank met that error at the same point
+    is_on_every_rank: bool = False  # whether every rank met that error at the same point
     detail: str = ""  # why it was pruned
     breaches: Mapping[str, str] = field(default_factory=dict)  # broken constraints, in words
 
-    def bare(self) -> "Outcome":
+    def without_rows_and_error(self) -> "Outcome":
         """A small copy to keep or to send, without the rows and the error.
 
         An error holds on to every local variable of the function, the model among them.
@@ -96,7 +96,7 @@ class Outcome:
         What the user has stored under those names is among them too, with a prefix.
         """
         constraints = trial.constraints
-        broken = breaches(constraints, self.breaches)
+        broken = describe_breaches(constraints, self.breaches)
         attrs: dict[str, Any] = {}
         detail = self._detail_with(broken)
         if detail:
@@ -118,7 +118,9 @@ class Outcome:
         return " ".join(words)[:LONGEST_DETAIL]
 
 
-def breaches(constraints: Mapping[str, float], descriptions: Mapping[str, str]) -> list[str]:
+def describe_breaches(
+    constraints: Mapping[str, float], descriptions: Mapping[str, str]
+) -> list[str]:
     """A phrase for each constraint that is broken: its own from `descriptions`, or a general one.
 
     As in Optuna, a constraint is broken if its value is above 0.

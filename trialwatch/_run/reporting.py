@@ -28,8 +28,8 @@ from trialwatch._run.state import RunState
 
 
 def row_of_closing_epoch(state: RunState) -> Row:
-    """Make the row of `state.closing`, from what every rank has metered in that epoch."""
-    closing = state.closing
+    """Make the row of `state.closing_epoch`, from what every rank has metered in that epoch."""
+    closing = state.closing_epoch
     meters = closing.combined()
     means = meters.means()  # waits for the device, so its time counts towards the epoch
     closing.stop_clock()
@@ -51,7 +51,7 @@ def row_of_closing_epoch(state: RunState) -> Row:
 
 def add_what_a_hook_metered(state: RunState, row: Row) -> None:
     """Put what an observer has just logged in the closing epoch's row, and not in the next."""
-    if state.open.meters.by_key or state.open.evaluations:
+    if state.open_epoch.meters.by_key or state.open_epoch.evaluations:
         meters = state.take_open_epoch().combined()
         _add_means(state, row, meters.means(), meters.higher_is_better)
 
@@ -75,7 +75,7 @@ def _add_means(
     for key, mean in means.items():
         if key not in POSITION_KEYS:
             row[key] = mean
-            state.closing.logged.append(key)
+            state.closing_epoch.logged.append(key)
     state.learn_directions(higher_is_better)
 
 
@@ -89,13 +89,13 @@ class _EpochOfRank(NamedTuple):
 
 def _merge_with_other_ranks(state: RunState, meters: Meters) -> Meters:
     """Return all the ranks' meters as one. Their samples and requests are taken over too."""
-    own = _EpochOfRank(meters, float(state.closing.samples), state.requested)
+    own = _EpochOfRank(meters, float(state.closing_epoch.samples), state.requested)
     epochs = state.ranks.gather(own, "epoch")
     merged = Meters()
     for epoch in epochs:
         merged.merge(epoch.meters)
         state.request(epoch.requested)
-    state.closing.samples = sum(epoch.samples for epoch in epochs)
+    state.closing_epoch.samples = sum(epoch.samples for epoch in epochs)
     return merged
 
 
@@ -113,7 +113,7 @@ def _find_partial_keys(state: RunState, meters: Meters) -> list[str]:
             continue
         least_weight, least_count = state.least_metered.get(key, (0, 0))
         has_less_than_ever = meter.weight < least_weight and meter.count < least_count
-        if state.closing.was_left_early and has_less_than_ever:
+        if state.closing_epoch.was_left_early and has_less_than_ever:
             partial_keys.append(key)
             message = (
                 f"A loop was left part of the way through an epoch, so its '{key}' is left out."
@@ -208,7 +208,7 @@ class EpochReporter(Reporter):
             step=state.epoch,
             values=self._unless_skipped(values),
             epoch=state.epoch,
-            is_last=state.closing.is_last,
+            is_last=state.closing_epoch.is_last,
         )
 
     def planned_last_step(self, end: int) -> int:
@@ -256,7 +256,7 @@ class StepReporter(Reporter):
     def planned_last_step(self, end: int) -> int:
         state = self._state
         epochs_to_come = end - state.epoch - 1
-        return state.step + state.closing.steps * epochs_to_come
+        return state.step + state.closing_epoch.steps * epochs_to_come
 
     def is_due(self, step: int) -> bool:
         return step % self._every == 0
@@ -295,7 +295,8 @@ class StepReporter(Reporter):
             self._window.merge(before.window).merge(meters.by_key[key])
             self._before_evaluation = before
             if state.ranks.size > 1:
-                state.stateful.hold()  # rank 0 says only later whether these weights are the best
+                # Rank 0 says only later whether these weights are the best.
+                state.stateful.hold_until_agreed()
             self._mark_and_offer_the_weights()
 
     def before_observers(self) -> None:

@@ -110,7 +110,7 @@ class Run:
         seed = _random_seed() if seed is None else _checked_seed(seed)
         ranks = Ranks()
         if spec is None:
-            spec = ranks.share(RunSpec(new_uid(0), seed))
+            spec = ranks.broadcast(RunSpec(new_uid(0), seed))
 
         self.uid = spec.uid
         self.seed = spec.seed
@@ -212,7 +212,7 @@ class Run:
         if not hasattr(n, "__index__") or n < 0:
             raise TypeError(f"run.epochs needs a whole number of epochs, 0 or more, not {n!r}.")
         self._loop.close_span()
-        self._state.stateful.name(stateful)
+        self._state.stateful.set_objects(stateful)
         return Epochs(self._loop, operator.index(n))
 
     def end_epoch(self) -> None:
@@ -256,7 +256,7 @@ class Run:
             return
 
         # The rest runs for every train batch, and so is not split into more calls.
-        epoch = state.open
+        epoch = state.open_epoch
         context = None
         if loop.observers.watch_batches:
             context = BatchValues(phase, values)
@@ -278,8 +278,8 @@ class Run:
         self, phase: str, weight: Scalar, values: dict[str, Any], now: float
     ) -> None:
         state = self._state
-        state.open.meters.add(phase, values, weight)
-        state.open.count_eval_batch(now)
+        state.open_epoch.meters.add(phase, values, weight)
+        state.open_epoch.count_eval_batch(now)
         if state.stateful.models:
             note_metering(state, phase, values, is_a_batch=True)
         has_seen_a_loop = state.span_starts or state.epoch
@@ -303,7 +303,7 @@ class Run:
         if phase is not None:
             _checked_phase(phase)
         state = self._state
-        state.open.meters.add(phase, values, 1)
+        state.open_epoch.meters.add(phase, values, 1)
         if state.stateful.models:
             note_metering(state, phase, values, is_a_batch=False)
 

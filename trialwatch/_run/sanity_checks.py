@@ -79,10 +79,10 @@ def check_closing_epoch(state: RunState, row: Row) -> None:
         state.stateful.refuse_shards_made_by_hand()
 
     metrics = state.goal.metrics
-    if not metrics or metrics[0] not in row or state.folds.are_the_rows:
+    if not metrics or metrics[0] not in row or state.folds.rows_are_folds:
         return
     state.folds.look(has_one_model=bool(state.stateful.models))
-    if state.folds.are_the_rows:
+    if state.folds.rows_are_folds:
         state.record.set_system_attr(keys.FOLDS, True)
         if not state.goal.function.returns_a_value:  # so there is no need to wait for its end
             _refuse_the_luckiest_fold(metrics[0])
@@ -100,7 +100,7 @@ def refuse_folds_as_a_curve(state: RunState, metric: str) -> None:
             f"{len(spans)} loops logged '{metric}', and the best epoch of the luckiest is not a "
             "score. Return the trial's value, such as the mean over the folds."
         )
-    if state.folds.are_the_rows:
+    if state.folds.rows_are_folds:
         _refuse_the_luckiest_fold(metric)
 
 
@@ -119,7 +119,7 @@ def note_the_epoch_variable(state: RunState) -> None:
     for frame in user_frames(state.goal.function.package):
         epoch = read_locals(frame).get("epoch")
         if type(epoch) is int:
-            state.open.values_of_epoch_variable.add(epoch)
+            state.open_epoch.values_of_epoch_variable.add(epoch)
 
 
 def refuse_a_loop_that_closed_no_epoch(state: RunState) -> None:
@@ -140,7 +140,7 @@ def refuse_a_loop_that_closed_no_epoch(state: RunState) -> None:
 
 def _was_logged_for_several_epochs(state: RunState, metric: str) -> bool:
     """Whether the open epoch's values of `metric` are plainly more than one epoch's batches."""
-    epoch = state.open
+    epoch = state.open_epoch
     meter = epoch.combined().by_key.get(bare_key(metric))
     if meter is None:
         return False

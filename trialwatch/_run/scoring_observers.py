@@ -97,7 +97,7 @@ class Best(ReportReader):
     def _store_at_best(self, row: Row) -> None:
         """Store the user's values in this row, in place of those of the earlier best epoch."""
         record = self._run_state.record
-        closing = self._run_state.closing
+        closing = self._run_state.closing_epoch
         finite_keys = [key for key in closing.logged if math.isfinite(row.get(key, math.nan))]
         for key in self._removable_at_best:
             if key not in finite_keys:
@@ -240,7 +240,7 @@ class Pruning(ReportReader):
 
     def _position(self, step: int) -> str:
         """Where the latest report was made, for a message. A program's own count is preferred."""
-        count = self._run_state.own_count or f"step {step}"
+        count = self._run_state.program_position or f"step {step}"
         return f"at {count}"
 
     def state_dict(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 import optuna
 
 from trialwatch._core.names import Groups
-from trialwatch._core.ownership import SET_ASIDE, SetAside
+from trialwatch._core.ownership import SET_ASIDE_FOLDER, SetAside
 from trialwatch._core.ranking import parse_direction
 from trialwatch._run.distributed import Ranks
 from trialwatch._run.introspection import Folds, FunctionFacts
@@ -100,8 +100,10 @@ class RunState:
     has_ended: bool = False
 
     # What has been metered, and is not yet in the history.
-    open: OpenEpoch = field(default_factory=OpenEpoch)  # takes whatever is logged next
-    closing: OpenEpoch = field(default_factory=OpenEpoch)  # the one whose row the observers have
+    open_epoch: OpenEpoch = field(default_factory=OpenEpoch)  # takes whatever is logged next
+    closing_epoch: OpenEpoch = field(
+        default_factory=OpenEpoch
+    )  # the one whose row the observers have
     after_loops: OpenEpoch = field(default_factory=OpenEpoch)  # becomes the `final/` keys
     followers: dict[str, Meter] = field(default_factory=dict)  # get a key's values, over epochs
     # By key: the weight and the number of its values, in this span's epoch that had the fewest.
@@ -128,17 +130,17 @@ class RunState:
     length: int | None = None  # the epochs of its whole training, if the study file gives that
     # A program trains on while we read it, so it may have finished beyond the row that is closing.
     has_finished_training: Callable[[], bool] = lambda: False
-    own_count: str = ""  # its own name for the epoch that is closing, such as "epoch 3"
+    program_position: str = ""  # its own name for the epoch that is closing, such as "epoch 3"
 
     # Helpers that keep a state of their own.
     folds: Folds = field(init=False)  # finds out whether the rows are folds, and not a curve
-    aside: SetAside = field(init=False)  # for the files of an earlier run in the same folder
+    set_aside: SetAside = field(init=False)  # for the files of an earlier run in the same folder
 
     def __post_init__(self) -> None:
         self.learn_directions(dict(zip(self.goal.metrics, self.goal.maximize, strict=False)))
         self.stateful = Stateful(self.ranks)
         self.folds = Folds(self.goal.function.package)
-        self.aside = SetAside((self.directory or Path()) / SET_ASIDE)
+        self.set_aside = SetAside((self.directory or Path()) / SET_ASIDE_FOLDER)
 
     def learn_directions(self, higher_is_better: dict[str, bool]) -> None:
         """Give these keys their directions. A key that has one already keeps it."""
@@ -161,8 +163,8 @@ class RunState:
 
     def take_open_epoch(self) -> OpenEpoch:
         """Return what has been metered, and put an empty epoch in its place."""
-        taken = self.open
-        self.open = OpenEpoch(self.followers)
+        taken = self.open_epoch
+        self.open_epoch = OpenEpoch(self.followers)
         return taken
 
     def planned_end(self) -> int | None:

@@ -19,7 +19,7 @@ from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import Notice, SearchError
 from trialwatch._core.text import closest_match, counted, did_you_mean, format_value
 from trialwatch._run.metrics.rows import EXTREME_SUFFIXES, POSITION_KEYS, Row, constant_in, is_nan
-from trialwatch._run.outcome import GO_ON, Decision, breaches, prune
+from trialwatch._run.outcome import GO_ON, Decision, describe_breaches, prune
 from trialwatch._run.sanity_checks import refuse_folds_as_a_curve
 from trialwatch._run.state import RunState
 
@@ -194,7 +194,7 @@ def check_constraints_on_constants(state: RunState, constants: Row) -> Decision:
     values = {key: constants[key] for key in constraints if key in constants}
     if any(_excess(value, constraints[key]) > 0 for key, value in values.items()):
         _store_constraints(state, values)
-    broken = breaches(optuna_private.frozen(trial).constraints, state.breaches)
+    broken = describe_breaches(optuna_private.frozen(trial).constraints, state.breaches)
     return prune("infeasible", "; ".join(broken)) if broken else GO_ON
 
 

@@ -291,7 +291,7 @@ def ensure_schema(database: Database) -> str | None:
     return warning
 
 
-def is_for_one_host(database: Database) -> bool:
+def is_sqlite_on_network(database: Database) -> bool:
     """Whether the database is a SQLite file that other hosts can reach, but cannot safely share."""
     return database.file is not None and network_file_system(database.file) is not None
 

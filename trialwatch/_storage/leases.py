@@ -14,7 +14,8 @@ with the trial's row in Optuna's table of heartbeats. It counts only while the t
 
 2. Renewal. The heartbeat is set to the database's time again and again, so hosts need not agree on
    the time. The worker does that with its writes and from a thread (`HeldTrial`). Its supervisor
-   does it too (`beat_for`), so a worker that is alive but cannot run that thread keeps its lease.
+   does it too (`renew_launch`), so a worker that is alive but cannot run that thread keeps its
+   lease.
 
 3. Fencing. Each of the worker's transactions locks the trial's row, and checks that the trial is
    running under the same worker and attempt (`change_state_if_held`). If not, nothing is written
@@ -147,7 +148,7 @@ class Next(enum.Enum):
     EDITED = "the code is no longer what the launch began with"
 
 
-class Running(NamedTuple):
+class RunningTrials(NamedTuple):
     """What a scheduler is told of the trials that other workers are running under a lease."""
 
     trials: int  # how many there are
@@ -155,7 +156,7 @@ class Running(NamedTuple):
     held: tuple[Lease, ...] = ()  # their leases
 
 
-ChooseNext = Callable[[Running], FrozenTrial | Next]
+ChooseNext = Callable[[RunningTrials], FrozenTrial | Next]
 
 
 def claim(
@@ -172,7 +173,7 @@ def claim(
         _requeue(sql, cache, abandoned)
         leases = _cached_leases(cache)
     elsewhere = any(lease["launch"] != owner.launch for lease in leases.values())
-    chosen = choose_next(Running(len(leases), elsewhere, tuple(leases.values())))
+    chosen = choose_next(RunningTrials(len(leases), elsewhere, tuple(leases.values())))
     if isinstance(chosen, FrozenTrial):
         trial_id = optuna_private.trial_id(chosen)
         if not writes.change_state(sql, trial_id, TrialState.WAITING, TrialState.RUNNING):
@@ -250,7 +251,7 @@ def renew(sql: Sql, trial_ids: Collection[int]) -> None:
     )
 
 
-def beat_for(sql: Sql, study_id: int, launch: str) -> None:
+def renew_launch(sql: Sql, study_id: int, launch: str) -> None:
     """Renew the leases of all the workers of one launch."""
     query = (
         "SELECT trial_id, value_json FROM trials JOIN trial_system_attributes USING (trial_id) "
@@ -298,7 +299,7 @@ def expired_ids(sql: Sql, leases: Mapping[int, Lease]) -> list[int]:
     ]
 
 
-def abandoned_among(sql: Sql, running: Iterable[StoredTrial]) -> dict[int, bool]:
+def expired_by_trial_id(sql: Sql, running: Iterable[StoredTrial]) -> dict[int, bool]:
     """Whether each running trial's lease has expired, by its id. One with no lease is left out."""
     leases = _leases_of(running)
     expired = set(expired_ids(sql, leases))
@@ -354,7 +355,7 @@ def host_of(lease: Lease) -> str:
     return host
 
 
-def clash_of_hosts(leases: Iterable[Lease]) -> str | None:
+def other_host_error(leases: Iterable[Lease]) -> str | None:
     """For SQLite on a network file system: the error's message, if another host has a lease."""
     other_hosts = {host_of(lease) for lease in leases} - {socket.gethostname()}
     if not other_hosts:

@@ -36,8 +36,8 @@ from trialwatch._storage.storage import Storage
 from trialwatch._storage.writes import Changes, check_step, storable_key, to_json
 
 # In seconds. Longer times cost short epochs less, and let other workers and the views lag more.
-SHARED_COMMIT = 0.25  # epochs that are shorter share a transaction, and a refresh of the cache
-LATEST_WRITE = 0.5  # after this, the background thread writes what nobody has committed
+COMMIT_INTERVAL = 0.25  # epochs that are shorter share a transaction, and a refresh of the cache
+MAX_WRITE_DELAY = 0.5  # after this, the background thread writes what nobody has committed
 BACKGROUND_INTERVAL = 0.1  # how often that thread looks
 SERVER_POLL_INTERVAL = 0.1  # how often at most PostgreSQL is asked whether a trial must stop
 
@@ -59,7 +59,7 @@ class HeldTrial:
         self.trial = trial
         self.id = optuna_private.trial_id(trial)
         self.uid: str = trial.user_attrs["uid"]
-        self.lease = trial.system_attrs[keys.LEASE]  # a `leases.Lease`
+        self.lease: leases.Lease = trial.system_attrs[keys.LEASE]
         self.lost = False  # whether the lease is no longer ours: taken over, or released
         self._database = database
         self._study_id = study_id
@@ -149,7 +149,7 @@ class HeldTrial:
         """Write what is pending. Unless it must be `now`, not soon after the last write."""
         with self._lock:
             self.raise_if_lost()
-            if self._pending and (now or time.monotonic() - self._written_at > SHARED_COMMIT):
+            if self._pending and (now or time.monotonic() - self._written_at > COMMIT_INTERVAL):
                 self.write()
 
     def raise_if_lost(self) -> None:
@@ -170,7 +170,7 @@ class HeldTrial:
         """Write if a change has been pending for too long, or the lease needs renewing."""
         with self._lock:
             since = self._pending_since
-            is_overdue = since is not None and time.monotonic() - since > LATEST_WRITE
+            is_overdue = since is not None and time.monotonic() - since > MAX_WRITE_DELAY
             if is_overdue or self._fraction_of_lease_used() > RENEW_IN_BACKGROUND:
                 self.write()
 
@@ -393,12 +393,12 @@ class WorkerStorage(Storage):
         return [trial for trial in shown if states is None or trial.state in states]
 
     def _refreshed_cache(self, study_id: int) -> TrialCache:
-        """The cache, which while a trial is held may be up to `SHARED_COMMIT` seconds old."""
+        """The cache, which while a trial is held may be up to `COMMIT_INTERVAL` seconds old."""
         held = self._held
         if held is None or study_id != self._study_id:
             return super()._refreshed_cache(study_id)
         held.raise_if_lost()
-        if time.monotonic() - self._refreshed_at > SHARED_COMMIT:
+        if time.monotonic() - self._refreshed_at > COMMIT_INTERVAL:
             # The held trial in memory is ahead of its rows.
             self.database.read(lambda sql: self.cache.refresh(sql, skip=[held.id]))
             self._refreshed_at = time.monotonic()

@@ -283,7 +283,8 @@ def _could_have_applied(form: Form, old_space: Mapping[str, Form]) -> bool:
             possible = [parent_form["value"]]
         else:
             possible = allowed  # nothing rules them out
-        if not any(value in possible for value in allowed):
+        possible = normalize_stored(possible)
+        if not any(value in possible for value in normalize_stored(allowed)):
             return False
     return True
 
@@ -346,7 +347,7 @@ def has_results_to_keep_apart(sql: Sql, study_id: int) -> bool:
 
 def describe_doubted_trials(sql: Sql, study_id: int) -> list[str]:
     """A sentence for each ranked trial that may have read a file as it was during an edit."""
-    edited_files = reads.system_attr_by_trial_id(sql, study_id, keys.DOUBTED)
+    edited_files = reads.system_attr_by_trial_id(sql, study_id, keys.EDITED_WHILE_STARTING)
     excluded = reads.excluded_numbers(sql, study_id)
     sentences = []
     for trial_id, file_name in edited_files.items():
@@ -361,8 +362,8 @@ def describe_doubted_trials(sql: Sql, study_id: int) -> list[str]:
 
 def clear_doubts(sql: Sql, study_id: int) -> None:
     """Ask no more about doubted trials, as the user has said that the edit changes no result."""
-    for trial_id in reads.system_attr_by_trial_id(sql, study_id, keys.DOUBTED):
-        writes.apply(sql, trial_id, writes.Changes(system_attrs={keys.DOUBTED: None}))
+    for trial_id in reads.system_attr_by_trial_id(sql, study_id, keys.EDITED_WHILE_STARTING):
+        writes.apply(sql, trial_id, writes.Changes(system_attrs={keys.EDITED_WHILE_STARTING: None}))
 
 
 def refuse(changes: list[str], what_fresh_does: str) -> NoReturn:

@@ -56,11 +56,11 @@ def finish(
         held.set_system_attr(keys.HAD_WEIGHTS, True)
         rivals = complete()
     note = artifacts.note(plan, held.uid, outcome, ending_attrs.get("detail", ""))
-    held.end(outcome.state, values_of(held.trial, outcome), note)
+    held.end(outcome.state, final_values(held.trial, outcome), note)
     _tidy_after(held.trial, rivals, plan)
 
 
-def values_of(trial: FrozenTrial, outcome: Outcome) -> list[float] | None:
+def final_values(trial: FrozenTrial, outcome: Outcome) -> list[float] | None:
     """The values to store for a trial. As in Optuna, a pruned trial's is its last report."""
     if outcome.state == TrialState.PRUNED:
         last = last_report(trial.intermediate_values)
@@ -69,7 +69,7 @@ def values_of(trial: FrozenTrial, outcome: Outcome) -> list[float] | None:
     return outcome.values
 
 
-def keepers(ranking: Ranking, trials: Sequence[Trial], most: int) -> set[int]:
+def numbers_keeping_weights(ranking: Ranking, trials: Sequence[Trial], most: int) -> set[int]:
     """The numbers of the trials that keep their weights: the best `most`.
 
     Reruns with different constants or code cannot be compared, so each kind keeps its own best.
@@ -91,7 +91,7 @@ def clean_finished_trials(database: Database, plan: Plan) -> None:
     if not untidy:
         return
     trials = database.read(TrialFeed(plan.study_id, reports=()).read)
-    kept = keepers(plan.ranking, trials, plan.keep_best)
+    kept = numbers_keeping_weights(plan.ranking, trials, plan.keep_best)
     for trial in trials:
         if trial.state.is_finished() and _folder_name(trial) in untidy:
             # An excluded trial may be brought back, and then lead again.
@@ -130,8 +130,8 @@ def _has_weights(plan: Plan, uid: str) -> bool:
 def _tidy_after(ended: FrozenTrial, rivals: Sequence[FrozenTrial], plan: Plan) -> None:
     """Tidy the folder of a trial that has just ended, and those of the leaders that it ousts."""
     with_folders = [trial for trial in rivals if _folder_name(trial)]
-    kept_before = keepers(plan.ranking, with_folders, plan.keep_best)
-    kept_now = keepers(plan.ranking, [*with_folders, ended], plan.keep_best)
+    kept_before = numbers_keeping_weights(plan.ranking, with_folders, plan.keep_best)
+    kept_now = numbers_keeping_weights(plan.ranking, [*with_folders, ended], plan.keep_best)
     ousted = kept_before - kept_now
     _tidy(ended, plan, keeps_weights=ended.number in kept_now)
     for trial in with_folders:

@@ -37,7 +37,13 @@ from trialwatch._core.ranking import Ranking
 from trialwatch._core.text import counted
 from trialwatch._core.version import __version__
 from trialwatch._storage import leases, reads, writes
-from trialwatch._storage.database import Database, Sql, ensure_schema, has_schema, is_for_one_host
+from trialwatch._storage.database import (
+    Database,
+    Sql,
+    ensure_schema,
+    has_schema,
+    is_sqlite_on_network,
+)
 from trialwatch._storage.records import LaunchRecord, StoredStudy
 from trialwatch._study import changes
 from trialwatch._study.changes import CurrentSetup, Differences
@@ -119,9 +125,9 @@ def check_locations(study: StudyFile, database: Database) -> None:
     _check_writable(study, "output", study.trials_folder)
     if database.file is not None:
         _check_writable(study, "storage", database.file.parent)
-    if is_for_one_host(database) and has_schema(database):
+    if is_sqlite_on_network(database) and has_schema(database):
         live_leases = database.read(leases.live_leases_of_all_studies)
-        if message := leases.clash_of_hosts(live_leases):
+        if message := leases.other_host_error(live_leases):
             study.document.refuse(("storage",), message)
 
 

@@ -25,7 +25,7 @@ from trialwatch._core.secrets import MASK
 from trialwatch._core.serialization import as_text, normalize_stored
 from trialwatch._storage import reads, writes
 from trialwatch._storage.database import Database, Sql
-from trialwatch._storage.leases import Next, Running
+from trialwatch._storage.leases import Next, RunningTrials
 from trialwatch._storage.records import RerunRecord, StoredStudy, StoredTrial
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._storage.writes import Changes, to_json
@@ -182,7 +182,7 @@ class RerunScheduler(Scheduler):
     def __init__(self, plan: Plan, strategy: Strategy, storage: WorkerStorage) -> None:
         super().__init__(plan, replace(strategy, pruner=NopPruner()), storage)
 
-    def next(self, running: Running) -> FrozenTrial | Next:
+    def next(self, running: RunningTrials) -> FrozenTrial | Next:
         unfinished = self._storage.cache.select([TrialState.WAITING, TrialState.RUNNING])
         asked = [trial for trial in unfinished if trial.number in self._plan.reruns]
         for trial in asked:
@@ -195,8 +195,8 @@ class RerunScheduler(Scheduler):
         params = params_of_rerun(
             self._strategy.space, held.trial.params, record["params"], record.get("constants", ())
         )
-        seed = self._seed(held, ("rerun", record["repeat"]))
-        trial = self._open(held, SearchContext())
+        seed = self._run_seed(held, ("rerun", record["repeat"]))
+        trial = self._open_trial(held, SearchContext())
         optuna_private.route_suggestions(trial, partial(suggested, trial))
         return TrialStart(trial, params, seed)
 

@@ -42,7 +42,7 @@ def stop(sql: Sql, study_id: int, trials: Sequence[StoredTrial]) -> list[str]:
 def _has_a_worker(sql: Sql, trial: StoredTrial) -> bool:
     if trial.state != TrialState.RUNNING:
         return False
-    return not leases.abandoned_among(sql, [trial]).get(trial.id)
+    return not leases.expired_by_trial_id(sql, [trial]).get(trial.id)
 
 
 def _prune_now(sql: Sql, trial: StoredTrial) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
-from trialwatch._run.checkpoint.checkpoints import Partner
+from trialwatch._run.checkpoint.checkpoints import FrameworkCheckpoint
 from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.evaluations import Evaluated, check_data, hold_the_weights, moment_of
 from trialwatch._run.metrics.meters import Meters
@@ -54,7 +54,7 @@ class FrameworkLoop:
         other state that the framework holds for the user, such as callbacks.
         """
         self._loop.close_span()
-        self.state.stateful.name(stateful, checkpointed)
+        self.state.stateful.set_objects(stateful, checkpointed)
         self._span = self._loop.begin_span(length, scope)
 
     def set_length(self, length: int | None) -> None:
@@ -71,7 +71,7 @@ class FrameworkLoop:
         observers = self._loop.observers
         epoch = state.epoch
         step = state.step
-        defaults = state.open.defaults
+        defaults = state.open_epoch.defaults
         best_states = state.stateful.best
         other_bests = state.other_bests.state_dict()
         record = copy.deepcopy(state.record.snapshot())
@@ -85,7 +85,7 @@ class FrameworkLoop:
             state.requested = GO_ON
             state.decision = GO_ON
             state.take_open_epoch()
-            state.open.defaults = defaults
+            state.open_epoch.defaults = defaults
             state.stateful.forget_bests(but=best_states)
             state.other_bests.load_state_dict(other_bests)
             state.record.rewind(copy.deepcopy(record))
@@ -107,12 +107,12 @@ class FrameworkLoop:
 
     def meter(self, values: Mapping[str, Any], weight: int = 1) -> None:
         """Meter values by their whole keys, and count no step."""
-        self.state.open.meters.add(None, values, weight)
+        self.state.open_epoch.meters.add(None, values, weight)
 
     def replace_means(self, means: Mapping[str, Any]) -> None:
         """Give these keys the framework's own values for the epoch, in place of their batches'."""
         for key, mean in means.items():
-            meter = self.state.open.meters.by_key.get(key)
+            meter = self.state.open_epoch.meters.by_key.get(key)
             if meter is not None and meter.read().weight:
                 meter.replace_mean(float(mean))
 
@@ -150,7 +150,7 @@ class FrameworkLoop:
             self._loop.end_span()
         return self.is_active
 
-    def save_checkpoint(self, partner: Partner) -> None:
+    def save_checkpoint(self, partner: FrameworkCheckpoint) -> None:
         """Checkpoint the run beside the framework's own checkpoint of this moment."""
         if self.checkpoints and not self.state.decision.stops:
             self.checkpoints.save(self.state, self._loop.observers, partner)
@@ -159,7 +159,7 @@ class FrameworkLoop:
         """End the loop. What it has trained or evaluated since its last row becomes one more."""
         if not self.is_active:
             return
-        if self.state.open.steps or self.state.open.evaluations:
+        if self.state.open_epoch.steps or self.state.open_epoch.evaluations:
             self.close(last=True)
         else:
             self._loop.end_span()

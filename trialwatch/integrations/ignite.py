@@ -70,7 +70,7 @@ def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **statefu
         is_on_training_data = is_same_data(engine.state.dataloader, trainer.state.dataloader)
         if not is_on_training_data:
             loop.check_data("val", engine.state.dataloader, meters, _FIX_FOR_TWO_DATA_SETS)
-        elif "val" in loop.state.open.sources:
+        elif "val" in loop.state.open_epoch.sources:
             return  # it must not replace the validation set's
         # It may have run another model than those in `stateful`, such as a moving average.
         unnamed_models = filter(loop.state.stateful.lacks, _objects_used_by(engine))

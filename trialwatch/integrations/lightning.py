@@ -103,7 +103,7 @@ class WatchCallback(Callback):
         if self._loop.is_active:
             self._keys_of_batches |= values.keys()
             self._loop.step(count_samples(batch) or 1, values)
-            self._loop.state.open.learning_rates = self._learning_rates
+            self._loop.state.open_epoch.learning_rates = self._learning_rates
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._loop.is_active:

@@ -21,7 +21,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from trialwatch._core.errors import SearchError, StartOver, optional_import
-from trialwatch._run.checkpoint.checkpoints import Partner
+from trialwatch._run.checkpoint.checkpoints import FrameworkCheckpoint
 from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.evaluations import Evaluated, refuse_a_second_data_set
 from trialwatch._run.introspection import frames_of_the_trial, read_locals
@@ -78,7 +78,7 @@ class WatchCallback(TrainerCallback):
         self._start_over_unless_resumed(state)
         if self._is_training:  # again, with no end in between: auto_find_batch_size starts over
             self._roll_back()
-            self._loop.state.stateful.name(self._kept_at_best(args, kwargs["model"]), False)
+            self._loop.state.stateful.set_objects(self._kept_at_best(args, kwargs["model"]), False)
         else:
             stateful = self._kept_at_best(args, kwargs["model"])
             self._loop.begin(None, stateful, _scope(kwargs), checkpointed=False)
@@ -128,7 +128,7 @@ class WatchCallback(TrainerCallback):
         self._is_training = False
         if args.eval_strategy != "no":  # else the last epoch waits for trainer.evaluate()
             self._loop.end()
-        self._loop.state.open.stop_clock()
+        self._loop.state.open_epoch.stop_clock()
 
     # Steps and epochs
 
@@ -186,7 +186,7 @@ class WatchCallback(TrainerCallback):
         directory = self._loop.state.directory
         if directory and folder.is_relative_to(directory):  # the study's folder may be moved
             folder = folder.relative_to(directory)
-        self._loop.save_checkpoint(Partner(str(folder), digest))
+        self._loop.save_checkpoint(FrameworkCheckpoint(str(folder), digest))
 
     def _close_row_if_due(self, control: Any) -> None:
         if self._is_row_due and self._loop.is_active:

@@ -169,4 +169,4 @@ def test_batches_never_read_a_tensor_that_has_no_values():
     for _ in range(2 * DEVICE_BUFFER + 1):
         run.batch("train", loss, loss=loss, total=loss.sum())
     assert run.step == 2 * DEVICE_BUFFER + 1
-    assert len(run._state.open.meters.by_key["train/loss"]._device._values) == 1
+    assert len(run._state.open_epoch.meters.by_key["train/loss"]._device._values) == 1

@@ -69,7 +69,7 @@ def test_what_is_stored_is_what_the_function_got(project, monkeypatch):
     def train(run, kind, momentum=None):
         return 0 if momentum is None else 1
     """
-    monkeypatch.setattr("trialwatch._storage.worker_storage.LATEST_WRITE", 0)
+    monkeypatch.setattr("trialwatch._storage.worker_storage.MAX_WRITE_DELAY", 0)
     space = {"kind": ["sgd", "adam"], "momentum": {"choices": [0.9], "when": {"kind": "sgd"}}}
     project.write(code, metric=None, space=space, sampler="train.py:Slow").run()
     assert [t.params for t in project.trials()] == [

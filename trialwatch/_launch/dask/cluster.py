@@ -47,7 +47,7 @@ _NO_HTTP_ROUTES: dict[str, Any] = {
 }
 
 
-def checked_cluster(study: StudyFile) -> str | type:
+def check_cluster(study: StudyFile) -> str | type:
     """Check the `cluster` key, and return the scheduler's address or the cluster's class.
 
     Nothing is started.
@@ -134,7 +134,7 @@ def connect(study: StudyFile, stack: ExitStack, is_interrupted: Callable[[], boo
 
     Closing `stack` closes the client, and a cluster that was started for it.
     """
-    target = checked_cluster(study)
+    target = check_cluster(study)
     try:
         scheduler = target if isinstance(target, str) else _start_cluster(target, study, stack)
         return stack.enter_context(_new_client(scheduler, is_interrupted))

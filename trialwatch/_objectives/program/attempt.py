@@ -29,7 +29,7 @@ from trialwatch._objectives.program.epochs import EpochCloser, Journal
 from trialwatch._objectives.program.process import RunningProgram, lines_in_spool
 from trialwatch._objectives.program.reading.forms import Forms
 from trialwatch._objectives.program.reading.parsing import Line
-from trialwatch._objectives.program.reading.reader import Reader, Shown
+from trialwatch._objectives.program.reading.reader import OutputReader, ReadingCallback
 from trialwatch._objectives.program.reading.readings import UnreadableRecord
 from trialwatch._objectives.program.reading.rows import ProgramRow
 from trialwatch._run.run import Run, loop_of
@@ -60,7 +60,12 @@ class Attempt:
     """One run of a trial's program, from the rows that earlier attempts left to the trial's end."""
 
     def __init__(
-        self, run: Run, forms: Forms, diagnosis: Diagnosis, length: int | None, shown: Shown | None
+        self,
+        run: Run,
+        forms: Forms,
+        diagnosis: Diagnosis,
+        length: int | None,
+        on_reading: ReadingCallback | None,
     ) -> None:
         """Raise `StartOver` if an earlier attempt has left what cannot be resumed from."""
         self._run = run
@@ -70,7 +75,7 @@ class Attempt:
         self._folder = run.directory or Path()
         self.is_resumed = (self._folder / READINGS).exists()
         self._journal = Journal(self._folder / READINGS, self.is_resumed)
-        self._reader = Reader(forms, self._folder, shown)
+        self._reader = OutputReader(forms, self._folder, on_reading)
         if self.is_resumed:
             self._recover_unread_rows()
         self._epochs = EpochCloser(run, self._journal, self.is_resumed, length)
@@ -119,13 +124,13 @@ class Attempt:
 
     def _rows_in_spool(self, name: str, is_error: bool) -> list[ProgramRow]:
         """The rows that the last attempt printed on one stream, if they have a count."""
-        reader = Reader(self._forms.without_files(), self._folder)
+        reader = OutputReader(self._forms.without_files(), self._folder)
         reader.begin(is_resumed=True)
         rows = []
         for line in lines_in_spool(self._folder / name, is_error):
             rows += reader.read([line])
         rows += reader.break_off()
-        return [row for row in rows if row.place]
+        return [row for row in rows if row.position]
 
     def _read_rows(self, lines: list[Line]) -> list[ProgramRow]:
         """Return the new rows, from these lines and from files. The program's listener calls it."""
@@ -221,7 +226,7 @@ class Attempt:
 
     def _keep_final_values(self) -> None:
         """Leave what was read after the last row in the open epoch, to become `final/<key>`."""
-        meters = self._state.open.meters
+        meters = self._state.open_epoch.meters
         closing_evaluation = self._journal.repeat_of_last_row
         if closing_evaluation is not None:
             meters.by_key |= closing_evaluation.meters

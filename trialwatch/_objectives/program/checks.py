@@ -49,7 +49,7 @@ def checked_command_line(study: StudyFile) -> CommandLine:
         command=settings.command,
         parameters=list(study.space.parameters),
         groups=study.space.groups,
-        folder=packing.folder_here(study.folder),
+        folder=packing.local_folder(study.folder),
         style=settings.arguments or "equals",
         switches=settings.switches,
         exact_words=exact_words,
@@ -186,7 +186,7 @@ def _checked_config(study: StudyFile, line: CommandLine, written: str) -> Config
     if not line.has_config:
         refuse(("config",), "the program would not get it. Put {config} in the command.")
     try:
-        config = ConfigFile(packing.here(study.source_path(written)), line.folder)
+        config = ConfigFile(packing.local_path(study.source_path(written)), line.folder)
         config.with_params(dict.fromkeys(line.parameters))  # a position may be outside its list
     except InputError as error:
         refuse(("config",), str(error))

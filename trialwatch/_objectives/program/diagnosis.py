@@ -13,7 +13,7 @@ import warnings
 from trialwatch._core.errors import Notice
 from trialwatch._objectives.program.reading.forms import Forms
 from trialwatch._objectives.program.reading.parsing import Line
-from trialwatch._objectives.program.reading.reader import Reader
+from trialwatch._objectives.program.reading.reader import OutputReader
 from trialwatch._objectives.program.reading.sources import label_of
 
 # A program that prints without giving the metric gets a warning once it has done so for both this
@@ -108,7 +108,7 @@ class Diagnosis:
             return f"killed by {_signal_name(number)}"
         return self._cause.error.strip() or f"the program exited with status {status}"
 
-    def explain_no_metric(self, reader: Reader) -> str:
+    def explain_no_metric(self, reader: OutputReader) -> str:
         """The message for a program that has ended well, and has never given its metric."""
         lines = [f"The program ended without giving the metric '{self._metric}'."]
         lines += reader.why_no_metric()

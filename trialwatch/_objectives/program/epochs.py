@@ -59,7 +59,7 @@ class Journal:
     @property
     def lacks_a_count(self) -> bool:
         """Whether nothing could tell the earlier rows from those that are trained again."""
-        return bool(self.earlier_rows) and not self.earlier_rows[-1].place
+        return bool(self.earlier_rows) and not self.earlier_rows[-1].position
 
     def recover(self, written: Iterable[ProgramRow]) -> None:
         """Of all the rows that an earlier attempt wrote, add those that it did not live to read."""
@@ -87,14 +87,14 @@ class Journal:
 
         One is missing if the count jumps further than it ever did between two rows.
         """
-        if not first_new.place:
+        if not first_new.position:
             return None
-        counter = next(counter for counter in _COUNTERS if counter in first_new.place)
-        counts = [row.place[counter] for row in self.earlier_rows if counter in row.place]
+        counter = next(counter for counter in _COUNTERS if counter in first_new.position)
+        counts = [row.position[counter] for row in self.earlier_rows if counter in row.position]
         if not counts:
             return None
         last = counts[-1]
-        new = first_new.place[counter]
+        new = first_new.position[counter]
         jumps = [later - before for before, later in pairwise(counts)]
         # Epochs go by 1. Steps may go by as many as there have been so far.
         jumps.append(1 if counter == "epoch" else last)
@@ -109,13 +109,13 @@ class Journal:
         """
         earlier = self.earlier_rows
         if earlier:  # a resumed program may first show where it stands, with no count
-            rows = list(dropwhile(lambda row: not row.place, rows))
+            rows = list(dropwhile(lambda row: not row.position, rows))
         if not rows:
             return []
         if self.repeat_of_last_row is not None:  # more follows, so it was trained again after all
             rows = [self.repeat_of_last_row, *rows]
             self.repeat_of_last_row = None
-        elif len(rows) == 1 and earlier and rows[0].place == earlier[-1].place:
+        elif len(rows) == 1 and earlier and rows[0].position == earlier[-1].position:
             self.repeat_of_last_row = rows[0]
             return []
 
@@ -136,7 +136,7 @@ class Journal:
         if not self.earlier_rows:
             return
         first, *later = self.earlier_rows
-        on_other_lines = first_new.meters.keys() - first_new.beside_the_metric
+        on_other_lines = first_new.meters.keys() - first_new.metric_line_keys
         for key in first.meters.keys() & on_other_lines:
             if later:
                 is_a_constant = not any(key in row.meters for row in later)
@@ -151,13 +151,17 @@ class Journal:
 
 
 def _share_a_counter(row: ProgramRow, other: ProgramRow) -> bool:
-    return any(counter in row.place and counter in other.place for counter in _COUNTERS)
+    return any(counter in row.position and counter in other.position for counter in _COUNTERS)
 
 
 def _comes_before(row: ProgramRow, other: ProgramRow) -> bool:
     """Whether a row has the lower count, by the counters that both have."""
-    shared = [counter for counter in _COUNTERS if counter in row.place and counter in other.place]
-    return [row.place[counter] for counter in shared] < [other.place[counter] for counter in shared]
+    shared = [
+        counter for counter in _COUNTERS if counter in row.position and counter in other.position
+    ]
+    return [row.position[counter] for counter in shared] < [
+        other.position[counter] for counter in shared
+    ]
 
 
 def _is_trained_again(earlier: ProgramRow, first_new: ProgramRow) -> bool:
@@ -166,7 +170,7 @@ def _is_trained_again(earlier: ProgramRow, first_new: ProgramRow) -> bool:
 
 def _encode_row(row: ProgramRow) -> bytes:
     sums = {key: meter.sums() for key, meter in row.meters.items()}
-    return f"{json.dumps([sums, row.place, row.seconds])}\n".encode()
+    return f"{json.dumps([sums, row.position, row.seconds])}\n".encode()
 
 
 def _decode_row(line: bytes) -> ProgramRow:
@@ -238,11 +242,11 @@ class EpochCloser:
 
     def _close_epoch(self, row: ProgramRow, is_judged: bool) -> None:
         state = self._state
-        state.open.meters.by_key |= row.meters
-        state.open.seconds = row.seconds
+        state.open_epoch.meters.by_key |= row.meters
+        state.open_epoch.seconds = row.seconds
         with suppress(KeyError, ValueError, OverflowError):  # no step, or NaN, or infinity
-            state.step = int(row.place["step"])
-        state.own_count = str(Count(row.place.get("epoch"), row.place.get("step")))
+            state.step = int(row.position["step"])
+        state.program_position = str(Count(row.position.get("epoch"), row.position.get("step")))
         self._loop.prepare()
         decision = self._loop.close(last=not is_judged)  # a last epoch is never pruned
         if state.epoch == 2 and state.goal.constraints:

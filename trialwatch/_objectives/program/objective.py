@@ -25,7 +25,7 @@ from trialwatch._objectives.program.command_line import TrialIdentity
 from trialwatch._objectives.program.diagnosis import Diagnosis
 from trialwatch._objectives.program.process import RunningProgram
 from trialwatch._objectives.program.reading.forms import forms_of
-from trialwatch._objectives.program.reading.reader import Shown
+from trialwatch._objectives.program.reading.reader import ReadingCallback
 from trialwatch._objectives.program.reading.rows import ProgramRow
 from trialwatch._run.checkpoint.checkpoints import Checkpoints, make_way
 from trialwatch._run.dispatch import ObserverLike
@@ -56,7 +56,7 @@ class ProgramObjective(Objective):
         self._diagnosis = Diagnosis(self._forms)
         self._can_resume = bool(study.settings.resume)
         # `trialwatch try` sets this. The program then runs in the foreground, with the terminal.
-        self.shown: Shown | None = None
+        self.on_reading: ReadingCallback | None = None
 
         floats = [name for name, value in line.defaults().items() if type(value) is float]
         # This takes the place of the usual progress lines, as the log has the program's own.
@@ -70,7 +70,7 @@ class ProgramObjective(Objective):
         words = self.command_line.words(first_point(self._study.space), trial)
         return shlex.join(masked(words))
 
-    def checkpoints(
+    def prepare_checkpoints(
         self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None
     ) -> None:
         """Empty the folder of a trial that starts over, so the program finds no old checkpoint.
@@ -87,14 +87,14 @@ class ProgramObjective(Objective):
             self.command_line.given_config.remove_both_copies(folder)
         make_way(folder, start_over, everything=True)
 
-    def reads_at_once(self, file: Path, modules: Sequence[ModuleType]) -> bool:
+    def is_read_before_training(self, file: Path, modules: Sequence[ModuleType]) -> bool:
         return file.resolve() in self.command_line.files_read_at_once()
 
     def train(self, run: Run, params: dict[str, Any]) -> None:
         """Run the program until it ends or the trial does, and leave no process behind."""
         folder = run.directory or Path()
         length = params.get(self._length) if isinstance(self._length, str) else self._length
-        attempt = Attempt(run, self._forms, self._diagnosis, length, self.shown)
+        attempt = Attempt(run, self._forms, self._diagnosis, length, self.on_reading)
         loop_of(run).prepare()
         with (folder / LOG).open("ab", buffering=0) as log:
             trial = TrialIdentity(folder, run.seed, run.uid)
@@ -116,7 +116,7 @@ class ProgramObjective(Objective):
         environment = line.environment(trial) | AS_IN_A_WIDE_TERMINAL
         if os.environ.get("TERM") in ("dumb", "unknown"):  # there rich takes 80 columns regardless
             environment["TERM"] = "xterm"
-        if self.shown:
+        if self.on_reading:
             return RunningProgram(words, line.folder, environment, _echo, foreground=True)
         spools = [trial.directory / name for name in SPOOLS] if self._can_resume else []
         return RunningProgram(words, line.folder, environment, log.write, spools=spools)

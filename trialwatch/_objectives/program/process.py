@@ -29,7 +29,7 @@ from typing import IO, Generic, TypeVar
 import psutil
 
 from trialwatch._core.process_tree import ProcessTree
-from trialwatch._objectives.program.reading.parsing import PIECE, Line, Splitter
+from trialwatch._objectives.program.reading.parsing import READ_SIZE, Line, LineSplitter
 
 # Seconds from SIGTERM to SIGKILL; less than a worker has itself.
 GRACE = 2.0
@@ -79,8 +79,8 @@ class RunningProgram(Generic[Item]):
             stdout_spool, stderr_spool = spools or (None, None)
             # Of lines that come on both in the same instant, standard error's are taken first.
             self._streams = [
-                self._open(self._process.stderr, Splitter(is_error=True), stderr_spool),
-                self._open(self._process.stdout, Splitter(is_error=False), stdout_spool),
+                self._open(self._process.stderr, LineSplitter(is_error=True), stderr_spool),
+                self._open(self._process.stdout, LineSplitter(is_error=False), stdout_spool),
             ]
         except BaseException:
             self._tree.kill([])
@@ -200,14 +200,16 @@ class RunningProgram(Generic[Item]):
         lines: list[Line] = []
         for stream in self._streams:
             if stream in ready:
-                output = os.read(stream.pipe.fileno(), PIECE)
+                output = os.read(stream.pipe.fileno(), READ_SIZE)
                 self._on_output(output)
                 lines += stream.splitter.feed(output)
                 if not output:
                     self._close(stream)
         return lines
 
-    def _open(self, pipe: IO[bytes] | None, splitter: Splitter, spool: Path | None) -> "_Stream":
+    def _open(
+        self, pipe: IO[bytes] | None, splitter: LineSplitter, spool: Path | None
+    ) -> "_Stream":
         assert pipe is not None
         spooler = _Spooler(pipe, spool) if spool else None
         stream = _Stream(spooler.output if spooler else pipe, splitter, spooler)
@@ -236,7 +238,7 @@ class _Stream:
     """A program's standard output or standard error."""
 
     pipe: IO[bytes]
-    splitter: Splitter
+    splitter: LineSplitter
     spooler: "_Spooler | None"
 
 
@@ -282,12 +284,12 @@ class _Spooler:
 
 def lines_in_spool(spool: Path, is_error: bool) -> Iterator[Line]:
     """The whole lines that an earlier attempt has printed, once its program has ended."""
-    splitter = Splitter(is_error)
+    splitter = LineSplitter(is_error)
     deadline = time.monotonic() + SPOOL_TIMEOUT
     with suppress(FileNotFoundError), spool.open("rb") as file:
         while _is_locked(file) and time.monotonic() < deadline:
             time.sleep(0.02)
-        while output := file.read(PIECE):
+        while output := file.read(READ_SIZE):
             yield from splitter.feed(output)
 
 

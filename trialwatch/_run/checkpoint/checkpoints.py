@@ -2,14 +2,14 @@
 
 Writing, each time that an epoch other than a loop's last has closed:
 
-1. `Checkpoints.due` says whether to save: every `checkpoint_every` epochs, or else as often as
+1. `Checkpoints.is_due` says whether to save: every `checkpoint_every` epochs, or else as often as
    takes a small share of the time.
 2. `Checkpoints.save` copies the state to main memory, and replaces the file atomically. A large
    one is written in a thread, while training goes on.
 
 Resuming, in a later attempt at the same trial:
 
-1. `Checkpoints.look` reads the file before the function is called. The database may have got
+1. `Checkpoints.find` reads the file before the function is called. The database may have got
    further than the checkpoint, so it is put back as it was then.
 2. The function builds its model and the rest again, and begins its loop.
 3. `Checkpoints.restore` loads the checkpoint into those objects, and the loop goes on from there.
@@ -112,12 +112,12 @@ class Checkpoint(TypedDict):
     best: tuple[float, States] | None  # a `BestStates`
     others: NotRequired[dict[str, Any]]  # each `Candidate` of `OtherBests`
 
-    # A `Partner`'s two fields, where a framework has a checkpoint of the same moment.
+    # A `FrameworkCheckpoint`'s two fields, where a framework has a checkpoint of the same moment.
     partner: NotRequired[str | None]
     partner_digest: NotRequired[str]
 
 
-class Partner(NamedTuple):
+class FrameworkCheckpoint(NamedTuple):
     """A framework's own checkpoint, from which a trial resumes together with ours."""
 
     folder: str  # relative to the trial's, if it is in there
@@ -132,7 +132,7 @@ class HasStateDict(Protocol):
 class Checkpoints:
     """Writes the checkpoints of one attempt at a trial, and loads the one that it resumes from.
 
-    Every rank calls `look`, `restore` and `save`, but only rank 0 reads and writes the file.
+    Every rank calls `find`, `restore` and `save`, but only rank 0 reads and writes the file.
     """
 
     def __init__(self, directory: Path, every: int | None) -> None:
@@ -146,13 +146,13 @@ class Checkpoints:
         # The `Checkpoint` that an earlier attempt left, until it is restored.
         self.found: dict[str, Any] | None = None
 
-    def look(self, record: Record, ranks: Ranks, start_over: str | None) -> None:
+    def find(self, record: Record, ranks: Ranks, start_over: str | None) -> None:
         """Read an earlier attempt's checkpoint into `found`, and rewind the database to it.
 
         `start_over` is a reason not to use that checkpoint, if the caller has one.
         """
         own = self._read_or_make_way(record, start_over) if record.resumed else None
-        self.found = ranks.share(own)
+        self.found = ranks.broadcast(own)
         if record.resumed:
             record.rewind(json.loads(self.found["record"]) if self.found else {})
 
@@ -217,7 +217,7 @@ class Checkpoints:
         observers.load_state_dict(checkpoint["observers"])
         self.unnamed.load_state_dict(of_this_rank.get("unnamed", {}))
 
-    def due(self, state: RunState) -> bool:
+    def is_due(self, state: RunState) -> bool:
         """Whether to save the epoch that has just closed. Raise if the last write has failed."""
         writer = state.stateful.writer
         writer.raise_if_failed()
@@ -230,7 +230,7 @@ class Checkpoints:
         return perf_counter() >= max(self._next_save_at, writer.cooldown_ends)
 
     def save(
-        self, state: RunState, observers: HasStateDict, partner: Partner | None = None
+        self, state: RunState, observers: HasStateDict, partner: FrameworkCheckpoint | None = None
     ) -> None:
         """Write a checkpoint. `partner` is a framework's own checkpoint of the same moment.
 
@@ -263,7 +263,7 @@ class Checkpoints:
                 "lists and dicts in a state_dict"
             )
             self._give_up(state, obstacle)
-        self._schedule_next_save(started, epoch_seconds=state.closing.seconds or 0.0)
+        self._schedule_next_save(started, epoch_seconds=state.closing_epoch.seconds or 0.0)
 
     def _state_of_this_rank(self, state: RunState) -> RankState:
         random_states = _get_random_states()
@@ -307,9 +307,9 @@ class Checkpoints:
     def _give_up(self, state: RunState, obstacle: str) -> None:
         message = f"No checkpoint is saved, so an interrupted trial starts over: {obstacle}."
         warnings.warn(message, Notice, stacklevel=3)
-        self.end(state)
+        self.disable(state)
 
-    def end(self, state: RunState) -> None:
+    def disable(self, state: RunState) -> None:
         """Delete the checkpoint and save no more, so that an interrupted trial starts over."""
         state.stateful.writer.wait()
         self._is_enabled = False
@@ -321,7 +321,7 @@ def _assemble(
     observers: HasStateDict,
     rank_states: list[RankState],
     named_states: States,
-    partner: Partner | None,
+    partner: FrameworkCheckpoint | None,
 ) -> Checkpoint:
     """A checkpoint that still has the live tensors. `_write` adds `best` and `others`."""
     checkpoint = cast(Checkpoint, state.state_dict())
@@ -423,9 +423,9 @@ def set_aside_an_earlier_run(state: RunState) -> None:
     best = path_to_read(state.directory / BEST)
     has_had_a_run = is_ours(params)
     if is_ours(best) or has_had_a_run:  # earlier releases did not mark their best.pt
-        state.aside.move(best)
+        state.set_aside.move(best)
     if has_had_a_run:
-        state.aside.move(params)
+        state.set_aside.move(params)
 
 
 def remove_readings(directory: Path) -> None:

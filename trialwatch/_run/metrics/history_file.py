@@ -125,10 +125,10 @@ def csv_line(values: Iterable[Any]) -> str:
     """One line of a table, with its line end. `None` gives an empty cell."""
     # Nearly all values are floats, which need none of the checks.
     cells = [repr(value) if type(value) is float else _format_cell(value) for value in values]
-    return joined(cells) + "\n"
+    return join_cells(cells) + "\n"
 
 
-def joined(cells: list[str]) -> str:
+def join_cells(cells: list[str]) -> str:
     """Cells as `read_cells` gives them, quoted and joined into a line with no line end."""
     if not _NEEDS_QUOTES.search("".join(cells)):
         return ",".join(cells)  # as nearly every line is, and several times quicker than csv

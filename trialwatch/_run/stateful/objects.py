@@ -1,6 +1,6 @@
 """The objects that a loop names: their states, their best states, and their learning rates.
 
-    for epoch in run.epochs(20, model=model, optimizer=optimizer):    # Stateful.name
+    for epoch in run.epochs(20, model=model, optimizer=optimizer):    # Stateful.set_objects
         ...                                                           # offer, at each report
     run.load_best()                                                   # load_best
 
@@ -44,7 +44,7 @@ class Stateful:
         self.models: dict[str, Any] = {}
         self._sharded_names: set[str] = set()
         self.is_checkpointed = True  # False where a framework checkpoints the objects itself
-        self.carried_over = False  # whether this loop names an object that the last one did
+        self.continues_last_loop = False  # whether this loop names an object that the last one did
         self.has_loaded_best = False
         self.scored = ScoredWeights(self.models, self.weights)
 
@@ -57,7 +57,7 @@ class Stateful:
         self.last_offer: float | None = None  # on rank 0: the score for the other ranks' `agree`
         self._held: States | None = None  # the states that the next `agree` is about
 
-    def name(self, objects: dict[str, Any], is_checkpointed: bool = True) -> None:
+    def set_objects(self, objects: dict[str, Any], is_checkpointed: bool = True) -> None:
         """Take the objects of a loop that is about to begin, in place of the last loop's.
 
         Raise `TypeError` for one that cannot be saved. Where a framework checkpoints the objects
@@ -67,8 +67,8 @@ class Stateful:
             _refuse_if_unsavable(name, thing)
         objects = {name: unwrapped(thing) for name, thing in objects.items()}
         self._sharded_names = sharded.find_sharded(objects, self._ranks)
-        self.carried_over = self._continues_the_last_loop(objects)
-        if not self.carried_over:
+        self.continues_last_loop = self._continues_the_last_loop(objects)
+        if not self.continues_last_loop:
             self._best_of_these_objects = None
 
         self.objects = objects
@@ -165,7 +165,7 @@ class Stateful:
         if not self.is_sharded or self._ranks.size == 1:
             self._keep_if_best(score)
 
-    def hold(self) -> None:
+    def hold_until_agreed(self) -> None:
         """Copy the states now, for an `agree` that will come only after more training."""
         if self._keeps_when_agreeing:
             self._held = copy_state(self.states()) | self.scored.in_place_of_the_live_ones()
@@ -227,7 +227,7 @@ class Stateful:
         }
         if self.is_sharded:  # only rank 0 has their whole states
             gathered = {name: states[name] for name in states if name in self._sharded_names}
-            states |= self._ranks.share(gathered)
+            states |= self._ranks.broadcast(gathered)
         for name in states.keys() & self.optimizers.keys():
             groups_then = states[name].get("param_groups", ())
             if len(groups_then) != len(self.objects[name].param_groups):

@@ -57,18 +57,18 @@ class Samplers:
     """
 
     def __init__(
-        self, factory: Any, options: dict[str, Any], prototype: BaseSampler, for_auto: bool
+        self, factory: Any, options: dict[str, Any], prototype: BaseSampler, pruner_is_auto: bool
     ) -> None:
         self.prototype = prototype
         self.sets_constraints = options.get("constraints_func") is not None
         self._factory = factory
         self._options = options
-        self._pruner_is_auto = for_auto
+        self._pruner_is_auto = pruner_is_auto
         self._takes_seed = callable(factory) and "seed" in inspect.signature(factory).parameters
         self._stateful: BaseSampler | None = None
         # These two outlive each trial's sampler, which would else read the whole study again.
         self._first_tpe = prototype if isinstance(prototype, TPESampler) else TPESampler()
-        self._hindsight = Hindsight(pruned_by_best=for_auto and factory is not TPESampler)
+        self._hindsight = Hindsight(pruned_by_best=pruner_is_auto and factory is not TPESampler)
 
     def for_trial(
         self, study_seed: int, number: int, context: SearchContext, projection: ChangeTrials

@@ -17,7 +17,7 @@ from trialwatch._core import keys, optuna_private
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
 from trialwatch._run.outcome import Decision
-from trialwatch._storage.leases import Next, Running
+from trialwatch._storage.leases import Next, RunningTrials
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.code.source_file import SourceFile
 from trialwatch._study.scheduling.pruners import ask_pruner
@@ -96,14 +96,14 @@ class Scheduler(ABC):
         self._storage = storage
         self.study = optuna.Study(plan.study_name, storage, pruner=strategy.pruner)
         # The worker replaces this, so that the search's own time is not counted as training.
-        self.off_the_clock: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.pausing_the_timer: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def is_stopped(self) -> bool:
         """Whether the objective or the sampler has called `study.stop()`."""
         return optuna_private.stop_requested(self.study)
 
     @abstractmethod
-    def next(self, running: Running) -> FrozenTrial | Next:
+    def next(self, running: RunningTrials) -> FrozenTrial | Next:
         """The waiting trial to claim, or else whether to make a new one, wait or end."""
 
     @abstractmethod
@@ -112,10 +112,10 @@ class Scheduler(ABC):
 
     def judge(self, trial: optuna.Trial, values: list[float]) -> Decision:
         """Whether a trial goes on after this report."""
-        with self.off_the_clock():
+        with self.pausing_the_timer():
             return ask_pruner(trial, values)
 
-    def _open(self, held: HeldTrial, context: SearchContext) -> optuna.Trial:
+    def _open_trial(self, held: HeldTrial, context: SearchContext) -> optuna.Trial:
         """The claimed trial as Optuna's `Trial`, under a sampler that is seeded for it."""
         plan = self._plan
         projection = SpaceProjection(self._strategy.space, plan.first_trial_since_change)
@@ -123,7 +123,7 @@ class Scheduler(ABC):
         self.study.sampler = samplers.for_trial(plan.seed, held.trial.number, context, projection)
         return optuna_private.open_trial(self.study, held.id)
 
-    def _seed(self, held: HeldTrial, which: object) -> int:
+    def _run_seed(self, held: HeldTrial, which: object) -> int:
         """The seed of the trial's run, which follows from the study's seed and `which`.
 
         It is stored, since the study's seed may change before the trial resumes.

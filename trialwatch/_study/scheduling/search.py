@@ -17,7 +17,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._config.parameters import suggested
 from trialwatch._core import keys, optuna_private
-from trialwatch._storage.leases import Next, Running
+from trialwatch._storage.leases import Next, RunningTrials
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.scheduling.budget import BudgetTracker
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler, Strategy, TrialStart
@@ -56,7 +56,7 @@ class SearchScheduler(Scheduler):
             earlier_studies=plan.earlier,
         )
 
-    def next(self, running: Running) -> FrozenTrial | Next:
+    def next(self, running: RunningTrials) -> FrozenTrial | Next:
         """A waiting trial is one that was enqueued, or interrupted and released."""
         cache, total = self._storage.cache, self._plan.total
         waiting = cache.select([TrialState.WAITING])
@@ -96,7 +96,7 @@ class SearchScheduler(Scheduler):
             changed = "the code or a constant has changed"
         elif names_before != held.trial.params.keys():
             changed = "the search space has changed"
-        return TrialStart(trial, params, self._seed(held, held.trial.number), changed)
+        return TrialStart(trial, params, self._run_seed(held, held.trial.number), changed)
 
     def _has_untried_points(self) -> bool:
         if not self._declared_points.any_left():
@@ -108,7 +108,7 @@ class SearchScheduler(Scheduler):
         points = self._declared_points
         is_backing_off = bool(out_of_memory_streak(self._storage.cache.finished))
         context = self._context_for(held.trial)
-        trial = self._open(held, context)
+        trial = self._open_trial(held, context)
         if not points.may_repeat(held.trial):
             return trial
 
@@ -118,7 +118,7 @@ class SearchScheduler(Scheduler):
                 if not points.is_repeat(params, held.trial):
                     break
                 held.replace_params({}, {})
-                trial = self._open(held, replace(context, redraws=redraws))
+                trial = self._open_trial(held, replace(context, redraws=redraws))
 
         # Another worker may have taken the point meanwhile, so the last check is under the lock.
         replace_repeat = partial(points.replace_repeat, held, in_order=not is_backing_off)
@@ -157,7 +157,7 @@ class SearchScheduler(Scheduler):
         self, held: HeldTrial, trial: optuna.Trial, name: str, distribution: BaseDistribution
     ) -> Any:
         """Answer a `trial.suggest_*` call that the training function makes itself."""
-        with self.off_the_clock():
+        with self.pausing_the_timer():
             return suggested(trial, name, distribution, partial(self._adjust_proposal, held))
 
     def _adjust_proposal(

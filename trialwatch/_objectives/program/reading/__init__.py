@@ -6,9 +6,9 @@ With `metric: val_loss`, these three lines make one row, {loss: 2, val_loss: 0.9
     epoch 1 batch 200 loss=1
     epoch 1 val_loss=0.9
 
-`reader.Reader` is the way in. This is how the last of those lines travels to its row:
+`reader.OutputReader` is the way in. This is how the last of those lines travels to its row:
 
-1. `parsing.Splitter` cuts the program's bytes into lines.
+1. `parsing.LineSplitter` cuts the program's bytes into lines.
 2. A reader from `line_readers` finds the line's numbers: epoch=1 and val_loss=0.9.
 3. `inputs` makes a `Reading` of them, and adds the line's count (epoch 1) and its source.
 4. `curve` decides that this value of the metric is the next row. It could also have been a repeat,

@@ -1,8 +1,8 @@
 """Parses a program's raw output: bytes into lines, and text into numbers and records.
 
-    Splitter(is_error=False).feed(b"loss=0.5\\nlo")    one Line; "lo" waits for the rest of its line
-    parse_number("tensor(0.53)")                      0.53
-    parse_record('{"val": {"loss": 0.5}}')            {"val/loss": 0.5}
+    LineSplitter(is_error=False).feed(b"loss=0.5\\nlo")   one Line; "lo" waits for its line's end
+    parse_number("tensor(0.53)")                         0.53
+    parse_record('{"val": {"loss": 0.5}}')               {"val/loss": 0.5}
 
 Nothing here knows of the study or its metric.
 """
@@ -25,7 +25,7 @@ Fields = dict[str, Any]  # the single values of a record, numbers or not, by the
 # Lines.
 
 MAX_LINE_LENGTH = 4 << 20  # characters; it bounds the memory for output with no line break
-PIECE = 1 << 16  # bytes that are read from a stream at a time
+READ_SIZE = 1 << 16  # bytes that are read from a stream at a time
 
 # These many characters at a line's start are searched, so that a long line costs no more.
 _GAUGE_WITHIN = 1000
@@ -52,7 +52,7 @@ class Line(NamedTuple):
     is_cut: bool = False  # it is only a piece of a line that is longer than MAX_LINE_LENGTH
 
 
-class Splitter:
+class LineSplitter:
     """Cuts one stream into lines, as a terminal would show them. It takes pieces of any size."""
 
     def __init__(self, is_error: bool) -> None:

@@ -1,6 +1,6 @@
 """Reads one run of a program: its lines and its files go in, and rows come out.
 
-reader = Reader(forms, trial_folder)
+reader = OutputReader(forms, trial_folder)
 while the program runs:
     rows = reader.read(new_lines)
 rows = reader.finish()          # or `break_off`, if it has failed or was ended
@@ -33,19 +33,23 @@ MAX_PASSES_AFTER_CONFLICT = 3
 
 MAX_KEYS_LISTED = 30  # in the message on a missing metric
 
-Shown = Callable[[str, Values], None]  # is given each line or record, and the numbers read from it
+ReadingCallback = Callable[
+    [str, Values], None
+]  # is given each line or record, and the numbers read from it
 
 
-class Reader:
+class OutputReader:
     """Turns a program's output into rows. Each method that reads returns the rows that are new.
 
     It raises `SearchError` if the output does not give one certain curve.
     """
 
-    def __init__(self, forms: Forms, directory: Path, shown: Shown | None = None) -> None:
+    def __init__(
+        self, forms: Forms, directory: Path, on_reading: ReadingCallback | None = None
+    ) -> None:
         self._forms = forms
         self._wanted = forms.wanted
-        self._show = shown
+        self._on_reading = on_reading
         self._file_inputs = [FileInput(form, forms.wanted, directory) for form in forms.file_forms]
         self.begin(is_resumed=False)
 
@@ -191,8 +195,8 @@ class Reader:
 
     def _add_one(self, reading: Reading) -> list[ProgramRow]:
         has_metric = self._wanted.metric in reading.values
-        if self._show and reading.values and (has_metric or not reading.is_draw):
-            self._show(reading.text, reading.values)
+        if self._on_reading and reading.values and (has_metric or not reading.is_draw):
+            self._on_reading(reading.text, reading.values)
         self._explainer.add(reading)
         if self._conflict is None and self._forms.is_default:
             self._conflict = self._explainer.conflict_with_unread_evaluation()

@@ -136,7 +136,7 @@ class Problem(enum.Enum):
 class Conflict(Exception):
     """Two readings of a key cannot both belong to one curve.
 
-    This error stays within the package. `Reader` raises a `SearchError` that explains it.
+    This error stays within the package. `OutputReader` raises a `SearchError` that explains it.
     """
 
     def __init__(self, problem: Problem, first: Reading, second: Reading, key: str = "") -> None:

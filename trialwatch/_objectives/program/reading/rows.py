@@ -46,10 +46,10 @@ class ProgramRow:
     """One row of a trial's history, as it was read from the program."""
 
     meters: dict[str, Meter] = field(default_factory=dict)
-    place: Values = field(default_factory=dict)  # the program's own epoch and step
+    position: Values = field(default_factory=dict)  # the program's own epoch and step
     seconds: float = 0.0  # since the row before
     read_at: float = 0.0  # by `time.monotonic`
-    beside_the_metric: frozenset[str] = frozenset()  # the keys of the metric's own line
+    metric_line_keys: frozenset[str] = frozenset()  # the keys of the metric's own line
 
 
 @dataclass
@@ -161,9 +161,9 @@ class RowBuilder:
         self._add_values(row, point.reading)
         # Later ones win: an epoch from another line's words, then keys, then the line's own words.
         inferred = Count(point.count.epoch, point.own_count.step)
-        row.place = inferred.epoch_and_step() | row.place | point.own_count.epoch_and_step()
+        row.position = inferred.epoch_and_step() | row.position | point.own_count.epoch_and_step()
         row.read_at = time.monotonic()
-        row.beside_the_metric = frozenset(point.reading.values)
+        row.metric_line_keys = frozenset(point.reading.values)
 
         self._known_keys.update(row.meters)
         if self._first_row is None:
@@ -195,15 +195,15 @@ class RowBuilder:
         keys = {key for key in reading.values if not is_counter(key)}
         counters = reading.count.epoch_and_step()
         row = waiting.row
-        shared_counters = counters.keys() & row.place.keys()
-        has_same_count = all(counters[name] == row.place[name] for name in shared_counters)
+        shared_counters = counters.keys() & row.position.keys()
+        has_same_count = all(counters[name] == row.position[name] for name in shared_counters)
 
         if has_same_count and keys.isdisjoint(row.meters):
             is_adjacent = bool(keys) and not waiting.is_interrupted
             if is_adjacent and _is_same_evaluation(waiting.point, reading, keys):
                 self._join(row, reading)
                 return
-            gives_missing_step = not keys and "step" in counters and "step" not in row.place
+            gives_missing_step = not keys and "step" in counters and "step" not in row.position
             if gives_missing_step or keys & self._wanted.needed_in_rows:
                 waiting.undecided.append(reading)
                 return
@@ -234,7 +234,7 @@ class RowBuilder:
         # would be averaged with the training's.
         replaces = reading.is_draw or (metric in reading.values and reading.source.is_evaluation)
         if not skips_metric:
-            row.place |= epoch_and_step_in(reading.values)
+            row.position |= epoch_and_step_in(reading.values)
         for key, value in reading.values.items():
             if key.lower() in EPOCH_AND_STEP and key not in self._wanted.all:
                 continue
@@ -283,7 +283,7 @@ def _normalized(key: str) -> str:
 
 
 def _has_key(row: ProgramRow, key: str) -> bool:
-    return key in row.meters or _normalized(key) in row.place
+    return key in row.meters or _normalized(key) in row.position
 
 
 # Where the training stands, by the lines without the metric.
