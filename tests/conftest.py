@@ -3,13 +3,17 @@ import inspect
 import os
 import re
 import shutil
+import subprocess
+import sys
+import tempfile
 
 import optuna
 import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.postgres import Postgres
-from tests.support import NASTY, Project, needed
+from tests import forking
+from tests.support import NASTY, ForkedProject, Project, needed, wait_for
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -23,7 +27,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-HEAVY = {"postgres_server", "browser", "tmux"}
+HEAVY = {"postgres_server", "browser", "tmux", "fork_server"}
 
 
 def pytest_collection_modifyitems(items):
@@ -51,6 +55,23 @@ def own_cache(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path):
     made = Project(tmp_path)
+    yield made
+    made.stop_all()
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    """The address of a server that forks processes."""
+    with tempfile.TemporaryDirectory() as short:  # a socket's path is short
+        address = f"{short}/socket"
+        with subprocess.Popen([sys.executable, forking.__file__, address], stdin=subprocess.PIPE):
+            wait_for(lambda: os.path.exists(address))
+            yield address
+
+
+@pytest.fixture
+def forked(tmp_path, fork_server):
+    made = ForkedProject(tmp_path, fork_server)
     yield made
     made.stop_all()
 

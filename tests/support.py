@@ -17,6 +17,7 @@ import optuna
 import pytest
 
 import trialwatch
+from tests import forking
 from trialwatch._commands.main import main
 from trialwatch._commands.progress import LineProgress
 from trialwatch._config import study_file
@@ -172,6 +173,23 @@ class Project:
     def lines(self, file):
         path = self.folder / file
         return path.read_text().splitlines() if path.exists() else []
+
+
+class ForkedProject(Project):
+    """Its launches and their workers are forked, which saves their imports. See forking.py."""
+
+    def __init__(self, folder, address):
+        super().__init__(folder)
+        self._address = address
+
+    def start(self, *words, env=None):
+        return self.start_python(forking.LAUNCH, *(words or ["study.yaml"]), env=env)
+
+    def start_python(self, code, *words, env=None):
+        environment = os.environ | (env or {})
+        process = forking.Captured(self._address, code, words, environment, self.folder)
+        self.started.append(process)
+        return process
 
 
 def interrupted_once(train, folder, returns=0, **settings):

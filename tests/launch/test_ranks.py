@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.hosts import hosts
-from tests.launch import forking
+from tests import forking
 from tests.support import wait_for
 
 pytestmark = pytest.mark.processes

@@ -1,1 +1,0 @@
-from tests.launch.conftest import fork_server, forked  # noqa: F401
