@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.hosts import hosts
 from tests import forking
+from tests.hosts import hosts
 from tests.support import wait_for
 
 pytestmark = pytest.mark.processes
