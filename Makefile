@@ -6,10 +6,10 @@ BIN := .venv/bin
 demo: .venv/examples-ready  ## Tune a small network on handwritten digits
 	$(BIN)/trialwatch studies/digits.yaml
 
-quick: compiled  ## Run the tests that start no process
-	$(BIN)/pytest -q -n 2 -m "not processes and not slow" --ignore tests/integrations
+quick: compiled  ## Run the tests that are quick, and start no process
+	$(BIN)/pytest -q -n 2 -m "not (processes or lengthy or slow)" --ignore tests/integrations
 
-test: compiled  ## Run the tests, but for those of Slurm, Dask, chaos and the browser
+test: compiled  ## Run the tests, but for the slow ones: clusters, chaos, the browser
 	$(BIN)/pytest -q -n 3 -m "not slow"
 
 test-all: test  ## Run those too

@@ -1,8 +1,6 @@
 """Runs the docs' examples, and follows their links."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 import yaml
@@ -26,12 +24,10 @@ def having(language):
 
 
 @having("python")
-def test_a_pages_python_runs(page, tmp_path):
-    (tmp_path / "train.py").write_text("\n".join(blocks(page, "python")))
-    done = subprocess.run(
-        [sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+def test_a_pages_python_runs(page, forked):
+    (forked.folder / "train.py").write_text("\n".join(blocks(page, "python")))
+    as_a_script = "import runpy; runpy.run_path('train.py', run_name='__main__')"
+    forked.finish(forked.start_python(as_a_script), status=0)
 
 
 @having("yaml")

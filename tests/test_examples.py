@@ -5,7 +5,7 @@ from ruamel.yaml import YAML
 
 from tests.support import ROOT, wait_for
 
-pytestmark = pytest.mark.processes  # or they train for longer than `make quick` has
+pytestmark = pytest.mark.lengthy
 
 
 @pytest.fixture
@@ -18,8 +18,8 @@ def example(project):
     return run
 
 
-def test_digits(example, project):
-    study = example("digits", "trials=14", command=project.launch)  # as `make demo` does
+def test_digits(example):
+    study = example("digits", "trials=8")
     assert study.best_trial.user_attrs["best/val/acc"] > 0.96
     assert any(trial.state.name == "PRUNED" for trial in study.trials)
     lines = (ROOT / "examples/digits.py").read_text().splitlines()
@@ -38,8 +38,8 @@ def test_a_custom_observer(example):
     assert attrs["at_best/gap"] == attrs["at_best/val/loss"] - attrs["at_best/train/loss"]
 
 
-def test_ddp(example, project):
-    study = example("ddp", "trials=1", command=project.launch)
+def test_ddp(example, forked):
+    study = example("ddp", "trials=1", command=forked.launch)
     assert study.best_trial.user_attrs["best/val/acc"] > 0.9
 
 
@@ -67,6 +67,7 @@ def test_the_best_model_under_a_size(example):
     assert study.trials[0].user_attrs["reason"] == "infeasible"
 
 
+@pytest.mark.slow
 def test_a_script_that_is_killed_has_each_epoch_once(project):
     words = (ROOT / "studies/script.yaml", f"output={project.location.parent}", "space.epochs=20")
     launch, folder = project.start(*words, "trials=1"), project.location.parent / "trials"
@@ -83,6 +84,7 @@ def test_a_script_that_is_killed_has_each_epoch_once(project):
     assert trial.user_attrs["best/val/acc"] > 90
 
 
+@pytest.mark.slow
 def test_hydra(example, project):
     trial = example("hydra", "trials=1").best_trial
     given = YAML().load(project.directory(trial) / ".hydra/config.yaml")
@@ -90,6 +92,7 @@ def test_hydra(example, project):
     assert trial.user_attrs["epochs"] == 20 and trial.user_attrs["at_best/val/acc"] > 0.9
 
 
+@pytest.mark.slow
 def test_lightning_cli(example, project):
     trial = example("lightning_cli", "trials=1").best_trial
     logged = pandas.read_csv(*project.directory(trial).rglob("metrics.csv"))["val/loss"].dropna()

@@ -23,11 +23,10 @@ def test_a_closure_and_overrides(tmp_path, monkeypatch):
         trialwatch.search({**STUDY, "objective": len}, trails=3)
 
 
-@pytest.mark.parametrize(("objective", "workers"), [("train", 1), ("'script.py:train'", 2)])
-def test_a_script_with_no_main_guard(tmp_path, objective, workers):
+@pytest.mark.parametrize("objective", ["train", "'script.py:train'"])
+def test_a_script_with_no_main_guard(tmp_path, objective):
     (tmp_path / "script.py").write_text(
         "import trialwatch\ndef train(run, x): return x\n"
-        f"study = trialwatch.search(dict({STUDY}, objective={objective}), workers={workers})\n"
-        "print(len(study.trials))"
+        f"print(len(trialwatch.search(dict({STUDY}, objective={objective}), workers=2).trials))"
     )
     assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True) == "2\n"

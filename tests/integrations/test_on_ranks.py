@@ -60,14 +60,15 @@ def train(run, x):
 
 
 @pytest.mark.parametrize("code", [LIGHTNING, TRANSFORMERS], ids=["lightning", "transformers"])
-def test_two_ranks_resume(project, code):
-    said = project.write(code + TWICE, ranks=2, trials=2, checkpoint_every=1).launch().stderr
-    calm, killed = project.trials()
+@pytest.mark.slow
+def test_two_ranks_resume(forked, code):
+    said = forked.write(code + TWICE, ranks=2, trials=2, checkpoint_every=1).launch().stderr
+    calm, killed = forked.trials()
     assert "goes on" in said and "starts over" not in said
     assert len(calm.intermediate_values) == 4
     assert killed.intermediate_values == calm.intermediate_values
 
 
-def test_lightning_may_not_start_processes_of_its_own(project):
-    said = project.write(LIGHTNING).launch(status=1).stderr
-    assert "devices=1" in said and "`ranks`" in said and project.states() == {"FAIL": 1}
+def test_lightning_may_not_start_processes_of_its_own(forked):
+    said = forked.write(LIGHTNING).launch(status=1).stderr
+    assert "devices=1" in said and "`ranks`" in said and forked.states() == {"FAIL": 1}

@@ -159,6 +159,7 @@ torch.distributed.destroy_process_group()
     assert len((tmp_path / "out/history.csv").read_text().splitlines()) == 3
 
 
+@pytest.mark.slow
 def test_under_torchrun_on_two_nodes(project):
     def torchrun(nodes, *script):
         options = {"env": {"GLOO_SOCKET_IFNAME": "eth0"}}

@@ -15,7 +15,7 @@ from benchmarks.postgres import Postgres
 from tests.hosts import hosts
 from tests.support import ROOT, needed, wait_for
 
-pytestmark = [pytest.mark.processes, pytest.mark.slow]
+pytestmark = pytest.mark.processes
 CONFIG = """
 ClusterName=test
 SlurmctldHost={name}({address})
@@ -72,6 +72,7 @@ def slurm(project):
             yield run
 
 
+@pytest.mark.slow
 def test_a_task_that_runs_out_of_time_queues_only_itself_again(project, slurm):
     project.write(CODE, storage=slurm.storage, metric=None, trials=2)
     script = (ROOT / "examples/slurm_array.sh").read_text().replace("#SBATCH --gpus", "# ")
@@ -86,6 +87,7 @@ def test_a_task_that_runs_out_of_time_queues_only_itself_again(project, slurm):
     wait_for(lambda: "(2 complete)" in slurm("python", "-m", "trialwatch", "status", "study.yaml"))
 
 
+@pytest.mark.slow
 def test_a_dask_job_that_ends_is_replaced(project, slurm):
     cluster = {
         "name": "dask_jobqueue:SLURMCluster",
@@ -102,6 +104,7 @@ def test_a_dask_job_that_ends_is_replaced(project, slurm):
     wait_for(lambda: not slurm("squeue", "-h"))
 
 
+@pytest.mark.slow
 def test_the_slurm_script_queues_itself_again_at_the_time_limit(project):
     """With a stand-in for scontrol."""
     code = """

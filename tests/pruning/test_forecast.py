@@ -89,6 +89,7 @@ def test_choices_conditions_and_steps_drawn_in_the_function():
 
 
 @pytest.mark.parametrize("trouble", ["fails", "diverges", "gives up", "is infeasible"])
+@pytest.mark.lengthy
 def test_it_keeps_away_from_trouble(trouble):
     def level(trial):
         x, y = trial.suggest_float("x", 0, 1), trial.suggest_float("y", 0, 1)
@@ -172,6 +173,7 @@ def test_a_stopped_trial_tells_its_forecast(project):
 @pytest.mark.parametrize(
     "settings", [{}, {"report_every": 2}, {"budget": "90 epochs", "trials": None}]
 )
+@pytest.mark.lengthy
 def test_an_interrupted_search_ends_the_same(project, monkeypatch, settings):
     usual = {
         "space": dict.fromkeys("xy", RANGE),

@@ -155,19 +155,19 @@ def test_the_log_says_why(project):
     )
 
 
-def test_it_prunes_mid_epoch_on_parallel_workers(project):
+def test_it_prunes_mid_epoch_on_parallel_workers(forked):
     code = """
     def train(run, x):
         for epoch in run.epochs(4):
             for _ in range(50):
                 run.batch("train", 1, loss=x + 1 / (run.step + 100))
     """
-    project.write(code, pruner=None, metric="train/loss", report_every=5, workers=2, trials=16)
-    project.launch("study.yaml", "sampler=tpe")
-    pruned = [trial for trial in project.trials() if trial.state.name == "PRUNED"]
+    forked.write(code, pruner=None, metric="train/loss", report_every=5, workers=2, trials=16)
+    forked.launch("study.yaml", "sampler=tpe")
+    pruned = [trial for trial in forked.trials() if trial.state.name == "PRUNED"]
     assert len(pruned) >= 6
     assert min(trial.last_step for trial in pruned) < 50
-    assert min(project.trials(), key=lambda trial: trial.params["x"]).state.name == "COMPLETE"
+    assert min(forked.trials(), key=lambda trial: trial.params["x"]).state.name == "COMPLETE"
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "nsga2"])

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import optuna
+import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.samplers import RandomSampler, TPESampler
 from optuna.trial import TrialState
@@ -66,6 +67,7 @@ def distance_from_earlier_trials(study):
     return np.mean([np.linalg.norm(points[:i] - points[i], axis=1).min() for i in range(40, 80)])
 
 
+@pytest.mark.lengthy
 def test_it_explores_where_refining_gains_nothing():
     def flat_bottomed(trial):
         trial.report(loss := max(0.3, sum(trial.suggest_float(n, 0, 1) ** 2 for n in "uvwxyz")), 0)
@@ -78,6 +80,7 @@ def test_it_explores_where_refining_gains_nothing():
     assert ours > 1.3 * tpe
 
 
+@pytest.mark.lengthy
 def test_it_refines_while_that_pays():
     def mean_best(kind):
         studies = [searched(kind(seed=s), lambda trial: bowl(trial, "uvwxyz")) for s in range(4)]

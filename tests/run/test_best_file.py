@@ -392,3 +392,17 @@ def test_every_view_says_when_the_winner_has_no_weights(project):
     for text in [page, *(each.stdout for each in shown)]:
         assert "has no weights any more" in text
     assert json.loads(project.run("best", "study.yaml", "--json").stdout)[0]["number"] == 3
+
+
+def test_a_row_may_have_a_key_that_is_no_text(tmp_path):
+    class Names(trialwatch.Observer):
+        def value(self):
+            return {0: "cat"}
+
+    def train(run):
+        model = torch.nn.Linear(1, 1)
+        for epoch in run.epochs(2, model=model):
+            run.log("val", loss=LOSSES[epoch] + 0.123)
+        return LOSSES[1] + 0.123
+
+    assert one_trial(train, observers=[Names], directory=tmp_path).value == LOSSES[1] + 0.123

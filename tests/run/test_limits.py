@@ -96,6 +96,7 @@ def test_changed_constraints_are_refused(project):
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "gp", "cmaes"])
+@pytest.mark.lengthy
 def test_samplers_steer_away(project, sampler):
     code = """
     def train(run, x, y):

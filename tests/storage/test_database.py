@@ -26,20 +26,20 @@ def test_it_asks_nothing_of_sqlite_that_an_old_one_lacks(project, monkeypatch):
     assert "3.24 is needed" in project.run(status=1).stderr
 
 
-def test_through_pgbouncer_in_transaction_mode(project, postgres_server, postgres):
+def test_through_pgbouncer_in_transaction_mode(forked, postgres_server, postgres):
     program = needed(shutil.which("pgbouncer", path=f"{os.defpath}:/usr/sbin"), "PgBouncer")
     port, name = free_port(), postgres.rpartition("/")[2]
-    (project.folder / "pool.ini").write_text(
+    (forked.folder / "pool.ini").write_text(
         f"[databases]\n{name} = host=127.0.0.1 port={postgres_server.port} user=postgres "
         "timezone=Asia/Tokyo\n"
         f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
         "auth_type = any\npool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
     )
     as_user = ["-u", "postgres"] * (os.geteuid() == 0)
-    project.started.append(subprocess.Popen([program, "-q", *as_user, project.folder / "pool.ini"]))
+    forked.started.append(subprocess.Popen([program, "-q", *as_user, forked.folder / "pool.ini"]))
     wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
-    project.write(storage=f"postgresql://postgres@127.0.0.1:{port}/{name}", trials=20, workers=2)
-    project.launch()
-    project.run("exclude", "study.yaml", "best")
-    project.location = postgres
-    assert project.states() == {"COMPLETE": 20}
+    forked.write(storage=f"postgresql://postgres@127.0.0.1:{port}/{name}", trials=20, workers=2)
+    forked.launch()
+    forked.run("exclude", "study.yaml", "best")
+    forked.location = postgres
+    assert forked.states() == {"COMPLETE": 20}

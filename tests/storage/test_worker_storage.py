@@ -67,6 +67,7 @@ def test_a_worker_given_up_for_dead_can_write_nothing(worker, location):
     assert (stored.state, stored.intermediate_values) == (TrialState.RUNNING, {})
 
 
+@pytest.mark.lengthy
 def test_a_live_workers_lease_is_renewed(worker):
     holder = worker("a", machine="elsewhere", seconds=2)
     claim(holder)

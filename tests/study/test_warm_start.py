@@ -49,6 +49,7 @@ def test_the_sampler_learns_from_the_rest(earlier):
     assert warm < 0.75 * cold
 
 
+@pytest.mark.lengthy
 def test_a_study_that_misleads_is_overcome(earlier):
     turned = CODE.replace("x - 0.1", "x - 0.8").replace("y - 0.9", "y - 0.2")
     settings = {"space": dict.fromkeys("xy", RANGE), "pruner": "auto", "trials": 30}

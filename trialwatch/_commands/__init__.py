@@ -7,8 +7,10 @@ The commands:
     run         `run` and `try`, which train
     rerun       `rerun`, which trains the best trials again under new seeds
     steer       `stop`, `retry`, `exclude` and `clean`, which change a stored study
-    check, status, best, show, compare, export, replay, dashboard, report/
-                the command of that name, which only reads
+    status, best, show, compare, export, replay, report/
+                the command of that name, which only reads a stored study
+    check       `check`, which imports the objective and trains nothing
+    dashboard   `dashboard`, which serves optuna-dashboard, where a study can be edited too
     api         `trialwatch.search` and `trialwatch.load`, for use from Python
 
 What they share:

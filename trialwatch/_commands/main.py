@@ -5,7 +5,9 @@ To add a command:
 1. Write a function `(arguments: argparse.Namespace) -> int` in a module of this package. It gets
    `arguments.study`, `arguments.overrides`, its options, and `arguments.trials` if it takes any.
    It returns the exit status, or raises `InputError` or `SearchError`.
-2. Add a `Command` to `GROUPS`, from which the parser and `--help` are made.
+2. Add a `Command` to `GROUPS`, from which the parser and `--help` are made. Its `Operands` say
+   whether it takes trials. If it trains or serves, set `runs_long`: a short command runs with the
+   garbage collector off.
 
 A command's module is imported only when the command runs, so that `--help` is quick.
 """

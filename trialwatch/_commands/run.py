@@ -27,7 +27,7 @@ from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import SearchError, users_traceback
 from trialwatch._core.serialization import as_stored
 from trialwatch._core.text import format_value, printable, printable_lines, thinned
-from trialwatch._launch.launch import Phase, launch
+from trialwatch._launch.launch import LaunchPhase, launch
 from trialwatch._run.outcome import Outcome
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import load
@@ -78,7 +78,9 @@ def run(arguments: Namespace) -> int:
     return 0 if trials else 1
 
 
-def launch_with_progress(study: StudyFile, phase: Phase, verbose: bool) -> Finished | Signalled:
+def launch_with_progress(
+    study: StudyFile, phase: LaunchPhase, verbose: bool
+) -> Finished | Signalled:
     """Run one phase of a launch, and show its progress. Raises `SearchError` if it fails."""
     view = choose_progress_view(study, verbose)
     result = launch(study, view, [phase])

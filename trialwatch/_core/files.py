@@ -22,6 +22,7 @@ BEST = "best.pt"  # the weights of the trial's best epoch
 # Only for a trial that runs a program.
 READINGS = "readings.jsonl"  # the rows read from the program, while the trial is unfinished
 SPOOLS = ("stdout.spool", "stderr.spool")  # the program's raw output, if it can resume
+NOT_THE_PROGRAMS = (HISTORY, LOG, PARAMS, READINGS, *SPOOLS)  # so `read` never takes these
 GIVEN_CONFIG = "given-config"  # + a suffix: the file that `{config}` stands for
 SECRET_CONFIG = "secret-config"  # likewise, if that holds a secret, and only while the program runs
 

@@ -102,7 +102,8 @@ STOP = "trialwatch:stop"
 # The seconds that the trial has trained, over all its attempts. Written by `_launch.trial_runner`.
 SECONDS = "trialwatch:seconds"
 
-# The sampler's forecast for the trial, which `ForecastPruner` reads. Written by `ForecastSampler`.
+# A `ForecastNote`: the terms on which `ForecastPruner` judges the trial, and the model's latest
+# fit. Written by `ForecastSampler`.
 FORECAST = "trialwatch:forecast"
 
 # True if the trial has constraints, which tells the pruner so before their values are known.
@@ -121,8 +122,8 @@ CONSTRAINED = "trialwatch:constrained"
 #   at_best/<key>     the key's value at the best epoch of the study's metric.
 #   final/<key>       What was logged after the last epoch. Written by `_run.ending`.
 #
-# Two more are not reserved: `detail`, which says more than `reason`, and on a rerun `rerun_of`,
-# the uid of its original.
+# Four more are not reserved: `detail`, which says more than `reason`; `feasible`, under
+# constraints; and `rerun_of` and `retry_of`, each the uid of the trial whose point it trains again.
 RESERVED = ("uid", "epochs", "reason")
 RESERVED_PREFIXES = ("best/", "best_epoch/", "at_best/", "final/")
 

@@ -72,6 +72,7 @@ def suggest(trial: optuna.Trial, name: str, distribution: BaseDistribution, adju
 
 def _proposal(trial: optuna.Trial, name: str, distribution: BaseDistribution) -> Any:
     """The value that the sampler proposes for a parameter. Nothing is stored."""
+    # On a trial's first parameter, this calls the sampler's `sample_relative` for all of them.
     if trial._is_relative_param(name, distribution):
         return trial.relative_params[name]
     latest = frozen(trial)

@@ -6,7 +6,7 @@ worker is several processes, of which only rank 0 claims and writes.
 
 In the launch's own process:
 
-    launch            The entry point. It runs each `Phase` of a launch on a `Backend`.
+    launch            The entry point. It runs each `LaunchPhase` of a launch on a `Backend`.
     backend           The `Backend` interface, and the `LaunchMonitor` to which a backend reports.
     supervisor        The usual backend: workers as child processes.
     worker_processes  The processes of one worker, and the pipes to them.
@@ -30,8 +30,9 @@ How a killed trial resumes
 --------------------------
 
 1. While a trial trains, it is RUNNING under a *lease*, which names its worker and its launch, and
-   counts its attempts. `Checkpoints.save` writes `checkpoint.pt` as its epochs close, and
-   `Supervisor._renew_leases` keeps the lease alive.
+   counts its attempts. `Supervisor._renew_leases` keeps the lease alive. `Checkpoints.save` writes
+   `checkpoint.pt` as epochs close, in the function's first loop, if that loop names its state:
+   `run.epochs(20, model=model, optimizer=optimizer)`.
 2. The worker dies, and the trial becomes WAITING again in one of two ways.
    - If the supervisor is alive, it releases the lease. `Supervisor._poll` sees the exit code, and
      `Supervisor._retire` calls `lost_trials.settle_lost_trial` and starts a new worker. (On Ctrl-C

@@ -79,4 +79,4 @@ class _DirectChannel:
         return is_waiting_to_continue or self._monitor.is_interrupted()
 
     def recv(self) -> Order:
-        return Order.STOP if self._monitor.is_interrupted() else Order.CONTINUE
+        return Order.INTERRUPT if self._monitor.is_interrupted() else Order.CONTINUE

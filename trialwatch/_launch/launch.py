@@ -7,7 +7,7 @@ Each phase goes through the same steps:
 
 1. Take the fingerprint of the code.
 2. Start a backend, whose workers import the objective.
-3. Call the `Phase`, which opens the study and returns the `Plan`.
+3. Call the `LaunchPhase`, which opens the study and returns the `Plan`.
 4. Let the workers train until the plan is done, the time is up, or a signal comes.
 5. Stop the workers, and clean the folders of the finished trials.
 """
@@ -50,7 +50,7 @@ _PHASE_IS_COMPLETE = (StopReason.DONE, StopReason.USED_UP, StopReason.STUDY_STOP
 NewBackend = Callable[[StudyFile, LaunchMonitor], Backend]
 
 
-class Phase(Protocol):
+class LaunchPhase(Protocol):
     """One part of a launch, with its own trials and scheduler: a search, or reruns.
 
     `open_study` is a phase, and so is `open_reruns` once its first arguments are bound.
@@ -95,7 +95,9 @@ class LaunchResult:
     plans: list[Plan] = field(default_factory=list)  # one for each phase that opened its study
 
 
-def launch(study: StudyFile, view: View, phases: Iterable[Phase] = (open_study,)) -> LaunchResult:
+def launch(
+    study: StudyFile, view: View, phases: Iterable[LaunchPhase] = (open_study,)
+) -> LaunchResult:
     """Run the phases in order, on the backend that the study and the environment call for.
 
     A signal, an error or the study's `timeout` ends the whole launch. Bad input raises
@@ -117,7 +119,10 @@ def launch(study: StudyFile, view: View, phases: Iterable[Phase] = (open_study,)
 
 
 def launch_on(
-    new_backend: NewBackend, study: StudyFile, view: View, phases: Iterable[Phase] = (open_study,)
+    new_backend: NewBackend,
+    study: StudyFile,
+    view: View,
+    phases: Iterable[LaunchPhase] = (open_study,),
 ) -> LaunchResult:
     """As `launch`, on the backends that `new_backend` makes."""
     running = _Launch(new_backend, study, view)
@@ -157,7 +162,7 @@ class _Launch:
         self._monitor = LaunchMonitor(view, self._is_interrupted, study.settings.max_failures)
         self._deadline: float | None = None
 
-    def run_phase(self, phase: Phase) -> bool:
+    def run_phase(self, phase: LaunchPhase) -> bool:
         """Take a phase through all its steps, and return whether the next may follow."""
         with closing(Database(self._study.location)) as database:
             plan, reason = self._run_backend(phase, database)
@@ -170,7 +175,7 @@ class _Launch:
         return reason in _PHASE_IS_COMPLETE and not self._is_interrupted()
 
     def _run_backend(
-        self, phase: Phase, database: Database
+        self, phase: LaunchPhase, database: Database
     ) -> tuple[Plan | None, StopReason | None]:
         """Start, run and stop a backend. Return the plan and why it stopped, if it got so far."""
         plan = None

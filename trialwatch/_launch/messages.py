@@ -41,7 +41,7 @@ class Order(enum.Enum):
 
     CONTINUE = "go on after a failed trial, since the launch allows another"
     DRAIN = "finish this trial, and claim no other"
-    STOP = "stop at once; it goes with SIGTERM, which the objective's own handler may hide"
+    INTERRUPT = "stop at once; it goes with SIGTERM, which the objective's own handler may hide"
 
 
 ToWorker = Hello | Plan | Order
@@ -152,7 +152,7 @@ class SupervisorLink:
                 break
             if order is Order.DRAIN:
                 self.is_draining = True
-            elif order is Order.STOP:
+            elif order is Order.INTERRUPT:
                 self._process.stop_signal = signal.SIGTERM
         if self._process.stop_signal is not None:
             raise Interrupted

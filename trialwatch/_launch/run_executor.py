@@ -47,8 +47,8 @@ from trialwatch._run.run import RunSpec
 from trialwatch._run.state import Judge
 from trialwatch._study.scheduling.scheduler import Plan
 
-# For the supervisor to send `Order.STOP`, after a SIGTERM that reached it and the worker at once.
-# Only a run whose objective has replaced our handler waits for this.
+# For the supervisor to send `Order.INTERRUPT`, after a SIGTERM that reached it and the worker at
+# once. Only a run whose objective has replaced our handler waits for this.
 STOP_ORDER_SECONDS = 0.25
 
 _CHECKPOINT_IS_INCOMPLETE = Outcome(

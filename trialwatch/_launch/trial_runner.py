@@ -35,7 +35,7 @@ from trialwatch._core.ownership import is_our_partial
 from trialwatch._core.serialization import as_stored, normalize_stored
 from trialwatch._launch.run_executor import RunExecutor, RunRequest
 from trialwatch._run.outcome import Outcome
-from trialwatch._run.record import Record
+from trialwatch._run.record import Record, Snapshot
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.code.source_file import Edits
 from trialwatch._study.finish import final_values, finish
@@ -134,8 +134,9 @@ class TrialRunner:
 class LeasedRecord(Record):
     """The `Record` of a run on a leased trial.
 
-    Its writes wait in the `HeldTrial` until `commit`, so an epoch reaches the database as a whole.
-    Each checkpoint holds a `snapshot`, to which a resumed run can `rewind` the database.
+    Its writes wait in the `HeldTrial`, so that an epoch usually costs one transaction. The database
+    may thus hold part of an epoch, or more epochs than the checkpoint. So each checkpoint holds a
+    `snapshot`, to which a resumed run can `rewind` the database.
     """
 
     resumable = True
@@ -173,11 +174,7 @@ class LeasedRecord(Record):
     def guard(self) -> None:
         self._held.guard()
 
-    def snapshot(self) -> dict[str, Any]:
-        """The trial's user attributes, per-epoch system attributes and reports.
-
-        Checkpoints store this as JSON, so its keys are part of the stored format.
-        """
+    def snapshot(self) -> Snapshot:
         trial = self._held.trial
         return {
             "attrs": masked(trial.user_attrs),
@@ -185,7 +182,7 @@ class LeasedRecord(Record):
             "reports": list(trial.intermediate_values.items()),
         }
 
-    def rewind(self, snapshot: dict[str, Any]) -> None:
+    def rewind(self, snapshot: Snapshot) -> None:
         """Undo what has been stored since a snapshot. An empty one stands for the trial's start."""
         user_attrs = snapshot.get("attrs", {})
         system_attrs = snapshot.get("hidden", {})

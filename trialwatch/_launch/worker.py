@@ -156,7 +156,7 @@ class Worker:
 
     def _choose_next(self, is_edited: bool, running: RunningTrials) -> FrozenTrial | Next:
         """What the scheduler chooses, unless no trial may begin. It is asked inside the claim."""
-        if self._is_for_one_host and (problem := leases.other_host_error(running.held)):
+        if self._is_for_one_host and (problem := leases.other_host_error(running.leases)):
             raise SearchError(problem)  # two hosts have started at the same moment
         chosen = self._scheduler.next(running)
         begins_a_trial = chosen is Next.NEW or not isinstance(chosen, Next)

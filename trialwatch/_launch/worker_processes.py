@@ -111,7 +111,7 @@ class WorkerProcesses:
 
     def terminate(self) -> None:
         """Ask every rank to stop, by an order and by SIGTERM."""
-        self.send(Order.STOP)
+        self.send(Order.INTERRUPT)
         for process in self._processes:
             process.terminate()
 

@@ -9,9 +9,11 @@ The way of a logged number, such as `run.log("val", loss=0.3)`:
    *report*: the study's metrics at one step.
 3. `dispatch` gives the row to each observer. Of the `scoring_observers`, `Best` keeps the best
    values, and `Pruning` hands the report to Optuna and asks the study's pruner for a `Decision`.
+   In a launch it asks through `Scheduler.judge`, in `_study/scheduling/`.
 4. `loop` acts on that decision. To prune, it raises `optuna.TrialPruned` in the user's loop.
 5. When the function returns or raises, `ending` makes an `Outcome`. `value` gives a complete
    trial its value, which is what the function returned or else the metric at its best epoch.
+   In a launch, `_study/finish.py` then stores the outcome.
 
 The other modules:
 

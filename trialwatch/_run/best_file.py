@@ -26,7 +26,7 @@ _PREFIXES_OF_NO_SCORE = ("epoch", "step", "lr", "time/", "samples_per_second", "
 _SUFFIXES_OF_NO_SCORE = ("/min", "/max")
 
 
-class Source(enum.Enum):
+class WeightsSource(enum.Enum):
     """Where the weights that scored a value are, unless they have a copy of their own."""
 
     BEST_EPOCH = enum.auto()  # in `Stateful.best`
@@ -34,19 +34,19 @@ class Source(enum.Enum):
     NOT_KEPT = enum.auto()
 
 
-def source_of_metric(state: RunState, final: Row) -> Source | States:
+def source_of_metric(state: RunState, final: Row) -> WeightsSource | States:
     """Which weights scored the value of a function that has returned None.
 
     `final` has what was metered after the loop, under keys such as `final/test/loss`.
     """
     metrics = state.goal.metrics
     if not metrics or metrics[0] not in final:
-        return Source.BEST_EPOCH
+        return WeightsSource.BEST_EPOCH
     evaluated = _weights_evaluated_after_the_loop(state, final[metrics[0]])
-    return evaluated or Source.LIVE
+    return evaluated or WeightsSource.LIVE
 
 
-def source_of_returned(state: RunState, value: float, final: Row) -> Source | States:
+def source_of_returned(state: RunState, value: float, final: Row) -> WeightsSource | States:
     """Which weights scored the value that a function has returned.
 
     The surest sign decides. First comes a best that equals the value, then any score that does, and
@@ -60,44 +60,46 @@ def source_of_returned(state: RunState, value: float, final: Row) -> Source | St
     return source
 
 
-def _source_of_an_equal_best(state: RunState, value: float) -> Source | States | None:
+def _source_of_an_equal_best(state: RunState, value: float) -> WeightsSource | States | None:
     """Look for the value among the metric's best, and the other bests that were kept."""
     lead = state.lead_key() or ""
     if lead in state.best and is_same_figure(value, state.best[lead]):
-        return Source.BEST_EPOCH
+        return WeightsSource.BEST_EPOCH
     for candidate in state.other_bests.candidates.values():
         if is_same_figure(value, candidate.value):
             is_the_best_epoch = candidate.epoch == state.best_epochs.get(lead)
-            return Source.BEST_EPOCH if is_the_best_epoch else candidate.weights
+            return WeightsSource.BEST_EPOCH if is_the_best_epoch else candidate.weights
     return None
 
 
-def _source_of_an_equal_score(state: RunState, value: float, final: Row) -> Source | States | None:
+def _source_of_an_equal_score(
+    state: RunState, value: float, final: Row
+) -> WeightsSource | States | None:
     """Look for the value among the scores after the loop, and then among those of the epochs."""
     evaluated = _weights_evaluated_after_the_loop(state, value)
     if evaluated:
         return evaluated
     if _has_score(final, value):
-        return Source.LIVE
+        return WeightsSource.LIVE
 
     epochs = [epoch for epoch, row in enumerate(state.history) if _has_score(row, value)]
     if not epochs:
         return None
     best_epoch = state.best_epochs.get(state.lead_key() or "")
     if best_epoch in epochs:
-        return Source.BEST_EPOCH
+        return WeightsSource.BEST_EPOCH
     last_epoch = len(state.history) - 1
     if last_epoch in epochs:
-        return Source.NOT_KEPT if state.stateful.has_loaded_best else Source.LIVE
+        return WeightsSource.NOT_KEPT if state.stateful.has_loaded_best else WeightsSource.LIVE
 
     # A test after the loop may equal an earlier epoch's accuracy by chance, but not its loss.
     equals_a_loss = any(_has_score(_losses_in(row), value) for row in state.history)
     if equals_a_loss or state.other_bests.reads_the_curve:
-        return Source.NOT_KEPT
+        return WeightsSource.NOT_KEPT
     return None
 
 
-def _source_suggested_by_the_code(state: RunState) -> Source | States:
+def _source_suggested_by_the_code(state: RunState) -> WeightsSource | States:
     """Judge a value that equals no score, such as a best plus a penalty, by what it is made of."""
     running_bests = [each for each in state.other_bests.candidates.values() if each.is_a_variable]
     if running_bests:
@@ -106,8 +108,8 @@ def _source_suggested_by_the_code(state: RunState) -> Source | States:
     has_several_loops = len(state.span_starts) > 1
     is_from_earlier_epochs = state.other_bests.reads_the_curve or has_several_loops
     if is_from_earlier_epochs and state.stateful.best is not None:
-        return Source.BEST_EPOCH
-    return Source.LIVE
+        return WeightsSource.BEST_EPOCH
+    return WeightsSource.LIVE
 
 
 def _weights_evaluated_after_the_loop(state: RunState, value: float) -> States | None:
@@ -122,8 +124,10 @@ def _weights_evaluated_after_the_loop(state: RunState, value: float) -> States |
 def _has_score(row: Mapping[str, Any], value: float) -> bool:
     """Whether any score in a row is the same figure as `value`."""
     for key, score in row.items():
+        if type(score) is not float:
+            continue
         is_no_score = key.startswith(_PREFIXES_OF_NO_SCORE) or key.endswith(_SUFFIXES_OF_NO_SCORE)
-        if type(score) is float and not is_no_score and is_same_figure(value, score):
+        if not is_no_score and is_same_figure(value, score):
             return True
     return False
 
@@ -132,7 +136,7 @@ def _losses_in(row: Row) -> dict[str, Any]:
     return {key: value for key, value in row.items() if "loss" in key}
 
 
-def save_best(state: RunState, source: Source | States | None = None) -> None:
+def save_best(state: RunState, source: WeightsSource | States | None = None) -> None:
     """Write `best.pt` from `source`, or warn that those weights were not kept.
 
     With a `source`, every rank must call this, as sharded states may have to be gathered. Without
@@ -143,14 +147,14 @@ def save_best(state: RunState, source: Source | States | None = None) -> None:
     if state.directory is None or not stateful.objects:
         return
     if source is None:
-        source = Source.BEST_EPOCH
+        source = WeightsSource.BEST_EPOCH
     elif stateful.is_sharded:
         source = state.ranks.broadcast(source)  # either all ranks gather, or none
     states = _states_from(state, source)
     if state.ranks.rank > 0:
         return
 
-    has_no_best_epoch = source is Source.BEST_EPOCH and stateful.best is None
+    has_no_best_epoch = source is WeightsSource.BEST_EPOCH and stateful.best is None
     if states is not None and MISSED not in states:
         _write(state, _with_the_evaluated_model(state, states), state.directory / BEST)
     elif not has_no_best_epoch:
@@ -158,14 +162,14 @@ def save_best(state: RunState, source: Source | States | None = None) -> None:
         warnings.warn(message, Notice, stacklevel=2)
 
 
-def _states_from(state: RunState, source: Source | States) -> States | None:
+def _states_from(state: RunState, source: WeightsSource | States) -> States | None:
     """The states that a source stands for, or None if this rank does not have them."""
     stateful = state.stateful
     if isinstance(source, dict):
         return source
-    if source is Source.BEST_EPOCH:
+    if source is WeightsSource.BEST_EPOCH:
         return _states_of_the_best_epoch(state)
-    if source is Source.LIVE and (state.ranks.rank == 0 or stateful.is_sharded):
+    if source is WeightsSource.LIVE and (state.ranks.rank == 0 or stateful.is_sharded):
         named: States = copy_state(stateful.states())
         return named | stateful.scored.unnamed.copy()
     return None

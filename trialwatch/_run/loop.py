@@ -1,6 +1,6 @@
 """Drives a run: begins and ends its training loops, closes its epochs, and acts on decisions.
 
-`Loop.close` is the heart of it, and the one moment at which an epoch is stored. `Run` calls it for
+`Loop.close` is the heart of it, and the moment at which an epoch is committed. `Run` calls it for
 `run.epochs` and `run.end_epoch`; so do the integrations, and the reader of a program's output.
 
 A *span* is the epochs of one training loop, of which a function may have several. Python does not
@@ -72,8 +72,9 @@ class Loop:
     def close(self, last: bool = False, resumable: bool = True) -> Decision:
         """Close the open epoch, and return whether the trial goes on. The caller enforces that.
 
-        `last` says that no more training follows, so the pruner is not asked. `resumable` is False
-        where the loop could not go on from this point, so that no checkpoint is saved.
+        With `last`, it is too late to cut the training short at this epoch, so the pruner is not
+        asked: no more training follows, or a program has already given its next row. `resumable` is
+        False where the loop could not go on from this point, so that no checkpoint is saved.
         """
         state = self.state
         self._check_that_the_attempt_is_valid()

@@ -25,7 +25,7 @@ class Action(enum.IntEnum):
     """What a decision does to its trial, from the mildest to the harshest."""
 
     GO_ON = 0
-    STOP = 1  # the loop ends, and the trial completes
+    COMPLETE_EARLY = 1  # the loop ends, and the trial completes, as after `run.stop()`
     PRUNE = 2
 
 
@@ -47,7 +47,7 @@ class Decision:
 
     @property
     def stops(self) -> bool:
-        return self.action is Action.STOP
+        return self.action is Action.COMPLETE_EARLY
 
     def enforce(self) -> bool:
         """Raise `optuna.TrialPruned` if this prunes. Else return whether the loop goes on."""
@@ -58,7 +58,7 @@ class Decision:
 
 def stop(reason: str) -> Decision:
     """The decision to end the loop early, and let the trial complete."""
-    return Decision(Action.STOP, reason)
+    return Decision(Action.COMPLETE_EARLY, reason)
 
 
 def prune(reason: str, detail: str) -> Decision:
@@ -67,7 +67,7 @@ def prune(reason: str, detail: str) -> Decision:
 
 
 GO_ON = Decision()
-STOPPED_BY_HAND = prune("stopped by hand", "stopped by hand")  # with `trialwatch stop`
+STOPPED_BY_HAND = prune("stopped by hand", "stopped by hand")  # `trialwatch stop` prunes
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import optuna
 
@@ -11,11 +11,19 @@ from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import Notice
 
 
+class Snapshot(TypedDict, total=False):
+    """What a trial had stored at some moment. Checkpoints hold it, so its keys must not change."""
+
+    attrs: dict[str, Any]  # its user attributes
+    hidden: dict[str, Any]  # those of its system attributes that change with each epoch
+    reports: list[tuple[int, float]]  # each step, and its value
+
+
 class Record:
     """A run's entry in its study. This class writes each attribute at once, and cannot resume.
 
     It serves `trialwatch.watch`, and with no trial it serves `Run()`. A launch's worker has a
-    subclass that writes once an epoch, and fills in the methods that do nothing here.
+    subclass that gathers an epoch's writes, and fills in the methods that do nothing here.
     """
 
     resumable = False  # whether an interrupted trial goes on later, so that checkpoints are of use
@@ -58,11 +66,11 @@ class Record:
     def guard(self) -> None:
         """Raise if another worker may have taken the trial over. Call this before any write."""
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> Snapshot:
         """What `rewind` needs to put the trial's reports and attributes back as they are."""
         return {}
 
-    def rewind(self, snapshot: dict[str, Any]) -> None:
+    def rewind(self, snapshot: Snapshot) -> None:
         """Undo what the epochs since `snapshot` have stored."""
 
 

@@ -10,7 +10,6 @@ From the bottom up:
     records         What is stored, as plain values: `StoredStudy`, `StoredTrial`, their JSON.
     reads, writes   Functions that each take an open `Sql`. The caller chooses the transaction:
                     `database.write(lambda sql: writes.rename_study(sql, study_id, name))`.
-                    The commands that only show a study need nothing above `reads`.
     cache           A study's trials as Optuna's `FrozenTrial`s, for samplers and pruners. A
                     refresh reads only the trials that are new or unfinished.
     leases          Which worker runs a trial, and how a killed trial is taken up again.

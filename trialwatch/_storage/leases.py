@@ -30,8 +30,10 @@ with the trial's row in Optuna's table of heartbeats. It counts only while the t
    process is gone from this machine (`expired_ids`). The next claim by a worker of another launch
    sets the trial back to WAITING.
 
-So a killed trial always becomes WAITING, and is claimed again with the same number, uid, folder and
-parameters. Its attempt is then above 1, which tells the worker to look for a checkpoint.
+So a killed trial becomes WAITING, and is claimed again with the same number, uid, folder and
+parameters. Its attempt is then above 1, which tells the worker to look for a checkpoint. A living
+supervisor may end it instead, if it keeps dying or has timed out (`_launch/lost_trials.py`). An
+expiry never counts against a trial, since nothing says that the trial was its cause.
 
 A trial that plain Optuna runs has no lease, and is never taken from it.
 """
@@ -143,7 +145,7 @@ class Next(enum.Enum):
 
     NEW = "create a trial"
     WAIT = "others are running trials, and may yet leave some"
-    DONE = "the total is reached"
+    DONE = "the total or the budget is reached"
     USED_UP = "every point of the space has been tried"
     EDITED = "the code is no longer what the launch began with"
 
@@ -151,9 +153,9 @@ class Next(enum.Enum):
 class RunningTrials(NamedTuple):
     """What a scheduler is told of the trials that other workers are running under a lease."""
 
-    trials: int  # how many there are
+    n_trials: int
     elsewhere: bool  # whether any belongs to another launch
-    held: tuple[Lease, ...] = ()  # their leases
+    leases: tuple[Lease, ...] = ()
 
 
 ChooseNext = Callable[[RunningTrials], FrozenTrial | Next]

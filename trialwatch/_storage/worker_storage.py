@@ -60,7 +60,7 @@ class HeldTrial:
         self.id = optuna_private.trial_id(trial)
         self.uid: str = trial.user_attrs["uid"]
         self.lease: leases.Lease = trial.system_attrs[keys.LEASE]
-        self.lost = False  # whether the lease is no longer ours: taken over, or released
+        self.is_closed = False  # whether the lease is no longer ours: taken over, or released
         self._database = database
         self._study_id = study_id
         self._lock = database.lock  # the background thread writes too
@@ -154,7 +154,7 @@ class HeldTrial:
 
     def raise_if_lost(self) -> None:
         """Raise `LeaseLost` if the lease is known to be lost. The database is not asked."""
-        if self.lost:
+        if self.is_closed:
             raise LeaseLost
 
     def guard(self) -> None:
@@ -185,7 +185,7 @@ class HeldTrial:
             self.trial.state = state
             self.trial.values = list(values) if values else None
             self.trial.datetime_complete = datetime.now() if state.is_finished() else None
-            self.lost = True
+            self.is_closed = True
 
     def write(
         self,
@@ -219,7 +219,7 @@ class HeldTrial:
             self.raise_if_lost()
             was_held = self._database.write(transaction, durable=state.is_finished())
             if not was_held:
-                self.lost = True
+                self.is_closed = True
                 raise LeaseLost
             self._pending = Changes()
             self._pending_since = None
@@ -375,6 +375,7 @@ class WorkerStorage(Storage):
         return True
 
     def get_trial(self, trial_id: int) -> FrozenTrial:
+        """The held trial is not copied, so an open `optuna.Trial` sees what a scheduler changes."""
         if held := self._held_with_id(trial_id):
             return held.trial
         return super().get_trial(trial_id)
@@ -413,7 +414,7 @@ class WorkerStorage(Storage):
         held = self._held
         if held is None:
             return
-        held.lost = True
+        held.is_closed = True
         self._held = None
         if held.trial.state != TrialState.RUNNING:
             self.cache.put(held.trial)

@@ -1,6 +1,7 @@
 """Ends a trial, and removes the files of ours that finished trials no longer need.
 
-`finish` is the one way in which a trial ends, for its worker and for the supervisor of a dead one.
+`finish` ends a trial that has an `Outcome`, for its worker and for the supervisor of a dead one.
+(A trial that no worker holds is ended by `steering`, and one of the user's own by `study.tell`.)
 It stores the outcome in one transaction, and then tidies the folders:
 
 - A finished trial needs no checkpoint, unless it has failed.

@@ -20,7 +20,7 @@ from trialwatch.pruning._curves import Curve
 
 # The fractions of its length at which the model reads a curve, besides its latest report.
 # Reports before the first say too little.
-RUNGS = (0.1, 0.25, 0.5)
+MODELLED_AT = (0.1, 0.25, 0.5)
 
 # The model's cost is cubic in its data, so in a large study it reads only these trials.
 MOST_BEST_TRIALS = 60
@@ -55,6 +55,7 @@ class ForecastNote:
     n_trials_at_fit: int = 0
 
     def to_json(self) -> dict[str, Any]:
+        """The note as it is stored. These keys are part of the stored format."""
         return {
             "sure": self.protected_fraction,
             "margin": self.margin,
@@ -154,7 +155,7 @@ class TrialSummary:
         return (self.curve.steps[-1] + 1) / self.length(usual_length)
 
     def curve_points(self, usual_length: int, value_is_best: bool) -> list[CurvePoint]:
-        """The trial's loss now and at each rung that it has passed, the latest first.
+        """The trial's loss now and at each of MODELLED_AT that it has passed, latest first.
 
         Where a trial's value is its best report, the loss at a step is the best up to that step.
         """
@@ -164,8 +165,8 @@ class TrialSummary:
         points = [CurvePoint(self.fraction_trained(usual_length), latest_loss)]
 
         length = self.length(usual_length)
-        at_rungs = {bisect_left(steps, step_at(rung, length)) for rung in RUNGS}
-        for index in sorted(at_rungs, reverse=True):
+        indexes = {bisect_left(steps, step_at(fraction, length)) for fraction in MODELLED_AT}
+        for index in sorted(indexes, reverse=True):
             if index < len(steps) - 1:
                 points.append(CurvePoint((steps[index] + 1) / length, losses[index][0]))
         return points

@@ -18,14 +18,14 @@ from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
 from trialwatch._core.unit_cube import Axis
 from trialwatch.pruning._context import SearchContext
-from trialwatch.pruning._evidence import RUNGS, step_at
+from trialwatch.pruning._evidence import MODELLED_AT, step_at
 from trialwatch.pruning._forecaster import Forecaster
 from trialwatch.pruning._initial_design import INITIAL_DESIGN_SIZE, initial_coordinate
 from trialwatch.pruning._outlook import OutlookPruner, OutlookSampler
 
 # The fractions of its length at which a trial is judged. Asking the model at every report would
 # cost more than a short epoch. Those above 1 are for a trial of unknown length that runs on.
-JUDGED_AT = (*RUNGS, 0.75, 1.5, 3, 6)
+JUDGED_AT = (*MODELLED_AT, 0.75, 1.5, 3, 6)
 
 SearchSpace = dict[str, BaseDistribution]
 
@@ -39,6 +39,7 @@ class ForecastSampler(BaseSampler):
     """
 
     def __init__(self, *, seed: int | None = None) -> None:
+        self.given_seed = seed
         self._seed = secrets.randbits(31) if seed is None else seed
         self._context = SearchContext()
         self._fallback: BaseSampler = OutlookSampler(seed=self._seed % 2**32)

@@ -1,7 +1,8 @@
 """The first points of a search, which cover the space before there is a model to choose any.
 
 Trial 0 is near the middle of every range. The next five are a Latin hypercube: each parameter falls
-once in each fifth of its range, in an order of its own.
+once in each fifth of the central part of its range, in an order of its own. The design goes by the
+trial's number, so a trial that is enqueued takes the place of one of its points.
 """
 
 import numpy as np

@@ -21,10 +21,12 @@ def shares(project, loss, trials=100, **settings):
     return importances(results, results.complete_and_pruned)
 
 
+@pytest.mark.lengthy
 def test_a_loss_that_hangs_on_one_choice(project):
     assert shares(project, "'pqr'.index(kind)")[0]["kind"] > 0.9
 
 
+@pytest.mark.lengthy
 def test_a_concentrated_and_mostly_pruned_search(project):
     (found,) = shares(project, "3 * (a - 0.3) ** 2 + (b - 0.3) ** 2")
     assert project.states()["PRUNED"] > 50
@@ -38,5 +40,6 @@ def test_each_objective_has_its_own(project):
 
 
 @pytest.mark.parametrize(("loss", "trials"), [("random.random()", 60), ("a", 5), ("1", 20)])
+@pytest.mark.lengthy
 def test_it_says_when_it_cannot_tell(project, loss, trials):
     assert shares(project, loss, trials) == [None]

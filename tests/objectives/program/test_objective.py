@@ -66,13 +66,11 @@ def test_output_as_programs_write_it(project):
         ({"trial_timeout": 5}, "PRUNED", [1, 7, 0]),
     ],
 )
-def test_a_verdict_ends_the_whole_tree_and_later_rows_do_not_count(
-    project, settings, state, values
-):
-    project.write_script(TREE, trials=1, **settings)
-    run = project.launch if "trial_timeout" in settings else project.run
+def test_a_verdict_ends_the_whole_tree_and_later_rows_do_not_count(forked, settings, state, values):
+    forked.write_script(TREE, trials=1, **settings)
+    run = forked.launch if "trial_timeout" in settings else forked.run
     run(status=int(state == "PRUNED"))
-    assert project.states() == {state: 1} and curve(project) == values and not alive(project)
+    assert forked.states() == {state: 1} and curve(forked) == values and not alive(forked)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -164,22 +162,22 @@ if first:
         ({"resume": "--resume"}, {"BROKEN": "1"}, [0, 1, 2, 3, 4, 5]),
     ],
 )
-def test_a_killed_trial_has_each_epoch_once(project, monkeypatch, settings, env, values):
-    project.write_script(RESUMES, trials=1, **settings)
+def test_a_killed_trial_has_each_epoch_once(forked, monkeypatch, settings, env, values):
+    forked.write_script(RESUMES, trials=1, **settings)
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     if "VICTIM" in env:  # the program kills its worker
-        project.launch()
+        forked.launch()
     else:
-        project.run(status=130)
-        project.run()
-    (trial,) = project.trials()
-    assert curve(project) == [row["val/loss"] for row in project.history(trial)] == values
+        forked.run(status=130)
+        forked.run()
+    (trial,) = forked.trials()
+    assert curve(forked) == [row["val/loss"] for row in forked.history(trial)] == values
     assert trial.value == min(values) and trial.user_attrs["epochs"] == 6
 
 
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])
-def test_lines_that_a_killed_worker_had_not_read_are_not_lost(project, stream):
+def test_lines_that_a_killed_worker_had_not_read_are_not_lost(forked, stream):
     code = f"""
     import os, signal, sys
     marks = os.environ["TRIALWATCH_DIRECTORY"] + "/attempts"
@@ -194,9 +192,9 @@ def test_lines_that_a_killed_worker_had_not_read_are_not_lost(project, stream):
         print("epoch=99 val/loss=0", end="", file=sys.{stream})
         os.kill(os.getppid(), signal.SIGKILL)
     """
-    said = project.write_script(code, trials=1, resume="--resume").launch().stderr
-    assert curve(project) == [0.5, 1.5, 2.5, 3.5, 4.5, 5.5] and "lost" not in said
-    assert not list(project.folder.rglob("*.spool"))
+    said = forked.write_script(code, trials=1, resume="--resume").launch().stderr
+    assert curve(forked) == [0.5, 1.5, 2.5, 3.5, 4.5, 5.5] and "lost" not in said
+    assert not list(forked.folder.rglob("*.spool"))
 
 
 @pytest.mark.slow
@@ -212,7 +210,11 @@ def test_workers_rerun_and_dask(project):
 
 
 def test_much_output_costs_no_memory(project):
-    code = "for n in range(15_000): print(f'key{n}=1', 'x' * 4000)\nprint('val/loss=1')"
+    code = """
+    for n in range(15_000):
+        print(*(f"key{n}{letter}=1" for letter in "abcd"), "x" * 4000)
+    print("val/loss=1")
+    """
     launch = project.write_script(code, trials=1).start(
         "study.yaml", "-v", stderr=subprocess.DEVNULL
     )
@@ -263,7 +265,7 @@ def test_a_constraint_that_comes_late_is_refused(project):
     assert "'recall' after 'val/loss'" in project.run(status=1).stderr
 
 
-def test_a_trial_that_lost_a_row_with_a_kill_starts_over(project):
+def test_a_trial_that_lost_a_row_with_a_kill_starts_over(forked):
     code = RESUMES.replace("2 * resumed", "5 * resumed")
-    said = project.write_script(code, trials=1, resume="--resume").launch().stderr
-    assert "between epoch 3 and 5 was lost" in said and curve(project) == [0, 1, 2, 3, 4, 5]
+    said = forked.write_script(code, trials=1, resume="--resume").launch().stderr
+    assert "between epoch 3 and 5 was lost" in said and curve(forked) == [0, 1, 2, 3, 4, 5]

@@ -284,6 +284,7 @@ def persistent_workers(run, interrupt):
         (persistent_workers, STARTED_OVER),
     ],
 )
+@pytest.mark.lengthy
 def test_it_ends_bit_for_bit_the_same(tmp_path, train, began_at):
     calm, resumed = interrupted_once(train, tmp_path)
     assert len(calm.history) == 6

@@ -4,7 +4,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-import torchmetrics
 from sklearn import datasets, metrics
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -24,7 +23,10 @@ def digits():
     return nn.Sequential(nn.Linear(64, 10), nn.Dropout()), loader_of(x / 16, y), y
 
 
+@pytest.mark.lengthy
 def test_classification_agrees_with_scikit_learn_and_torchmetrics(digits):
+    import torchmetrics  # it imports Transformers, for seconds
+
     model, loader, y = digits
     own = torchmetrics.F1Score("multiclass", num_classes=10, average="macro")
     whole_set = {
@@ -51,8 +53,11 @@ def test_classification_agrees_with_scikit_learn_and_torchmetrics(digits):
     assert own.update_count == 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("logits", [1, 2])
 def test_two_classes(logits):
+    import torchmetrics  # it imports Transformers, for seconds
+
     x, y = datasets.load_breast_cancer(return_X_y=True)
     auc = {"auc": torchmetrics.AUROC("binary")}
     loader = loader_of(x / x.max(0), y)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support import Project
+from tests.support import ForkedProject
+from trialwatch._run.stateful.sharded import shard_state
 
 pytestmark = pytest.mark.processes
 
@@ -57,9 +58,9 @@ POINTS = {
 
 
 @pytest.fixture(scope="module")
-def launched(tmp_path_factory):
+def launched(tmp_path_factory, fork_server):
     """The project, its trials by their points' names, and the launch's stderr."""
-    project = Project(tmp_path_factory.mktemp("sharded"))
+    project = ForkedProject(tmp_path_factory.mktemp("sharded"), fork_server)
     kinds = ["fsdp", "zero", "fsdp zero", "stages"]
     space = {"kinds": kinds, "kill": [False, True], "least_loss": [0, 99]}
     settings = {"trials": len(POINTS), "ranks": 2, "checkpoint_every": 1, "max_failures": 1}
@@ -109,3 +110,9 @@ def test_a_kind_that_cannot_be_saved_is_refused(launched):
     _, trials, stderr = launched
     assert trials["refused"].state.name == "FAIL"
     assert "other parameters on other ranks" in stderr
+
+
+def test_an_optimizers_entry_that_is_no_parameters_is_left_whole():
+    optimizer = torch.optim.Adam(torch.nn.Linear(2, 1).parameters())
+    optimizer.state["shared"]["step"] = 3
+    assert shard_state(optimizer, optimizer.state_dict())["state"] == {"shared": {"step": 3}}

@@ -47,9 +47,9 @@ def test_an_interrupted_trial_is_finished_and_its_epochs_count_once(project):
     assert project.states() == {"COMPLETE": 2} and spent(project) == 20
 
 
-def test_workers_share_it(project):
-    project.write(TEN, budget="200 epochs", trials=None, workers=3, pruner="auto").launch()
-    assert 200 <= spent(project) < 230 and set(project.states()) == {"COMPLETE", "PRUNED"}
+def test_workers_share_it(forked):
+    forked.write(TEN, budget="200 epochs", trials=None, workers=3, pruner="auto").launch()
+    assert 200 <= spent(forked) < 230 and set(forked.states()) == {"COMPLETE", "PRUNED"}
 
 
 def test_trials_that_train_nothing_still_end_it(project):
@@ -58,6 +58,7 @@ def test_trials_that_train_nothing_still_end_it(project):
     assert project.states() == {"PRUNED": 7}
 
 
+@pytest.mark.lengthy
 def test_a_time_and_cheap_points_while_it_is_scarce(project, monkeypatch):
     now = [0.0]
     monkeypatch.setattr("trialwatch._launch.trial_runner.perf_counter", lambda: now[0])

@@ -18,6 +18,7 @@ def drawn(project, name="x"):
 @pytest.mark.parametrize(
     "sampler", ["qmc", "cmaes", "tpe", {"name": "nsga2", "population_size": 4}]
 )
+@pytest.mark.lengthy
 def test_a_widened_range_is_searched(project, sampler):
     code = "def train(run, x, y): return (x - 7) ** 2 + y"
     space = dict.fromkeys("xy", {"low": 0.0, "high": 1.0})
@@ -54,9 +55,9 @@ def test_a_function_that_draws_for_itself_trains_no_point_twice(project):
         project.run(command, "study.yaml")
 
 
-def test_nor_do_parallel_workers(project):
-    project.write(OWN_DRAWS, metric=None, space=None, trials=30, workers=3).launch()
-    assert list(Counter(str(trial.params) for trial in project.trials()).values()) == [1] * 9
+def test_nor_do_parallel_workers(forked):
+    forked.write(OWN_DRAWS, metric=None, space=None, trials=30, workers=3).launch()
+    assert list(Counter(str(trial.params) for trial in forked.trials()).values()) == [1] * 9
 
 
 def test_what_is_stored_is_what_the_function_got(project, monkeypatch):
@@ -171,11 +172,11 @@ def test_a_hydra_function_is_refused(project):
     assert "@hydra.main" in project.write(code).run("check", "study.yaml", status=2).stderr
 
 
-def test_choices_that_look_alike_stay_apart(project):
+def test_choices_that_look_alike_stay_apart(forked):
     images = [f"docker://trainer:v{version}@gpu" for version in (1, 2)]
     code = "def train(run, x): return int(x[-5])"
-    project.write(code, metric=None, space={"x": images}, sampler="grid").launch()
-    assert [trial.value for trial in project.trials()] == [1, 2]
+    forked.write(code, metric=None, space={"x": images}, sampler="grid").launch()
+    assert [trial.value for trial in forked.trials()] == [1, 2]
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "qmc"])
@@ -222,3 +223,16 @@ def test_tpe_is_optunas_beside_any_pruner(project):
         plain = optuna.create_study(sampler=sampler)
         plain.add_trials(trials[: trial.number])
         assert plain.ask().suggest_float("x", 0, 1) == trial.params["x"]
+
+
+def test_the_default_sampler_searches_the_same_when_it_is_given_as_an_object(project):
+    code = SIMPLE.replace("epochs(3)", "epochs(10)") + (
+        "from trialwatch.pruning import ForecastSampler\nsampler = ForecastSampler(seed=5)"
+    )
+    project.write(code, pruner="auto", trials=10, sampler="train.py:sampler").run()
+    project.run("study.yaml", "name=named", "output=runs/study", "sampler={name: auto, seed: 5}")
+    as_object, by_name = (
+        [(trial.params, trial.user_attrs.get("detail")) for trial in project.trials(name)]
+        for name in ("study", "named")
+    )
+    assert as_object == by_name and any("its forecast" in str(detail) for _, detail in by_name)

@@ -1,3 +1,6 @@
+import pytest
+
+
 def test_a_grid_tries_failed_points_again_at_the_next_launch(project):
     code = "import os\ndef train(run, x):\n  assert x != 2 or os.path.exists('mended')\n  return x"
     project.write(code, sampler="grid", trials=None, space={"x": [1, 2, 3]}).run()
@@ -19,6 +22,7 @@ def test_a_search_repeats_exactly_across_launches(project):
     assert [t.value for t in project.trials()] == [t.value for t in project.trials("whole")]
 
 
+@pytest.mark.lengthy
 def test_the_sampler_keeps_away_from_where_trials_fail(project):
     code = "def train(run, x):\n  assert x < 0.5\n  return 1 - x / 1000 if x > 0.1 else 0.5 + x"
     project.write(code, trials=40, max_failures=99).run()

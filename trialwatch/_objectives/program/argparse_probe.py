@@ -160,8 +160,10 @@ def _probe(
     environment |= dict.fromkeys(argparse_probe_script.GPU_VARIABLES, "")
     if script.launcher:
         environment |= _ONE_RANK
+    question_file = Path(question["scratch"], "question.json")
+    question_file.write_text(json.dumps(question))
     try:
-        answer = _run_probe_script(script.interpreter, question, line.folder, environment)
+        answer = _run_probe_script(script.interpreter, question_file, line.folder, environment)
     except subprocess.TimeoutExpired:
         return RawAnswer(problem=f"it had not reached its parse after {TIME_LIMIT:g} seconds")
     except (OSError, ValueError):
@@ -171,11 +173,9 @@ def _probe(
 
 
 def _run_probe_script(
-    interpreter: str, question: Question, folder: Path, environment: dict[str, str]
+    interpreter: str, question_file: Path, folder: Path, environment: dict[str, str]
 ) -> RawAnswer:
     """Run `argparse_probe_script.py`, kill all that it has left, and return what it wrote."""
-    question_file = Path(question["scratch"], "question.json")
-    question_file.write_text(json.dumps(question))
     tree = ProcessTree()
     started = []
     try:
@@ -192,7 +192,7 @@ def _run_probe_script(
         process.wait(TIME_LIMIT)
     finally:
         tree.kill(started)
-    answer_file = Path(question["scratch"], argparse_probe_script.ANSWER_FILE)
+    answer_file = question_file.with_name(argparse_probe_script.ANSWER_FILE)
     answer: RawAnswer = json.loads(answer_file.read_text())
     return answer
 

@@ -29,10 +29,11 @@ from trialwatch._objectives.program.reading.rows import ProgramRow
 from trialwatch._run.metrics.meters import Meter
 from trialwatch._run.metrics.rows import Row
 from trialwatch._run.outcome import GO_ON, Decision
+from trialwatch._run.record import Snapshot
 from trialwatch._run.run import Run, loop_of
 from trialwatch._run.value import check_constraints_on_constants
 
-_COUNTERS = ("epoch", "step")  # the keys of a row's `place`, the coarser first
+_COUNTERS = ("epoch", "step")  # the keys of a row's `position`, the coarser first
 
 
 class Journal:
@@ -156,12 +157,10 @@ def _share_a_counter(row: ProgramRow, other: ProgramRow) -> bool:
 
 def _comes_before(row: ProgramRow, other: ProgramRow) -> bool:
     """Whether a row has the lower count, by the counters that both have."""
-    shared = [
-        counter for counter in _COUNTERS if counter in row.position and counter in other.position
-    ]
-    return [row.position[counter] for counter in shared] < [
-        other.position[counter] for counter in shared
-    ]
+    shared = [name for name in _COUNTERS if name in row.position and name in other.position]
+    ours = [row.position[name] for name in shared]
+    theirs = [other.position[name] for name in shared]
+    return ours < theirs
 
 
 def _is_trained_again(earlier: ProgramRow, first_new: ProgramRow) -> bool:
@@ -174,9 +173,9 @@ def _encode_row(row: ProgramRow) -> bytes:
 
 
 def _decode_row(line: bytes) -> ProgramRow:
-    sums, place, seconds = json.loads(line)
+    sums, position, seconds = json.loads(line)
     meters = {key: Meter.of(*sums_of_key) for key, sums_of_key in sums.items()}
-    return ProgramRow(meters, place, seconds)
+    return ProgramRow(meters, position, seconds)
 
 
 class EpochCloser:
@@ -233,7 +232,7 @@ class EpochCloser:
         self.needs_replay = False
         earlier = self._journal.earlier_rows
         seconds = sum(row.seconds for row in earlier)
-        self._state.record.rewind({"hidden": {keys.SECONDS: seconds}})
+        self._state.record.rewind(Snapshot(hidden={keys.SECONDS: seconds}))
         self.close(earlier, has_ended=True)
 
     def count_every_row(self) -> None:
@@ -248,7 +247,7 @@ class EpochCloser:
             state.step = int(row.position["step"])
         state.program_position = str(Count(row.position.get("epoch"), row.position.get("step")))
         self._loop.prepare()
-        decision = self._loop.close(last=not is_judged)  # a last epoch is never pruned
+        decision = self._loop.close(last=not is_judged)
         if state.epoch == 2 and state.goal.constraints:
             decision |= self._check_constants()
         self.decision |= decision

@@ -42,7 +42,7 @@ from trialwatch._core.ownership import (
 )
 from trialwatch._core.serialization import as_text
 from trialwatch._run.checkpoint.savers import Unresumable
-from trialwatch._run.checkpoint.unnamed_state import Changes, UnnamedState
+from trialwatch._run.checkpoint.unnamed_state import GraphChanges, UnnamedState
 from trialwatch._run.distributed import Ranks
 from trialwatch._run.record import Record
 from trialwatch._run.state import RunState, rows_in
@@ -81,7 +81,7 @@ RankState = TypedDict(
     {
         "global": RandomStates,
         "named": States,  # those that may differ between ranks; empty with one rank
-        "unnamed": dict[str, Changes],  # of the "loop" and of the "observers"
+        "unnamed": dict[str, GraphChanges],  # of the "loop" and of the "observers"
         # Alone, in place of the others: why this rank cannot be saved. No file is written then.
         "obstacle": str,
     },

@@ -51,7 +51,7 @@ def is_torch_instance(thing: Any, class_name: str) -> bool:
 
 
 class Encoder:
-    """Encodes the values of one graph's `Changes`, and remembers them so as to keep sharing."""
+    """Encodes the values of one `GraphChanges`, and remembers them so as to keep sharing."""
 
     def __init__(self, paths: Mapping[int, str], parameter_addresses: Collection[int]) -> None:
         """`paths` has each object that was there when the loop began, by its id.

@@ -9,8 +9,8 @@
 
 1. When the loop begins, an `ObjectGraph` walks from the function's variables to all that they lead
    to. It knows each object by a *path*, such as `train.scheduler`.
-2. A checkpoint holds the `Changes` since then: `best` has a new value, and so has the scheduler's
-   state. The data set has not changed, and costs nothing.
+2. A checkpoint holds the `GraphChanges` since then: `best` has a new value, and so has the
+   scheduler's state. The data set has not changed, and costs nothing.
 3. A resumed function builds the same objects, so the walk gives them the same paths, and the
    changes are made to them.
 
@@ -85,7 +85,7 @@ class Scope:
     obstacle: str | None = None  # why the framework's loop cannot be resumed exactly
 
 
-class Changes(TypedDict):
+class GraphChanges(TypedDict):
     """What has changed in one `ObjectGraph`, by each object's path. This is a stored format."""
 
     # Of a namespace: `[name, value]` for each name that is new or has a new value, and `[name]` for
@@ -148,13 +148,13 @@ class UnnamedState:
         except Exception as error:  # an odd object must cost the checkpoints, and not the trial
             self._obstacle = f"its variables could not be looked into ({describe_error(error)})"
 
-    def state_dict(self) -> dict[str, Changes]:
+    def state_dict(self) -> dict[str, GraphChanges]:
         """Return what has changed. Raise `Unresumable` if a trial could not resume from that."""
         if self._obstacle:
             raise Unresumable(self._obstacle)
         return {name: graph.changes() for name, graph in self._graphs.items()}
 
-    def load_state_dict(self, saved: dict[str, Changes]) -> None:
+    def load_state_dict(self, saved: dict[str, GraphChanges]) -> None:
         for name in sorted(saved.keys() & self._graphs.keys()):
             self._graphs[name].apply(saved[name])
             self._is_restored = True
@@ -223,7 +223,7 @@ class ObjectGraph:
         self._objects: dict[str, Any] = {}  # by path. It keeps them alive, so their ids stay valid.
         self._paths: dict[int, str] = {}  # by id
         self._iterator_ids: set[int] = set()
-        # By path: what gives each of the three parts of `Changes`.
+        # By path: what gives each of the three parts of `GraphChanges`.
         self._namespaces: dict[str, _NotedNamespace] = {}
         self._first_items: dict[str, list[Any]] = {}
         self._savers: dict[str, Saver] = {}
@@ -299,13 +299,13 @@ class ObjectGraph:
             children.append(("<attributes>", PublicNumbers(inner)))
         return children
 
-    def changes(self) -> Changes:
+    def changes(self) -> GraphChanges:
         """Return what has changed since the walk.
 
         Raise `Unresumable` for state that can be neither saved nor marked as lost.
         """
         encoder = Encoder(self._paths, self._addresses_of_parameters())
-        changes = Changes(slots={}, items={}, contents={})
+        changes = GraphChanges(slots={}, items={}, contents={})
         for path, noted in self._namespaces.items():
             bindings = self._changed_bindings(noted, encoder)
             if bindings:
@@ -328,7 +328,7 @@ class ObjectGraph:
         }
 
     def _changed_bindings(self, noted: _NotedNamespace, encoder: Encoder) -> list[list[Any]]:
-        """One namespace's entry in `Changes.slots`."""
+        """One namespace's entry in `GraphChanges.slots`."""
         before = noted.first_bindings
         now = noted.namespace.bindings()
         if len(now) > MOST_ITEMS and _has_the_same_entries(now, before):
@@ -343,7 +343,7 @@ class ObjectGraph:
                 changes.append([encoder.encode(name), encoder.encode(value)])
         return changes
 
-    def apply(self, changes: Changes) -> None:
+    def apply(self, changes: GraphChanges) -> None:
         """Make an earlier attempt's changes to this attempt's objects. Raise if they do not fit."""
         for path in chain(changes["slots"], changes["items"], changes["contents"]):
             if path not in self._objects and path not in self._savers:
@@ -457,7 +457,7 @@ def _save(path: str, saver: Saver) -> Any:
 def _changed_items(
     collection: Any, before: list[Any], encoder: Encoder
 ) -> list[Any] | np.ndarray | None:
-    """One collection's entry in `Changes.items`, or None if it has not changed."""
+    """One collection's entry in `GraphChanges.items`, or None if it has not changed."""
     if len(collection) == len(before):
         if all(map(operator.is_, collection, before)):
             return None

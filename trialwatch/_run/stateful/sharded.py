@@ -148,7 +148,8 @@ def shard_state(thing: Any, whole_state: Any) -> Any:
     template = {}
     for index, of_parameter in whole_state["state"].items():
         keys = [key for key, value in of_parameter.items() if getattr(value, "ndim", 0)]
-        template[index] = dict.fromkeys(keys, parameters[index])
+        if keys:  # an optimizer may also keep scalars under a name, which is no parameter's index
+            template[index] = dict.fromkeys(keys, parameters[index])
     return _map_at_dtensors(_distribute, whole_state, template={"state": template})
 
 

@@ -8,5 +8,20 @@
     untried           corrects a sampler that repeats a point, or keeps running out of memory
     pruners           asks the Optuna pruner, and puts its answer into words
 
-The default sampler and pruner themselves are in `trialwatch.pruning`.
+The default sampler and pruner themselves are both in `trialwatch.pruning`.
+
+How a point is proposed:
+
+1. A worker claims a trial, and `SearchScheduler.next` answers that it should be a new one. The
+   trial is stored as RUNNING, with no parameters yet.
+2. `SearchScheduler.start` gets a sampler for it from `Samplers.for_trial`, and `Space.draw` asks
+   Optuna for each declared parameter.
+3. At the first of those, Optuna calls the sampler's `sample_relative`. Under `auto` that is
+   `Forecaster.propose`, which chooses the whole point. Optuna asks `sample_independent` for any
+   parameter that it has left out, as it does in the initial design.
+4. `SearchScheduler._adjust_proposal` may replace each value, and `DeclaredPoints` a repeated point.
+5. The values go into the worker's `HeldTrial`, and to the database as the training begins.
+
+How a trial is pruned: after each report its run calls `Scheduler.judge`, and that `ask_pruner`.
+Under `auto` the answer comes from `ForecastPruner.explain`, which asks `Forecaster.objection`.
 """

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import optuna
-from optuna.pruners import NopPruner
+from optuna.pruners import BasePruner, NopPruner
 from optuna.trial import FrozenTrial
 
 from trialwatch._core import optuna_private
@@ -20,13 +20,20 @@ def ask_pruner(trial: optuna.Trial, values: list[float]) -> Decision:
     Our own pruners say why they stop a trial, and are the only ones that judge several objectives.
     """
     pruner = trial.study.pruner
-    explains_itself = type(pruner).prune is OutlookPruner.prune  # a subclass may override it
     why = None
-    if explains_itself or len(values) > 1:
+    if _decides_by_explaining(pruner) or len(values) > 1:
         why = explanation(trial)
     elif should_prune(trial):
         why = f"{type(pruner).__name__} judged {format_value(values[0])} not good enough"
     return prune("pruned", why) if why else GO_ON
+
+
+def _decides_by_explaining(pruner: BasePruner) -> bool:
+    """True for `OutlookPruner` and its subclass `ForecastPruner`, which is `pruner: auto`.
+
+    It is false for a subclass of the user's that overrides `prune`.
+    """
+    return type(pruner).prune is OutlookPruner.prune
 
 
 def explanation(trial: optuna.Trial) -> str | None:

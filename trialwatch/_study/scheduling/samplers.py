@@ -54,6 +54,7 @@ class Samplers:
 
     `factory(**options)` makes one, and `prototype` is one that it has made. If the factory takes no
     `seed`, or the user gave an object, the prototype serves every trial with whatever state it has.
+    A `ForecastSampler` also serves every trial, and is seeded again for each.
     """
 
     def __init__(
@@ -75,25 +76,28 @@ class Samplers:
     ) -> BaseSampler:
         """The sampler for the trial with this number, reading the study through `Hindsight`."""
         sampler = self.prototype
-        if self._takes_seed:
-            with warnings.catch_warnings(action="ignore"):  # the prototype has given them once
-                sampler = self._seeded(study_seed, number, context)
+        base_seed = self._base_seed(study_seed)
+        seed = derive_seed(base_seed, "sampler", number, context.redraws)
+        with warnings.catch_warnings(action="ignore"):  # the prototype has given them once
             if isinstance(sampler, ForecastSampler):
+                sampler.prepare_for_trial(base_seed, context, self._fallback_of_auto(seed))
                 return sampler  # its model reads the true trials
+            if self._takes_seed:
+                sampler = self._seeded(base_seed, seed, number)
         if type(sampler) is RandomSampler or isinstance(sampler, HindsightSampler):
             return sampler  # it reads no trials, or with hindsight already
         return HindsightSampler(sampler, self._hindsight, projection)
 
-    def _seeded(self, study_seed: int, number: int, context: SearchContext) -> BaseSampler:
-        base_seed = self._options.get("seed")
-        if base_seed is None:
-            base_seed = study_seed
-        seed = derive_seed(base_seed, "sampler", number, context.redraws)
-        options: dict[str, Any] = self._options | {"seed": seed}
-
+    def _base_seed(self, study_seed: int) -> int:
+        """The seed that the user gave the sampler, or else the study's."""
+        own_seed: int | None = self._options.get("seed")
         if isinstance(self.prototype, ForecastSampler):
-            self.prototype.prepare_for_trial(base_seed, context, self._fallback_of_auto(seed))
-            return self.prototype
+            own_seed = self.prototype.given_seed  # it may have come as an object, with no options
+        return study_seed if own_seed is None else own_seed
+
+    def _seeded(self, base_seed: int, seed: int, number: int) -> BaseSampler:
+        """A sampler from the factory, under the `seed` of the trial with this number."""
+        options: dict[str, Any] = self._options | {"seed": seed}
         if self._factory is TPESampler:
             return self._sharing_caches(HindsightSampler(TPESampler(**options), self._hindsight))
 

@@ -30,12 +30,12 @@ from trialwatch._study.scheduling.untried import (
 )
 from trialwatch.pruning._context import SearchContext
 
-MOST_REDRAWS = 3  # by the sampler. After those, a repeat is replaced by a point drawn at random.
+MOST_DRAWS = 3  # by the sampler. If all are repeats, the point is drawn at random.
 # What a trial trains on average when trials are scarce, as a share of a whole training.
 TRAININGS_PER_TRIAL = 0.4
 # Cheap points teach the most for their cost, but the last ones only have to be good. So the weight
-# of a point's cost falls from 1 to 0 over the last of this many parts of the budget.
-PARTS_OF_BUDGET = 3
+# of a point's cost is the share of the budget that is left times this, and at most 1.
+COST_WEIGHT_SLOPE = 3
 
 
 class SearchScheduler(Scheduler):
@@ -65,7 +65,7 @@ class SearchScheduler(Scheduler):
                 return trial  # someone asked for it, whatever the limits
 
         # Where a limit is reached, a running trial may yet fail, and free its place or its point.
-        if total is not None and cache.n_complete_or_pruned + running.trials >= total:
+        if total is not None and cache.n_complete_or_pruned + running.n_trials >= total:
             may_free_a_place = running.elsewhere and cache.n_complete_or_pruned < total
             return Next.WAIT if may_free_a_place else Next.DONE
 
@@ -73,13 +73,13 @@ class SearchScheduler(Scheduler):
             for trial in waiting:
                 if keys.LEASE in trial.system_attrs:
                     return trial  # it has begun, and the budget cuts off no trial
-            return Next.WAIT if running.trials else Next.DONE
+            return Next.WAIT if running.n_trials else Next.DONE
 
         if waiting:
             return waiting[0]
         if self._has_untried_points():
             return Next.NEW
-        return Next.WAIT if running.trials else Next.USED_UP
+        return Next.WAIT if running.n_trials else Next.USED_UP
 
     def start(self, held: HeldTrial) -> TrialStart:
         """Draw the declared parameters, and prepare for those that the function draws itself."""
@@ -91,12 +91,18 @@ class SearchScheduler(Scheduler):
             held.set_system_attr(keys.CONSTRAINED, True)
         optuna_private.route_suggestions(trial, partial(self._suggest, held, trial))
 
-        changed = None
-        if held.trial.system_attrs.get(keys.CODE, 0) != self._plan.code_version:
-            changed = "the code or a constant has changed"
-        elif names_before != held.trial.params.keys():
-            changed = "the search space has changed"
+        changed = self._what_has_changed(held.trial, names_before)
         return TrialStart(trial, params, self._run_seed(held, held.trial.number), changed)
+
+    def _what_has_changed(self, trial: FrozenTrial, names_before: set[str]) -> str | None:
+        """Why the trial cannot go on from an earlier attempt, or None if it can."""
+        if trial.params and not names_before and keys.RUN_SEED not in trial.system_attrs:
+            return "it was interrupted before its parameters were stored"
+        if trial.system_attrs.get(keys.CODE, 0) != self._plan.code_version:
+            return "the code or a constant has changed"
+        if names_before != trial.params.keys():
+            return "the search space has changed"
+        return None
 
     def _has_untried_points(self) -> bool:
         if not self._declared_points.any_left():
@@ -113,12 +119,12 @@ class SearchScheduler(Scheduler):
             return trial
 
         if not self._strategy.is_grid:  # whose points `replace_repeat` hands out
-            for redraws in range(1, MOST_REDRAWS + 1):
+            for n_draws in range(1, MOST_DRAWS + 1):
                 params = self._strategy.space.draw(trial, partial(self._adjust_proposal, held))
                 if not points.is_repeat(params, held.trial):
                     break
                 held.replace_params({}, {})
-                trial = self._open_trial(held, replace(context, redraws=redraws))
+                trial = self._open_trial(held, replace(context, redraws=n_draws))
 
         # Another worker may have taken the point meanwhile, so the last check is under the lock.
         replace_repeat = partial(points.replace_repeat, held, in_order=not is_backing_off)
@@ -135,7 +141,7 @@ class SearchScheduler(Scheduler):
     def _context_for(self, starting: FrozenTrial) -> SearchContext:
         """What the sampler should know of the limit that the search will reach first."""
         total, budget = self._plan.total, self._budget
-        # The total itself must not count: a search to 20 and then to 40 trials is one to 40.
+        # The sampler learns only that there is a total, so raising it later gives the same points.
         limited_by_trials = replace(self._base_context, trials_are_scarce=bool(total))
         if budget is None:
             return limited_by_trials
@@ -149,7 +155,7 @@ class SearchScheduler(Scheduler):
         return replace(
             self._base_context,
             trainings_left=trainings_left,
-            cost_weight=min(1.0, PARTS_OF_BUDGET * left / budget.budget.amount),
+            cost_weight=min(1.0, COST_WEIGHT_SLOPE * left / budget.budget.amount),
             cost_of=budget.cost,
         )
 

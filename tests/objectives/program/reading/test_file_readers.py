@@ -200,3 +200,9 @@ def test_a_new_format_needs_only_its_parser_and_an_entry_in_the_table(tmp_path, 
     lines = [f"phase=train loss={TRAIN[n]}\nphase=val loss={VAL[n]}\n" for n in range(3)]
     (tmp_path / "log").write_text("".join(lines))
     assert suggested_curves("", "loss", {"logfmt": "log"}, folder=tmp_path) == [VAL, TRAIN]
+
+
+def test_a_glob_never_takes_the_trials_own_log(tmp_path):
+    (tmp_path / "output.log").write_text('{"loss": 9}\n')
+    (tmp_path / "metrics.log").write_text('{"loss": 1}\n')
+    assert [row["loss"] for row in read_log("", "loss", {"jsonl": "*.log"}, tmp_path).rows] == [1]

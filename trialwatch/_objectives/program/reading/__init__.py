@@ -32,5 +32,7 @@ To read a new format, write one class and add it to the table at the end of its 
     a file           a subclass of `file_readers.FileReader`, in `FILE_READERS`
 
 A study can then say `read: {NAME: TEXT}`. Such a class only finds numbers: counts, sources,
-conflicts and rows are worked out in the same way for every format.
+conflicts and rows are worked out in the same way for every format. Then name the format in the
+help of `Settings.read`, and run `make schema`. If its files have a new suffix, add that to
+`attempt._LOG_NAME`, or one that is open for writing is taken for a model that is being saved.
 """

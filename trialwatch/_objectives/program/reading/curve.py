@@ -13,8 +13,8 @@ for epoch 2, which is a `Conflict`. A pending value that only repeats a row is h
 A log's count may be no real one, such as an episode's length or a printed setting. So a count is
 trusted fully only when it has advanced with every row.
 
-Start at `Curve.add`. Below `Curve` are its summary of the rows so far, and the checks for values
-that come from a loop inside an epoch: over batches, classes or data sets.
+Start at `MetricCurve.add`. Below that class are its summary of the rows so far, and the checks for
+values that come from a loop inside an epoch: over batches, classes or data sets.
 """
 
 import math
@@ -57,7 +57,7 @@ class Point:
         return self.reading.count
 
 
-class Curve:
+class MetricCurve:
     """The values of the metric in one run of a program.
 
     Without `enforces_count`, a count that repeats or starts again makes no conflict. It may still

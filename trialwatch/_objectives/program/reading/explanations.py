@@ -39,7 +39,7 @@ from trialwatch._objectives.program.reading.readings import (
     FileForm,
     Problem,
     Reading,
-    Span,
+    TextRange,
     WantedKeys,
 )
 from trialwatch._objectives.program.reading.sources import (
@@ -146,7 +146,7 @@ class Explainer:
         for match in self._mention.finditer(text):
             if text[: match.start()].lower().endswith(("best_", "best ")):
                 continue
-            span = Span(*match.span(1))
+            span = TextRange(*match.span(1))
             count = count_in(text, span.start)
             source = source_in_line(text, span.start, span.end, count)
             values = {self._metric: parse_number(match[1]) or 0.0}
@@ -361,7 +361,7 @@ def _mean_of_last_batch(sample: Reading) -> Reading | None:
     if sample.span is None or not sample.has_running_mean or not _LAST_BATCH.search(sample.text):
         return None
     mean = BARE_NUMBER.search(sample.text, sample.span.end)
-    return replace(sample, span=Span(*mean.span())) if mean else None
+    return replace(sample, span=TextRange(*mean.span())) if mean else None
 
 
 # The parts of a message.
@@ -449,14 +449,14 @@ def _values_read(reader: LineReader, key: str, line: str) -> list[float]:
     return [found.value for found in match.numbers if found.key == key]
 
 
-def _span_of(key: str, sample: Reading) -> Span | None:
+def _span_of(key: str, sample: Reading) -> TextRange | None:
     """Where a sample's text has the key's number. In a printed record it is found by its value."""
     if sample.span is not None:
         is_in_kept_text = sample.span.end <= len(sample.text)
         return sample.span if is_in_kept_text else None
     for match in _mention_regex(key.rpartition("/")[2]).finditer(sample.text):
         if is_identical(parse_number(match[1]), sample.values.get(key)):
-            return Span(*match.span(1))
+            return TextRange(*match.span(1))
     return None
 
 
@@ -467,7 +467,7 @@ class _CandidateForms:
     prefix is `epoch 3 valid ` and the name is `loss: `.
     """
 
-    def __init__(self, key: str, sample: Reading, span: Span) -> None:
+    def __init__(self, key: str, sample: Reading, span: TextRange) -> None:
         self._key = key
         self._sample = sample
         self._text_after = sample.text[span.end :]

@@ -15,12 +15,13 @@ import re
 import time
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, NoReturn
 
+from trialwatch._config.settings import Component
 from trialwatch._core.text import printable
 from trialwatch._objectives.program.reading.parsing import (
     Fields,
@@ -52,10 +53,10 @@ class FileReader(ABC):
         """
 
     @staticmethod
-    def check_usable(observers: str) -> None:
+    def check_usable(observers: Sequence[Component]) -> None:
         """Raise ValueError if the format cannot be read in a study, before any trial starts.
 
-        `observers` is the study's setting of that name, as text.
+        `observers` is the study's setting of that name.
         """
         return None
 
@@ -367,10 +368,11 @@ class TensorBoardReader(FileReader):
         self._latest_scalar_at = 0.0
 
     @staticmethod
-    def check_usable(observers: str) -> None:
+    def check_usable(observers: Sequence[Component]) -> None:
         if importlib.util.find_spec("tensorboard") is None:
             raise ValueError("it needs: pip install tensorboard")
-        if "TensorBoard" in observers:
+        # By its name, which a subclass usually keeps: the user's code is not imported here.
+        if any("TensorBoard" in str(observer.name) for observer in observers):
             raise ValueError("it would read what the TensorBoard observer writes. Remove that.")
 
     @staticmethod

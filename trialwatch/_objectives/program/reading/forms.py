@@ -8,12 +8,14 @@ The manual calls an entry a form. This `read` has three:
       - {csv: log.csv, where: {phase: val}}    # a name in `file_readers.FILE_READERS`
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trialwatch._config.settings import Component
 from trialwatch._config.study_file import StudyFile
-from trialwatch._core.files import HISTORY, LOG, PARAMS, READINGS, SPOOLS
+from trialwatch._core.files import NOT_THE_PROGRAMS
 from trialwatch._core.text import did_you_mean
 from trialwatch._objectives.program.reading.counts import EPOCH_AND_STEP
 from trialwatch._objectives.program.reading.file_readers import FILE_READERS
@@ -30,7 +32,7 @@ Form = str | dict[str, Any]  # an entry of `read`, as it is written in a study f
 
 @dataclass
 class Forms:
-    """A study's `read`, ready to use. It is empty until `add` is called for each written entry."""
+    """A study's `read`, ready to use. `add` prepares each entry that is written."""
 
     wanted: WantedKeys
     written: list[Any] = field(default_factory=list)  # the entries, as the study file has them
@@ -52,13 +54,18 @@ class Forms:
         return [key for reader in self.line_readers for key in reader.keys]
 
     @property
+    def may_give_any_key(self) -> bool:
+        """Whether some form does not name its keys, as a file or the default reader does not."""
+        return bool(self.file_forms) or not all(reader.keys for reader in self.line_readers)
+
+    @property
     def enforces_count(self) -> bool:
         """Whether a count that repeats or starts again is a conflict.
 
         It is not where all forms are patterns with neither `epoch` nor `step`. The user has then
         said that each matching line is a row, and a count is only a hint.
         """
-        if self.file_forms or not self.line_keys:
+        if self.may_give_any_key or not self.line_keys:
             return True
         return any(key.lower() in EPOCH_AND_STEP for key in self.line_keys)
 
@@ -67,7 +74,7 @@ class Forms:
         line_readers = [] if self.is_default else self.line_readers  # the default is added again
         return Forms(self.wanted, self.written, line_readers)
 
-    def add(self, form: Form, observers: str = "") -> None:
+    def add(self, form: Form, observers: Sequence[Component] = ()) -> None:
         """Prepare one entry of `read`, or raise ValueError to say what is wrong with it."""
         if isinstance(form, str):
             self.line_readers.append(PatternReader(form))
@@ -94,7 +101,7 @@ def forms_of(study: StudyFile) -> Forms:
     forms = Forms(wanted, list(settings.read))
     for position, form in enumerate(settings.read):
         try:
-            forms.add(form, str(settings.observers))
+            forms.add(form, settings.observers)
         except ValueError as error:
             path = ("read", position) if len(settings.read) > 1 else ("read",)
             study.document.refuse(path, str(error))
@@ -103,9 +110,9 @@ def forms_of(study: StudyFile) -> Forms:
 
 
 def _refuse_missing_key(study: StudyFile, forms: Forms) -> None:
+    if forms.may_give_any_key:
+        return
     given = [program_key(key) for key in forms.line_keys]
-    if forms.file_forms or not given:
-        return  # a file or the default reader may give any key
     for key in forms.wanted.needed:
         if key not in given:
             message = f"it cannot give '{key}', which the study needs. {did_you_mean(key, given)}"
@@ -117,7 +124,7 @@ def _checked_glob(written: str) -> str:
     glob = Path(written.removeprefix("{directory}/"))
     if glob.is_absolute() or ".." in glob.parts or not glob.parts:
         raise ValueError("write a path inside the trial's folder, which is {directory}.")
-    if str(glob) in (HISTORY, LOG, PARAMS, READINGS, *SPOOLS):
+    if str(glob) in NOT_THE_PROGRAMS:
         raise ValueError("trialwatch writes that file itself. Give the program {directory}/out.")
     if any("**" in part and part != "**" for part in glob.parts):
         raise ValueError("** stands for folders, as in **/metrics.csv.")

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from trialwatch._core.files import HISTORY, PARAMS, READINGS, SPOOLS
+from trialwatch._core.files import NOT_THE_PROGRAMS
 from trialwatch._core.ownership import prefixed
 from trialwatch._core.text import printable
 from trialwatch._objectives.program.reading.counts import EPOCH_AND_STEP, NO_COUNT, Count, count_in
@@ -31,7 +31,7 @@ from trialwatch._objectives.program.reading.progress_bars import ProgressBars
 from trialwatch._objectives.program.reading.readings import (
     FileForm,
     Reading,
-    Span,
+    TextRange,
     UnreadableRecord,
     WantedKeys,
 )
@@ -206,7 +206,7 @@ class StreamInput:
                 # Each position in a line is a source of its own, even if the words are the same.
                 source = replace(source, label=source.label | {f"(number {len(readings)})"})
                 values = {found.key: found.value}
-            span = Span(found.start, found.end)
+            span = TextRange(found.start, found.end)
             readings.append(replace(line, values=values, source=source, span=span))
         return readings
 
@@ -289,7 +289,7 @@ class FileInput:
         self._directory = directory
         self._reader_class = FILE_READERS[form.name]
         self._readers: dict[Path, FileReader] = {}
-        own_files = [directory / name for name in (HISTORY, PARAMS, READINGS, *SPOOLS)]
+        own_files = [directory / name for name in NOT_THE_PROGRAMS]
         self._trialwatch_files = {*own_files, *map(prefixed, own_files)}
 
     @property

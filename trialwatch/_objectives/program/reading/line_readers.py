@@ -49,7 +49,8 @@ class LineMatch:
     fields: Fields = field(default_factory=dict)  # of the record
     before_record: str = ""  # the rest of the line, which may give the record's count and phase
     after_record: str = ""
-    has_broken_record: bool = False  # the line has braces around something that does not parse
+    # The line has braces around something that does not parse. Only the default reader tells.
+    has_broken_record: bool = False
 
 
 class LineReader(ABC):

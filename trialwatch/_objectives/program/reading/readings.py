@@ -75,7 +75,7 @@ class FileForm:
     where: dict[str, Any]  # the values that a record must have
 
 
-class Span(NamedTuple):
+class TextRange(NamedTuple):
     """Where a number stands in a line, as the bounds of a slice."""
 
     start: int
@@ -92,7 +92,7 @@ class Reading:
     count: Count = NO_COUNT  # as the line or record itself gives it
     source: Source = field(default_factory=Source)  # of the metric; without it, only the phase
     phases: dict[str, str | None] = field(default_factory=dict)  # of the other needed keys
-    span: Span | None = None  # of the metric's number in `text`, unless that is in a record
+    span: TextRange | None = None  # of the metric's number in `text`, unless that is in a record
     fields: Fields = field(default_factory=dict)  # of a record, printed or in a file
     file_form: FileForm | None = None  # that found it, if it is a record of a file
     is_draw: bool = False  # it is of one draw of a progress bar

@@ -8,8 +8,8 @@ Some programs also print a number of the same evaluation just after the metric:
 
 So the first row waits a moment, to learn which keys trail. Each later row waits until it has them.
 
-`Curve` decides which values of the metric make rows. `_TrainingTracker` prepares each value for
-it, with what the other lines have said, such as a heading `Epoch 3`.
+`MetricCurve` decides which values of the metric make rows. `_TrainingTracker` prepares each value
+for it, with what the other lines have said, such as a heading `Epoch 3`.
 """
 
 import time
@@ -23,7 +23,7 @@ from trialwatch._objectives.program.reading.counts import (
     epoch_and_step_in,
     is_counter,
 )
-from trialwatch._objectives.program.reading.curve import Curve, Point
+from trialwatch._objectives.program.reading.curve import MetricCurve, Point
 from trialwatch._objectives.program.reading.parsing import Values
 from trialwatch._objectives.program.reading.readings import Conflict, Problem, Reading, WantedKeys
 from trialwatch._objectives.program.reading.sources import phase_of_key
@@ -68,7 +68,7 @@ class RowBuilder:
 
     def __init__(self, wanted: WantedKeys, enforces_count: bool, is_resumed: bool = False) -> None:
         self._wanted = wanted
-        self._curve = Curve(wanted, enforces_count)
+        self._curve = MetricCurve(wanted, enforces_count)
         self._tracker = _TrainingTracker(is_resumed)
         self.next_row = ProgramRow()  # what has been read since the latest row
         self._first_row: ProgramRow | None = None
