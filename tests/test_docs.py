@@ -105,3 +105,14 @@ def test_every_public_name_is_documented():
     observers = (ROOT / "docs/observers.md").read_text()
     for name in trialwatch.observers.__all__:
         assert re.search(rf"`{name}[`(]", observers), name
+
+
+def test_the_architecture_names_only_what_exists():
+    package = ROOT / "trialwatch"
+    source = "".join(file.read_text() for file in package.rglob("*.py"))
+    defined = {*re.findall(r"(?:def|class) (\w+)", source), "GROUPS", "TrialPruned"}
+    text = (ROOT / "docs/architecture.md").read_text()
+    for path in re.findall(r"`(_\w+/[\w/]+\.py)`", text):
+        assert (package / path).exists(), path
+    for name in re.findall(r"`([A-Z][\w.]+)`", text):
+        assert set(name.split(".")) <= defined, name
