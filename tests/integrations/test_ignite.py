@@ -110,3 +110,26 @@ def test_a_place_within_the_data_starts_over(tmp_path):
 
     _, again = interrupted_once(train, tmp_path)
     assert [row["train/loss"] for row in again.history] == [0.5, 2.5, 4.5, 3]
+
+
+@pytest.mark.parametrize("first_validation", [1, 2])
+def test_training_data_is_no_validation_in_the_epochs_that_lack_one(tmp_path, first_validation):
+    def train(run, interrupt=lambda: None):
+        data = [1.0]
+        trainer = Engine(lambda engine, batch: batch)
+        evaluator = Engine(lambda engine, batch: engine.state.metrics.update(loss=batch))
+        attach(run, trainer, evaluator, state={})
+        validates = Events.EPOCH_COMPLETED(lambda _, epoch: epoch % 2 == first_validation % 2)
+        trainer.on(Events.EPOCH_COMPLETED)(lambda: evaluator.run(data))
+        trainer.on(validates)(lambda: evaluator.run([2.0]))
+        trainer.on(Events.EPOCH_STARTED(once=2))(lambda: interrupt())
+        trainer.run(data, max_epochs=4)
+
+    if first_validation == 2:
+        with pytest.raises(trialwatch.SearchError, match="only over the training data"):
+            one_trial(train, metric="val/loss")
+        return
+    calm, resumed = interrupted_once(train, tmp_path)
+    assert resumed.began_at == 1
+    for run in (calm, resumed):
+        assert [row.get("val/loss") for row in run.history] == [2, None, 2, None]

@@ -7,10 +7,11 @@ Each of the trainer's epochs is a row. You run the evaluator yourself, as is usu
 """
 
 import inspect
+import math
 from collections.abc import Mapping, Sized
 from typing import Any
 
-from trialwatch._core.errors import optional_import
+from trialwatch._core.errors import SearchError, optional_import
 from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.evaluations import is_same_data
 from trialwatch._run.metrics.steps import count_samples
@@ -26,6 +27,12 @@ _FIX_FOR_TWO_DATA_SETS = (
     "Run the other through an evaluator of its own, which is not given to attach."
 )
 
+_TRAINING_DATA_WAS_TAKEN = (
+    "In earlier epochs the evaluator ran only over the training data, so their val/… are not of "
+    "the validation set. Run the training data through an evaluator of its own, which is not given "
+    "to attach."
+)
+
 
 def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **stateful: Any) -> None:
     """Meter the trainer's output as `train/…`, and the evaluator's metrics as `val/…`.
@@ -36,13 +43,15 @@ def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **statefu
     interrupted.
     """
     loop = FrameworkLoop(run)
+    # When the evaluator first ran over the "training" data, and over the "validation" data.
+    first_epoch_on: dict[str, int] = {}
 
     def on_started() -> None:
         state = trainer.state
         first_epoch = state.epoch
         first_iteration = state.iteration
         length = state.max_epochs - first_epoch if state.max_epochs else state.max_epochs
-        loop.begin(length, stateful, _scope(trainer, evaluator))
+        loop.begin(length, stateful, _scope(trainer, evaluator, first_epoch_on))
         if loop.closed_epochs:  # the run has resumed, so the engine skips what was trained
             state.epoch = first_epoch + loop.closed_epochs
             state.iteration = first_iteration + run.step
@@ -67,11 +76,17 @@ def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **statefu
         seconds = engine.state.times.get(Events.COMPLETED.name) or 0.0
         meters = as_evaluation(scalars(engine.state.metrics, "val/"))
         # One evaluator often runs over the training data too, before or after the validation set.
-        is_on_training_data = is_same_data(engine.state.dataloader, trainer.state.dataloader)
-        if not is_on_training_data:
+        if is_same_data(engine.state.dataloader, trainer.state.dataloader):
+            if "validation" in first_epoch_on:
+                return  # it must not stand in for the validation set's
+            first_epoch_on.setdefault("training", loop.state.epoch)
+        else:
             loop.check_data("val", engine.state.dataloader, meters, _FIX_FOR_TWO_DATA_SETS)
-        elif "val" in loop.state.open_epoch.sources:
-            return  # it must not replace the validation set's
+            first_epoch_on.setdefault("validation", loop.state.epoch)
+            closed_with_training = first_epoch_on.get("training", math.inf) < loop.state.epoch
+            if closed_with_training and loop.is_active:
+                raise SearchError(_TRAINING_DATA_WAS_TAKEN)
+            first_epoch_on.pop("training", None)  # this evaluation replaces that one
         # It may have run another model than those in `stateful`, such as a moving average.
         unnamed_models = filter(loop.state.stateful.lacks, _objects_used_by(engine))
         loop.evaluated("val", meters, seconds, model=next(unnamed_models, None))
@@ -92,7 +107,7 @@ def _as_mapping(output: Any) -> Mapping[Any, Any]:
     return {"loss": output}
 
 
-def _scope(trainer: Engine, evaluator: Engine | None) -> Scope:
+def _scope(trainer: Engine, evaluator: Engine | None, first_epoch_on: dict[str, int]) -> Scope:
     """Where a checkpoint is to look for the state that the engines hold for the user.
 
     Schedulers and early stopping are handlers, and users keep counters on the trainer's state.
@@ -101,6 +116,7 @@ def _scope(trainer: Engine, evaluator: Engine | None) -> Scope:
     roots: dict[str, Any] = {"<trainer>": _handlers_of(trainer), "<state>": state}
     if evaluator is not None:
         roots["<evaluator>"] = _handlers_of(evaluator)
+        roots["<first_epoch_on>"] = first_epoch_on
     scope = Scope(roots, saved_elsewhere=[trainer, evaluator], numbers_only=[state])
     batches = len(state.dataloader) if isinstance(state.dataloader, Sized) else None
     if state.epoch_length not in (None, batches):
