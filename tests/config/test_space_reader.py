@@ -70,3 +70,9 @@ def test_constants_may_form_a_group(project, form):
 def test_a_name_is_given_once(project):
     project.write("def train(run): pass", space={"a.b": 1, "a": {"b": 2}})
     assert "with dots" in project.run(status=2).stderr
+
+
+def test_a_member_that_is_an_anagram_of_a_bound_is_no_typo(project):
+    code = "def train(run, norm): return float(norm['post'])"
+    project.write(code, space={"norm": {"post": True}}, metric=None, trials=1).run()
+    assert project.study().best_value == 1

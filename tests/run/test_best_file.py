@@ -406,3 +406,9 @@ def test_a_row_may_have_a_key_that_is_no_text(tmp_path):
         return LOSSES[1] + 0.123
 
     assert one_trial(train, observers=[Names], directory=tmp_path).value == LOSSES[1] + 0.123
+
+
+@pytest.mark.parametrize("container", [list, tuple, set])
+def test_a_model_inside_named_data_is_refused(container):
+    with pytest.raises(TypeError, match="holds a Linear"):
+        list(trialwatch.Run().epochs(1, state={"nets": container([torch.nn.Linear(1, 1)])}))

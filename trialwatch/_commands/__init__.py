@@ -1,7 +1,7 @@
 """The `trialwatch` command, and everything that it prints.
 
 `main` parses the command line, and calls the function that its table `GROUPS` names. A new command
-is one module here, and one entry in that table.
+is one function in a module here, and one entry in that table.
 
 The commands:
     run         `run` and `try`, which train

@@ -112,7 +112,8 @@ def _entries_in(
         path = (*group_path, name)
         is_text = isinstance(name, str) and name.isprintable()
         if not is_text or not 0 < len(".".join(path)) <= MAX_NAME_LENGTH:
-            document.refuse(("space", *path), "a parameter's name must be text, such as lr.")
+            message = f"a parameter's name must be text of 1 to {MAX_NAME_LENGTH} characters."
+            document.refuse(("space", *path), message)
         whens = list(group_whens)
         if isinstance(form, Mapping) and "when" in form:
             whens.append(form["when"])
@@ -156,9 +157,11 @@ def _looks_like_one_parameter(members: dict[str, Any]) -> bool:
 
 
 def _resembles(key: str, words: Collection[str]) -> bool:
-    """Whether a key is one of the words, perhaps with a typo or with its letters swapped."""
-    is_anagram = any(sorted(key) == sorted(word) for word in words)
-    return is_anagram or bool(get_close_matches(key, words, cutoff=_TYPO_SIMILARITY))
+    """Whether a key is one of the words, perhaps with a typo or with two neighbours swapped."""
+    swaps = {key[:i] + key[i + 1] + key[i] + key[i + 2 :] for i in range(len(key) - 1)}
+    return not swaps.isdisjoint(words) or bool(
+        get_close_matches(key, words, cutoff=_TYPO_SIMILARITY)
+    )
 
 
 # --- One parameter -------------------------------------------------------------------------------

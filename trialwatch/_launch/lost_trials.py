@@ -123,9 +123,10 @@ def _settle(held: HeldTrial, plan: Plan, cause: Cause) -> Outcome:
 
 
 def _count_death(held: HeldTrial, folder: Path) -> int:
-    """Add a death to the trial's lease, and return how many there have been without progress.
+    """Add a death to the trial's lease, and return the deaths since the trial last got further.
 
-    An attempt has made progress if it closed more epochs than any attempt before it.
+    The death that ended that attempt counts too. An attempt got further if it closed more epochs
+    than any attempt before it.
     """
     lease: Lease = held.lease.copy()
     epochs = _epochs_closed(held, folder)

@@ -70,7 +70,7 @@ class Loop:
     # Closing an epoch
 
     def close(self, last: bool = False, resumable: bool = True) -> Decision:
-        """Close the open epoch, and return whether the trial goes on. The caller enforces that.
+        """Close the open epoch, and return the decision on the trial. The caller enforces that.
 
         With `last`, it is too late to cut the training short at this epoch, so the pruner is not
         asked: no more training follows, or a program has already given its next row. `resumable` is
@@ -193,7 +193,7 @@ class Loop:
         return GO_ON
 
     def report(self, report: Report | None) -> Decision:
-        """Hand out a report that is made between two rows, and return whether the trial goes on.
+        """Hand out a report that is made between two rows, and return the decision on it.
 
         Only a pruning acts at once, while a stop waits for the end of the epoch. Every rank must
         call this, even one that has no report.

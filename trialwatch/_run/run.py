@@ -207,7 +207,8 @@ class Run:
         `stateful` names what the training changes: objects with `state_dict` and
         `load_state_dict`, a `torch.Generator`, or a plain dict or list. Their state at the best
         epoch is kept for `load_best` and `best.pt`. In a search they are also checkpointed, and a
-        trial that was interrupted restores them and yields only the epochs that are left.
+        trial that was interrupted restores them and yields only the epochs that are left. That
+        holds for the function's first loop: a trial that is interrupted in a later one starts over.
         """
         if not hasattr(n, "__index__") or n < 0:
             raise TypeError(f"run.epochs needs a whole number of epochs, 0 or more, not {n!r}.")

@@ -152,7 +152,7 @@ class ForecastPruner(OutlookPruner):
 
 
 def _can_be_forecast(trial: FrozenTrial) -> bool:
-    """Whether the sampler has left the trial a note, and its reports are a finite curve."""
+    """Whether the trial has a note, reports no folds, and its latest report is finite."""
     if keys.FORECAST not in trial.system_attrs or keys.FOLDS in trial.system_attrs:
         return False
     latest_report = next(reversed(trial.intermediate_values.values()), math.nan)

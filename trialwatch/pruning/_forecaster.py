@@ -7,7 +7,8 @@ than a new point has, for what each would cost.
 Each decision follows from what is stored: the trials, and the `ForecastNote` that each got with its
 point. So all workers agree, and an interrupted search goes on as it would have.
 
-The constants were tuned on the tasks of `benchmarks/search.py`.
+The *leader* is the best complete, feasible trial. A *score* is a loss on the model's scale, which
+is close to a standard normal. The constants were tuned on the tasks of `benchmarks/search.py`.
 """
 
 import math

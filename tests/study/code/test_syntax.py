@@ -60,3 +60,10 @@ def test_ranges_have_a_digest_of_their_own():
 
 def test_a_digest_is_stored_so_it_must_never_change():
     assert tree().digest == "6af9f1f66dcbe444"
+
+
+def test_a_number_of_trials_is_no_change_but_data_of_that_name_is():
+    def digest(value):
+        return tree("data = load(5)", f"data['trials'] = {value}").digest
+
+    assert digest("10") == digest("50") and digest("load(5)") != digest("load(6)")

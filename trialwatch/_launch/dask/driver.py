@@ -73,7 +73,9 @@ class DaskDriver:
     def run(self, plan: Plan, database: Database, deadline: float) -> StopReason | None:
         """Submit a task for each worker, and return the result of the first that ends.
 
-        A worker ends only when no trial is left or running, so that result holds for them all.
+        A worker usually ends only when no trial is left or running, so its result holds for them
+        all. After `study.stop()` the others are cancelled, and their trials wait. After an edit of
+        the code, the others finish their trials first.
         """
         for _ in range(self._study.settings.workers):
             self._submit(plan)

@@ -42,7 +42,10 @@ _ValuesByName = dict[str, list[Any]]
 
 
 def check_arrival(study: StudyFile, line: CommandLine) -> frozenset[str] | None:
-    """Refuse a value that does not arrive. Return the script's flags, if it has told them."""
+    """Refuse a value that does not arrive in the script as it is.
+
+    Return the script's options that take no value, or None if they are unknown.
+    """
     if study.settings.arguments == "hydra":  # its grammar has a word for every value
         return None
     choices = {
@@ -151,7 +154,7 @@ class _Parses:
         return self._by_key[_Case(name, value, words, self._uses_isolated).key]
 
     def of_contrast(self, name: str, value: Any) -> Parsed:
-        """The parse of another value, which shows which of the script's follow this parameter."""
+        """The parse of a different value. The parsed keys that differ belong to this parameter."""
         return self.of(name, self._contrast(name, value))
 
     def errors_of(self, cases: list[_Case]) -> list[str]:

@@ -128,7 +128,8 @@ class ScoredWeights:
         """Note that the metric is metered by hand: with `run.log`, or as a validation batch."""
         if self._metering is None:
             self._metering = _Metering(step, self._checksums(), self.unnamed.copy_averages())
-            if self._has_trained_after_metering or not self._has_reported_a_metering:
+            is_first_metering = not self._has_reported_a_metering
+            if is_first_metering or self._has_trained_after_metering:
                 self.hold()
                 self._held |= self.unnamed.copy_changed_models() | self._metering.averages
         elif step != self._metering.step or not is_a_batch:

@@ -302,7 +302,7 @@ def _refuse_stateful_items(name: str, container: Any) -> None:
             raise TypeError(
                 f"'{name}' holds a {type(item).__name__}. Give that to run.epochs by its own name."
             )
-        if _is_container(item):
+        if _is_container(item) or isinstance(item, (tuple, set, deque)):
             _refuse_stateful_items(name, item)
 
 

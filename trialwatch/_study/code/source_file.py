@@ -117,7 +117,7 @@ def _parse_yaml(raw: bytes) -> ParsedFile:
     yaml = YAML(typ="safe", pure=True)
     parts: list[object] = []
     words = []
-    previous_scalar = ""  # for a value in a mapping, this is its key
+    previous_scalar = ""  # a value's key; or in a list, as in [--log-dir, PATH], the item before
     for event in yaml.parse(raw):
         if isinstance(event, ScalarEvent):
             tag = event.tag or yaml.resolver.resolve(ScalarNode, event.value, event.implicit)

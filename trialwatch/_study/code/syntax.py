@@ -6,8 +6,9 @@ These two modules have the same `NormalizedTree.digest`, and different `ranges`:
         log = Writer(log_dir="a")                       log = Writer(log_dir='b')
         return trial.suggest_float("x", 0, 1)           return trial.suggest_float("x", 0, 9)
 
-Secrets and the paths of logs cannot change a result in a config, a command or a constant either.
-`mask_secrets_and_log_paths` takes them out of those.
+Secrets and the paths of logs cannot change a result in a JSON or YAML config, a command or a
+constant either. `mask_secrets_and_log_paths` takes them out of those. In other text, such as TOML
+or a shell script, only secrets are masked.
 """
 
 import ast
@@ -181,7 +182,8 @@ class _Normalizer(ast.NodeTransformer):
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
         target = node.targets[0]
-        if isinstance(target, ast.Subscript) and last_name(target) == "trials":
+        sets_trials = isinstance(target, ast.Subscript) and last_name(target) == "trials"
+        if sets_trials and isinstance(node.value, ast.Constant):
             return None  # settings["trials"] = 50 only extends the search
         node.value = _mask_constant(last_name(target), node.value)
         return self.generic_visit(node)

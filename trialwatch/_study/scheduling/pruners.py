@@ -15,7 +15,7 @@ from trialwatch.pruning import OutlookPruner
 
 
 def ask_pruner(trial: optuna.Trial, values: list[float]) -> Decision:
-    """Whether the trial goes on, now that it has reported `values`.
+    """The decision on the trial, now that it has reported `values`.
 
     Our own pruners say why they stop a trial, and are the only ones that judge several objectives.
     """

@@ -84,7 +84,7 @@ class Scheduler(ABC):
     1. `is_stopped`, to learn whether to ask at all.
     2. `next`, inside the transaction that claims a trial.
     3. `start`, once it holds that trial's lease.
-    4. `judge`, after each of the trial's reports.
+    4. `judge`, after each report at which the trial may be pruned.
 
     Every worker has a scheduler of its own, which decides from what is stored. So there is no
     central process, and a worker can join or die at any time.
@@ -111,7 +111,7 @@ class Scheduler(ABC):
         """Give a claimed trial its parameters and its seed. A resumed trial keeps those it has."""
 
     def judge(self, trial: optuna.Trial, values: list[float]) -> Decision:
-        """Whether a trial goes on after this report."""
+        """The decision on a trial that has just reported `values`."""
         with self.pausing_the_timer():
             return ask_pruner(trial, values)
 
