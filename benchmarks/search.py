@@ -142,7 +142,8 @@ def print_table(arguments: argparse.Namespace, results: Results) -> None:
         spent = np.mean([result.trainings for each in by_problem.values() for result in each])
         each = regrets(arguments, results, row, seeds)
         error = np.std([np.mean(regrets(arguments, results, row, some)) for some in resamples])
-        cells = [row, f"{spent:.1f}", f"{np.mean(each):.3g} ± {error:.2g}"]
+        plus_or_minus = f" ± {error:.2g}" if len(seeds) > 1 else ""
+        cells = [row, f"{spent:.1f}", f"{np.mean(each):.3g}{plus_or_minus}"]
         cells += [f"{regret:.3g}" for regret in each]
         print(f"| {' | '.join(cells)} |")
 
