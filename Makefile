@@ -7,7 +7,7 @@ demo: .venv/examples-ready  ## Tune a small network on handwritten digits
 	$(BIN)/trialwatch studies/digits.yaml
 
 quick: compiled  ## Run the tests that are quick, and start no process
-	$(BIN)/pytest -q -n 2 -m "not (processes or lengthy or slow)" --ignore tests/integrations
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not (processes or lengthy or slow)" --ignore tests/integrations
 
 test: compiled  ## Run the tests, but for the slow ones: clusters, chaos, the browser
 	$(BIN)/pytest -q -n 3 -m "not slow"

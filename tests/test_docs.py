@@ -39,6 +39,7 @@ def test_a_pages_study_files_are_valid(page, tmp_path, monkeypatch):
         assert study_file.load(tmp_path / "study.yaml").name
 
 
+@pytest.mark.lengthy
 def test_the_readmes_study_runs(project):
     (project.folder / "train.py").write_text(blocks(PAGES[0], "python")[0])
     (project.folder / "study.yaml").write_text(blocks(PAGES[0], "yaml")[1])

@@ -51,6 +51,7 @@ def artifacts(project, trial):
     return {m.filename: project.folder / "runs/study/artifacts" / m.artifact_id for m in metas}
 
 
+@pytest.mark.lengthy
 def test_each_finished_trial_has_its_artifacts(finished):
     for trial in finished.trials():
         files = artifacts(finished, trial)

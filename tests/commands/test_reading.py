@@ -166,6 +166,7 @@ def test_the_stored_settings_count_and_not_a_changed_files(project):
     ]
 
 
+@pytest.mark.lengthy
 def test_plain_optunas_database_with_several_studies(project):
     for name in ("first", "second"):
         study = optuna.create_study(study_name=name, storage=f"sqlite:///{project.folder}/o.db")

@@ -100,6 +100,7 @@ def test_the_function_gets_exactly_what_was_written(project):
     ],
     ids=str,
 )
+@pytest.mark.lengthy
 def test_every_sampler_and_pruner(project, monkeypatch, sampler, pruner, classes):
     code = """
     def train(run, x, y):

@@ -65,6 +65,7 @@ def test_an_excluded_leader_is_no_bar_at_once(project, monkeypatch, pruner):
 
 
 @pytest.mark.parametrize("sampler", ["auto", "tpe", "gp", "cmaes"])
+@pytest.mark.lengthy
 def test_the_sampler_does_not_see_an_excluded_trial(project, sampler):
     drawn, space = [], {name: {"low": 0.0, "high": 1.0} for name in "xy"}
     for name, leak in (("a", -50), ("b", 50)):
@@ -119,6 +120,7 @@ def test_retry_runs_a_failed_point_once_even_past_the_total(project):
         "compare runs/study",
     ],
 )
+@pytest.mark.lengthy
 def test_a_mistake_gets_one_line_and_changes_nothing(finished, words):
     before = finished.trials(), finished.study().user_attrs
     assert finished.run(*words.split(), status=2).stderr.count("\n") == 1

@@ -18,6 +18,7 @@ def texts(folder, pattern):
 
 
 @pytest.mark.parametrize("when", ["epoch == 0", "epoch == 1", "True"])
+@pytest.mark.lengthy
 def test_a_functions_own_files_under_our_names(project, when):
     code = f"""
     def train(run, x):

@@ -69,6 +69,7 @@ def test_no_scale_offset_or_direction_matters():
         assert ours.params == pytest.approx(theirs.params) and ours.state == theirs.state
 
 
+@pytest.mark.lengthy
 def test_slow_starters_are_found_out():
     def curve(trial, x, step):  # the better the end, the worse the first half
         return 2 + x if step < 5 else 1 - x
@@ -77,6 +78,7 @@ def test_slow_starters_are_found_out():
     assert study.best_params["x"] > 0.9
 
 
+@pytest.mark.lengthy
 def test_choices_conditions_and_steps_drawn_in_the_function():
     def level(trial):
         width = abs(math.log2(trial.suggest_categorical("width", [64, 8, 16, 32])) - 5)
@@ -114,6 +116,7 @@ def test_a_value_that_is_not_the_best_report(value, modelled):
 
 
 @pytest.mark.parametrize("factor", [1e300, 1e-300])
+@pytest.mark.lengthy
 def test_extreme_values_give_the_search_of_ordinary_ones(factor):
     with np.errstate(over="raise", invalid="raise", divide="raise"):
         extreme = searched(trials=15, unit=lambda loss: factor * loss)

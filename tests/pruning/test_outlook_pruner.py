@@ -171,6 +171,7 @@ def test_it_prunes_mid_epoch_on_parallel_workers(forked):
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "nsga2"])
+@pytest.mark.lengthy
 def test_several_objectives_prune_only_what_is_dominated(project, sampler):
     code = """
     def train(run, x, waste):

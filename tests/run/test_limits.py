@@ -41,6 +41,7 @@ def sized(project, way, widths=(100, 40, 30), **settings):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("pruner", ["auto", {"name": "median", "n_startup_trials": 1}])
+@pytest.mark.lengthy
 def test_an_infeasible_trial_neither_wins_nor_prunes_nor_keeps_weights(project, way, pruner):
     shown = sized(project, way, pruner=pruner, keep_best=1).run()
     large, winner, _ = project.trials()
@@ -126,6 +127,7 @@ def test_under_watch():
 
 
 @pytest.mark.parametrize("as_script", [False, True])
+@pytest.mark.lengthy
 def test_time_per_trial_completes_a_trial_once_it_has_a_value(project, as_script):
     settings = {"time_per_trial": "1ms", "trials": 2, "pruner": {"name": "threshold", "upper": 0}}
     if as_script:

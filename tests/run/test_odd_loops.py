@@ -157,6 +157,7 @@ def test_the_users_attributes_change_none_of_ours(project):
     assert "user/state" in project.run("export", "study.yaml").stdout
 
 
+@pytest.mark.lengthy
 def test_new_keys_cost_no_more_than_the_file_grows(tmp_path, monkeypatch):
     from trialwatch._run.metrics import history_file
 

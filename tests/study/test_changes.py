@@ -101,6 +101,7 @@ def test_what_is_no_change(project, tmp_path_factory):
         ("resume=--again", None),
     ],
 )
+@pytest.mark.lengthy
 def test_a_change_of_a_command(project, override, cause):
     command = "python train.py --token abcdef1 --log-dir a"
     project.write_script("print('val/loss=1')", command=command, trials=1).run()
@@ -121,6 +122,7 @@ def test_same_goes_on_and_is_not_asked_again(project):
     set_floor(project, 1).run(status=2)
 
 
+@pytest.mark.lengthy
 def test_fresh_sets_the_trials_aside_and_starts_warm(project, location):
     study(project, storage=location).run()
     project.run("rerun", "study.yaml", "-n", 1, "--seeds", 1)
@@ -144,6 +146,7 @@ def test_fresh_sets_the_trials_aside_and_starts_warm(project, location):
     ]
 
 
+@pytest.mark.lengthy
 def test_every_command_reaches_a_study_that_was_set_aside(project):
     study(project, keep_best=1).run()
     old = best(project, "study.yaml")
@@ -264,6 +267,7 @@ def test_fresh_after_a_kill_on_this_host(project):
     assert project.study().best_value > 10
 
 
+@pytest.mark.lengthy
 def test_reruns_of_old_and_new_code_are_never_compared(project):
     def values(*words):
         done = project.run("rerun", "study.yaml", "--seeds", 2, "--json", *words)

@@ -41,6 +41,7 @@ def finished(tmp_path_factory):
         "space.c=[1, 2]",
     ],
 )
+@pytest.mark.lengthy
 def test_a_change_that_makes_trials_incomparable_is_refused(finished, change):
     before = finished.study().user_attrs
     for command in ("check", "run"):

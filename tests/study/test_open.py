@@ -35,6 +35,7 @@ def harmed(project, harm, **settings):
         "optuna.delete_study(study_name='study', storage='sqlite:///runs/study/study.db')",
     ],
 )
+@pytest.mark.lengthy
 def test_what_vanishes_under_a_launch_stops_it(project, harm):
     assert "was deleted" in harmed(project, harm).run(status=1).stderr
     project.run()

@@ -32,6 +32,7 @@ def earlier(project, earlier_folder):
 
 @pytest.mark.parametrize("source", ["runs/old", "old.yaml", "runs/old/study.db"])
 @pytest.mark.parametrize("sampler", ["auto", "random"])
+@pytest.mark.lengthy
 def test_the_best_point_is_tried_first_and_nothing_is_copied(earlier, source, sampler):
     file = earlier.folder / "runs/old/study.db"
     before, space = file.read_bytes(), {"x": RANGE, "y": {"low": 0.0, "high": 0.6}}
@@ -66,6 +67,7 @@ def test_a_study_that_misleads_is_overcome(earlier):
         ({"warm_start": "runs/old", "space": {"other": RANGE}}, "none of this study's"),
     ],
 )
+@pytest.mark.lengthy
 def test_what_cannot_be_learnt_from_is_refused(earlier, settings, cause):
     earlier.write("def train(run): pass", direction="maximize", **settings)
     for command in ("check", "run"):

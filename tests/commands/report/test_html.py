@@ -73,6 +73,7 @@ def test_on_a_phone_with_numeric_choices_and_constraints(project, browser):
     assert "The star is the winner. Crosses break" in page.inner_text("body")
 
 
+@pytest.mark.lengthy
 def test_the_page_keeps_text_as_text_without_a_browser(finished, tmp_path):
     finished.run("report", "study.yaml", "-o", file := tmp_path / "page.html")
     markup, _, rest = file.read_text().partition('<script type="application/json" id="data">')

@@ -33,6 +33,7 @@ def test_a_concentrated_and_mostly_pruned_search(project):
     assert found == pytest.approx({"a": 0.9, "b": 0.1, "kind": 0}, abs=0.05)
 
 
+@pytest.mark.lengthy
 def test_each_objective_has_its_own(project):
     several = {"metric": ["val/loss", "val/other"], "direction": ["min", "max"]}
     first, second = shares(project, "a", 40, **several)

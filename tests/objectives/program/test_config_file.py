@@ -76,6 +76,7 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(
     ],
     ids=range(7),
 )
+@pytest.mark.lengthy
 def test_a_config_past_a_limit_is_refused(tmp_path, name, text, said):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=said):

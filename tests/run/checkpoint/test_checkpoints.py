@@ -21,6 +21,7 @@ def train(run, x):
 """
 
 
+@pytest.mark.lengthy
 def test_training_goes_on_beside_a_write_which_has_its_own_epochs_state(tmp_path, monkeypatch):
     trained, write, sizes, states = threading.Semaphore(0), save_file, [], []
 

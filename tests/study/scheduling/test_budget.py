@@ -11,6 +11,7 @@ def spent(project):
 
 
 @pytest.mark.parametrize("sampler", ["auto", "tpe"])
+@pytest.mark.lengthy
 def test_a_budget_is_a_total_that_cuts_off_no_trial(project, sampler):
     project.write(TEN, budget="55 epochs", trials=None, pruner="auto", sampler=sampler).run()
     assert 55 <= (first := spent(project)) < 65

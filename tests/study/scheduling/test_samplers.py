@@ -122,6 +122,7 @@ def test_whole_numbers_that_may_not_be_meant(project, argument, form, remarked):
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "grid"])
+@pytest.mark.lengthy
 def test_a_search_backs_away_from_a_want_of_memory(project, sampler):
     code = """
     def train(run, x):
@@ -200,6 +201,7 @@ def test_an_edit_of_an_imported_module_reopens_the_space(project, sampler):
         ("x: int = 2", {}, int),
     ],
 )
+@pytest.mark.lengthy
 def test_a_float_argument_gets_floats(project, argument, form, kind):
     code = SIMPLE.replace("run, x", f"run, {argument}")
     project.write(code, space={"x": {"low": 0, "high": 3} | form}).run()
@@ -225,6 +227,7 @@ def test_tpe_is_optunas_beside_any_pruner(project):
         assert plain.ask().suggest_float("x", 0, 1) == trial.params["x"]
 
 
+@pytest.mark.lengthy
 def test_the_default_sampler_searches_the_same_when_it_is_given_as_an_object(project):
     code = SIMPLE.replace("epochs(3)", "epochs(10)") + (
         "from trialwatch.pruning import ForecastSampler\nsampler = ForecastSampler(seed=5)"

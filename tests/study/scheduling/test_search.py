@@ -10,6 +10,7 @@ def test_a_grid_tries_failed_points_again_at_the_next_launch(project):
     assert seen == [(1, "COMPLETE"), (2, "FAIL"), (3, "COMPLETE"), (2, "COMPLETE")]
 
 
+@pytest.mark.lengthy
 def test_a_search_repeats_exactly_across_launches(project):
     code = """
     import random, numpy
