@@ -118,9 +118,8 @@ def _in_notebook() -> bool:
 
 def try_(arguments: Namespace) -> int:
     """Run one trial in this process: a new draw, or a stored trial again. Nothing is stored."""
-    from trialwatch._launch.foreground import (
-        train_in_foreground,  # `run` leaves these imports to its workers
-    )
+    # Imported here, because `run` leaves these imports to its workers.
+    from trialwatch._launch.foreground import train_in_foreground
 
     study = load(arguments.study, arguments.overrides)
     original = Results(study).find_trial(arguments.trial) if arguments.trial else None

@@ -18,6 +18,7 @@ from trialwatch._commands.formatting import (
 from trialwatch._commands.tables import table
 from trialwatch._core import keys
 from trialwatch._core.text import counted, format_value, printable
+from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage import leases
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
@@ -138,7 +139,7 @@ def _summary_lines(results: Results) -> list[str]:
 
 def _running_table(results: Results) -> str:
     abandoned_ids = _abandoned_ids(results)
-    metric = results.metrics[0].removesuffix("/mean")
+    metric = bare_key(results.metrics[0])
     rows = [["Running", "epochs", f"best {metric}", "host", "parameters"]]
     for trial in results.in_state(TrialState.RUNNING):
         best = format_value(trial.own_attrs.get(f"best/{metric}", ""))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from trialwatch._commands.formatting import no_weights_text
+from trialwatch._config.settings import Settings
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import InputError
 from trialwatch._core.ownership import SET_ASIDE_FOLDER, Weights, weights_in
@@ -22,7 +23,7 @@ from trialwatch._study.locate import locate
 from trialwatch._study.results import Results
 from trialwatch._study.scheduling import starting_points
 
-DEFAULT_KEEP_BEST = 3  # for a study that has stored no `keep_best`
+DEFAULT_KEEP_BEST = Settings.model_fields["keep_best"].default  # if a study has stored none
 
 
 def stop(arguments: Namespace) -> int:

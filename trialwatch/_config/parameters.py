@@ -53,12 +53,8 @@ class Range:
     log: bool
     step: float | None  # a range of integers always has one
     is_int: bool  # whether the values are integers
-    type_is_inferred: bool = field(default=False, compare=False)  # from the bounds' spelling alone
-
-    @property
-    def is_whole_by_spelling(self) -> bool:
-        """Whether it is of integers only because its bounds were written with no decimal point."""
-        return self.is_int and self.type_is_inferred
+    # Whether it is of integers only because its bounds were written with no decimal point.
+    is_whole_by_spelling: bool = field(default=False, compare=False)
 
     @cached_property
     def size(self) -> int | None:
@@ -105,9 +101,8 @@ class Range:
         return self.stored(value)
 
     def distribution(self) -> BaseDistribution:
-        step = (
-            None if self.log else self.step
-        )  # Optuna's log scales have no steps, so `draw` rounds
+        # Optuna's log scales have no steps, so `draw` rounds.
+        step = None if self.log else self.step
         if self.is_int:
             return IntDistribution(int(self.low), int(self.high), self.log, int(step or 1))
         return FloatDistribution(self.low, self.high, self.log, step)

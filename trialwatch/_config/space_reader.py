@@ -271,7 +271,7 @@ def _read_range(form: Mapping[str, Any], keys: Keys, document: Document) -> Rang
     if is_int:
         is_inferred = "type" not in form and step is None
         parameter = Range(
-            int(low), int(high), log, int(step or 1), is_int=True, type_is_inferred=is_inferred
+            int(low), int(high), log, int(step or 1), is_int=True, is_whole_by_spelling=is_inferred
         )
     else:
         float_step = None if step is None else float(step)

@@ -6,7 +6,7 @@ name that it stands under:
     masked({"db": {"password": "x"}, "args": ["--token", "abcdef"]})
     # {"db": {"password": "***"}, "args": ["--token", "***"]}
 
-A trial's output goes straight to its log, so that a crash loses none of it. `masking` then
+A trial's output goes straight to its log, so that a crash loses none of it. `masking_log` then
 overwrites each secret in place with as many asterisks, which is safe while processes append.
 """
 

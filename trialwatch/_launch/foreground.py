@@ -31,6 +31,7 @@ from trialwatch._run.record import Record
 from trialwatch._run.run import RunSpec
 from trialwatch._storage.cache import freeze
 from trialwatch._storage.records import StoredTrial
+from trialwatch._study.open import SEED_BITS
 from trialwatch._study.reruns import params_of_rerun
 
 OnStart = Callable[[dict[str, Any], int], None]  # it is given the parameters and the seed
@@ -73,7 +74,7 @@ def train_in_foreground(
 def _new_seed(study: StudyFile) -> int:
     """The seed that trial 0 of a search would get, or a random one if the study has no seed."""
     if study.settings.seed is None:
-        return secrets.randbits(31)
+        return secrets.randbits(SEED_BITS)
     return derive_seed(study.settings.seed, 0)
 
 

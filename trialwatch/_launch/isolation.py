@@ -218,8 +218,9 @@ class Leftovers:
 
         torch = sys.modules.get("torch")
         has_used_cuda = torch is not None and torch.cuda.is_initialized()
-        if failure or has_used_cuda or self._is_anything_left_running():
-            gc.collect()  # a DataLoader's workers end when it is collected
+        if not (failure or has_used_cuda or self._is_anything_left_running()):
+            return True
+        gc.collect()  # a DataLoader's workers end when it is collected
         if torch is not None and has_used_cuda:
             try:
                 torch.cuda.synchronize()

@@ -16,14 +16,13 @@ from typing import Any
 from trialwatch._core.errors import Notice
 from trialwatch._core.files import BEST
 from trialwatch._core.ownership import path_to_read
-from trialwatch._run.metrics.rows import Row
+from trialwatch._run.metrics.rows import EXTREME_SUFFIXES, Row
 from trialwatch._run.state import RunState
 from trialwatch._run.stateful.best_weights import EVALUATED, MISSED, is_same_figure
 from trialwatch._run.stateful.snapshot import States, copy_state, savable_part, save_file
 
 # The keys of a row that are no score of the model, and could equal a value only by chance.
 _PREFIXES_OF_NO_SCORE = ("epoch", "step", "lr", "time/", "samples_per_second", "train")
-_SUFFIXES_OF_NO_SCORE = ("/min", "/max")
 
 
 class WeightsSource(enum.Enum):
@@ -126,7 +125,7 @@ def _has_score(row: Mapping[str, Any], value: float) -> bool:
     for key, score in row.items():
         if type(score) is not float:
             continue
-        is_no_score = key.startswith(_PREFIXES_OF_NO_SCORE) or key.endswith(_SUFFIXES_OF_NO_SCORE)
+        is_no_score = key.startswith(_PREFIXES_OF_NO_SCORE) or key.endswith(EXTREME_SUFFIXES)
         if not is_no_score and is_same_figure(value, score):
             return True
     return False

@@ -25,7 +25,8 @@ from trialwatch._run.checkpoint.encoding import LostOnResuming, is_torch_instanc
 from trialwatch._run.distributed import unwrapped
 from trialwatch._run.introspection import read_locals, user_frames
 from trialwatch._run.metrics.meters import Meters
-from trialwatch._run.metrics.rows import Row, is_tensor
+from trialwatch._run.metrics.rows import Row, bare_key, is_tensor
+from trialwatch._run.reporting import as_loss
 from trialwatch._run.state import RunState
 from trialwatch._run.stateful.best_weights import EVALUATED, find_averages
 from trialwatch._run.stateful.snapshot import checksums_of_last_parameters, copy_state
@@ -67,9 +68,8 @@ def refuse_a_second_data_set(
         return
     one = first.meters.means()
     other = second.meters.means()
-    is_after_the_loop = state.span is None and bool(state.span_starts)
-    prefix = "final/" if is_after_the_loop else ""
-    judged = {key.removesuffix("/mean") for key in (*state.goal.metrics, *state.goal.constraints)}
+    prefix = "final/" if state.is_after_a_loop else ""
+    judged = {bare_key(key) for key in (*state.goal.metrics, *state.goal.constraints)}
     for key in sorted(one.keys() & other.keys()):
         if prefix + key in judged and one[key] != other[key]:
             raise SearchError(
@@ -123,7 +123,7 @@ def hold_the_weights(state: RunState, meters: Meters, model: Any = None) -> None
         if not state.open_epoch.steps:
             stateful.scored.hold()
         return
-    score = -means[lead] if _is_maximized(state, meters, lead) else means[lead]
+    score = as_loss(means[lead], _is_maximized(state, meters, lead))
     if state.goal.function.returns_a_value or stateful.is_new_best(score):
         stateful.scored.hold(unnamed_model)
 
@@ -131,7 +131,7 @@ def hold_the_weights(state: RunState, meters: Meters, model: Any = None) -> None
 def _is_maximized(state: RunState, meters: Meters, key: str) -> bool:
     """A key's direction: the run's, or else the one that the evaluation gave it."""
     declared = meters.higher_is_better | state.maximize
-    directions = {name.removesuffix("/mean"): higher for name, higher in declared.items()}
+    directions = {bare_key(name): higher for name, higher in declared.items()}
     return directions[key]
 
 

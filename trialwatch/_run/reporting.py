@@ -263,7 +263,7 @@ class StepReporter(Reporter):
 
     def report_of_step(self) -> Report | None:
         self._move_values_to_rank_zero()
-        if not self._window.read().weight or self._is_after_a_loop():
+        if not self._window.read().weight or self._state.is_after_a_loop:
             return None
         return self._take_report(self._window, self._state.step, self._state.epoch)
 
@@ -285,7 +285,7 @@ class StepReporter(Reporter):
     def on_evaluation(self, meters: Meters) -> None:
         """Add the evaluation's metric to the window, in place of one from the same epoch."""
         state = self._state
-        if self._is_after_a_loop():
+        if self._state.is_after_a_loop:
             return
         for key in meters.by_key.keys() & state.followers.keys():
             before = self._before_evaluation
@@ -316,9 +316,6 @@ class StepReporter(Reporter):
         self.discard_unreported()
         self._window.absorb(Sums(*sums))
         self._mark = None if mark is None else _Mark(*mark)
-
-    def _is_after_a_loop(self) -> bool:
-        return self._state.span is None and bool(self._state.span_starts)
 
     def _take_report(self, values: Meter, step: int, epoch: int, is_last: bool = False) -> Report:
         """Make a report of `values`, and empty the window. Unmarked values are `epoch`'s."""

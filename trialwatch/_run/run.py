@@ -352,8 +352,7 @@ class Run:
     def _is_evaluation_due(self, interval: int, offset: int) -> bool:
         state = self._state
         if state.span is None:
-            is_after_a_loop = bool(state.span_starts)
-            return is_after_a_loop or (state.epoch + 1) % interval == offset
+            return state.is_after_a_loop or (state.epoch + 1) % interval == offset
         number = state.epoch - state.span.first + 1  # within this loop, and from 1
         is_stopping = state.requested.stops and self.world_size == 1  # other ranks may not know yet
         is_last = number == state.span.length or is_stopping

@@ -101,9 +101,7 @@ class RunState:
 
     # What has been metered, and is not yet in the history.
     open_epoch: OpenEpoch = field(default_factory=OpenEpoch)  # takes whatever is logged next
-    closing_epoch: OpenEpoch = field(
-        default_factory=OpenEpoch
-    )  # the one whose row the observers have
+    closing_epoch: OpenEpoch = field(default_factory=OpenEpoch)  # whose row the observers have
     after_loops: OpenEpoch = field(default_factory=OpenEpoch)  # becomes the `final/` keys
     followers: dict[str, Meter] = field(default_factory=dict)  # get a key's values, over epochs
     # By key: the weight and the number of its values, in this span's epoch that had the fewest.
@@ -141,6 +139,11 @@ class RunState:
         self.stateful = Stateful(self.ranks)
         self.folds = Folds(self.goal.function.package)
         self.set_aside = SetAside((self.directory or Path()) / SET_ASIDE_FOLDER)
+
+    @property
+    def is_after_a_loop(self) -> bool:
+        """Whether a training loop has ended, and no other has begun since."""
+        return self.span is None and bool(self.span_starts)
 
     def learn_directions(self, higher_is_better: dict[str, bool]) -> None:
         """Give these keys their directions. A key that has one already keeps it."""

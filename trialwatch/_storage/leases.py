@@ -153,9 +153,8 @@ class Next(enum.Enum):
 class RunningTrials(NamedTuple):
     """What a scheduler is told of the trials that other workers are running under a lease."""
 
-    n_trials: int
+    leases: tuple[Lease, ...]
     elsewhere: bool  # whether any belongs to another launch
-    leases: tuple[Lease, ...] = ()
 
 
 ChooseNext = Callable[[RunningTrials], FrozenTrial | Next]
@@ -175,7 +174,7 @@ def claim(
         _requeue(sql, cache, abandoned)
         leases = _cached_leases(cache)
     elsewhere = any(lease["launch"] != owner.launch for lease in leases.values())
-    chosen = choose_next(RunningTrials(len(leases), elsewhere, tuple(leases.values())))
+    chosen = choose_next(RunningTrials(tuple(leases.values()), elsewhere))
     if isinstance(chosen, FrozenTrial):
         trial_id = optuna_private.trial_id(chosen)
         if not writes.change_state(sql, trial_id, TrialState.WAITING, TrialState.RUNNING):

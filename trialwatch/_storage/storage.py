@@ -65,10 +65,10 @@ class Storage(BaseStorage):
         self._set_study_attr(study_id, "system", key, value)
 
     def get_study_id_from_name(self, study_name: str) -> int:
-        study = self.database.read(lambda sql: reads.find_study(sql, study_name))
-        if study is None:
+        study_id = self.database.read(lambda sql: reads.find_study_id(sql, study_name))
+        if study_id is None:
             raise KeyError(f"There is no study named '{study_name}'.")
-        return study.id
+        return study_id
 
     def get_study_name_from_id(self, study_id: int) -> str:
         return self._read_study(study_id).name

@@ -317,7 +317,10 @@ class WorkerStorage(Storage):
 
     @property
     def excluded(self) -> frozenset[int]:
-        """The numbers of the trials that the user has excluded."""
+        """The numbers of the trials that the user has excluded.
+
+        `optuna_private.study_identity` reads this by name, so an exclusion changes the identity.
+        """
         return self.cache.excluded
 
     def close(self) -> None:

@@ -25,6 +25,7 @@ from trialwatch._core.files import HISTORY, LOG, log_excerpt
 from trialwatch._core.ownership import path_to_read
 from trialwatch._core.text import printable, thinned
 from trialwatch._run.metrics.history_file import read_history
+from trialwatch._run.metrics.rows import bare_key
 from trialwatch._run.outcome import Outcome
 from trialwatch._study.scheduling.scheduler import Plan
 
@@ -170,7 +171,7 @@ def chart(rows: Rows, metrics: Sequence[str]) -> str | None:
 def _choose_panels(rows: Rows, metrics: Sequence[str]) -> list[dict[str, Points]]:
     """The lines of each panel, by their keys. The loss stands in for a metric with no curve."""
     row_keys = {key: None for row in rows for key in row}
-    names = [_without_phase(metric.removesuffix("/mean")) for metric in metrics]
+    names = [_without_phase(bare_key(metric)) for metric in metrics]
     panels = []
     for name in dict.fromkeys([*names, "loss"]):
         lines = {}

@@ -26,6 +26,7 @@ from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.secrets import MASK
 from trialwatch._core.serialization import as_text, normalize_stored
+from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import CodeRecord, LaunchRecord, StoredStudy
@@ -204,7 +205,7 @@ def _describe_training(settings: Settings) -> str:
 def _scoring_reads(settings: Settings, study: StudyFile) -> list[Any]:
     """The entries of `read` that may give a metric or a constraint. The others only add columns."""
     scored_keys = [*study.settings.metric, *study.settings.constraints]
-    placeholders = ["{" + key.removesuffix("/mean") for key in scored_keys]
+    placeholders = ["{" + bare_key(key) for key in scored_keys]
 
     def may_score(entry: Any) -> bool:
         is_pattern = isinstance(entry, str)

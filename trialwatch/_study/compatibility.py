@@ -25,6 +25,7 @@ from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked
 from trialwatch._core.serialization import as_text, normalize_stored
+from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy, parse_distribution
@@ -197,7 +198,7 @@ class Compatibility:
 
 def _without_mean(metrics: Sequence[str]) -> list[str]:
     """The metrics' short names: `val/loss` and `val/loss/mean` are one metric."""
-    return [metric.removesuffix("/mean") for metric in metrics]
+    return [bare_key(metric) for metric in metrics]
 
 
 def _values_behind(label: Any, name: str, old_choices: list[Any]) -> list[Any]:

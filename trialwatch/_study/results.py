@@ -28,6 +28,7 @@ from trialwatch._core.files import HISTORY
 from trialwatch._core.ownership import holds_weights, path_to_read
 from trialwatch._core.ranking import Ranking, is_excluded, is_feasible
 from trialwatch._run.metrics.history_file import read_cells
+from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage import reads
 from trialwatch._storage.database import Database, has_schema
 from trialwatch._storage.records import StoredStudy, StoredTrial
@@ -300,7 +301,7 @@ class Results:
         """A complete trial's values, or any other's at its best epoch where those are stored."""
         if trial.state == TrialState.COMPLETE:
             return trial.values
-        first, *others = [metric.removesuffix("/mean") for metric in self.metrics]
+        first, *others = [bare_key(metric) for metric in self.metrics]
         names = [f"best/{first}", *(f"at_best/{metric}" for metric in others)]
         at_best: list[Any] = [trial.own_attrs.get(name) for name in names]
         if all(isinstance(value, (int, float)) for value in at_best):

@@ -7,7 +7,6 @@ Each of the trainer's epochs is a row. You run the evaluator yourself, as is usu
 """
 
 import inspect
-import math
 from collections.abc import Mapping, Sized
 from typing import Any
 
@@ -83,10 +82,11 @@ def attach(run: Run, trainer: Engine, evaluator: Engine | None = None, **statefu
         else:
             loop.check_data("val", engine.state.dataloader, meters, _FIX_FOR_TWO_DATA_SETS)
             first_epoch_on.setdefault("validation", loop.state.epoch)
-            closed_with_training = first_epoch_on.get("training", math.inf) < loop.state.epoch
-            if closed_with_training and loop.is_active:
+            # This evaluation replaces one of the training data, unless that one's epoch has closed.
+            epoch_of_training = first_epoch_on.get("training", loop.state.epoch)
+            if epoch_of_training < loop.state.epoch and loop.is_active:
                 raise SearchError(_TRAINING_DATA_WAS_TAKEN)
-            first_epoch_on.pop("training", None)  # this evaluation replaces that one
+            first_epoch_on.pop("training", None)
         # It may have run another model than those in `stateful`, such as a moving average.
         unnamed_models = filter(loop.state.stateful.lacks, _objects_used_by(engine))
         loop.evaluated("val", meters, seconds, model=next(unnamed_models, None))

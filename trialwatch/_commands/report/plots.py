@@ -1,7 +1,7 @@
 """Gathers the numbers behind the report's plots, as the plain data that `plots.js` reads."""
 
 import math
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from optuna.trial import TrialState
 
@@ -10,7 +10,7 @@ from trialwatch._commands.report.importances import importances
 from trialwatch._core.ranking import is_feasible
 from trialwatch._core.text import printable
 from trialwatch._storage.records import StoredTrial, parse_distribution
-from trialwatch._study.results import Results
+from trialwatch._study.results import Results, searched_params
 
 # These trade the plots' detail for the page's size, and for the time that a browser takes to draw.
 MAX_TRIALS = 1000
@@ -58,6 +58,7 @@ def plot_data(results: Results, trials: list[StoredTrial], leaders: list[StoredT
     """All that the plots show. Only the progress plot goes beyond the given trials."""
     ranks = {trial.number: rank for rank, trial in enumerate(leaders)}
     points_per_trial = MAX_POINTS_IN_ALL_CURVES // max(1, len(trials))
+    params_by_trial = [searched_params(trial) for trial in trials]
     latest_distributions = {}
     for trial in trials:
         for name, (_, distribution) in trial.drawn.items():
@@ -67,7 +68,7 @@ def plot_data(results: Results, trials: list[StoredTrial], leaders: list[StoredT
         progress=finite_or_none(_progress_lines(results)),
         importances=[_with_printable_names(shares) for shares in importances(results, trials)],
         parameters=[
-            _plotted_parameter(name, distribution, trials)
+            _plotted_parameter(name, distribution, params_by_trial)
             for name, distribution in latest_distributions.items()
         ],
         trials=[
@@ -108,7 +109,9 @@ def _is_better(value: float, best: float, maximize: bool) -> bool:
     return value > best if maximize else value < best
 
 
-def _plotted_parameter(name: str, distribution: str, trials: list[StoredTrial]) -> PlottedParameter:
+def _plotted_parameter(
+    name: str, distribution: str, params_by_trial: list[dict[str, Any]]
+) -> PlottedParameter:
     """One parameter's axis, as its distribution's JSON calls for, and each trial's place on it."""
     _, attributes = parse_distribution(distribution)
     scale: Literal["category", "log", "linear"]
@@ -121,7 +124,7 @@ def _plotted_parameter(name: str, distribution: str, trials: list[StoredTrial]) 
     else:
         scale = "log" if attributes.get("log") else "linear"
     convert = value_text if scale == "category" else float
-    values = [convert(trial.params[name]) if name in trial.drawn else None for trial in trials]
+    values = [convert(params[name]) if name in params else None for params in params_by_trial]
     return PlottedParameter(
         name=printable(name), order=order, scale=scale, values=finite_or_none(values)
     )

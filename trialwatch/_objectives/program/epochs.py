@@ -24,7 +24,7 @@ from optuna.trial import TrialState
 from trialwatch._core import keys
 from trialwatch._core.errors import StartOver
 from trialwatch._core.files import atomic_write
-from trialwatch._objectives.program.reading.counts import Count
+from trialwatch._objectives.program.reading.counts import EPOCH_AND_STEP, Count
 from trialwatch._objectives.program.reading.rows import ProgramRow
 from trialwatch._run.metrics.meters import Meter
 from trialwatch._run.metrics.rows import Row
@@ -32,8 +32,6 @@ from trialwatch._run.outcome import GO_ON, Decision
 from trialwatch._run.record import Snapshot
 from trialwatch._run.run import Run, loop_of
 from trialwatch._run.value import check_constraints_on_constants
-
-_COUNTERS = ("epoch", "step")  # the keys of a row's `position`, the coarser first
 
 
 class Journal:
@@ -90,7 +88,7 @@ class Journal:
         """
         if not first_new.position:
             return None
-        counter = next(counter for counter in _COUNTERS if counter in first_new.position)
+        counter = next(counter for counter in EPOCH_AND_STEP if counter in first_new.position)
         counts = [row.position[counter] for row in self.earlier_rows if counter in row.position]
         if not counts:
             return None
@@ -152,12 +150,12 @@ class Journal:
 
 
 def _share_a_counter(row: ProgramRow, other: ProgramRow) -> bool:
-    return any(counter in row.position and counter in other.position for counter in _COUNTERS)
+    return any(name in row.position and name in other.position for name in EPOCH_AND_STEP)
 
 
 def _comes_before(row: ProgramRow, other: ProgramRow) -> bool:
     """Whether a row has the lower count, by the counters that both have."""
-    shared = [name for name in _COUNTERS if name in row.position and name in other.position]
+    shared = [name for name in EPOCH_AND_STEP if name in row.position and name in other.position]
     ours = [row.position[name] for name in shared]
     theirs = [other.position[name] for name in shared]
     return ours < theirs

@@ -22,6 +22,6 @@ How a point is proposed:
 4. `SearchScheduler._adjust_proposal` may replace each value, and `DeclaredPoints` a repeated point.
 5. The values go into the worker's `HeldTrial`, and to the database as the training begins.
 
-How a trial is pruned: after a report, its run calls `Scheduler.judge`, and that `ask_pruner`.
+How a trial is pruned: after a report, its run calls `Scheduler.judge`, which calls `ask_pruner`.
 Under `auto` the answer comes from `ForecastPruner.explain`, which asks `Forecaster.objection`.
 """

@@ -57,7 +57,10 @@ class SearchScheduler(Scheduler):
         )
 
     def next(self, running: RunningTrials) -> FrozenTrial | Next:
-        """A waiting trial is one that was enqueued, or interrupted and released."""
+        """Choose a waiting trial, or else a new one if the total, budget and space allow it.
+
+        A waiting trial is one that was enqueued, or interrupted and released.
+        """
         cache, total = self._storage.cache, self._plan.total
         waiting = cache.select([TrialState.WAITING])
         for trial in waiting:
@@ -65,7 +68,7 @@ class SearchScheduler(Scheduler):
                 return trial  # someone asked for it, whatever the limits
 
         # Where a limit is reached, a running trial may yet fail, and free its place or its point.
-        if total is not None and cache.n_complete_or_pruned + running.n_trials >= total:
+        if total is not None and cache.n_complete_or_pruned + len(running.leases) >= total:
             may_free_a_place = running.elsewhere and cache.n_complete_or_pruned < total
             return Next.WAIT if may_free_a_place else Next.DONE
 
@@ -73,13 +76,13 @@ class SearchScheduler(Scheduler):
             for trial in waiting:
                 if keys.LEASE in trial.system_attrs:
                     return trial  # it has begun, and the budget cuts off no trial
-            return Next.WAIT if running.n_trials else Next.DONE
+            return Next.WAIT if running.leases else Next.DONE
 
         if waiting:
             return waiting[0]
         if self._has_untried_points():
             return Next.NEW
-        return Next.WAIT if running.n_trials else Next.USED_UP
+        return Next.WAIT if running.leases else Next.USED_UP
 
     def start(self, held: HeldTrial) -> TrialStart:
         """Draw the declared parameters, and prepare for those that the function draws itself."""

@@ -16,7 +16,8 @@ from trialwatch._objectives.program.reading.parsing import Values
 # that a long line costs no more than a short one.
 SEARCHED_LENGTH = 400
 
-# The counters that a row keeps. A key with one of these names, in any case, is no metric.
+# The counters that a row keeps, the coarser first. A key with one of these names, in any case, is
+# no metric.
 EPOCH_AND_STEP = ("epoch", "step")
 
 _COUNTER_OF_WORD = {

@@ -14,6 +14,7 @@ from trialwatch._core.errors import SearchError
 from trialwatch._objectives.program.reading.counts import NO_COUNT, Count
 from trialwatch._objectives.program.reading.parsing import NUMBER, Fields, Values
 from trialwatch._objectives.program.reading.sources import Source
+from trialwatch._run.metrics.rows import bare_key
 
 FINAL_PREFIX = "final/"  # of a key that was read after the last row
 
@@ -63,7 +64,7 @@ class WantedKeys:
 
 def program_key(study_key: str) -> str:
     """A key as the program gives it, without the `final/` or `/mean` that trialwatch adds."""
-    return study_key.removesuffix("/mean").removeprefix(FINAL_PREFIX)
+    return bare_key(study_key).removeprefix(FINAL_PREFIX)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ for it, with what the other lines have said, such as a heading `Epoch 3`.
 """
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from trialwatch._core.text import printable
@@ -316,7 +317,7 @@ class _TrainingTracker:
 
     def __init__(self, is_resumed: bool) -> None:
         self._is_resumed = is_resumed
-        self._origins: dict[str, _OriginState] = {}
+        self._origins: defaultdict[str, _OriginState] = defaultdict(_OriginState)
         self._fold: float | None = None
         self._training_line_kinds: set[object] = set()
 
@@ -325,7 +326,7 @@ class _TrainingTracker:
         count = reading.count
         if not count and reading.source.phase != "train" and not reading.loads_best_model:
             return
-        origin = self._origins.setdefault(reading.origin, _OriginState())
+        origin = self._origins[reading.origin]
         if reading.loads_best_model:
             origin.since_metric.has_loaded_best = True
         if count.epoch is not None and count.epoch != origin.epoch:
@@ -341,7 +342,7 @@ class _TrainingTracker:
 
     def point_of(self, reading: Reading, value: float, latest: Count) -> Point:
         """Make a point of a reading of the metric. `latest` is the count of the latest row."""
-        origin = self._origins.setdefault(reading.origin, _OriginState())
+        origin = self._origins[reading.origin]
         since = origin.since_metric
         origin.since_metric = _SinceMetric()
 
