@@ -6,6 +6,7 @@ python -m benchmarks.chaos --kills 200 --database sqlite
 import argparse
 import json
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -161,11 +162,11 @@ def _audit(study: optuna.Study, seen: dict[int, tuple[Any, ...]], folder: Path) 
             continue
         directory = folder / "runs/study/trials" / trial.user_attrs["uid"]
         curve = [(row["epoch"], row["val/loss"]) for row in trialwatch.read_history(directory)]
-        faults["database and CSV disagree"] += (
-            curve != sorted(trial.intermediate_values.items())
-            or trial.user_attrs["epochs"] != len(curve)
-            or trial.user_attrs["best/val/loss"] != min(loss for _, loss in curve)
-        )
+        faults["database and CSV disagree"] += curve != sorted(
+            trial.intermediate_values.items()
+        ) or trial.user_attrs["best/val/loss"] != min(loss for _, loss in curve)
+        most_epochs = _epochs_trained(trial, directory, len(curve))
+        faults["epochs miscounted"] += not len(curve) <= trial.user_attrs["epochs"] <= most_epochs
         dice = random.Random(json.loads((directory / "params.json").read_text())["seed"])
         position, undisturbed = 0.0, []
         for epoch in range(EPOCHS if trial.state.name == "COMPLETE" else len(curve)):
@@ -181,6 +182,17 @@ def _audit(study: optuna.Study, seen: dict[int, tuple[Any, ...]], folder: Path) 
         "failures": dict(failures),
         "faults": dict(faults),
     }
+
+
+def _epochs_trained(trial: optuna.trial.FrozenTrial, directory: Path, n_rows: int) -> int:
+    """The epochs that a trial has trained, of which `n_rows` are in its history.
+
+    A program trains on while the pruner decides, so a pruned one may have printed more.
+    """
+    if trial.state.name != "PRUNED":
+        return n_rows
+    printed = re.findall(r"^epoch=(\d+) ", (directory / "output.log").read_text(), re.MULTILINE)
+    return int(printed[-1]) + 1 if printed else n_rows
 
 
 def passed(result: dict[str, Any]) -> bool:
