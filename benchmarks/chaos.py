@@ -162,9 +162,9 @@ def _audit(study: optuna.Study, seen: dict[int, tuple[Any, ...]], folder: Path) 
             continue
         directory = folder / "runs/study/trials" / trial.user_attrs["uid"]
         curve = [(row["epoch"], row["val/loss"]) for row in trialwatch.read_history(directory)]
-        faults["database and CSV disagree"] += curve != sorted(
-            trial.intermediate_values.items()
-        ) or trial.user_attrs["best/val/loss"] != min(loss for _, loss in curve)
+        has_the_curve = sorted(trial.intermediate_values.items()) == curve
+        has_the_best = trial.user_attrs["best/val/loss"] == min(loss for _, loss in curve)
+        faults["database and CSV disagree"] += not (has_the_curve and has_the_best)
         most_epochs = _epochs_trained(trial, directory, len(curve))
         faults["epochs miscounted"] += not len(curve) <= trial.user_attrs["epochs"] <= most_epochs
         dice = random.Random(json.loads((directory / "params.json").read_text())["seed"])
