@@ -21,7 +21,7 @@ import numpy as np
 
 from trialwatch._core.errors import SearchError
 from trialwatch._core.libraries import is_users_class
-from trialwatch._run.checkpoint.encoding import LostOnResuming, is_torch_instance
+from trialwatch._run.checkpoint.encoding import LostOnResuming
 from trialwatch._run.distributed import unwrapped
 from trialwatch._run.introspection import read_locals, user_frames
 from trialwatch._run.metrics.meters import Meters
@@ -29,7 +29,11 @@ from trialwatch._run.metrics.rows import Row, bare_key, is_tensor
 from trialwatch._run.reporting import as_loss
 from trialwatch._run.state import RunState
 from trialwatch._run.stateful.best_weights import EVALUATED, find_averages
-from trialwatch._run.stateful.snapshot import checksums_of_last_parameters, copy_state
+from trialwatch._run.stateful.snapshot import (
+    checksums_of_last_parameters,
+    copy_state,
+    is_torch_instance,
+)
 
 
 @dataclass

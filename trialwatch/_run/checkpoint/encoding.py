@@ -14,11 +14,9 @@ A lost value comes back as a `LostOnResuming`. The tags are stored in checkpoint
 Code that may meet a `LostOnResuming` must go by `type(value)`, since even `isinstance` uses it.
 """
 
-import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime, timedelta
-from operator import attrgetter
 from pathlib import PosixPath
 from typing import Any, NoReturn
 
@@ -28,7 +26,12 @@ from trialwatch._core.secrets import without_secrets
 from trialwatch._run.metrics.evaluation import Evaluation
 from trialwatch._run.metrics.rows import Row
 from trialwatch._run.stateful.objects import refill
-from trialwatch._run.stateful.snapshot import NUMERIC_DTYPE_KINDS, SCALAR_TYPES, is_plain_tensor
+from trialwatch._run.stateful.snapshot import (
+    NUMERIC_DTYPE_KINDS,
+    SCALAR_TYPES,
+    is_plain_tensor,
+    is_torch_instance,
+)
 
 LOST = ["lost"]
 
@@ -42,12 +45,6 @@ _TAGS_OF_MAPPINGS = {cls: tag for tag, cls in _MAPPINGS.items()}
 _COLLECTIONS: dict[str, type] = {"list": list, "set": set}
 # Those of a defaultdict that can be saved.
 _DEFAULT_FACTORIES = {cls.__name__: cls for cls in (list, dict, int, float, set)}
-
-
-def is_torch_instance(thing: Any, class_name: str) -> bool:
-    """Like `isinstance` for a class such as "nn.Module", but by type alone and with no import."""
-    torch = sys.modules.get("torch")
-    return torch is not None and issubclass(type(thing), attrgetter(class_name)(torch))
 
 
 class Encoder:

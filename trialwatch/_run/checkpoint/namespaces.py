@@ -16,8 +16,8 @@ from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from trialwatch._core.libraries import is_library, is_users_class
-from trialwatch._run.checkpoint.encoding import is_torch_instance
 from trialwatch._run.introspection import globals_and_attributes_used, read_locals, write_local
+from trialwatch._run.stateful.snapshot import is_torch_instance
 
 # Their objects keep a training's state in plain attributes. Those of other libraries, such as
 # loggers, progress bars and trackers, are not looked into.

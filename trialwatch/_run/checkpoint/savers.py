@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from trialwatch._run.checkpoint.encoding import is_torch_instance
 from trialwatch._run.stateful.sharded import optimized_parameters
 from trialwatch._run.stateful.snapshot import (
     as_savable,
@@ -18,6 +17,7 @@ from trialwatch._run.stateful.snapshot import (
     checksum_of_tensor,
     copy_state,
     is_plain_tensor,
+    is_torch_instance,
 )
 
 # Values of one gradient, by which a new one is told from the last. They are copied at each step.

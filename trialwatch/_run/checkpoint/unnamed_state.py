@@ -32,13 +32,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from trialwatch._core.errors import StartOver, describe_error
-from trialwatch._run.checkpoint.encoding import (
-    LOST,
-    Decoder,
-    Encoder,
-    LostOnResuming,
-    is_torch_instance,
-)
+from trialwatch._run.checkpoint.encoding import LOST, Decoder, Encoder, LostOnResuming
 from trialwatch._run.checkpoint.namespaces import (
     Locals,
     Namespace,
@@ -57,7 +51,7 @@ from trialwatch._run.introspection import is_unpacking_loop, keeps_its_locals, u
 from trialwatch._run.state import RunState
 from trialwatch._run.stateful.objects import refill
 from trialwatch._run.stateful.sharded import optimized_parameters
-from trialwatch._run.stateful.snapshot import SCALAR_TYPES, is_plain_tensor
+from trialwatch._run.stateful.snapshot import SCALAR_TYPES, is_plain_tensor, is_torch_instance
 
 # These trade state that is missed against the time that each checkpoint takes.
 MOST_OBJECTS = 20_000  # in one graph. Those nearest to the variables come first.

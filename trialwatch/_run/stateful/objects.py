@@ -7,7 +7,6 @@
 A checkpoint reads the objects with `states`, and a resumed trial puts them back with `load`.
 """
 
-import sys
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -17,7 +16,14 @@ from trialwatch._run.distributed import Ranks, unwrapped
 from trialwatch._run.metrics.rows import Scalar, is_tensor
 from trialwatch._run.stateful import sharded
 from trialwatch._run.stateful.best_weights import ScoredWeights, find_averages
-from trialwatch._run.stateful.snapshot import BackgroundWriter, Snapshot, States, copy_state
+from trialwatch._run.stateful.snapshot import (
+    BackgroundWriter,
+    Snapshot,
+    States,
+    copy_state,
+    is_model,
+    is_torch_instance,
+)
 
 
 class BestStates(NamedTuple):
@@ -72,8 +78,8 @@ class Stateful:
             self._best_of_these_objects = None
 
         self.objects = objects
-        self.optimizers = _having_attribute(objects, "param_groups")
-        self.models = _having_attribute(objects, "named_parameters")
+        self.optimizers = {name: thing for name, thing in objects.items() if _is_optimizer(thing)}
+        self.models = {name: thing for name, thing in objects.items() if is_model(thing)}
         self.is_checkpointed = is_checkpointed
         self.has_loaded_best = False
         self.scored = ScoredWeights(self.models, self.weights)
@@ -259,8 +265,8 @@ class Stateful:
         return ["lr"] if len(keys) == 1 else keys
 
 
-def _having_attribute(objects: dict[str, Any], attribute: str) -> dict[str, Any]:
-    return {name: thing for name, thing in objects.items() if hasattr(thing, attribute)}
+def _is_optimizer(thing: object) -> bool:
+    return hasattr(thing, "param_groups")
 
 
 def _ids_of_parameters(model: Any) -> set[int]:
@@ -272,8 +278,7 @@ def _has_state_dict(thing: object) -> bool:
 
 
 def _is_torch_generator(thing: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(thing, torch.Generator)
+    return is_torch_instance(thing, "Generator")
 
 
 def _is_container(thing: object) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 
 from trialwatch._core.errors import SearchError
 from trialwatch._run.distributed import Ranks
+from trialwatch._run.stateful.snapshot import is_model
 
 # Of each parameter, to tell replicas from shards. Few, as every rank sends them to every other.
 VALUES_COMPARED = 16
@@ -43,14 +44,14 @@ def find_sharded(objects: dict[str, Any], ranks: Ranks) -> set[str]:
         _refuse_unsupported_placements(name, dtensors)
         if dtensors or _is_zero_optimizer(thing):
             sharded.add(name)
-        elif _is_model(thing):
+        elif is_model(thing):
             parameter_names[name] = [key for key, _ in thing.named_parameters()]
     _refuse_pipeline_stages(parameter_names, ranks)
     return sharded
 
 
 def _refuse_unsupported_classes(name: str, thing: Any) -> None:
-    parts = thing.modules() if _is_model(thing) else [thing]
+    parts = thing.modules() if is_model(thing) else [thing]
     for part in parts:
         class_name = type(part).__name__
         if class_name in _UNSUPPORTED_CLASSES:
@@ -90,7 +91,7 @@ def refuse_unequal_replicas(models_and_optimizers: dict[str, Any], ranks: Ranks)
 
 def _sample_of_parameters(thing: Any) -> np.ndarray:
     """The size and some values of each parameter. Buffers may differ, as BatchNorm's do."""
-    if _is_model(thing):
+    if is_model(thing):
         parameters = [parameter for _, parameter in thing.named_parameters()]
     else:
         parameters = optimized_parameters(thing)
@@ -185,7 +186,7 @@ def optimized_parameters(optimizer: Any) -> list[Any]:
 
 def _local_tensors(thing: Any) -> Any:
     """The nested tensors that show how a model, a container or an optimizer is sharded."""
-    if _is_model(thing):
+    if is_model(thing):
         return thing.state_dict()
     if isinstance(thing, (dict, list)):
         return thing
@@ -203,10 +204,6 @@ def _leaves(state: Any) -> Iterator[Any]:
             yield from _leaves(value)
     else:
         yield state
-
-
-def _is_model(thing: Any) -> bool:
-    return hasattr(thing, "named_parameters")
 
 
 def _is_zero_optimizer(thing: Any) -> bool:

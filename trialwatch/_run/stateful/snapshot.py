@@ -18,6 +18,7 @@ import zlib
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -275,6 +276,17 @@ class BackgroundWriter:
             raise error
 
 
+def is_torch_instance(thing: Any, class_name: str) -> bool:
+    """Like `isinstance` for a class such as "nn.Module", but by type alone and with no import."""
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(type(thing), attrgetter(class_name)(torch))
+
+
+def is_model(thing: Any) -> bool:
+    """Whether an object has parameters, as a torch module or a wrapper around one does."""
+    return hasattr(thing, "named_parameters")
+
+
 def is_plain_tensor(thing: Any) -> bool:
     """Whether an object is a dense tensor or parameter, with all of its values on this rank."""
     torch = sys.modules.get("torch")
@@ -318,7 +330,7 @@ def checksums_of_last_parameters(model: Any) -> tuple[int, ...]:
 
     A frozen model gives those of its last two parameters, and what is no model gives none.
     """
-    if not hasattr(model, "named_parameters"):
+    if not is_model(model):
         return ()
     parameters = list(model.parameters())
     trainable = [parameter for parameter in parameters if parameter.requires_grad]

@@ -18,6 +18,7 @@ from trialwatch._objectives.program.arguments import PLACEHOLDER
 from trialwatch._objectives.program.reading.parsing import (
     AMBIGUOUS_NUMBER,
     BARE_NUMBER,
+    KEY_NAME,
     NUMBER,
     PLAIN_NUMBER,
     Fields,
@@ -77,7 +78,6 @@ class LineReader(ABC):
 # Characters. Parsing is slow, so a longer record is parsed only if its line names the metric.
 MAX_UNRELATED_RECORD_LENGTH = 1 << 16
 
-_ANY_NAME = r"[^\W\d][\w./@-]{0,63}+"
 _NOT_TIME_DATE_OR_FILE = r"(?!:\d|-\w|\.[A-Za-z]|(?!m?s\b)\w)"  # after a number; `2.5s` is one
 
 
@@ -88,7 +88,7 @@ class PairReader(LineReader):
         self._wanted = wanted
         self.keys = []
         # The study's keys come first, as they may hold spaces and signs that other names do not.
-        names = "|".join([*map(re.escape, wanted.all), _ANY_NAME])
+        names = "|".join([*map(re.escape, wanted.all), KEY_NAME])
         self._pair = re.compile(
             rf"""(?<![\w/@])({names})(?<!\.py)['"]? ?[=:] ?['"]?((?>{PLAIN_NUMBER}))"""
             rf"{_NOT_TIME_DATE_OR_FILE}"

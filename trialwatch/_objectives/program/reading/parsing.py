@@ -22,6 +22,8 @@ from trialwatch._core.text import without_colours
 Values = dict[str, float]  # numbers, by their keys
 Fields = dict[str, Any]  # the single values of a record, numbers or not, by their keys
 
+KEY_NAME = r"[^\W\d][\w./@-]{0,63}+"  # what a line may call a number, such as `val/acc@5`
+
 # Lines.
 
 MAX_LINE_LENGTH = 4 << 20  # characters; it bounds the memory for output with no line break

@@ -23,7 +23,7 @@ from trialwatch._objectives.program.reading.counts import (
     count_in,
     is_counter,
 )
-from trialwatch._objectives.program.reading.parsing import NUMBER, Fields, numbers_in
+from trialwatch._objectives.program.reading.parsing import KEY_NAME, NUMBER, Fields, numbers_in
 
 # Only this much text describes a source, so that a long line or record costs no more.
 LABEL_REACH = 300  # characters on each side of the number
@@ -66,8 +66,7 @@ _OTHER_WEIGHTS = re.compile(r"%? ?[(\[](ema|swa|averaged|teacher|student)\b", re
 _SHORT_NAME = re.compile(r"[\w./-]{1,40}(?: (?:set|split|data))?")  # as the value of a field
 
 # What stays out of a label.
-_NAME = r"[^\W\d][\w./@-]{0,63}+"
-_NAME_OF_ANOTHER_NUMBER = re.compile(rf"(?<![\w@]){_NAME}['\"]?[ =:\['\"]{{1,6}}(?={NUMBER})")
+_NAME_OF_ANOTHER_NUMBER = re.compile(rf"(?<![\w@]){KEY_NAME}['\"]?[ =:\['\"]{{1,6}}(?={NUMBER})")
 _DATES = (*calendar.day_abbr, *calendar.day_name, *calendar.month_abbr, *calendar.month_name)
 _LOG_LEVELS = {"debug", "info", "warn", "warning", "error", "notice", "critical", "success"}
 _TIMES = {"am", "pm", "utc", "gmt", "cet", "cest", "est", "edt", "pst", "pdt", "eta"}
