@@ -4,7 +4,8 @@
 is one function in a module here, and one entry in that table.
 
 The commands:
-    run         `run` and `try`, which train
+    run         `run`, which trains the search
+    trying      `try`, which trains one trial in the foreground
     rerun       `rerun`, which trains the best trials again under new seeds
     steer       `stop`, `retry`, `exclude` and `clean`, which change a stored study
     status, best, show, compare, export, replay, report/

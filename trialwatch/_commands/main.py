@@ -73,10 +73,13 @@ VERBOSE = Option("-v", "--verbose", action="store_true", help="show what trials 
 GROUPS = {
     "Start": {
         "try": Command(
-            "run:try_",
+            "trying:try_",
             Operands.FILE,
             "run one trial in the foreground, and store nothing",
-            [Option("--trial", help="repeat this one: a number, a uid or best")],
+            [
+                Option("--trial", help="repeat this one: a number, a uid, best or baseline"),
+                Option("--keep", type=Path, metavar="FOLDER", help="keep what it trains there"),
+            ],
             runs_long=True,
         ),
         "check": Command(
@@ -101,7 +104,14 @@ GROUPS = {
             [JSON, Option("-n", type=_whole_number(1), help="how many (default: 5, or the front)")],
         ),
         "show": Command(
-            "show:show", Operands.ONE_TRIAL, "one trial: its end, curve, files and log", [JSON]
+            "show:show",
+            Operands.ONE_TRIAL,
+            "one trial: its end, curve, files and log",
+            [
+                JSON,
+                Option("--command", action="store_true", help="print the line that trains it"),
+                Option("--config", action="store_true", help="print its config, filled in"),
+            ],
         ),
         "compare": Command("compare:compare", Operands.STUDIES, "studies side by side", [JSON]),
         "dashboard": Command(
@@ -158,7 +168,7 @@ GROUPS = {
         "report": Command(
             "report.html:report",
             Operands.STUDY,
-            "write one self-contained HTML page",
+            "write one HTML page, or with -o FILE.md an appendix",
             [
                 Option(
                     "-o",

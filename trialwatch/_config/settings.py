@@ -33,6 +33,7 @@ SAMPLERS = ("auto", "tpe", "random", "grid", "qmc", "cmaes", "gp", "nsga2")
 PRUNERS = ("auto", "none", "median", "percentile", "asha", "hyperband", "threshold")
 
 MAX_MAGNITUDE = 1e300  # a number this large counts as infinite: sums of such would overflow
+MAX_SEEDS = 1000  # of a confirmation
 MAX_PROCESSES = 4096  # for workers, ranks and GPUs. More is taken for a typing mistake.
 
 # --- Simple values -------------------------------------------------------------------------------
@@ -84,6 +85,27 @@ def _read_bounds(written: Any) -> dict[str, float]:
     if "min" in written and "max" in written and written["min"] > written["max"]:
         raise ValueError("min is above max, so no trial could meet it. Swap them.")
     return dict(written)
+
+
+def _read_baseline(written: Any) -> str | dict[str, Any]:
+    """Read `baseline`: the word `defaults`, or a value for some of the parameters."""
+    if _in_lower_case(written) == "defaults":
+        return "defaults"
+    if not isinstance(written, Mapping):
+        raise ValueError("write today's values, such as {lr: 3e-4}, or the word defaults.")
+    return dict(written) or "defaults"
+
+
+def _read_value(written: Any) -> str | dict[str, int]:
+    """Read `value`: `best`, `last`, or `{last: N}`. A window of one epoch is `last`."""
+    word = _in_lower_case(written)
+    if word in ("best", "last"):
+        return str(word)
+    if isinstance(written, Mapping) and list(written) == ["last"]:
+        window = _as_int_if_whole(written["last"])
+        if type(window) is int and window > 0:
+            return "last" if window == 1 else {"last": window}
+    raise ValueError("write best, last, or {last: 5} for the mean of the last five epochs.")
 
 
 # --- Durations and budgets -----------------------------------------------------------------------
@@ -313,6 +335,12 @@ _BOUNDS_SCHEMA = {
     "properties": {"min": _NUMBER_SCHEMA, "max": _NUMBER_SCHEMA},
     "additionalProperties": False,
 }
+_LAST_EPOCHS_SCHEMA = {
+    "type": "object",
+    "properties": {"last": {"type": "integer", "minimum": 1}},
+    "required": ["last"],
+    "additionalProperties": False,
+}
 _PARAMETER_SCHEMA = {
     "properties": {
         "low": _NUMBER_SCHEMA,
@@ -363,6 +391,8 @@ _ReadForms = Annotated[
 _SpaceEntry = Annotated[Any, WithJsonSchema({"anyOf": [_PARAMETER_SCHEMA, _GROUP_SCHEMA]})]
 
 _Objective: Any = _read_by(_read_objective, {"type": "string"})
+_Baseline: Any = _read_by(_read_baseline, {"anyOf": [{"enum": ["defaults"]}, {"type": "object"}]})
+_Value: Any = _read_by(_read_value, {"anyOf": [{"enum": ["best", "last"]}, _LAST_EPOCHS_SCHEMA]})
 _Budget: Any = _read_by(read_budget, {"type": "string"})
 _Bounds: Any = _read_by(_read_bounds, _BOUNDS_SCHEMA)
 _CommandLine: Any = _read_by(_read_command_line, {"type": ["string", "array"]})
@@ -410,10 +440,18 @@ class Settings(BaseModel):
     """The study's total of training, over all workers and launches: 600 epochs, or 8h."""
     space: dict[Any, _SpaceEntry] = {}
     """Each parameter's range, choices or constant; or a group of parameters."""
+    baseline: _Baseline = None
+    """The config that you have today, such as {lr: 3e-4}, or `defaults`. It is trained first."""
+    confirm: Annotated[Natural, Field(le=MAX_SEEDS)] = 0
+    """After the search, train the winner and the baseline under this many new seeds."""
+    value: _Value = "best"
+    """Which epoch gives a trial its value: best, last, or {last: 5} for a mean."""
     sampler: _Sampler = Component("auto", {})
     """How parameters are drawn."""
     pruner: _Pruner = Component("auto", {})
     """How hopeless trials are stopped."""
+    prune_after: Natural = 0
+    """No pruner stops a trial before it has closed this many epochs."""
     report_every: Count | None = None
     """Report the metric every N train batches, and not each epoch."""
     patience: Count | None = None

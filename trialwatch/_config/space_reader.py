@@ -405,19 +405,19 @@ def read_enqueued(
     Optuna itself would take a wrong name or value silently.
     """
     return [
-        _read_point(_with_flat_names(entry, space.parameters), space, ("enqueue", index), document)
+        _read_point(with_flat_names(entry, space.parameters), space, ("enqueue", index), document)
         for index, entry in enumerate(entries)
     ]
 
 
-def _with_flat_names(entry: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+def with_flat_names(entry: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """Turn `{optim: {lr: 0.1}}` into `{optim.lr: 0.1}`, where the space has such a group."""
     flat: dict[str, Any] = {}
     for name, value in entry.items():
         is_group = name not in names and any(other.startswith(f"{name}.") for other in names)
         if is_group and isinstance(value, Mapping):
             members = {f"{name}.{key}": inner for key, inner in value.items()}
-            flat |= _with_flat_names(members, names)
+            flat |= with_flat_names(members, names)
         else:
             flat[name] = value
     return flat

@@ -150,6 +150,8 @@ class Definition:
     remarks: list[str]  # warnings about settings that may not do what was meant
     example: str = ""  # for a program, a command line that a trial might get
     defaults: dict[str, Any] = field(default_factory=dict)  # the function's, or the config's
+    baseline: dict[str, Any] = field(default_factory=dict)  # its values as stored; empty with none
+    ignores_seed: str | None = None  # why new seeds cannot reach the training, if that is certain
 
 
 def load(

@@ -47,6 +47,10 @@ SET_ASIDE = "trialwatch:set_aside"
 # On the study that took its place: the name of the one set aside. Written by `_study.open`.
 WARM_FROM = "trialwatch:warm_from"
 
+# A `LookRecord` for each time that reruns were asked for a verdict, oldest first. Written by
+# `_study.reruns`.
+LOOKS = "trialwatch:looks"
+
 # --- A trial's system attributes -----------------------------------------------------------------
 
 # The worker that holds the trial, and the number of its attempt. Written by `_storage.leases` at
@@ -79,6 +83,17 @@ CURVE = "trialwatch:curve:"
 # On a rerun: the {uid, params} of its original, and its own {repeat, constants, seconds, code}.
 # Written by `_study.reruns`.
 RERUN = "trialwatch:rerun"
+
+# On a trial that is or was the baseline, and on its reruns: the baseline's values, which may lie
+# outside the space. Written by `_study.scheduling.starting_points` and `_study.reruns`.
+BASELINE_POINT = "trialwatch:baseline"
+
+# Which epochs gave a complete trial its value. Written by `_run.ending`.
+SCORED = "trialwatch:scored"
+
+# What a program was started with, so that `show --command` can print it. Written by
+# `_objectives.program.objective`.
+COMMAND = "trialwatch:command"
 
 # The number of the trial whose parameters this one tries again. Written by
 # `_study.scheduling.starting_points`.
@@ -122,8 +137,10 @@ CONSTRAINED = "trialwatch:constrained"
 #   at_best/<key>     the key's value at the best epoch of the study's metric.
 #   final/<key>       What was logged after the last epoch. Written by `_run.ending`.
 #
-# Four more are not reserved: `detail`, which says more than `reason`; `feasible`, under
-# constraints; and `rerun_of` and `retry_of`, each the uid of the trial whose point it trains again.
+# Five more are not reserved: `detail`, which says more than `reason`; `feasible`, under
+# constraints; `rerun_of` and `retry_of`, each the uid of the trial whose point it trains again; and
+# `baseline`, which is true on the study's present baseline and on its reruns.
+BASELINE = "baseline"
 RESERVED = ("uid", "epochs", "reason")
 RESERVED_PREFIXES = ("best/", "best_epoch/", "at_best/", "final/")
 
@@ -172,6 +189,11 @@ def kind_of_rerun(rerun: Mapping[str, Any]) -> str:
     """
     conditions = [rerun.get("constants", {}), rerun.get("seconds"), rerun.get("code")]
     return with_public_names(json.dumps(conditions, sort_keys=True))
+
+
+def is_baseline(trial: ranking.AnyTrial) -> bool:
+    """Whether a trial is its study's present baseline, or a rerun of one."""
+    return BASELINE_POINT in trial.system_attrs and BASELINE in trial.user_attrs
 
 
 def is_reserved(key: str) -> bool:

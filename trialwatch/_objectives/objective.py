@@ -7,13 +7,16 @@
     ProgramObjective    a study's `command`, in `program/objective.py`
 """
 
+import inspect
 import os
 import sys
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -46,6 +49,17 @@ class Objective(ABC):
     goal: Goal
     observers: Sequence[ObserverLike] = ()
     best: dict[str, str] = field(default_factory=dict)  # other keys to track, with their directions
+
+    def todays_values(self) -> dict[str, Any]:
+        """The value that each parameter has when the user trains without trialwatch, if known."""
+        return {}
+
+    def check_baseline(self, values: dict[str, Any]) -> None:  # noqa: B027
+        """Refuse a baseline's values, which may lie outside the space, if they would not arrive."""
+
+    def why_seed_is_ignored(self) -> str | None:
+        """Why `run.seed` cannot reach the training, and the mend. None if it may reach it."""
+        return None
 
     def prepare_checkpoints(
         self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None
@@ -127,6 +141,20 @@ class FunctionObjective(Objective):
 
     function: Callable[..., Any]
     takes_params: bool = False  # else it reads them from the run
+
+    def todays_values(self) -> dict[str, Any]:
+        """The function's defaults. A member of a group is looked up in its argument's default."""
+        arguments = inspect.signature(self.function).parameters
+        defaults = {
+            name: argument.default
+            for name, argument in arguments.items()
+            if argument.default is not inspect.Parameter.empty
+        }
+        values = {}
+        for name in self.space.parameters:
+            with suppress(KeyError, TypeError):  # it has no default, or that is no mapping
+                values[name] = reduce(getitem, self.space.groups.get(name, [name]), defaults)
+        return values
 
     def train(self, run: Run, params: dict[str, Any]) -> Any:
         return self.function(run, **self._keyword_arguments(params))

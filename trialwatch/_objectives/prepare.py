@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trialwatch._config import imports, packing
+from trialwatch._config.baseline import read_baseline
 from trialwatch._config.document import Document
 from trialwatch._config.parameters import Choices, Range
 from trialwatch._config.settings import Settings
@@ -65,6 +66,7 @@ def prepare(study: StudyFile) -> Prepared:
     loaded = _load_program(study) if settings.command else _load_function(study)
     space = loaded.objective.space
     _check_search_ends(study, space)
+    baseline = _baseline_of(study, loaded.objective)
     definition = Definition(
         metrics=loaded.metrics,
         space=as_stored(space.written()),
@@ -74,9 +76,23 @@ def prepare(study: StudyFile) -> Prepared:
         remarks=loaded.remarks,
         example=loaded.example_command,
         defaults=loaded.defaults,
+        baseline=as_stored(baseline),
+        ignores_seed=loaded.objective.why_seed_is_ignored(),
     )
-    strategy = Strategy(space, samplers, pruner, is_grid=settings.sampler.name == "grid")
+    is_grid = settings.sampler.name == "grid"
+    strategy = Strategy(space, samplers, pruner, is_grid, baseline)
     return Prepared(loaded.objective, strategy, definition)
+
+
+def _baseline_of(study: StudyFile, objective: Objective) -> dict[str, Any]:
+    """The values of the study's baseline, which are none if it has no baseline."""
+    if study.settings.baseline is None:
+        return {}
+    values = read_baseline(
+        study.settings.baseline, objective.space, study.document, objective.todays_values
+    )
+    objective.check_baseline(values)
+    return values
 
 
 def _can_be_checked_early(space: Space) -> bool:

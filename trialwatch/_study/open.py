@@ -83,7 +83,7 @@ def open_study(current: CurrentSetup, database: Database) -> tuple[Plan, list[st
             former_names=_names_at_previous_launch(stored),
             code_version=code_version,
         )
-        starting_points.enqueue(sql, plan, current.definition.queue)
+        starting_points.enqueue_all(sql, plan, current.definition)
         return plan
 
     return make_folders(database.write(transaction)), warnings

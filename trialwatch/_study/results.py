@@ -33,6 +33,7 @@ from trialwatch._storage import reads
 from trialwatch._storage.database import Database, has_schema
 from trialwatch._storage.records import StoredStudy, StoredTrial
 from trialwatch._study.scheduling.budget import TrainingCounter
+from trialwatch._study.scored import scored_row, scored_weights
 
 # The states of the trials that count towards a study's `trials`.
 DONE_STATES = (TrialState.COMPLETE, TrialState.PRUNED)
@@ -191,6 +192,12 @@ class Results:
         """The complete and pruned trials that break a constraint."""
         return [self.by_number[number] for number in sorted(self._infeasible)]
 
+    @property
+    def baseline(self) -> StoredTrial | None:
+        """The trial of the study's present baseline, in whatever state, if it has one."""
+        of_the_search = (trial for trial in self.trials if keys.RERUN not in trial.system_attrs)
+        return next(filter(keys.is_baseline, of_the_search), None)
+
     def in_state(self, state: TrialState) -> list[StoredTrial]:
         return [trial for trial in self.by_number.values() if trial.state == state]
 
@@ -285,6 +292,18 @@ class Results:
         directory = self.directory(trial)
         return directory is not None and holds_weights(directory)
 
+    def weights(self, trial: StoredTrial) -> Path | None:
+        """The weights that scored a complete trial's value: a file, or a program's folder."""
+        if trial.state != TrialState.COMPLETE:
+            return None
+        return scored_weights(trial, self.directory(trial), is_program="command" in self.settings)
+
+    def scored(self, trial: StoredTrial) -> dict[str, Any] | None:
+        """The row of the epoch that gave a complete trial its value, if one did."""
+        if trial.state != TrialState.COMPLETE:
+            return None
+        return scored_row(trial, self.directory(trial))
+
     def history_cells(self, trial: StoredTrial) -> HistoryCells:
         """A trial's `history.csv`. If that is not here, the trial's reports in the same form."""
         directory = self.directory(trial)
@@ -311,6 +330,7 @@ class Results:
     def as_json(self, trial: StoredTrial) -> dict[str, Any]:
         """A trial as an entry of `best --json`."""
         directory = self.directory(trial)
+        weights = self.weights(trial)
         only_value = trial.values[0] if trial.values else None
         return {
             "number": trial.number,
@@ -320,12 +340,15 @@ class Results:
             "params": trial.nested_params,
             "best": attrs_under(trial, "best/"),
             "directory": str(directory) if directory else None,
+            "weights": str(weights) if weights else None,
+            "scored": self.scored(trial),
         }
 
 
 def searched_params(trial: StoredTrial) -> dict[str, Any]:
-    """A trial's parameters, without the constants."""
-    return {name: value for name, value in trial.params.items() if name in trial.drawn}
+    """A trial's parameters, without the constants, unless it is a baseline that changes them."""
+    searched = trial.drawn.keys() | trial.system_attrs.get(keys.BASELINE_POINT, {}).keys()
+    return {name: value for name, value in trial.params.items() if name in searched}
 
 
 def failure_cause(trial: StoredTrial) -> str:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,6 +67,7 @@ class Strategy:
     samplers: Samplers
     pruner: BasePruner
     is_grid: bool
+    baseline: dict[str, Any] = field(default_factory=dict)  # its values, as the function gets them
 
 
 class TrialStart(NamedTuple):

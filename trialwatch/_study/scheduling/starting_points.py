@@ -21,6 +21,7 @@ from typing import Any
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from trialwatch._config.study_file import Definition
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.unit_cube import from_unit, to_unit
@@ -66,6 +67,11 @@ def retry(
         elif named:
             lines.append(f"The point of trial {trial.uid} is queued already.")
     return lines or ["No failed point is left to try again."]
+
+
+def enqueue_all(sql: Sql, plan: Plan, definition: Definition) -> None:
+    """Queue the study file's starting points."""
+    enqueue(sql, plan, definition.queue)
 
 
 def enqueue(sql: Sql, plan: Plan, points: Sequence[Mapping[str, Any]]) -> None:
