@@ -15,6 +15,10 @@ from trialwatch._core.ranking import AnyTrial
 # Relative. It allows for a value that has been through float32, or was summed in another order.
 SAME_VALUE_TOLERANCE = 1e-4
 
+# A trial's system attribute: the step of its latest report that `prune_after` kept from the pruner.
+# Written by `_run.sparing`.
+SPARED_UNTIL = "trialwatch:spared_until"
+
 
 def reports_of(trial: AnyTrial) -> Mapping[int, Any]:
     """A trial's reports by step: each a float, or with several objectives a list of them.

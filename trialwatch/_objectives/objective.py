@@ -34,6 +34,7 @@ from trialwatch._run.ending import run_to_outcome
 from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
 from trialwatch._run.run import Run, RunSpec, loop_of
+from trialwatch._run.sparing import has_diverged, is_spared, pass_over
 from trialwatch._run.state import Goal
 from trialwatch._study.scheduling.pruners import explanation, should_prune
 
@@ -173,7 +174,7 @@ class OptunaObjective(FunctionObjective):
         reported_steps: set[int] = set()
         report = partial(_report_and_end_epoch, trial, run, reported_steps)
         optuna_private.override(trial, "report", report)
-        optuna_private.override(trial, "should_prune", partial(should_prune, trial))
+        optuna_private.override(trial, "should_prune", partial(_should_prune, trial, run))
         try:
             return self.function(trial, **self._keyword_arguments(params))
         except optuna.TrialPruned as pruned:
@@ -181,6 +182,15 @@ class OptunaObjective(FunctionObjective):
             if not str(pruned) and (reason := explanation(trial)):
                 pruned.args = (reason,)
             raise
+
+
+def _should_prune(trial: optuna.Trial, run: Run) -> bool:
+    """Stand in for `trial.should_prune`, which says no to a spared trial unless it has diverged."""
+    state = loop_of(run).state
+    if is_spared(state, state.epoch) and not has_diverged(trial):
+        pass_over(state, state.step, partial(should_prune, trial))
+        return False
+    return should_prune(trial)
 
 
 def _report_and_end_epoch(

@@ -142,6 +142,7 @@ def _goal_of(settings: Settings, metrics: list[str]) -> Goal:
         constraints=settings.constraints,
         skips_nan=settings.nan == "skip",
         time_per_trial=settings.time_per_trial,
+        prune_after=settings.prune_after,
     )
 
 

@@ -19,6 +19,7 @@ The other modules:
 
 - `state`: the data that all of these share, and the study's `Goal` for the run.
 - `outcome`: `Decision` and `Outcome`, which the layers above use too.
+- `sparing`: keeps the pruner from the baseline, and from any trial until `prune_after`.
 - `record`: where the run's attributes are stored.
 - `observer`: the base classes of observers. `logging_observers` write the history and the logs.
 - `sanity_checks`: refuses trainings whose value would be another number than the user meant.

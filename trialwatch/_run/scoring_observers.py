@@ -19,6 +19,7 @@ from trialwatch._run.metrics.rows import Row, bare_key, is_nan
 from trialwatch._run.observer import ReportReader
 from trialwatch._run.outcome import GO_ON, Decision, prune, stop
 from trialwatch._run.reporting import Report, as_loss
+from trialwatch._run.sparing import is_spared, pass_over
 
 if TYPE_CHECKING:
     from trialwatch._run.run import Run
@@ -207,8 +208,14 @@ class Pruning(ReportReader):
         return GO_ON
 
     def _ask_the_pruner(self, trial: optuna.Trial, report: Report) -> Decision:
-        judge = self._run_state.judge
+        state = self._run_state
+        judge = state.judge
         if judge is None or not self._may_be_pruned(report):
+            return GO_ON
+        # An epoch's report is made while that epoch closes, before it is counted.
+        closed_epochs = state.epoch if state.goal.report_every else state.epoch + 1
+        if is_spared(state, closed_epochs):
+            pass_over(state, report.step, lambda: judge(trial, report.values).prunes)
             return GO_ON
         decision = judge(trial, report.values)
         if not decision.prunes:
@@ -218,9 +225,9 @@ class Pruning(ReportReader):
         return replace(decision, detail=f"{self._position(report.step)}, {decision.detail}")
 
     def _may_be_pruned(self, report: Report) -> bool:
-        """Whether the study's pruner may stop the trial at this report. Only this decides that.
+        """Whether pruning at this report would be of use, unless the trial `is_spared`.
 
-        It may not where that would save no training, or where the trial is ending anyway.
+        It is not where it would save no training, or where the trial is ending anyway.
         Divergence, constraints and `trialwatch stop` end a trial whatever this says.
         """
         state = self._run_state

@@ -41,6 +41,7 @@ class Goal:
     constraints: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # min, max by key
     skips_nan: bool = False  # whether a NaN metric is no report, in place of a divergence
     time_per_trial: float | None = None  # seconds of training, after which the loop ends
+    prune_after: int = 0  # closed epochs, before which no pruner stops the run
     function: FunctionFacts = field(default_factory=FunctionFacts)
 
     def meaning_of_reports(self) -> list[object]:

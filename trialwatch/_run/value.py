@@ -21,6 +21,7 @@ from trialwatch._core.text import closest_match, counted, did_you_mean, format_v
 from trialwatch._run.metrics.rows import EXTREME_SUFFIXES, POSITION_KEYS, Row, constant_in, is_nan
 from trialwatch._run.outcome import GO_ON, Decision, describe_breaches, prune
 from trialwatch._run.sanity_checks import refuse_folds_as_a_curve
+from trialwatch._run.sparing import is_baseline
 from trialwatch._run.state import RunState
 
 # By how much a NaN or an infinity breaks a constraint. Optuna refuses NaN, and browsers infinity.
@@ -183,7 +184,8 @@ def check_constraints_on_constants(state: RunState, constants: Row) -> Decision:
     """Decide to prune the trial as infeasible, if a constraint is broken that training cannot mend.
 
     `constants` are values that hold for every epoch, such as those logged before the first. What
-    the function has set as a constraint by itself, through Optuna, counts too.
+    the function has set as a constraint by itself, through Optuna, counts too. The baseline trains
+    on, since the user wants to know its value, and completes as infeasible.
     """
     trial = state.record.trial
     if trial is None:
@@ -191,6 +193,8 @@ def check_constraints_on_constants(state: RunState, constants: Row) -> Decision:
     constraints = state.goal.constraints
     if constraints:
         state.record.set_system_attr(keys.CONSTRAINED, True)
+    if is_baseline(state):
+        return GO_ON
     values = {key: constants[key] for key in constraints if key in constants}
     if any(_excess(value, constraints[key]) > 0 for key, value in values.items()):
         _store_constraints(state, values)

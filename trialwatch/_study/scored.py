@@ -23,3 +23,8 @@ def scored_weights(trial: StoredTrial, directory: Path | None, is_program: bool)
         return None
     path = directory if is_program else path_to_read(directory / BEST)
     return path if path.exists() else None
+
+
+def scored_checkpoint(trial: StoredTrial, directory: Path | None) -> Path | None:
+    """The file or sub-folder in which a program saved the scored epoch, if that is certain."""
+    return None

@@ -14,6 +14,7 @@ from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys, optuna_private
+from trialwatch._core.curves import SPARED_UNTIL
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
 from trialwatch._core.unit_cube import Axis
@@ -160,7 +161,10 @@ def _can_be_forecast(trial: FrozenTrial) -> bool:
 
 
 def _is_due(trial: FrozenTrial, usual_length: int) -> bool:
-    """Whether the trial's latest report has taken it to one of JUDGED_AT, or past one."""
+    """Whether the trial's latest report has taken it to one of JUDGED_AT, or past one.
+
+    One that went by while `prune_after` spared the trial is made up for at the first chance.
+    """
     planned_last_step = trial.system_attrs.get(keys.LAST_STEP)
     length = usual_length if planned_last_step is None else planned_last_step + 1
     if not length:
@@ -168,4 +172,6 @@ def _is_due(trial: FrozenTrial, usual_length: int) -> bool:
     latest_first = reversed(trial.intermediate_values)
     step = next(latest_first)
     step_before = next(latest_first, -1)
+    if step_before == trial.system_attrs.get(SPARED_UNTIL):
+        step_before = -1
     return any(step_before < step_at(fraction, length) <= step for fraction in JUDGED_AT)
