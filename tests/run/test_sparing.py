@@ -36,13 +36,13 @@ def epochs_of(project):
     ids=["by epoch", "plain", "by step"],
 )
 def test_no_pruner_stops_a_trial_before_prune_after(project, code, settings):
-    project.write(code, pruner=ALWAYS, prune_after=4, trials=1, **settings).run()
+    project.write(code, pruner=ALWAYS, prune_after=4, trials=1, **settings).run(status=1)
     assert project.states() == {"PRUNED": 1}
     assert epochs_of(project) == [4]
 
 
 def test_divergence_does_not_wait_for_prune_after(project):
-    project.write(FLAT.replace("x + 1", "float('nan') + 1"), prune_after=4, trials=1).run()
+    project.write(FLAT.replace("x + 1", "float('nan') + 1"), prune_after=4, trials=1).run(status=1)
     assert project.trials()[0].user_attrs["reason"] == "diverged"
     assert epochs_of(project) == [1]
 
