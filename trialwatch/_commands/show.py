@@ -23,8 +23,11 @@ from trialwatch._commands.formatting import (
     metrics_text,
     no_weights_text,
     state_text,
+    study_words,
     value_text,
 )
+from trialwatch._commands.show_recipe import print_command, print_config
+from trialwatch._core.errors import InputError
 from trialwatch._core.files import LOG, last_lines
 from trialwatch._core.text import (
     counted,
@@ -68,9 +71,19 @@ ASCII_PLOT = PlotCharacters(".", "'", ":", "|")
 
 
 def show(arguments: Namespace) -> int:
+    forms = [f"--{name}" for name in ("json", "command", "config") if getattr(arguments, name)]
+    if len(forms) > 1:
+        raise InputError(f"{' and '.join(forms)} each print the trial in another form. Give one.")
     results = Results(locate(arguments.study, arguments.overrides))
     trial = results.find_trial(arguments.trials[0])
-    print(json_text(_trial_json(results, trial)) if arguments.json else _trial_text(results, trial))
+    if arguments.command:
+        print_command(results, trial, study_words(arguments))
+    elif arguments.config:
+        print_config(results, trial)
+    elif arguments.json:
+        print(json_text(_trial_json(results, trial)))
+    else:
+        print(_trial_text(results, trial))
     return 0
 
 

@@ -6,6 +6,7 @@
     arguments        spells a value as words, and finds the Python script among a command's words
     config_file      the copy of the user's config that `{config}` names
     config_formats   reads and edits that config, as JSON or YAML
+    command_record   what is stored of a trial's command, so that it can be printed later
 
 The second checks the command, once, before the first trial:
 
@@ -13,6 +14,7 @@ The second checks the command, once, before the first trial:
     argument_checks         refuses a value, such as false, that the script's parser would misread
     argparse_probe          asks that parser, and caches its answers
     argparse_probe_script   what the probe runs in the script's own interpreter
+    local_code              the text of the program's own files, for what the parser cannot tell
 
 The third runs it:
 

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any, BinaryIO
 
 from trialwatch._config.study_file import StudyFile
+from trialwatch._core import keys
 from trialwatch._core.files import LOG, READINGS, SPOOLS, append_to_log
 from trialwatch._core.masking import mask_file, masked
 from trialwatch._objectives.objective import Objective
@@ -22,7 +23,9 @@ from trialwatch._objectives.program.argument_checks import check_arrival
 from trialwatch._objectives.program.attempt import Attempt
 from trialwatch._objectives.program.checks import checked_command_line, checked_length, first_point
 from trialwatch._objectives.program.command_line import TrialIdentity
+from trialwatch._objectives.program.command_record import VARIABLES, command_record
 from trialwatch._objectives.program.diagnosis import Diagnosis
+from trialwatch._objectives.program.local_code import LocalCode
 from trialwatch._objectives.program.process import RunningProgram
 from trialwatch._objectives.program.reading.forms import forms_of
 from trialwatch._objectives.program.reading.reader import ReadingCallback
@@ -53,6 +56,9 @@ class ProgramObjective(Objective):
         self._length = checked_length(study)
         self.command_line = replace(line, flags=check_arrival(study, line))
         self._study = study
+        self._code = LocalCode(study, line)
+        self._variables_read = [name for name in VARIABLES if self._code.mentions(name)]
+        self._may_change_folder = self._code.may_change_folder
         self._diagnosis = Diagnosis(self._forms)
         self._can_resume = bool(study.settings.resume)
         # `trialwatch try` sets this. The program then runs in the foreground, with the terminal.
@@ -98,12 +104,19 @@ class ProgramObjective(Objective):
         loop_of(run).prepare()
         with (folder / LOG).open("ab", buffering=0) as log:
             trial = TrialIdentity(folder, run.seed, run.uid)
+            self._store_command(loop_of(run).state.record, trial, params)
             process = self._start(trial, params, attempt.is_resumed, log)
             try:
                 attempt.follow(process)
             finally:
                 process.end()
                 self._remove_secrets(folder)
+
+    def _store_command(self, record: Record, trial: TrialIdentity, params: dict[str, Any]) -> None:
+        command = command_record(
+            self.command_line, params, trial, self._variables_read, self._may_change_folder
+        )
+        record.set_system_attr(keys.COMMAND, command)
 
     def _start(
         self, trial: TrialIdentity, params: dict[str, Any], is_resumed: bool, log: BinaryIO

@@ -1,0 +1,225 @@
+"""The lines that train a stored trial again, ready to be pasted into a shell.
+
+    training_command     mkdir trial-7 && python train.py --out trial-7 --seed 81 --lr=0.00081
+    trialwatch_command   trialwatch try study.yaml --trial 7
+
+Both are made from what is stored, so they are the trial's whatever the study file says by now.
+Neither runs or imports the user's code.
+"""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import stat
+import sys
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from trialwatch._commands.shell import shell_line, shell_word, short_path
+from trialwatch._commands.trial_setup import folder_of_code, launch_of, overrides_for
+from trialwatch._core import keys
+from trialwatch._core.errors import InputError
+from trialwatch._core.files import GIVEN_CONFIG
+from trialwatch._core.secrets import MASK
+from trialwatch._objectives.program.arguments import as_hydra_value
+from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity, value_key
+from trialwatch._objectives.program.command_record import (
+    DIRECTORY,
+    UID,
+    VARIABLES,
+    CommandRecord,
+    command_record,
+)
+from trialwatch._storage.records import StoredTrial
+from trialwatch._study.results import Results
+
+_GIVEN_CONFIG = f"{DIRECTORY}/{GIVEN_CONFIG}"  # in a record's words, before the config's suffix
+
+
+class Recipe(NamedTuple):
+    """The shell line that trains a trial's program without trialwatch."""
+
+    line: str
+    has_masked_secrets: bool  # in the line, or in the config that it copies
+
+
+def training_command(results: Results, trial: StoredTrial) -> str | None:
+    """The line that trains a program's trial without trialwatch, in a new folder.
+
+    None for a function, and where `recipe_of` would refuse.
+    """
+    if not is_of_a_program(results, trial):
+        return None
+    try:
+        return recipe_of(results, trial).line
+    except InputError:
+        return None
+
+
+def trialwatch_command(
+    results: Results, trial: StoredTrial, words: Sequence[str], *options: str
+) -> str:
+    """The `trialwatch try` line that repeats a trial, with the overrides that it needs.
+
+    `words` name the study, as `study_words` gives them. `options` are added at the end.
+    """
+    overrides = overrides_for(results, trial, words)
+    return shell_line(
+        ["trialwatch", "try", *map(str, words), *overrides, "--trial", str(trial.number), *options]
+    )
+
+
+def is_of_a_program(results: Results, trial: StoredTrial) -> bool:
+    return "command" in launch_of(results, trial).get("settings", {})
+
+
+def new_folder_name(trial: StoredTrial, parent: Path) -> str:
+    """A name such as `trial-7` that nothing in `parent` has."""
+    kind = "rerun" if keys.RERUN in trial.system_attrs else "trial"
+    endings = (f"-{copy}" if copy > 1 else "" for copy in count(1))
+    names = (f"{kind}-{trial.number}{ending}" for ending in endings)
+    return next(name for name in names if not os.path.lexists(parent / name))
+
+
+def given_config(results: Results, trial: StoredTrial) -> Path | None:
+    """The filled copy of `{config}` in a trial's folder, if it is there."""
+    directory = results.directory(trial)
+    if directory is None:
+        return None
+    suffix = Path(launch_of(results, trial).get("settings", {}).get("config", "none.json")).suffix
+    path = directory / f"{GIVEN_CONFIG}{suffix}"
+    return path if path.is_file() else next(directory.glob(f"{GIVEN_CONFIG}*"), None)
+
+
+def recipe_of(results: Results, trial: StoredTrial) -> Recipe:
+    """The recipe of a program's trial. Raise `InputError` if too little of the trial is left."""
+    folder = folder_of_code(results, trial)
+    record: CommandRecord = trial.system_attrs.get(keys.COMMAND) or _record_from_settings(
+        results, trial, folder
+    )
+    name = new_folder_name(trial, folder)
+    directory = str(folder / name) if record.get("absolute") else name
+    uid = f"{trial.uid}-again"  # the program may name files after it
+
+    style = launch_of(results, trial)["settings"].get("arguments")
+    program, *arguments = [_filled_in(word, directory, uid, style) for word in record["words"]]
+    seed = str(trial.system_attrs.get(keys.RUN_SEED))
+    values = dict(zip(VARIABLES, (seed, directory, uid), strict=True))
+    variables = record.get("variables", [])
+    assignments = [f"{variable}={shell_word(values[variable])}" for variable in variables]
+    training = shell_line([_program_word(program, folder), *arguments])
+
+    steps = []
+    make_folder = ["mkdir", name]  # without -p, so that a second paste overwrites nothing
+    config_text = ""
+    if any(_GIVEN_CONFIG in word for word in record["words"]):
+        config = given_config(results, trial)
+        if config is None:
+            raise InputError(
+                f"The config of trial {trial.uid} was in its folder, and is not there any more. "
+                f"`trialwatch try` with --trial {trial.number} makes it again."
+            )
+        config_text = config.read_text(errors="replace")
+        if not config.stat().st_mode & stat.S_IROTH:
+            make_folder[1:1] = ["-m", "700"]
+        # A path in a config may be read as relative to that config, so this one is absolute.
+        replacements = {record["directory"]: str(folder / name), trial.uid: uid}
+        source = short_path(config, folder)
+        steps.append(_copy_step(config_text, source, f"{name}/{config.name}", replacements))
+    if any(DIRECTORY in word for word in record["words"]) or "TRIALWATCH_DIRECTORY" in variables:
+        steps.insert(0, shell_line(make_folder))
+    steps.append(" ".join([*assignments, training]))
+
+    line = " && ".join(steps)
+    if folder.resolve() != Path.cwd().resolve():
+        line = f"(cd {shell_word(short_path(folder, Path.cwd()))} && {line})"
+    return Recipe(line, has_masked_secrets=MASK in line or MASK in config_text)
+
+
+def _record_from_settings(results: Results, trial: StoredTrial, folder: Path) -> CommandRecord:
+    """The record of a trial that an earlier release trained, from the settings of its launch."""
+    if keys.RUN_SEED not in trial.system_attrs or keys.PARAMS not in trial.system_attrs:
+        raise InputError(f"Trial {trial.uid} has not started, so it has no command.")
+    launch = launch_of(results, trial)
+    settings = launch["settings"]
+    line = CommandLine(
+        command=settings["command"],
+        parameters=list(launch["space"] | trial.params),
+        groups=trial.system_attrs.get(keys.GROUPS, {}),
+        folder=folder,
+        style=settings.get("arguments", "equals"),
+        switches=settings.get("switches", ()),
+        exact_words={
+            name: {_key_of_stored_value(value): words for value, words in by_value.items()}
+            for name, by_value in settings.get("words", {}).items()
+        },
+    )
+    directory = Path(settings["output"], results.folder.name, trial.uid)
+    identity = TrialIdentity(directory, trial.system_attrs[keys.RUN_SEED], trial.uid)
+    # What its code reads was not stored, so it gets all that it had.
+    record = command_record(line, trial.params, identity, VARIABLES, absolute=True)
+    suffix = Path(settings.get("config", "none.json")).suffix
+    record["words"] = [
+        word.replace(f"{_GIVEN_CONFIG}.json", f"{_GIVEN_CONFIG}{suffix}")
+        for word in record["words"]
+    ]
+    return record
+
+
+def _key_of_stored_value(text: str) -> str:
+    """The `value_key` of a value in `words`, which storing has turned into text."""
+    try:
+        return value_key(json.loads(text))
+    except ValueError:
+        return value_key(text)
+
+
+def _filled_in(word: str, directory: str, uid: str, style: str | None) -> str:
+    """A word of a record, for a training in `directory`."""
+    word = word.replace(UID, uid)
+    key, equals_sign, value = word.partition("=")
+    is_bare_hydra_value = style == "hydra" and equals_sign and as_hydra_value(value) == value
+    if is_bare_hydra_value and not key.startswith("-"):  # the new path may need Hydra's quotes
+        return f"{key}={as_hydra_value(value.replace(DIRECTORY, directory))}"
+    return word.replace(DIRECTORY, directory)
+
+
+def _program_word(program: str, folder: Path) -> str:
+    """The shortest word by which the user's shell, in `folder`, finds the trial's program."""
+    environment = Path(sys.executable).parent  # a trial finds programs there, and a shell may not
+    path = Path(program)
+    if path.is_absolute() and re.fullmatch(r"python[\d.]*", path.name):
+        if not path.exists():  # it was another host's
+            return "python"
+        on_the_path = shutil.which("python")
+        is_the_same = on_the_path and Path(on_the_path).parent == path.parent
+        if is_the_same and path.samefile(str(on_the_path)):
+            return "python"
+    elif "/" not in program and not shutil.which(program) and (environment / program).exists():
+        path = environment / program
+    else:
+        return program
+    shortest = short_path(path, folder)
+    return shortest if "/" in shortest else f"./{shortest}"
+
+
+def _copy_step(text: str, source: str, target: str, replacements: dict[str, str]) -> str:
+    """The command that copies a config, with what named the trial itself replaced."""
+    edits = []
+    for old, new in replacements.items():
+        # In a config, text is spelt as in JSON: with its own letters, or with escapes for them.
+        for only_ascii in (False, True):
+            old_text = json.dumps(old, ensure_ascii=only_ascii)[1:-1]
+            new_text = json.dumps(new, ensure_ascii=only_ascii)[1:-1]
+            if old_text in text:
+                text = text.replace(old_text, "")
+                pattern = re.sub(r"[\\|.*^$\[]", r"\\\g<0>", old_text)
+                replacement = re.sub(r"[\\|&]", r"\\\g<0>", new_text)
+                edits.append(f"s|{pattern}|{replacement}|g")
+    if not edits:
+        return shell_line(["cp", source, target])
+    return f"{shell_line(['sed', ';'.join(edits), source])} > {shlex.quote(target)}"

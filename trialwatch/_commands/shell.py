@@ -1,0 +1,39 @@
+"""Writes words and paths so that they can be pasted into a shell, and are safe to print."""
+
+import os
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from trialwatch._core.secrets import without_secrets
+from trialwatch._core.text import escaped
+
+
+def shell_line(words: Iterable[str]) -> str:
+    return " ".join(map(shell_word, words))
+
+
+def shell_word(word: str) -> str:
+    """A word in the quotes that it needs, with its secrets masked.
+
+    A control character cannot be printed, so a word that has one is written as `$'a\\x0ab'`.
+    """
+    word = without_secrets(word)
+    if escaped(word) == word:
+        return shlex.quote(word)
+    return "$'" + "".join(map(_within_dollar_quotes, word)) + "'"
+
+
+def _within_dollar_quotes(character: str) -> str:
+    if character not in "\\'" and escaped(character) == character:
+        return character
+    return "".join(f"\\x{byte:02x}" for byte in character.encode(errors="surrogateescape"))
+
+
+def short_path(path: Path, start: Path) -> str:
+    """A path relative to `start` if it lies within that folder, and else the absolute one."""
+    absolute = Path(os.path.abspath(path))
+    if not absolute.is_relative_to(start):
+        return str(absolute)
+    relative = str(absolute.relative_to(start))
+    return f"./{relative}" if relative.startswith("-") else relative

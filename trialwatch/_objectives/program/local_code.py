@@ -1,0 +1,57 @@
+"""The text of a program's own files, for questions that only its code can answer.
+
+The files are those that count as the study's code: the scripts, the local modules that they import,
+and the configs. Nothing is run, and installed libraries are not read.
+"""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from trialwatch._config.study_file import StudyFile
+from trialwatch._core.libraries import is_library
+from trialwatch._core.serialization import as_text
+from trialwatch._objectives.program.arguments import find_program
+from trialwatch._objectives.program.command_line import CommandLine
+from trialwatch._study.code.fingerprint import fingerprint
+
+MAX_PROGRAM_BYTES = 64 << 20  # of a compiled program, which is searched for our variables' names
+
+_CHANGES_FOLDER = re.compile(r"chdir|setwd|\bcwd=|(^|[\s;&(\"'])(cd|pushd) |\bhydra\b", re.M)
+
+
+class LocalCode:
+    """A program's own files by their names, and the words and values that the study gives it."""
+
+    def __init__(self, study: StudyFile, line: CommandLine) -> None:
+        self.files: dict[str, str] = {}
+        for file in fingerprint(replace(study, folder=line.folder)).files:
+            with suppress(OSError):
+                self.files[file.name] = file.path.read_text(errors="replace")
+        if line.config:  # on another host, the fingerprint may not have found it
+            self.files.setdefault(line.config.path.name, line.config.with_params({}))
+        exact_words = [list(by_value.values()) for by_value in line.exact_words.values()]
+        self.given = as_text([line.command, exact_words, study.space.written()])
+        self._program = "" if line.script else _text_of_program(line)
+        self._is_hydra = line.style == "hydra"
+
+    def mentions(self, name: str) -> bool:
+        """Whether a name, such as an environment variable's, stands anywhere in the code."""
+        return any(name in text for text in (self.given, self._program, *self.files.values()))
+
+    @property
+    def may_change_folder(self) -> bool:
+        """Whether the program may leave its working folder, and so needs absolute paths."""
+        texts = (self.given, *self.files.values())
+        return self._is_hydra or any(_CHANGES_FOLDER.search(text) for text in texts)
+
+
+def _text_of_program(line: CommandLine) -> str:
+    """The content of a program that is no Python script, such as a compiled one."""
+    found = find_program(line.command[0], line.folder, line.search_path)
+    if found is None or is_library(Path(found)) or not os.access(found, os.R_OK):
+        return ""
+    with open(found, "rb") as file:
+        return file.read(MAX_PROGRAM_BYTES).decode("latin-1")
