@@ -26,6 +26,9 @@ NOT_THE_PROGRAMS = (HISTORY, LOG, PARAMS, READINGS, *SPOOLS)  # so `read` never 
 GIVEN_CONFIG = "given-config"  # + a suffix: the file that `{config}` stands for
 SECRET_CONFIG = "secret-config"  # likewise, if that holds a secret, and only while the program runs
 
+# In a study's folder: the copies of its study file and code. No import can name it, for its hyphen.
+KEPT_CODE = "kept-code"
+
 PARTIAL = ".partial"  # the suffix of a file that `atomic_write` has not finished
 
 MIN_FREE_BYTES = 1 << 20  # a disk with less counts as full
