@@ -1,52 +1,43 @@
 """`trialwatch export`: a study as CSV, with a row for each trial or for each epoch.
 
-Cells are written by the functions that write `history.csv`, so they are quoted alike, and no text
-becomes a formula in a spreadsheet.
+`study_tables` says what the rows hold. Cells are written by the functions that write `history.csv`,
+so they are quoted alike, and no text becomes a formula in a spreadsheet.
 """
 
+import csv
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
-from trialwatch._core import keys
-from trialwatch._core.masking import masked
-from trialwatch._core.ranking import is_excluded, is_feasible
+from trialwatch._commands.study_tables import Row, epoch_columns, identities_table, trials_table
+from trialwatch._core.files import HISTORY
+from trialwatch._core.ownership import path_to_read
 from trialwatch._core.text import escaped
-from trialwatch._run.metrics.history_file import as_csv, csv_line, join_cells
+from trialwatch._run.metrics.history_file import csv_line, join_cells
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import HistoryCells, Results
 
-FIRST_COLUMNS = ("number", "uid", "state")
-
-# The table of trials fills these columns itself. A user attribute of such a name gets a prefix.
-RESERVED_COLUMNS = ("number", "state", "value", "started", "seconds")
-RESERVED_PREFIXES = ("params/", "value/")
-
 
 def export(arguments: Namespace) -> int:
     results = Results(locate(arguments.study, arguments.overrides))
-    chunks = epochs_csv(results) if arguments.epochs else [trials_csv(results)]
+    chunks = epochs_csv(results) if arguments.epochs else trials_csv(results)
     for chunk in chunks:
         sys.stdout.write(escaped(chunk, keep="\n"))
     return 0
 
 
-def trials_csv(results: Results) -> str:
-    """A row for each trial: its parameters, values, times and user attributes."""
-    if results.is_multi_objective:
-        value_columns = [f"value/{metric}" for metric in results.metrics]
-    else:
-        value_columns = ["value"]
-    rows = [_trial_row(trial, value_columns) for trial in results.trials]
-    columns = _union(rows)
-    param_columns = [column for column in columns if column.startswith("params/")]
-    leading = [*FIRST_COLUMNS, *value_columns, *param_columns]
-    leading += ["epochs", "reason", "started", "seconds"]
-    return as_csv(rows, [*leading, *sorted(columns)])
+def trials_csv(results: Results) -> Iterator[str]:
+    """A row for each trial. It yields the header, and then each line."""
+    table = trials_table(results)
+    yield csv_line(table.columns)
+    for row in table.rows:
+        yield _row_line(row, table.columns)
 
 
 def epochs_csv(results: Results) -> Iterator[str]:
@@ -54,43 +45,53 @@ def epochs_csv(results: Results) -> Iterator[str]:
 
     The cells of each history are passed on as text, because parsing them is the slow part.
     """
-    trial_cells = [_identifying_cells(trial) for trial in results.trials]
-    histories = [results.history_cells(trial) for trial in results.trials]
-    trial_columns = _union([FIRST_COLUMNS, *trial_cells])
-    history_columns = _union([["epoch"], *(history.columns for history in histories)])
+    identities = identities_table(results)
+    histories = _Histories(results)
+    columns = epoch_columns(identities, map(histories.columns, results.trials))
 
-    distinct_names = [f"row/{name}" if name in trial_columns else name for name in history_columns]
-    yield csv_line([*trial_columns, *distinct_names])
-    for cells, history in zip(trial_cells, histories, strict=True):
-        line_start = csv_line(cells.get(column) for column in trial_columns).removesuffix("\n")
-        rows = _rows_under(history_columns, history)
+    yield csv_line([*identities.columns, *columns.values()])
+    for trial, identity in zip(results.trials, identities.rows, strict=True):
+        line_start = _row_line(identity, identities.columns).removesuffix("\n")
+        rows = _rows_under(list(columns), histories.cells(trial))
         yield "".join([f"{line_start},{join_cells(row)}\n" for row in rows])
 
 
-def _trial_row(trial: StoredTrial, value_columns: list[str]) -> dict[str, Any]:
-    row = _identifying_cells(trial)
-    row.update(zip(value_columns, trial.values, strict=False))
-    if trial.started:
-        row["started"] = f"{trial.started.isoformat(timespec='seconds')}Z"
-    if trial.duration is not None:
-        row["seconds"] = trial.duration.total_seconds()
-    for key, value in trial.user_attrs.items():
-        is_reserved = key in RESERVED_COLUMNS or key.startswith(RESERVED_PREFIXES)
-        column = keys.USERS_PREFIX + key if is_reserved else key
-        row.setdefault(column, _as_cell(masked(value, key)))
-    return row
+class _Histories:
+    """Gives the columns of every trial's history first and its rows later, and keeps few rows."""
 
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        self._columns_by_header: dict[tuple[str, ...] | None, list[str]] = {}
+        # By the trial's number. A running trial could gain a column between two readings.
+        self._unfinished: dict[int, HistoryCells] = {}
 
-def _identifying_cells(trial: StoredTrial) -> dict[str, Any]:
-    """The cells that both tables have: which trial it is, its state and its parameters."""
-    cells: dict[str, Any] = {"number": trial.number, "uid": trial.uid, "state": trial.state.name}
-    for name, value in trial.params.items():
-        cells[f"params/{name}"] = _as_cell(value)
-    if trial.constraints:
-        cells["feasible"] = _as_cell(is_feasible(trial))
-    if is_excluded(trial):
-        cells["excluded"] = "true"
-    return cells
+    def columns(self, trial: StoredTrial) -> list[str]:
+        """A history's columns. Of the finished trials with one header, only the first is read."""
+        if not trial.state.is_finished():
+            self._unfinished[trial.number] = self.cells(trial)
+            return self._unfinished[trial.number].columns
+        header = self._header(trial)
+        if not self._columns_by_header.get(header):
+            self._columns_by_header[header] = self.cells(trial).columns
+        return self._columns_by_header[header]
+
+    def cells(self, trial: StoredTrial) -> HistoryCells:
+        if trial.number in self._unfinished:
+            return self._unfinished[trial.number]
+        # A copy, because a trial keeps the reports that stand in for a missing file.
+        return self._results.history_cells(replace(trial, intermediate_values={}))
+
+    def _header(self, trial: StoredTrial) -> tuple[str, ...] | None:
+        """The first row of a trial's `history.csv` as it is spelt, or None if it has none."""
+        directory = self._results.directory(trial)
+        if directory is not None:
+            file = path_to_read(directory / HISTORY)
+            with (
+                suppress(OSError, csv.Error),
+                file.open(encoding="utf-8", errors="surrogateescape", newline="") as lines,
+            ):
+                return tuple(next(csv.reader(lines), ()))
+        return None
 
 
 def _rows_under(columns: list[str], history: HistoryCells) -> list[list[str]]:
@@ -104,11 +105,14 @@ def _rows_under(columns: list[str], history: HistoryCells) -> list[list[str]]:
     return rows
 
 
-def _union(groups: Iterable[Iterable[str]]) -> list[str]:
-    """Every name in the groups, once, in the order in which they first appear."""
-    return list(dict.fromkeys(chain.from_iterable(groups)))
+def _row_line(row: Row, columns: list[str]) -> str:
+    return csv_line([_as_cell(row[column]) if column in row else None for column in columns])
 
 
 def _as_cell(value: Any) -> Any:
-    """A number or a string as it is, and anything else as JSON."""
-    return value if type(value) in (int, float, str) else json.dumps(value, ensure_ascii=False)
+    """A number or a string as it is, a time to the second, and anything else as JSON."""
+    if type(value) in (int, float, str):
+        return value
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%dT%H:%M:%S}Z"
+    return json.dumps(value, ensure_ascii=False)
