@@ -4,6 +4,12 @@ import pytest
 
 from tests.support import SIMPLE
 
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+RIGHTMOST_EDGE = """
+Math.max(...[...document.querySelectorAll('td, dd, pre, p, summary, select')].map(
+    (element) => element.getBoundingClientRect().left + element.scrollWidth))
+"""
+
 
 def opened(project, browser, *words, **device):
     file = project.run("report", "study.yaml", *words).stdout.strip()
@@ -20,21 +26,21 @@ def opened(project, browser, *words, **device):
 def test_the_page(finished, browser, tmp_path):
     page = opened(finished, browser, "-o", tmp_path / "a page.html")
     winner, states = finished.study().best_trial, finished.states()
-    assert winner.user_attrs["uid"] in page.inner_text("table tr:nth-child(2)")
+    assert winner.user_attrs["uid"] in page.inner_text("#leaders tbody tr")
     assert page.evaluate("progress.children[0].data[0].y.at(-1)") == winner.value
     assert page.evaluate("curves.data[0].name") == f"pruned ({states['PRUNED']})"
     assert page.evaluate("importances.children[0].data[0].y.at(-1)") == "lr"
     assert page.locator("#parameters .js-plotly-plot").count() == 2
-    assert str(winner.system_attrs["trialwatch:seed"]) in page.inner_text(".facts")
+    assert str(winner.system_attrs["trialwatch:seed"]) in page.inner_text("#recipe")
 
     page.select_option("#key", "train/loss")
     assert page.evaluate("curves.data.at(-1).y.slice(0, 2)") == [0.5, 0.25]
     page.select_option(
         "#key", index=page.evaluate("[...key.options].findIndex(o=>/img/.test(o.text))")
     )
-    page.click("details:not([id]) summary")
+    page.click("#failures summary")
     assert "is likelier to beat" in page.text_content("#stopped")
-    for place in ("details:not([id])", "#curves", "#parameters", ".wide"):
+    for place in ("#failures", "#curves", "#parameters", "#leaders", "#space"):
         assert "<img src=x" in page.locator(place).text_content()
     assert page.evaluate("[window.hacked, document.images.length]") == [None, 0]
 
@@ -61,8 +67,7 @@ def test_on_a_phone_with_numeric_choices_and_constraints(project, browser):
     code = SIMPLE + "        run.log(size=x)\n"
     limits = {"size": {"max": 100}}
     project.write(code, space={"x": [128, 8, 16]}, constraints=limits).run()
-    phone = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
-    page = opened(project, browser, **phone)
+    page = opened(project, browser, **PHONE)
     assert page.evaluate("[curves.layout.dragmode, curves.layout.xaxis.fixedrange]") == [
         False,
         True,
@@ -84,5 +89,56 @@ def test_the_page_keeps_text_as_text_without_a_browser(finished, tmp_path):
     assert data["progress"][0][-1][1] == finished.study().best_value
 
 
-def test_it_does_not_overwrite_what_is_no_page(finished):
-    assert "not a page" in finished.run("report", "study.yaml", "-o", "study.yaml", status=2).stderr
+@pytest.mark.slow
+def test_long_texts_stay_on_the_screen_of_a_phone(project, browser):
+    code = """
+    import optuna
+    def train(run, x, path):
+        run.log(**{"key" * 40: 1})
+        if x == 1:
+            raise optuna.TrialPruned("note" * 200)
+        if x == 2:
+            raise ValueError("error" * 200)
+        for epoch in run.epochs(2):
+            run.log("val", loss=x)
+    """
+    space = {"x": [1, 2, 3], "path": ["folder" * 40]}
+    project.write(code, space=space, sampler="grid", name="name" * 20).run()
+    page = opened(project, browser, **PHONE)
+    page.click("#failures summary")
+    assert page.locator("#stopped td", has_text="notenote").is_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.evaluate(RIGHTMOST_EDGE) <= 390
+
+
+@pytest.mark.slow
+def test_a_trial_that_is_pruned_within_its_first_epoch_has_a_curve(project, browser):
+    code = """
+    def train(run, x):
+        for epoch in run.epochs(2):
+            for batch in range(6):
+                run.batch("train", 1, loss=x)
+    """
+    grid = {"sampler": "grid", "space": {"x": [1, 9]}, "trials": 2}
+    pruner = {"name": "threshold", "upper": 5}
+    project.write(code, metric="train/loss", report_every=2, pruner=pruner, **grid).run()
+    page = opened(project, browser)
+    pruned = page.evaluate("curves.data[0]")
+    assert (pruned["name"], pruned["x"], pruned["y"]) == ("pruned (1)", [2, None], [9, None])
+    assert page.evaluate("parameters.children[0].data[1].y") == [9]
+    assert "at step 2" in page.inner_text("#stopped")
+
+
+@pytest.mark.parametrize("name", ["study.yaml", "appendix.tex", "runs"])
+def test_a_file_of_another_kind_is_refused(finished, name):
+    assert ".html or in .md" in finished.run("report", "study.yaml", "-o", name, status=2).stderr
+
+
+def test_a_page_of_the_users_is_kept_and_an_empty_file_is_filled(finished, tmp_path):
+    file = tmp_path / "index.html"
+    file.write_text("mine")
+    assert "not a report" in finished.run("report", "study.yaml", "-o", file, status=2).stderr
+    assert file.read_text() == "mine"
+    file.write_text("")
+    finished.run("report", "study.yaml", "-o", file)
+    assert file.read_text().startswith("<!doctype html>")

@@ -1,14 +1,17 @@
 """Gathers the numbers behind the report's plots, as the plain data that `plots.js` reads."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
 from optuna.trial import TrialState
 
 from trialwatch._commands.formatting import finite_or_none, value_text
 from trialwatch._commands.report.importances import importances
+from trialwatch._commands.report.trials import trial_label
+from trialwatch._core import keys
 from trialwatch._core.ranking import is_feasible
-from trialwatch._core.text import printable
+from trialwatch._core.text import printable, thinned
 from trialwatch._storage.records import StoredTrial, parse_distribution
 from trialwatch._study.results import Results, searched_params
 
@@ -19,23 +22,39 @@ MAX_POINTS_IN_ALL_CURVES = 300_000
 
 # None stands for a number that is missing or not finite.
 Numbers = list[float | None]
+Scale = Literal["category", "log", "linear"]
+
+
+class Reports(TypedDict):
+    steps: list[int]
+    values: Numbers
 
 
 class PlottedTrial(TypedDict):
-    uid: str
+    label: str
+    baseline: bool
     pruned: bool
     infeasible: bool
-    detail: str  # why it was stopped
     rank: int | None  # its place among the leaders, from 0
     values: Numbers  # for each objective
     curves: dict[str, Numbers]  # by logged key, of which "epoch" is the x axis
+    reports: Reports | None  # only under `report_every`, which may prune before any epoch closes
 
 
 class PlottedParameter(TypedDict):
     name: str
-    order: list[str] | None  # of the axis, for choices that are all numbers
-    scale: Literal["category", "log", "linear"]
+    order: list[str] | None  # of the axis, for choices among which are numbers
+    scale: Scale
     values: list[float | str | None]  # for each plotted trial
+    # Likewise, as text, the values that the scale has no place for, such as a baseline's 0 or None.
+    off_scale: list[str | None]
+
+
+class SeedValues(TypedDict):
+    label: str
+    baseline: bool
+    values: Numbers  # for each new seed
+    mean: float | None
 
 
 class PlotData(TypedDict):
@@ -44,13 +63,15 @@ class PlotData(TypedDict):
     importances: list[dict[str, float] | None]  # for each objective, if they can be told
     parameters: list[PlottedParameter]
     trials: list[PlottedTrial]
+    seeds: list[SeedValues]  # the finalist's and its rival's, if they were confirmed
 
 
 def trials_to_plot(results: Results, leaders: list[StoredTrial]) -> list[StoredTrial]:
-    """The leaders, and an even sample of the other complete and pruned trials."""
+    """The leaders, the baseline, and an even sample of the other complete and pruned trials."""
     done = results.complete_and_pruned
     sample = done[:: _stride(len(done), MAX_TRIALS)]
-    by_number = {trial.number: trial for trial in sample + leaders}
+    baselines = [trial for trial in done if keys.is_baseline(trial)]
+    by_number = {trial.number: trial for trial in sample + leaders + baselines}
     return sorted(by_number.values(), key=lambda trial: trial.id)
 
 
@@ -59,6 +80,8 @@ def plot_data(results: Results, trials: list[StoredTrial], leaders: list[StoredT
     ranks = {trial.number: rank for rank, trial in enumerate(leaders)}
     points_per_trial = MAX_POINTS_IN_ALL_CURVES // max(1, len(trials))
     params_by_trial = [searched_params(trial) for trial in trials]
+    if results.reports_by_step:
+        results.read_reports(trials)
     latest_distributions = {}
     for trial in trials:
         for name, (_, distribution) in trial.drawn.items():
@@ -75,6 +98,7 @@ def plot_data(results: Results, trials: list[StoredTrial], leaders: list[StoredT
             _plotted_trial(results, trial, ranks.get(trial.number), points_per_trial)
             for trial in trials
         ],
+        seeds=[],
     )
 
 
@@ -114,34 +138,65 @@ def _plotted_parameter(
 ) -> PlottedParameter:
     """One parameter's axis, as its distribution's JSON calls for, and each trial's place on it."""
     _, attributes = parse_distribution(distribution)
-    scale: Literal["category", "log", "linear"]
-    order = None
-    if "choices" in attributes:
-        scale = "category"
-        choices = attributes["choices"]
-        if choices and all(type(choice) in (int, float) for choice in choices):
-            order = [value_text(choice) for choice in sorted(choices)]
-    else:
-        scale = "log" if attributes.get("log") else "linear"
-    convert = value_text if scale == "category" else float
-    values = [convert(params[name]) if name in params else None for params in params_by_trial]
-    return PlottedParameter(
-        name=printable(name), order=order, scale=scale, values=finite_or_none(values)
+    parameter = PlottedParameter(
+        name=printable(name), order=None, scale="linear", values=[], off_scale=[]
     )
+    if "choices" in attributes:
+        parameter["scale"] = "category"
+        taken = [params[name] for params in params_by_trial if name in params]
+        parameter["order"] = _order_of_choices([*attributes["choices"], *taken])
+    elif attributes.get("log"):
+        parameter["scale"] = "log"
+
+    for params in params_by_trial:
+        place = _place_on(parameter["scale"], params[name]) if name in params else None
+        is_off_scale = name in params and place is None
+        parameter["values"].append(place)
+        parameter["off_scale"].append(value_text(params[name]) if is_off_scale else None)
+    return parameter
+
+
+def _order_of_choices(choices: Sequence[Any]) -> list[str] | None:
+    """The choices' labels by size, if any are numbers. Others, such as None, come first."""
+    numbers = sorted(filter(_is_a_number, choices))
+    if not numbers:
+        return None
+    others = [choice for choice in choices if not _is_a_number(choice)]
+    return list(dict.fromkeys(map(value_text, others + numbers)))
+
+
+def _place_on(scale: Scale, value: Any) -> float | str | None:
+    """Where a value lies on an axis of this scale, or None if it lies nowhere on it."""
+    if scale == "category":
+        return value_text(value)
+    if not _is_a_number(value) or (scale == "log" and value <= 0):
+        return None
+    return float(value)
+
+
+def _is_a_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
 
 
 def _plotted_trial(
     results: Results, trial: StoredTrial, rank: int | None, max_points: int
 ) -> PlottedTrial:
     return PlottedTrial(
-        uid=printable(trial.uid),
+        label=printable(trial_label(trial)),
+        baseline=keys.is_baseline(trial),
         pruned=trial.state == TrialState.PRUNED,
         infeasible=not is_feasible(trial),
-        detail=printable(trial.own_attrs.get("detail", "")),
         rank=rank,
         values=finite_or_none(results.values_reached(trial)),
         curves=_curves(results, trial, max_points),
+        reports=_reports(trial) if results.reports_by_step else None,
     )
+
+
+def _reports(trial: StoredTrial) -> Reports:
+    reports = trial.intermediate_values
+    steps = list(thinned(sorted(reports), MAX_POINTS_PER_CURVE))
+    return Reports(steps=steps, values=finite_or_none([reports[step] for step in steps]))
 
 
 def _curves(results: Results, trial: StoredTrial, max_points: int) -> dict[str, Numbers]:

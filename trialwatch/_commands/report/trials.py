@@ -1,0 +1,240 @@
+"""The report's sections that list trials: the leaders, those that do not rank, and failures.
+
+Between them they account for every trial of the study. Where there are too many to list, the rest
+are counted.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from optuna.trial import TrialState
+
+from trialwatch._commands.best import MAX_OTHER_KEYS, edge_hints
+from trialwatch._commands.formatting import (
+    STATE_NAMES,
+    counts_text,
+    metrics_text,
+    params_text,
+    state_text,
+    trial_epochs_text,
+    value_text,
+)
+from trialwatch._commands.report.blocks import Block, Code, Fold, Paragraph, Section, Table
+from trialwatch._core import keys
+from trialwatch._core.files import log_excerpt
+from trialwatch._core.ranking import is_excluded, is_feasible
+from trialwatch._core.text import counted, format_value
+from trialwatch._run.outcome import describe_breaches
+from trialwatch._storage.records import StoredTrial
+from trialwatch._study.results import Results, attrs_under, searched_params
+
+# These keep the page of a large study short enough to read.
+MAX_LEADERS = 10
+MAX_FRONT = 100
+MAX_LISTED = 200  # trials in one table, or in one sentence
+MAX_UNFOLDED = 30  # a longer table opens on a click
+MAX_CAUSES = 20
+MAX_LOG_CHARACTERS = 3000
+
+
+def trial_label(trial: StoredTrial) -> str:
+    return f"{trial.uid} (baseline)" if keys.is_baseline(trial) else trial.uid
+
+
+def leaders_of(results: Results) -> list[StoredTrial]:
+    """The best few trials, or with several objectives the Pareto front."""
+    limit = MAX_FRONT if results.is_multi_objective else MAX_LEADERS
+    return results.ranked()[:limit]
+
+
+def numbers_text(numbers: Iterable[int]) -> str:
+    """Trials by number, as `trial 3` or `trials 3, 5`. Of very many, the last are only counted."""
+    ordered = sorted(numbers)
+    if not ordered:
+        return "none"
+    noun = "trial" if len(ordered) == 1 else "trials"
+    text = f"{noun} {', '.join(map(str, ordered[:MAX_LISTED]))}"
+    if len(ordered) > MAX_LISTED:
+        text += f" and {len(ordered) - MAX_LISTED:,} more"
+    return text
+
+
+# The leaders.
+
+
+def leaders_section(results: Results) -> Section:
+    """The table of the leaders and the baseline, and the hints about the winner's ranges."""
+    title = "The Pareto front" if results.is_multi_objective else "Best trials"
+    leaders = leaders_of(results)
+    if not leaders:
+        return Section("leaders", title, [])
+
+    trials = list(leaders)
+    baseline = results.baseline
+    if baseline is not None and baseline not in leaders:
+        trials.append(baseline)
+    blocks: list[Block] = [Paragraph(_summary_text(results)), _results_table(results, trials)]
+    if not results.is_multi_objective:
+        blocks += map(Paragraph, edge_hints(results.space, leaders[0]))
+    return Section("leaders", title, blocks)
+
+
+def _summary_text(results: Results) -> str:
+    return f"The search has {counted(len(results.trials), 'trial')}: {counts_text(results)}."
+
+
+def _results_table(results: Results, trials: Sequence[StoredTrial]) -> Table:
+    """Each trial's values, the other figures of the epoch that scored them, and its parameters."""
+    figures_by_trial = [_other_figures(results, trial) for trial in trials]
+    figure_titles = list(figures_by_trial[0])
+    param_names: dict[str, Any] = {}
+    for trial in trials:
+        param_names |= searched_params(trial)
+
+    rows = []
+    for trial, figures in zip(trials, figures_by_trial, strict=True):
+        params = trial.params
+        row = [trial_label(trial), *_value_cells(results, trial)]
+        row += [format_value(figures.get(title, "")) for title in figure_titles]
+        row += [value_text(params[name]) if name in params else "" for name in param_names]
+        rows.append(row)
+    return Table(["trial", *results.metrics, *figure_titles, *param_names], rows)
+
+
+def _other_figures(results: Results, trial: StoredTrial) -> dict[str, Any]:
+    """A few figures of the epoch that scored a trial, and of what it logged after its last."""
+    scored = results.scored(trial) or {}
+    others = [key for key in scored if key not in results.metrics]
+    figures = {key: scored[key] for key in others[:MAX_OTHER_KEYS]}
+    finals = [f"final/{key}" for key in attrs_under(trial, "final/")]
+    finals = [key for key in finals if key not in results.metrics]
+    return figures | {key: trial.own_attrs[key] for key in finals[:MAX_OTHER_KEYS]}
+
+
+def _value_cells(results: Results, trial: StoredTrial) -> list[str]:
+    """A cell for each objective. That of a baseline which does not rank has its state."""
+    if results.ranking.ranks(trial):
+        return [format_value(value) for value in trial.values]
+    if trial.state == TrialState.COMPLETE and trial.values:
+        return [f"{format_value(value)} ({state_text(trial)})" for value in trial.values]
+    return [state_text(trial)] * len(results.metrics)
+
+
+# The other trials.
+
+
+def stopped_section(results: Results) -> Section:
+    """Every trial that neither leads nor has failed, and why each that does not rank does not."""
+    leading = {trial.number for trial in leaders_of(results)}
+    behind = [
+        trial for trial in results.ranking.best_first(results.trials) if trial.number not in leading
+    ]
+    unranked = [
+        trial
+        for trial in results.trials
+        if not results.ranking.ranks(trial) and trial.state != TrialState.FAIL
+    ]
+    blocks = []
+    if unranked:
+        blocks.append(_unranked_fold(results, unranked))
+    if behind:
+        blocks.append(_behind_fold(results, behind))
+    return Section("stopped", "The other trials", blocks)
+
+
+def _unranked_fold(results: Results, trials: list[StoredTrial]) -> Fold:
+    n_by_cause = Counter(map(_short_cause, trials))
+    causes = ", ".join(f"{count:,} {cause}" for cause, count in n_by_cause.most_common())
+    rows = [
+        [trial_label(trial), state_text(trial), _why_unranked(results, trial), params_text(trial)]
+        for trial in trials[-MAX_LISTED:]
+    ]
+    blocks: list[Block] = [Table(["trial", "state", "why", "parameters"], rows)]
+    if len(rows) < len(trials):
+        remark = f"These are the latest {len(rows)}. trialwatch export lists them all."
+        blocks.insert(0, Paragraph(remark))
+    summary = f"Why {counted(len(trials), 'trial')} did not rank: {causes}"
+    return Fold(summary, blocks, is_open=len(rows) <= MAX_UNFOLDED)
+
+
+def _behind_fold(results: Results, trials: list[StoredTrial]) -> Fold:
+    rows = [
+        [trial_label(trial), *map(format_value, trial.values), params_text(trial)]
+        for trial in trials[:MAX_LISTED]
+    ]
+    summary = f"{counted(len(trials), 'more complete trial')}, best first"
+    if len(rows) < len(trials):
+        summary += f" (the first {len(rows)})"
+    return Fold(summary, [Table(["trial", *results.metrics, "parameters"], rows)])
+
+
+def _short_cause(trial: StoredTrial) -> str:
+    """A word or two by which unranked trials are counted, such as `diverged` or `excluded`."""
+    if trial.state == TrialState.PRUNED and not is_excluded(trial) and is_feasible(trial):
+        return str(trial.own_attrs.get("reason", "pruned"))
+    return state_text(trial)
+
+
+def _why_unranked(results: Results, trial: StoredTrial) -> str:
+    """Why a trial that has not failed is not among the results."""
+    if trial.state == TrialState.RUNNING:
+        return f"it has not ended, and its epochs are {trial_epochs_text(trial)}"
+    if trial.state == TrialState.WAITING:
+        return "it waits for a worker"
+
+    reasons = []
+    if is_excluded(trial):
+        reasons.append("taken out by trialwatch exclude")
+        if trial.state == TrialState.COMPLETE:
+            reasons.append(f"it had completed with {metrics_text(results, trial.values)}")
+    if trial.own_attrs.get("detail"):  # it has the broken constraints too
+        reasons.append(str(trial.own_attrs["detail"]))
+    elif not is_feasible(trial):
+        reasons += describe_breaches(trial.constraints, {})
+    elif trial.state == TrialState.PRUNED:
+        reasons.append(_pruned_without_detail_text(trial))
+    return "; ".join(reasons) or f"it is {STATE_NAMES[trial.state]}, but has no value"
+
+
+def _pruned_without_detail_text(trial: StoredTrial) -> str:
+    if not trial.own_attrs:
+        # One that never began has no uid, and so no attributes that are known to be ours.
+        if keys.RETRY in trial.system_attrs:
+            return "stopped by hand, before it began"
+        return "pruned under plain Optuna, which keeps no reason"
+    epochs = counted(trial.epochs, "epoch")
+    reason = trial.own_attrs.get("reason")
+    if reason is None:
+        return f"ended from outside after {epochs}, as in the dashboard"
+    if reason == "pruned":
+        return f"pruned after {epochs}, by a TrialPruned with no message"
+    return f"{reason}, after {epochs}"
+
+
+# Failures.
+
+
+def failures_section(results: Results) -> Section:
+    by_cause = list(results.failures_by_cause().items())
+    blocks: list[Block] = [
+        _cause_fold(results, cause, trials) for cause, trials in by_cause[:MAX_CAUSES]
+    ]
+    others = [trial.number for _, trials in by_cause[MAX_CAUSES:] for trial in trials]
+    if others:
+        blocks.append(Paragraph(f"Other causes ended {numbers_text(others)}."))
+    return Section("failures", "Failures", blocks or [Paragraph("No trial failed.")])
+
+
+def _cause_fold(results: Results, cause: str, trials: list[StoredTrial]) -> Fold:
+    """One cause of failure, which unfolds to its trials and the log of the latest."""
+    latest = trials[-1]
+    blocks: list[Block] = []
+    if len(trials) > 1:
+        blocks.append(Paragraph(f"It ended {numbers_text(trial.number for trial in trials)}."))
+    blocks.append(Paragraph(f"The latest is {trial_label(latest)}: {params_text(latest)}"))
+    directory = results.directory(latest)
+    log = log_excerpt(directory, MAX_LOG_CHARACTERS) if directory else ""
+    if log:
+        blocks.append(Code(log))
+    return Fold(f"{counted(len(trials), 'trial')}: {cause}", blocks)
