@@ -124,7 +124,7 @@ def test_a_failure_does_not_overwrite_a_note(forked):
     forked.run()
     study = forked.study()
     notes = [optuna_dashboard.get_note(optuna.Trial(study, t._trial_id)) for t in study.trials]
-    assert notes[0] == "mine"
+    assert notes[0].startswith("mine\n\n**Failed:** ValueError")
     assert "killed by SIGABRT" in notes[1]
     assert notes[2] == ""
 
@@ -164,7 +164,8 @@ def test_a_long_traceback_keeps_the_users_line_and_the_message(project):
     shown = project.write(code, max_failures=1).run(status=1).stderr
     study = project.study()
     note = optuna_dashboard.get_note(optuna.Trial(study, study.trials[0]._trial_id))
-    for text in (shown, note):
+    assert note.startswith("**Failed:** ValueError: the cause")
+    for text in (shown, " ".join(note.split())):
         assert 'train.py", line 2' in text and "ValueError: the cause" in text
         assert "lines …]" in text and "The whole log is" in text
 

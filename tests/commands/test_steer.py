@@ -84,12 +84,13 @@ def test_exclude_changes_every_ranking_and_deletes_nothing(project):
     (weights := project.directory(before[0]) / "best.pt").touch()
     assert "best is now 0001" in project.run("exclude", "runs/study", "best").stdout
     project.run()
-    assert weights.exists() and project.trials() == before
+    assert weights.exists() and project.trials()[1:] == before[1:]
     assert json.loads(project.run("best", "runs/study", "--json").stdout)[0]["number"] == 1
     assert trialwatch.load(project.folder / "runs/study").best_value == 1
     assert "1 excluded" in project.run("status", "runs/study").stdout
     project.run("exclude", "runs/study", before[0].user_attrs["uid"], "--undo")
     assert trialwatch.load(project.folder / "study.yaml").best_value == 0
+    assert project.trials() == before
 
 
 def test_retry_runs_a_failed_point_once_even_past_the_total(project):

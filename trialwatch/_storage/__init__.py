@@ -12,6 +12,7 @@ From the bottom up:
                     `database.write(lambda sql: writes.rename_study(sql, study_id, name))`.
     cache           A study's trials as Optuna's `FrozenTrial`s, for samplers and pruners. A
                     refresh reads only the trials that are new or unfinished.
+    notes           The dashboard's notes, to which we add without losing what people have typed.
     leases          Which worker runs a trial, and how a killed trial is taken up again.
 
 Two classes put Optuna's `BaseStorage` interface on top of those:

@@ -74,6 +74,18 @@ def _read_study_attrs(
     return {key: json.loads(text) for key, text in sql.rows(query, study_id, left_out)}
 
 
+def study_attr(sql: Sql, study_id: int, table: AttrTable, key: str) -> Any:
+    """One user or system attribute of a study, or None if it has no such attribute."""
+    query = f"SELECT value_json FROM study_{table}_attributes WHERE study_id = ? AND key = ?"
+    text = sql.value(query, study_id, key)
+    return None if text is None else json.loads(text)
+
+
+def study_id_of(sql: Sql, trial_id: int) -> int:
+    study_id: int = sql.value("SELECT study_id FROM trials WHERE trial_id = ?", trial_id)
+    return study_id
+
+
 def check_study_exists(sql: Sql, study_id: int, name: str) -> None:
     """Raise unless the study with this id still has this name."""
     if find_study_id(sql, name) != study_id:
@@ -105,9 +117,7 @@ def main_study_names(sql: Sql) -> list[str]:
 
 def excluded_numbers(sql: Sql, study_id: int) -> frozenset[int]:
     """The numbers of the trials that the user has excluded."""
-    query = "SELECT value_json FROM study_user_attributes WHERE study_id = ? AND key = ?"
-    text = sql.value(query, study_id, keys.EXCLUDED)
-    return frozenset(json.loads(text) if text else ())
+    return frozenset(study_attr(sql, study_id, "user", keys.EXCLUDED) or ())
 
 
 def mark_excluded(trials: Iterable[StoredTrial | FrozenTrial], numbers: Collection[int]) -> None:

@@ -29,7 +29,7 @@ from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import DatabaseError, LeaseLost
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import is_excluded
-from trialwatch._storage import leases, reads, writes
+from trialwatch._storage import leases, notes, reads, writes
 from trialwatch._storage.cache import TrialCache, freeze
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.storage import Storage
@@ -174,7 +174,9 @@ class HeldTrial:
             if is_overdue or self._fraction_of_lease_used() > RENEW_IN_BACKGROUND:
                 self.write()
 
-    def end(self, state: TrialState, values: Sequence[float] | None, note: str = "") -> None:
+    def end(
+        self, state: TrialState, values: Sequence[float] | None, note: notes.Note | None = None
+    ) -> None:
         """Release the lease, leaving the trial finished or WAITING, with a `note` in the dashboard.
 
         All that is pending is written in the same transaction.
@@ -191,7 +193,7 @@ class HeldTrial:
         self,
         state: TrialState = TrialState.RUNNING,
         first: Callable[[Sql], None] | None = None,
-        note: str = "",
+        note: notes.Note | None = None,
     ) -> None:
         """Check the lease and write what is pending, in one transaction, or raise `LeaseLost`.
 
@@ -209,8 +211,8 @@ class HeldTrial:
             if not leases.change_state_if_held(sql, self.id, self.lease, state):
                 return False
             writes.apply(sql, self.id, self._pending)
-            if note:
-                writes.add_note(sql, self._study_id, self.id, note)
+            if note is not None:
+                notes.add_note(sql, self._study_id, self.id, note)
             if renews:
                 leases.renew(sql, [self.id])
             return True

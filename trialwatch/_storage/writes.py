@@ -14,7 +14,6 @@ from typing import Any
 
 from optuna.trial import TrialState
 
-from trialwatch._core import keys
 from trialwatch._core.secrets import without_secrets
 from trialwatch._storage import reads
 from trialwatch._storage.database import Sql
@@ -129,6 +128,17 @@ def set_study_attrs(sql: Sql, study_id: int, table: AttrTable, attrs: Mapping[st
     )
 
 
+def set_or_delete_study_attr(
+    sql: Sql, study_id: int, table: AttrTable, key: str, value: Any
+) -> None:
+    """Set one of a study's attributes, or delete it if the value is None."""
+    if value is None:
+        delete = f"DELETE FROM study_{table}_attributes WHERE study_id = ? AND key = ?"
+        sql.run(delete, study_id, key)
+    else:
+        set_study_attrs(sql, study_id, table, {key: value})
+
+
 def delete_study(sql: Sql, study_id: int) -> None:
     """Delete a study with all its trials. Each row goes before the rows that it refers to."""
     for table in ("params", "values", "intermediate_values", "heartbeats"):
@@ -176,14 +186,6 @@ def change_state(sql: Sql, trial_id: int, old: TrialState, new: TrialState) -> b
     moment = None if new == TrialState.WAITING else now()
     update = f"UPDATE trials SET state = ?, {set_time} WHERE trial_id = ? AND state = ?"
     return sql.run(update, new.name, moment, trial_id, old.name) == 1
-
-
-def add_note(sql: Sql, study_id: int, trial_id: int, text: str) -> None:
-    """Give a trial a note in the dashboard, unless someone has already written one."""
-    version_key, text_key = (template.format(trial_id) for template in keys.NOTE)
-    query = "SELECT 1 FROM study_system_attributes WHERE study_id = ? AND key = ?"
-    if not sql.value(query, study_id, version_key):
-        set_study_attrs(sql, study_id, "system", {version_key: 1, text_key: text})
 
 
 def replace_choices(

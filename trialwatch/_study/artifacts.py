@@ -9,7 +9,6 @@ import hashlib
 import json
 import math
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Mapping, Sequence
@@ -18,23 +17,23 @@ from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys
+from trialwatch._core.curves import curve_of
 from trialwatch._core.files import HISTORY, LOG, log_excerpt
 from trialwatch._core.ownership import path_to_read
 from trialwatch._core.text import printable, thinned
 from trialwatch._run.metrics.history_file import read_history
 from trialwatch._run.metrics.rows import bare_key
 from trialwatch._run.outcome import Outcome
+from trialwatch._storage.notes import Note
+from trialwatch._study import notes
 from trialwatch._study.scheduling.scheduler import Plan
 
 # How much of a failed trial's log is shown.
 MAX_LOG_LENGTH = 20_000  # as a file: a whole traceback, without a second copy of a long log
 MAX_NOTE_LENGTH = 1800  # as a note, since the dashboard loads every note with every request
-
-# Text that Markdown shows as it is: it has no markup, and nothing that would become a link.
-_PLAIN_TEXT = re.compile(r"(?!.*(//|www))[A-Za-z0-9 ,.;:()/%+'-]*")
 
 # The chart's layout, in pixels at the size at which the dashboard shows it.
 WIDTH = 200
@@ -61,7 +60,9 @@ class _Artifact(NamedTuple):
     text: str | None = None  # None for the file of that name in the trial's folder
 
 
-def publish(plan: Plan, uid: str, outcome: Outcome) -> dict[str, str]:
+def publish(
+    plan: Plan, uid: str, outcome: Outcome, trial: FrozenTrial | None = None
+) -> dict[str, str]:
     """Store a trial's artifacts, and return the system attributes that describe them.
 
     One that cannot be stored is left out, because a picture must not cost a trial.
@@ -69,7 +70,7 @@ def publish(plan: Plan, uid: str, outcome: Outcome) -> dict[str, str]:
     folder = plan.trial_folder(uid)
     store = str(plan.artifacts)
     system_attrs = {}
-    for artifact in _artifacts_of(folder, outcome, plan.metrics):
+    for artifact in _artifacts_of(folder, outcome, plan.metrics, trial):
         artifact_id = _artifact_id(uid, artifact.filename)
         try:
             _store(artifact, folder, f"{store}/{artifact_id}")
@@ -85,19 +86,33 @@ def publish(plan: Plan, uid: str, outcome: Outcome) -> dict[str, str]:
     return system_attrs
 
 
-def _artifacts_of(folder: Path, outcome: Outcome, metrics: Sequence[str]) -> list[_Artifact]:
+def _artifacts_of(
+    folder: Path, outcome: Outcome, metrics: Sequence[str], trial: FrozenTrial | None
+) -> list[_Artifact]:
     """A trial's chart if it has a curve, its history, and its log if it has failed."""
     rows = outcome.rows
     if rows is None:
         with suppress(OSError, ValueError):
             rows = read_history(folder)
+    svg = chart(rows or (), metrics)
+    if svg is None and trial is not None:
+        svg = _chart_of_reports(trial, metrics)
     artifacts = []
-    if svg := chart(rows or (), metrics):
+    if svg:
         artifacts.append(_Artifact("curves.svg", "image/svg+xml", svg))
     artifacts.append(_Artifact(HISTORY, "text/csv"))
     if outcome.state == TrialState.FAIL:
         artifacts.append(_Artifact(LOG, "text/plain", log_excerpt(folder, MAX_LOG_LENGTH)))
     return artifacts
+
+
+def _chart_of_reports(trial: FrozenTrial, metrics: Sequence[str]) -> str | None:
+    """The chart of a trial with no row, such as one that `report_every` pruned in epoch 0."""
+    rows = [
+        {"epoch": step} | dict(zip(metrics, values, strict=False))
+        for step, values in sorted(curve_of(trial).items())
+    ]
+    return chart(rows, metrics, unit="step")
 
 
 def _artifact_id(uid: str, filename: str) -> str:
@@ -123,31 +138,20 @@ def _link_or_copy(source: Path, target: str) -> None:
         shutil.copy(source, target)
 
 
-def note(plan: Plan, uid: str, outcome: Outcome, detail: str) -> str:
-    """A trial's note, in Markdown: its traceback, or why it is pruned or infeasible, or ""."""
-    if outcome.state == TrialState.FAIL:
-        return _as_code_block(log_excerpt(plan.trial_folder(uid), MAX_NOTE_LENGTH))
-    text = printable(detail).replace("`", "'")
-    if not text:
-        return ""
-    if not _PLAIN_TEXT.fullmatch(text):
-        text = f"`{text}`"  # Markdown interprets nothing in a code span
-    title = "Pruned" if outcome.state == TrialState.PRUNED else "Infeasible"
-    return f"**{title}:** {text}"
+def note(
+    plan: Plan, uid: str, outcome: Outcome, detail: str, trial: FrozenTrial | None = None
+) -> Note:
+    """A trial's note: why it ended, its traceback, and with `trial`, whether it is the baseline."""
+    has_failed = outcome.state == TrialState.FAIL
+    log = log_excerpt(plan.trial_folder(uid), MAX_NOTE_LENGTH) if has_failed else ""
+    return notes.of_ending(outcome, detail, log, trial)
 
 
-def _as_code_block(text: str) -> str:
-    if not text:
-        return ""
-    text = re.sub("(?<=~~)~", " ~", text)  # so that the text cannot close the fence
-    return f"~~~text\n{text}\n~~~"
-
-
-def chart(rows: Rows, metrics: Sequence[str]) -> str | None:
+def chart(rows: Rows, metrics: Sequence[str], unit: str = "epoch") -> str | None:
     """A trial's curves as a small SVG, or None if it has none.
 
     Each metric gets a panel with a line for every phase, such as train/loss and val/loss. The SVG
-    is written as text, which is quick enough for every trial.
+    is written as text, which is quick enough for every trial. `unit` labels the x axis.
     """
     panels = _choose_panels(rows, metrics)
     if not panels:
@@ -159,7 +163,7 @@ def chart(rows: Rows, metrics: Sequence[str]) -> str | None:
         panel = _draw_panel(lines, panel_height, last_epoch)
         elements.append(f'<g transform="translate(0 {index * panel_height})">{panel}</g>')
     elements.append(_draw_text(PLOT_LEFT, HEIGHT - 4, "0"))
-    elements.append(_draw_text(PLOT_RIGHT, HEIGHT - 4, f"epoch {last_epoch}", "end"))
+    elements.append(_draw_text(PLOT_RIGHT, HEIGHT - 4, f"{unit} {last_epoch}", "end"))
     return (
         '<svg xmlns="http://www.w3.org/2000/svg" '
         f'width="{ENLARGEMENT * WIDTH}" height="{ENLARGEMENT * HEIGHT}" '

@@ -10,11 +10,14 @@ from optuna.trial import TrialState
 
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
-from trialwatch._run.outcome import STOPPED_BY_HAND, last_report
+from trialwatch._run.outcome import STOPPED_BY_HAND, Outcome, last_report
 from trialwatch._storage import leases, reads, writes
+from trialwatch._storage.cache import freeze
 from trialwatch._storage.database import Sql
+from trialwatch._storage.notes import add_note
 from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.writes import Changes, to_json
+from trialwatch._study import notes
 
 
 def stop(sql: Sql, study_id: int, trials: Sequence[StoredTrial]) -> list[str]:
@@ -34,7 +37,7 @@ def stop(sql: Sql, study_id: int, trials: Sequence[StoredTrial]) -> list[str]:
         if _has_a_worker(sql, trial):
             writes.apply(sql, trial.id, Changes(system_attrs={keys.STOP: to_json(True)}))
             messages.append(f"Trial {trial.uid} stops at its next report.")
-        elif _prune_now(sql, trial):
+        elif _prune_now(sql, study_id, trial):
             messages.append(f"Trial {trial.uid} is stopped.")
     return messages
 
@@ -45,7 +48,7 @@ def _has_a_worker(sql: Sql, trial: StoredTrial) -> bool:
     return not leases.expired_by_trial_id(sql, [trial]).get(trial.id)
 
 
-def _prune_now(sql: Sql, trial: StoredTrial) -> bool:
+def _prune_now(sql: Sql, study_id: int, trial: StoredTrial) -> bool:
     """Prune a trial that no worker holds. Return False if its state has changed meanwhile."""
     # Going through RUNNING gives a start time to a trial that has only waited.
     if not writes.change_state(sql, trial.id, trial.state, TrialState.RUNNING):
@@ -56,6 +59,8 @@ def _prune_now(sql: Sql, trial: StoredTrial) -> bool:
     values = [] if last is None else [last]
     changes = Changes(user_attrs={"reason": reason, "detail": reason}, values=values)
     writes.apply(sql, trial.id, changes)
+    note = notes.of_ending(Outcome(TrialState.PRUNED), STOPPED_BY_HAND.detail, "", freeze(trial))
+    add_note(sql, study_id, trial.id, note)
     return True
 
 
@@ -73,4 +78,6 @@ def exclude(sql: Sql, study_id: int, trials: Sequence[StoredTrial], undo: bool) 
     numbers = {trial.number for trial in trials}
     excluded = excluded - numbers if undo else excluded | numbers
     writes.set_study_attrs(sql, study_id, "user", {keys.EXCLUDED: sorted(excluded)})
+    for trial in trials:
+        notes.mark_as_excluded(sql, study_id, trial.id, not undo)
     return [f"Trial {trial.uid} is {'back' if undo else 'excluded'}." for trial in trials]
