@@ -15,6 +15,8 @@ The second checks the command, once, before the first trial:
     argparse_probe          asks that parser, and caches its answers
     argparse_probe_script   what the probe runs in the script's own interpreter
     local_code              the text of the program's own files, for what the parser cannot tell
+    todays_values           finds a baseline's values in the command, the config and the parser
+    seeding                 tells whether new seeds would change nothing
 
 The third runs it:
 

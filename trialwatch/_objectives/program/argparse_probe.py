@@ -32,7 +32,7 @@ from trialwatch._core.masking import masked
 from trialwatch._core.process_tree import ProcessTree
 from trialwatch._objectives.program import argparse_probe_script
 from trialwatch._objectives.program.argparse_probe_script import Option, Question, RawAnswer
-from trialwatch._objectives.program.arguments import Script, base_name
+from trialwatch._objectives.program.arguments import Script, as_separate_word, base_name
 from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity
 
 TIME_LIMIT = 120.0  # seconds, for a script's imports from a slow disk
@@ -42,6 +42,7 @@ FAILURE_LIFETIME = 600.0
 _CALLS_A_PARSER = re.compile(
     rb"\bparse_(known_|intermixed_)?args|tyro\.cli\(|from tyro import|CLI\(|auto_cli\("
 )
+_CALLS_HYDRA = re.compile(rb"\bhydra\.main\(")
 _MAIN_BLOCK = re.compile(rb"^if __name__ == .__main__.:.*", re.MULTILINE | re.DOTALL)
 # The script is run without its launcher, and may read these before its parse.
 _ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
@@ -73,6 +74,21 @@ class Answer:
         return frozenset(name for name, option in self.options.items() if option["is_flag"])
 
 
+def is_equal(received: Any, value: Any) -> bool:
+    """Whether the script has received a value. A number may be text, as it is without a `type`."""
+    if isinstance(value, list | tuple):
+        is_as_long = isinstance(received, list) and len(received) == len(value)
+        return is_as_long and all(map(is_equal, received, value))
+    if isinstance(value, dict):
+        has_its_keys = isinstance(received, dict) and received.keys() == set(map(str, value))
+        return has_its_keys and all(is_equal(received[str(key)], value[key]) for key in value)
+    if received == value:
+        return True
+    if value is None or isinstance(value, bool):
+        return False
+    return str(received) in (str(value), as_separate_word(value))
+
+
 def ask(
     line: CommandLine,
     point: dict[str, Any],
@@ -93,6 +109,7 @@ def ask(
             is_module=script.is_module,
             lines=[line.arguments_of_the_script(command) for command in commands_for(trial)],
             scratch=scratch,
+            is_hydra=line.style == "hydra",
         )
         config = line.config.path if line.config else None
         described = [script.interpreter, script.environment, line.folder, config, question]
@@ -151,7 +168,8 @@ def _probe(
         folders.insert(0, main_files[0].parent)
     sources = packing.with_local_imports(main_files, folders)
     source_files = [str(file) for file in sources]
-    if not _calls_a_parser(sources, main_files):
+    call = _CALLS_HYDRA if question["is_hydra"] else _CALLS_A_PARSER
+    if not _makes_the_call(call, sources, main_files):
         problem = "it does not parse with argparse, jsonargparse or tyro"
         return RawAnswer(problem=problem, files=source_files)
 
@@ -197,11 +215,13 @@ def _run_probe_script(
     return answer
 
 
-def _calls_a_parser(sources: dict[Path, bytes], main_files: list[Path]) -> bool:
+def _makes_the_call(
+    call: re.Pattern[bytes], sources: dict[Path, bytes], main_files: list[Path]
+) -> bool:
     for file, source in sources.items():
         if file not in main_files:  # an imported module's `if __name__ == "__main__"` is not run
             source = _MAIN_BLOCK.sub(b"", source)
-        if _CALLS_A_PARSER.search(source):
+        if call.search(source):
             return True
     return False
 

@@ -7,8 +7,8 @@ So it imports only the standard library.
 
 1. `Sandbox` keeps the script harmless: it writes to nothing outside a scratch folder, starts no
    process, opens no connection, and sees no GPU.
-2. `Probe` replaces the entry points of argparse, jsonargparse and tyro, and starts the script with
-   one of the question's command lines.
+2. `Probe` replaces the entry points of argparse, jsonargparse, tyro and Hydra, and starts the
+   script with one of the question's command lines.
 3. When the script calls its parser, that parser is tried on every line. The answer is written to
    the scratch folder, and the process exits, so that nothing is trained.
 """
@@ -82,6 +82,7 @@ class Question(TypedDict):
     is_module: bool
     lines: list[list[str]]  # the script's arguments, for each command to try
     scratch: str  # the only folder that may be written to
+    is_hydra: bool  # the words are Hydra's overrides, so the answer is the config that they compose
 
 
 class Option(TypedDict):
@@ -129,6 +130,8 @@ class Probe:
             "torch": self._patch_torch,
             **dict.fromkeys(OTHER_PARSERS, self._patch_other_parser),
         }
+        if self._question["is_hydra"]:
+            patches["hydra"] = self._patch_hydra
         sys.meta_path.insert(0, PatchAfterImport(patches))
         try:
             self._run_script()
@@ -273,6 +276,31 @@ class Probe:
             self._exit()
 
         module.cli = cli
+
+    def _patch_hydra(self, module: Any) -> None:
+        original = module.main
+
+        def main(*more: Any, **keywords: Any) -> Callable[..., Any]:
+            def decorate(task: Callable[..., Any]) -> Callable[..., Any]:
+                app = original(*more, **keywords)(task)
+
+                def parse(words: list[str]) -> tuple[Any, list[str]]:
+                    # With --cfg, Hydra prints the config and does not call the task.
+                    sys.argv[1:] = [*words, "--cfg", "job"]
+                    with contextlib.redirect_stdout(io.StringIO()) as printed:
+                        app()
+                    configs = sys.modules["omegaconf"].OmegaConf
+                    return configs.to_container(configs.create(printed.getvalue())), []
+
+                def ask(*_: Any, **__: Any) -> NoReturn:
+                    self._try_every_line(None, parse)
+                    self._exit()
+
+                return ask
+
+            return decorate
+
+        module.main = main
 
     def _patch_other_parser(self, module: Any) -> None:
         """Make a parser that cannot be asked exit, before it calls the script's training."""

@@ -14,6 +14,8 @@ and mappings) are called *fragile*, and are checked before the first trial:
 
 Where the script cannot be asked, or its answer is unclear, it is enough that the study file says
 how the value is passed.
+
+A baseline may have values that the space lacks. Those are checked in the same way.
 """
 
 import difflib
@@ -29,7 +31,7 @@ from trialwatch._core.masking import masked
 from trialwatch._core.serialization import as_text
 from trialwatch._core.text import printable
 from trialwatch._objectives.program import argparse_probe
-from trialwatch._objectives.program.argparse_probe import Parsed
+from trialwatch._objectives.program.argparse_probe import Parsed, is_equal
 from trialwatch._objectives.program.arguments import OPTION, as_separate_word, as_word, base_name
 from trialwatch._objectives.program.checks import first_point
 from trialwatch._objectives.program.command_line import CommandLine, TrialIdentity, value_key
@@ -48,21 +50,56 @@ def check_arrival(study: StudyFile, line: CommandLine) -> frozenset[str] | None:
     """
     if study.settings.arguments == "hydra":  # its grammar has a word for every value
         return None
-    choices = {
+    choices = _passed_choices(study, line)
+    fragile = {name: _fragile_among(values) for name, values in choices.items()}
+    if not any(fragile.values()) and not _needs_the_flags(study, line, choices):
+        return None
+    return _check(study, line, choices, fragile, key="space")
+
+
+def check_arrival_of_baseline(
+    study: StudyFile, line: CommandLine, baseline: dict[str, Any]
+) -> frozenset[str] | None:
+    """As `check_arrival`, for those of a baseline's values that the space does not have.
+
+    A number outside its range is passed as any other number is, and so is not tried.
+    """
+    if study.settings.arguments == "hydra":
+        return None
+    choices = _passed_choices(study, line)
+    unlisted = {}
+    for name, value in baseline.items():
+        parameter = study.space.parameters[name]
+        if isinstance(parameter, Range):
+            listed = [parameter.low, parameter.high]
+            is_new = type(value) not in (int, float)
+        else:
+            listed = list(values_of(parameter))
+            is_new = value_key(value) not in map(value_key, listed)
+        if is_new and name in line.passed:
+            unlisted[name] = [value]
+            choices[name] = [*listed, value]
+    return _check(study, line, choices, unlisted, key="baseline") if unlisted else None
+
+
+def _passed_choices(study: StudyFile, line: CommandLine) -> _ValuesByName:
+    return {
         name: list(values_of(parameter))
         for name, parameter in study.space.parameters.items()
         if name in line.passed and not isinstance(parameter, Range)
     }
-    has_fragile_values = any(_fragile_among(values) for values in choices.values())
-    if not has_fragile_values and not _needs_the_flags(study, line, choices):
-        return None
 
-    parses = _Parses(line, first_point(study.space), choices)
+
+def _check(
+    study: StudyFile, line: CommandLine, choices: _ValuesByName, tried: _ValuesByName, key: str
+) -> frozenset[str] | None:
+    """Refuse those of the `tried` values that do not arrive, under the study file's `key`."""
+    parses = _Parses(line, first_point(study.space), choices, tried)
     check = _ArrivalCheck(study, line, parses)
     check.refuse_unknown_options()
     findings = {name: check.findings(name) for name in parses.fragile}
     if any(findings.values()):
-        _refuse(study, findings)
+        _refuse(study, findings, key)
     return parses.answer.flags
 
 
@@ -111,6 +148,8 @@ def _spellings_under(option: str, value: Any) -> list[list[str]]:
         return [*assigned("None", "null", "none"), left_out, bare]
     if isinstance(value, dict):
         return assigned(as_word(value), repr(value))
+    if not isinstance(value, list | tuple):  # a baseline's unlisted choice
+        return [*assigned(as_word(value)), left_out]
     items = [as_separate_word(item) for item in value]
     spaced = [option, *items]
     repeated = [f"{option}={item}" for item in items]
@@ -134,12 +173,13 @@ class _Case:
 class _Parses:
     """What the script's parser makes of each case. The constructor asks about all in one run."""
 
-    def __init__(self, line: CommandLine, point: dict[str, Any], choices: _ValuesByName) -> None:
+    def __init__(
+        self, line: CommandLine, point: dict[str, Any], choices: _ValuesByName, tried: _ValuesByName
+    ) -> None:
         self._line = line
         self._point = point
         self.choices = choices
-        fragile = {name: _fragile_among(values) for name, values in choices.items()}
-        self.fragile = {name: values for name, values in fragile.items() if values}
+        self.fragile = {name: values for name, values in tried.items() if values}
         cases = [*self._cases(is_isolated=True), *self._cases(is_isolated=False)]
         self.answer = argparse_probe.ask(
             line, point, lambda trial: [self.command_of(case, trial) for case in cases]
@@ -264,7 +304,7 @@ class _ArrivalCheck:
         if self._line.has_config and not words:
             return None  # the config has it
         if self._answer.problem:
-            if value is True:  # few scripts misread that, in any spelling
+            if value is True or not _is_fragile(value):  # few scripts misread these
                 return None
             reason = f"The script cannot be asked what it makes of that: {self._answer.problem}."
             return _Finding(name, value, words, _Doubt(reason, is_certain=False))
@@ -287,7 +327,7 @@ class _ArrivalCheck:
 
         dests = self._dests(name, value)
         received = [parsed.values.get(dest) for dest in dests]
-        if any(_is_equal(each, value) for each in received):
+        if any(is_equal(each, value) for each in received):
             return None
         if isinstance(value, bool):
             return self._doubt_about_a_boolean(name, value, dests, received)
@@ -295,6 +335,8 @@ class _ArrivalCheck:
             return None  # the script may have its own way to say it, such as 0 for no limit
         if value is None:
             is_misread = bool(received)
+        elif not _is_fragile(value):
+            is_misread = False  # the script may turn a word into an object
         else:  # the script may well parse a list or a mapping into something of its own
             is_misread = any(_is_mangled(each, value) for each in received)
         if not is_misread:
@@ -336,7 +378,7 @@ class _ArrivalCheck:
         if parsed.error or set(parsed.left_over) & set(words):
             return False
         dest = self._dest_by_name(name, parsed)
-        return dest is not None and _is_equal(parsed.values[dest], value)
+        return dest is not None and is_equal(parsed.values[dest], value)
 
     def _dests(self, name: str, value: Any) -> list[str]:
         """The keys that hold a parameter: the one named for it, or else all that vary with it."""
@@ -394,21 +436,6 @@ class _ArrivalCheck:
         return words
 
 
-def _is_equal(received: Any, value: Any) -> bool:
-    """Whether the script has received a value. A number may be text, as it is without a `type`."""
-    if isinstance(value, list | tuple):
-        is_as_long = isinstance(received, list) and len(received) == len(value)
-        return is_as_long and all(map(_is_equal, received, value))
-    if isinstance(value, dict):
-        has_its_keys = isinstance(received, dict) and received.keys() == set(map(str, value))
-        return has_its_keys and all(_is_equal(received[str(key)], value[key]) for key in value)
-    if received == value:
-        return True
-    if value is None or isinstance(value, bool):
-        return False
-    return str(received) in (str(value), as_separate_word(value))
-
-
 def _is_mangled(received: Any, value: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> bool:
     """Whether a value was lost, or a list has come as `["[1, 2]"]` or as its single letters."""
     if received is None:
@@ -422,7 +449,7 @@ def _quoted(received: list[Any]) -> str:
     return ", ".join(map(repr, received))[:LONGEST_QUOTE] or "the same"
 
 
-def _refuse(study: StudyFile, by_parameter: dict[str, list[_Finding]]) -> NoReturn:
+def _refuse(study: StudyFile, by_parameter: dict[str, list[_Finding]], key: str) -> NoReturn:
     """Raise a line for each parameter, and then one `words` that fixes all that can be fixed."""
     lines = []
     entries_of_words = []
@@ -436,21 +463,21 @@ def _refuse(study: StudyFile, by_parameter: dict[str, list[_Finding]]) -> NoRetu
             fixes = [f"{_yaml_key(each.value)}: {_yaml_words(each.fix or [])}" for each in findings]
             entries_of_words.append(f"{name}: {{{', '.join(fixes)}}}")
         else:
-            message += f" {_advice(first)}"
-        lines.append(study.document.describe(("space", name), message))
+            message += f" {_advice(first, key)}"
+        lines.append(study.document.describe((key, name), message))
     if entries_of_words:
         verb = "Add to" if study.settings.words else "Write"
         lines.append(printable(f"{verb} words: {{{', '.join(entries_of_words)}}}"))
     raise InputError("\n".join(lines))
 
 
-def _advice(finding: _Finding) -> str:
+def _advice(finding: _Finding, key: str) -> str:
     """What the user can do about a value of which no spelling is known to arrive."""
     name = finding.name
     value = finding.value
     words = f"`words: {{{name}: {{{_yaml_key(value)}: [WORD, …]}}}}`"
     if finding.doubt.is_certain:
-        advice = f"Give its exact words, as in {words}, or take it out of the space."
+        advice = f"Give its exact words, as in {words}, or take it out of the {key}."
         if value is None:
             advice += " To train the script's default, write no word: []."
         return advice

@@ -66,6 +66,19 @@ def checked_command_line(study: StudyFile) -> CommandLine:
     return replace(line, config=_checked_config(study, line, settings.config))
 
 
+def check_words_of_baseline(study: StudyFile, baseline: dict[str, Any]) -> None:
+    """Refuse a baseline's value that is no switch's, and `words` for a value that nothing has."""
+    for name, value in baseline.items():
+        if name not in study.space.parameters:
+            hint = did_you_mean(name, study.space.parameters)
+            study.document.refuse(("baseline", name), f"it is not in the space. {hint}")
+        has_words = value_key(value) in map(value_key, study.settings.words.get(name, ()))
+        if name in study.settings.switches and not _is_bool_or_null(value) and not has_words:
+            message = f"it is a switch, so write true or false, or give {value_key(value)} `words`."
+            study.document.refuse(("baseline", name), message)
+    _check_values_with_words(study, baseline)
+
+
 def checked_length(study: StudyFile) -> int | str | None:
     """The study's `length`. If that names a parameter, its values must be numbers of rows."""
     length: int | str | None = study.settings.length
@@ -157,12 +170,22 @@ def _check_exact_words(study: StudyFile, line: CommandLine) -> None:
             refuse(keys, f"it is not in the space. {did_you_mean(name, parameters)}")
         if name not in line.passed:
             refuse(keys, f"only the config has it. Put {{{name}}} in the command.")
-        for value, words in by_value.items():
+        for words in by_value.values():
             for word in words:
                 for placeholder in {"config", "args"}.intersection(placeholders_in(word)):
                     refuse(keys, f"{{{placeholder}}} belongs in the command.")
-            if not _may_have_words(study, name, parameters[name], value):
-                refuse(keys, f"the parameter never has the value {value_key(value)}.")
+    if study.settings.baseline is None:  # else its values, which come later, may have words too
+        _check_values_with_words(study, baseline={})
+
+
+def _check_values_with_words(study: StudyFile, baseline: dict[str, Any]) -> None:
+    for name, by_value in study.settings.words.items():
+        for value in by_value:
+            is_the_baselines = name in baseline and value_key(value) == value_key(baseline[name])
+            parameter = study.space.parameters[name]
+            if not is_the_baselines and not _may_have_words(study, name, parameter, value):
+                message = f"the parameter never has the value {value_key(value)}."
+                study.document.refuse(("words", name), message)
 
 
 def _may_have_words(study: StudyFile, name: str, parameter: Parameter, value: Any) -> bool:

@@ -60,9 +60,17 @@ class ConfigFile:
         """The values under these dotted names, without those that are lists or mappings."""
         return self._parsed.scalars_at(list(names))
 
+    def plain_values_of(self, names: Iterable[str]) -> dict[str, Any]:
+        """The values under these dotted names that every reader of the file would take alike."""
+        return self._parsed.plain_values_at(list(names))
+
+    def paths(self) -> list[str]:
+        """The dotted name of each value that is no list or mapping."""
+        return list(self._parsed.paths())
+
     def hint_for(self, name: str) -> str:
         """A sentence that names the key which a missing name probably meant, or lists some keys."""
-        paths = list(self._parsed.paths())
+        paths = self.paths()
         last_part = name.rpartition(".")[2]
         with_same_end = [path for path in paths if path.rpartition(".")[2] == last_part]
         if with_same_end:

@@ -48,6 +48,9 @@ class ConfigFormat(Protocol):
     def scalars_at(self, names: list[str]) -> dict[str, Any]:
         """The values under these dotted names, without those that are lists or mappings."""
 
+    def plain_values_at(self, names: list[str]) -> dict[str, Any]:
+        """The values under these dotted names that every reader of the file would take alike."""
+
     def paths(self) -> Iterator[str]:
         """The dotted name of each scalar."""
 
@@ -118,6 +121,10 @@ class JsonConfig:
             if value is not _MISSING and not isinstance(value, list | dict):
                 found[name] = value
         return found
+
+    def plain_values_at(self, names: list[str]) -> dict[str, Any]:
+        found = {name: _look_up(self._data, name, _step_into_json) for name in names}
+        return {name: value for name, value in found.items() if value is not _MISSING}
 
     def paths(self) -> Iterator[str]:
         return (scalar.path for scalar in _json_scalars(self._data))
@@ -210,6 +217,10 @@ class YamlConfig:
                 found[name] = _value_of(node)
         return found
 
+    def plain_values_at(self, names: list[str]) -> dict[str, Any]:
+        found = {name: _plain_value(_look_up(self._root, name, _step_into_yaml)) for name in names}
+        return {name: value for name, value in found.items() if value is not _MISSING}
+
     def paths(self) -> Iterator[str]:
         return (scalar.path for scalar in _yaml_scalars(self._root))
 
@@ -282,6 +293,23 @@ def _value_of(node: Any) -> Any:
         return read(node.value)
     except ValueError:  # such as 0x1f or .inf
         return node.value
+
+
+def _plain_value(node: Any) -> Any:
+    """The value of a scalar or of a list of such, or `_MISSING` if readers may differ on it.
+
+    They do on a tag of the program's own, and on what YAML 1.1 and 1.2 read differently.
+    """
+    if isinstance(node, SequenceNode) and str(node.tag) == _STANDARD_TAG + "seq":
+        items = [_plain_value(item) for item in node.value]
+        return _MISSING if any(item is _MISSING for item in items) else items
+    if not isinstance(node, ScalarNode):
+        return _MISSING
+    if not node.style and re.fullmatch(r"yes|no|on|off|0\d+", node.value, re.IGNORECASE):
+        return _MISSING
+    value = _value_of(node)
+    is_read = not isinstance(value, str) or str(node.tag) == _STANDARD_TAG + "str"
+    return value if is_read else _MISSING
 
 
 def _mask_node(node: Any, name: str) -> None:

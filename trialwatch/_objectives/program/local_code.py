@@ -4,8 +4,10 @@ The files are those that count as the study's code: the scripts, the local modul
 and the configs. Nothing is run, and installed libraries are not read.
 """
 
+import ast
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +18,12 @@ from trialwatch._core.serialization import as_text
 from trialwatch._objectives.program.arguments import find_program
 from trialwatch._objectives.program.command_line import CommandLine
 from trialwatch._study.code.fingerprint import fingerprint
+from trialwatch._study.code.syntax import try_parse
 
 MAX_PROGRAM_BYTES = 64 << 20  # of a compiled program, which is searched for our variables' names
+MAX_CONFIG_BYTES = 1 << 20  # a larger file is data
 
+_CONFIG_NAME = re.compile(r"[\w./-]{1,200}\.(?:ya?ml|json|toml|cfg|ini)\b")
 _CHANGES_FOLDER = re.compile(r"chdir|setwd|\bcwd=|(^|[\s;&(\"'])(cd|pushd) |\bhydra\b", re.M)
 
 
@@ -35,11 +40,39 @@ class LocalCode:
         exact_words = [list(by_value.values()) for by_value in line.exact_words.values()]
         self.given = as_text([line.command, exact_words, study.space.written()])
         self._program = "" if line.script else _text_of_program(line)
+        self._folder = line.folder
         self._is_hydra = line.style == "hydra"
 
     def mentions(self, name: str) -> bool:
         """Whether a name, such as an environment variable's, stands anywhere in the code."""
         return any(name in text for text in (self.given, self._program, *self.files.values()))
+
+    def syntax_trees(self) -> dict[str, ast.AST]:
+        """The tree of each Python file that has no syntax error, by the file's name."""
+        trees: dict[str, ast.AST] = {}
+        for name, text in self.files.items():
+            is_python = name.endswith(".py") or re.match(r"#!.*python", text)
+            if is_python and (tree := try_parse(text)) is not None:
+                trees[name] = tree
+        return trees
+
+    def configs_read_after_the_parse(self) -> Iterator[str]:
+        """The text of each config that the command or the code names, and so may read at any time.
+
+        Hydra's are left out, as it has read them all when it is asked.
+        """
+        if self._is_hydra:
+            return
+        names = {
+            name
+            for text in (self.given, *self.files.values())
+            for name in _CONFIG_NAME.findall(text)
+        }
+        folders = {self._folder, *((self._folder / file).parent for file in self.files)}
+        for path in (folder / name for folder in folders for name in names):
+            with suppress(OSError):
+                if path.is_file() and path.stat().st_size <= MAX_CONFIG_BYTES:
+                    yield path.read_text(errors="replace")
 
     @property
     def may_change_folder(self) -> bool:

@@ -14,14 +14,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
 
+from trialwatch._config.space_reader import with_flat_names
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core import keys
 from trialwatch._core.files import LOG, READINGS, SPOOLS, append_to_log
 from trialwatch._core.masking import mask_file, masked
 from trialwatch._objectives.objective import Objective
-from trialwatch._objectives.program.argument_checks import check_arrival
+from trialwatch._objectives.program.argument_checks import check_arrival, check_arrival_of_baseline
 from trialwatch._objectives.program.attempt import Attempt
-from trialwatch._objectives.program.checks import checked_command_line, checked_length, first_point
+from trialwatch._objectives.program.checks import (
+    check_words_of_baseline,
+    checked_command_line,
+    checked_length,
+    first_point,
+)
 from trialwatch._objectives.program.command_line import TrialIdentity
 from trialwatch._objectives.program.command_record import VARIABLES, command_record
 from trialwatch._objectives.program.diagnosis import Diagnosis
@@ -30,6 +36,8 @@ from trialwatch._objectives.program.process import RunningProgram
 from trialwatch._objectives.program.reading.forms import forms_of
 from trialwatch._objectives.program.reading.reader import ReadingCallback
 from trialwatch._objectives.program.reading.rows import ProgramRow
+from trialwatch._objectives.program.seeding import why_seed_is_ignored
+from trialwatch._objectives.program.todays_values import todays_values
 from trialwatch._run.checkpoint.checkpoints import Checkpoints, make_way
 from trialwatch._run.dispatch import ObserverLike
 from trialwatch._run.distributed import Ranks
@@ -75,6 +83,21 @@ class ProgramObjective(Objective):
         trial = TrialIdentity(self._study.trials_folder / uid, seed=0, uid=uid)
         words = self.command_line.words(first_point(self._study.space), trial)
         return shlex.join(masked(words))
+
+    def todays_values(self) -> dict[str, Any]:
+        """The values that are typed in the command, in its `config`, or the script's defaults."""
+        baseline = self._study.settings.baseline
+        written = with_flat_names(baseline, self.space.parameters) if type(baseline) is dict else {}
+        return todays_values(self.command_line, self.space, written, self._code)
+
+    def check_baseline(self, values: dict[str, Any]) -> None:
+        check_words_of_baseline(self._study, values)
+        flags = check_arrival_of_baseline(self._study, self.command_line, values)
+        if flags is not None:  # a null that is left out must not take a flag along
+            self.command_line = replace(self.command_line, flags=flags)
+
+    def why_seed_is_ignored(self) -> str | None:
+        return why_seed_is_ignored(self.command_line, self.space, self._code)
 
     def prepare_checkpoints(
         self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None
