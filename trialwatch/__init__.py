@@ -19,6 +19,7 @@ from trialwatch._core.version import __version__ as __version__
 if TYPE_CHECKING:
     from trialwatch import observers as observers
     from trialwatch._commands.api import load as load
+    from trialwatch._commands.api import rerun as rerun
     from trialwatch._commands.api import search as search
     from trialwatch._core.errors import InputError as InputError
     from trialwatch._core.errors import SearchError as SearchError
@@ -46,6 +47,7 @@ _MODULE_OF = {
     "load": "_commands.api",
     "read_history": "_run.metrics.history_file",
     "regression": "_run.metrics.steps",
+    "rerun": "_commands.api",
     "retrieval_recall": "_run.metrics.steps",
     "search": "_commands.api",
     "watch": "_objectives.watch",

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -80,8 +81,10 @@ def test_they_work_while_a_search_runs_and_after_it_is_killed(forked):
 
 
 def test_best_suggests_a_wider_range_that_works(finished):
-    override = finished.run("best", "study.yaml").stdout.split()[-1]
-    assert override == "space.lr.high=100.0"
+    override, more = re.search("To widen it: (.*)", finished.run("best", "study.yaml").stdout)[
+        1
+    ].split()
+    assert (override, more) == ("space.lr.high=100.0", "trials=18")
     assert "edge" not in finished.run("best", "study.yaml", override).stdout
 
 

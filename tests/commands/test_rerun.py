@@ -5,7 +5,6 @@ import statistics
 import pytest
 
 from tests.support import SIMPLE, wait_for
-from trialwatch._commands.rerun import margin_of_error
 
 NOISY = """
 import os, random, time
@@ -38,7 +37,7 @@ def test_reruns_are_unpruned_parallel_resumable_and_apart(forked):
     (forked.folder / "slow").unlink()
 
     first, second = json.loads(forked.launch(*words, "workers=2", "--json").stdout)
-    assert list(first) == ["uid", "params", "values", "mean", "std"]
+    assert list(first) == ["uid", "params", "values", "mean", "std", "directories"]
     assert (first["uid"], second["params"]["x"]) == (before[2].user_attrs["uid"], 1)
     assert len({*first["values"], before[2].value}) == 4
     assert first["mean"] == pytest.approx(statistics.mean(first["values"]))
@@ -48,15 +47,6 @@ def test_reruns_are_unpruned_parallel_resumable_and_apart(forked):
     assert [(t.state.name, t.user_attrs["epochs"]) for t in repeats] == [("COMPLETE", 6)] * 6
     assert repeats[0].params == before[2].params
     assert forked.trials() == before
-
-
-@pytest.mark.parametrize(
-    ("degrees_of_freedom", "critical"), [(1, 12.706), (4, 2.776), (8, 2.306), (120, 1.980)]
-)
-def test_the_margin_of_error_follows_students_t(degrees_of_freedom, critical):
-    leads = [float(seed) for seed in range(degrees_of_freedom + 1)]
-    standard_error = statistics.stdev(leads) / len(leads) ** 0.5
-    assert margin_of_error(leads) / standard_error == pytest.approx(critical, abs=5e-4)
 
 
 def test_a_lead_within_the_noise(project):
@@ -110,3 +100,12 @@ def test_repeats_that_ran_out_of_time_say_so_and_are_kept_apart(project):
     assert "time_per_trial" in project.run(*words).stdout
     assert "time_per_trial" not in project.run(*words, "time_per_trial=1h").stdout
     assert [trial.user_attrs["epochs"] for trial in project.trials("study.rerun")] == [1, 3]
+
+
+def test_a_parameter_that_has_left_the_space_is_still_given(project):
+    code = "def train(run, lr, dropout=0.0):\n  return lr + abs(dropout - 0.5)"
+    settings = {"sampler": "grid", "metric": None, "trials": None}
+    project.write(code, space={"lr": [0.1], "dropout": [0.1, 0.5]}, **settings).run()
+    project.write(code, space={"lr": [0.1]}, **settings)
+    (entry,) = json.loads(project.run("rerun", "study.yaml", "best", "--seeds", 1, "--json").stdout)
+    assert (entry["params"]["dropout"], entry["values"]) == (0.5, [0.1])

@@ -21,6 +21,7 @@ def test_the_main_job_in_an_awkward_folder(tmp_path):
     best = json.loads(project.run("best", "study.yaml", "-n", "2", "--json").stdout)
     winner = study.best_trial
     assert len(best) == 2
+    assert best[0].pop("scored")["val/loss"] == winner.value
     assert best[0] == {
         "number": winner.number,
         "uid": winner.user_attrs["uid"],
@@ -29,6 +30,7 @@ def test_the_main_job_in_an_awkward_folder(tmp_path):
         "params": winner.params,
         "best": {"val/loss": winner.value},
         "directory": str(project.directory(winner)),
+        "weights": None,
     }
     stored = json.loads((project.directory(winner) / "params.json").read_text())
     assert list(stored) == ["uid", "number", "params", "seed"]

@@ -1,40 +1,82 @@
-"""`trialwatch.search` and `trialwatch.load`, which run and open a study from Python.
-
-Each returns an ordinary `optuna.Study`.
-"""
+"""`trialwatch.search`, `rerun` and `load`, which train and open a study from Python."""
 
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from functools import partial
 from typing import Any, NoReturn
 
 import optuna
 
-from trialwatch._commands.run import choose_progress_view
+from trialwatch._commands.formatting import finite_or_none
+from trialwatch._commands.rerun import RerunSummary, choose_reruns
+from trialwatch._commands.run import choose_progress_view, search_and_confirm
+from trialwatch._commands.verdict import verdict_lines
 from trialwatch._config import imports
-from trialwatch._config.study_file import StudyLocation
-from trialwatch._core.errors import SearchError
-from trialwatch._launch.launch import launch
+from trialwatch._config.settings import MAX_SEEDS
+from trialwatch._config.study_file import StudyFile, StudyLocation
+from trialwatch._core.errors import InputError, SearchError
+from trialwatch._core.masking import masked
+from trialwatch._launch.launch import LaunchPhase, launch
 from trialwatch._storage.database import Database
 from trialwatch._storage.storage import Storage
 from trialwatch._study import locate
+from trialwatch._study.reruns import open_reruns
 from trialwatch._study.results import Results
+from trialwatch._study.scheduling.scheduler import Plan
 
 
 def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) -> optuna.Study:
     """Run a study to its end, or go on with it, as `trialwatch study.yaml` does.
 
     `study` is the path of a study file, or a mapping with the same keys. `overrides` replace some
-    of those keys. Raises `InputError` for bad input, and `SearchError` if failures stop the search.
+    of those keys. If the study has a verdict, that is printed. Raises `InputError` for bad input,
+    and `SearchError` if failures stop the search.
     """
     imports.stop_if_importing()
     study_file = locate.load(study, overrides)
-    result = launch(study_file, choose_progress_view(study_file))
+    _launch(study_file, search_and_confirm(study_file))
+    results = Results(study_file)
+    with closing(results.database):
+        for line in verdict_lines(results, ()):
+            print(line)
+    return _as_optuna_study(study_file)
+
+
+def rerun(
+    study: str | os.PathLike[str] | Mapping[str, Any],
+    *trials: int | str,
+    seeds: int = 5,
+    **overrides: Any,
+) -> list[dict[str, Any]]:
+    """Train trials again under new seeds, print the verdict, and return what `rerun --json` does.
+
+    `study` and `overrides` are as for `search`. A trial is a number, a uid, "best" or "baseline".
+    With none, the three best and the baseline are trained.
+    """
+    imports.stop_if_importing()
+    if type(seeds) is not int or not 1 <= seeds <= MAX_SEEDS:
+        raise InputError(f"seeds must be a whole number from 1 to {MAX_SEEDS}, not {seeds!r}.")
+    study_file = locate.load(study, overrides)
+    results = Results(study_file)
+    with closing(results.database):
+        request = choose_reruns(results, [str(trial) for trial in trials], seeds)
+        plans = _launch(study_file.for_single_trials(), [partial(open_reruns, request)])
+        summary = RerunSummary.of(results, request, plans[-1])
+        print(summary.as_text(()))
+    entries: list[dict[str, Any]] = finite_or_none(masked(summary.as_json()))
+    return entries
+
+
+def _launch(study: StudyFile, phases: Iterable[LaunchPhase]) -> list[Plan]:
+    """Run a launch to its end, and return the plan of each phase."""
+    result = launch(study, choose_progress_view(study), phases)
     if result.signal is not None:
         _pass_on(result.signal)
     if result.error is not None:
         raise SearchError(result.error)
-    return _as_optuna_study(study_file)
+    return result.plans
 
 
 def load(path: str | os.PathLike[str], **overrides: Any) -> optuna.Study:

@@ -1,29 +1,37 @@
 """`trialwatch best`: a table of the best trials, which also ends every search.
 
-Below the table come hints: that the winner has no weights, or that one of its parameters lies at
-the edge of its range, with the override that widens the range.
+Below the table comes a hint for each of the winner's parameters that lies at the edge of its range,
+with the overrides that widen the range. Last come the verdict, and the winner's weights.
 """
 
 import math
 import shlex
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import Literal
 
 from trialwatch._commands.formatting import (
     counts_text,
     json_text,
-    no_weights_text,
+    metrics_text,
     no_winner_text,
     params_text,
+    study_words,
+    trial_label,
 )
+from trialwatch._commands.handover import handover_lines
+from trialwatch._commands.limits import overrides_to_go_on
 from trialwatch._commands.tables import table
+from trialwatch._commands.verdict import INDENT, verdict_lines
 from trialwatch._config.parameters import Range
 from trialwatch._config.space import Space
 from trialwatch._core.text import format_value, printable
+from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results, attrs_under
+from trialwatch._study.standing import has_value
 
 DEFAULT_TRIALS = 5
 MAX_OTHER_KEYS = 3  # more columns would push the parameters off the screen
@@ -44,6 +52,8 @@ def best(arguments: Namespace) -> int:
             print(no_winner_text(results), file=sys.stderr)
     else:
         print(best_text(results, trials))
+        if lines := closing_lines(results, study_words(arguments)):
+            print("", *lines, sep="\n")
     return 0 if trials else 1
 
 
@@ -63,13 +73,24 @@ def best_text(results: Results, trials: list[StoredTrial]) -> str:
         f"{title} of {printable(results.stored.name)} ({counts_text(results)}):",
         _best_table(results, trials),
     ]
-    winner = trials[0]
-    if missing_weights := no_weights_text(results, winner):
-        lines += ["", printable(missing_weights)]
-    hints = [] if results.is_multi_objective else edge_hints(results.space, winner)
+    hints = [] if results.is_multi_objective else edge_hints(results.space, trials[0], results)
     if hints:
         lines += ["", *hints]
     return "\n".join(lines)
+
+
+def closing_lines(results: Results, words: Sequence[str]) -> list[str]:
+    """The verdict. Without a baseline or reruns, only the winner's command and weights."""
+    lines = verdict_lines(results, words)
+    winners = results.winners()
+    if lines or not winners:
+        return lines
+    winner = winners[0]
+    details = [INDENT + printable(line) for line in handover_lines(results, winner)]
+    if not details:
+        return []
+    place = "comes first on the front" if results.is_multi_objective else "is the best"
+    return [f"Trial {winner.number} {place}: {metrics_text(results, winner.values)}.", *details]
 
 
 def other_best_keys(results: Results, trial: StoredTrial) -> list[str]:
@@ -78,18 +99,40 @@ def other_best_keys(results: Results, trial: StoredTrial) -> list[str]:
     return others[:MAX_OTHER_KEYS]
 
 
+def other_scored_keys(results: Results, trial: StoredTrial) -> list[str]:
+    """A few keys, besides the study's metrics, that a trial had when it scored its value.
+
+    Those with a direction come first, and then the others of the metric's own phase.
+    """
+    metrics = [bare_key(metric) for metric in results.metrics]
+    scored = [key for key in results.scored(trial) or () if bare_key(key) not in metrics]
+    directed = attrs_under(trial, "best/")
+    phase = metrics[0].rpartition("/")[0]
+    of_phase = [key for key in scored if phase and key.rpartition("/")[0] == phase]
+    chosen = dict.fromkeys([*(key for key in scored if key in directed), *of_phase])
+    return list(chosen)[:MAX_OTHER_KEYS]
+
+
 def _best_table(results: Results, trials: list[StoredTrial]) -> str:
-    other_keys = other_best_keys(results, trials[0])
-    rows = [["trial", *results.metrics, *(f"best {key}" for key in other_keys), "parameters"]]
+    """The trials' values, and their other figures at the same epoch. The baseline is always in."""
+    baseline = results.baseline
+    if baseline is not None and has_value(baseline) and baseline not in trials:
+        trials = [*trials, baseline]
+    other_keys = other_scored_keys(results, trials[0])
+    rows = [["trial", *results.metrics, *other_keys, "parameters"]]
     for trial in trials:
-        other_bests = [trial.own_attrs.get(f"best/{key}", "") for key in other_keys]
-        values = map(format_value, [*trial.values, *other_bests])
-        rows.append([trial.uid, *values, params_text(trial)])
+        scored = results.scored(trial) or {}
+        values = map(format_value, [*trial.values, *(scored.get(key, "") for key in other_keys)])
+        rows.append([trial_label(trial), *values, params_text(trial)])
     return table(rows)
 
 
-def edge_hints(space: Space, winner: StoredTrial) -> list[str]:
-    """A hint for each of the winner's parameters that is at an edge which can be moved out."""
+def edge_hints(space: Space, winner: StoredTrial, results: Results | None = None) -> list[str]:
+    """A hint for each of the winner's parameters that is at an edge which can be moved out.
+
+    If the `results` are at the study's limit, a hint raises that too, or it would train nothing.
+    """
+    more = overrides_to_go_on(results) if results else []
     hints = []
     for name, value in winner.params.items():
         parameter = space.parameters.get(name)
@@ -101,7 +144,7 @@ def edge_hints(space: Space, winner: StoredTrial) -> list[str]:
         bound = _wider_bound(parameter, edge)
         if bound == getattr(parameter, edge):
             continue
-        override = shlex.quote(f"space.{name}.{edge}={bound}")
+        override = shlex.join([f"space.{name}.{edge}={bound}", *more])
         fact = f"{name}={format_value(value)} is at the {edge} edge of its range."
         hints.append(printable(f"{fact} To widen it: {override}"))
     return hints

@@ -11,6 +11,7 @@ import shlex
 import textwrap
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from optuna.trial import TrialState
@@ -64,6 +65,11 @@ def metrics_text(results: Results, values: Sequence[float]) -> str:
 
 
 # One trial.
+
+
+def trial_label(trial: StoredTrial) -> str:
+    """A trial's uid, with a mark if it is the baseline."""
+    return f"{trial.uid} (baseline)" if keys.is_baseline(trial) else trial.uid
 
 
 def state_text(trial: StoredTrial) -> str:
@@ -130,6 +136,10 @@ def epoch_totals_text(totals: EpochTotals) -> str:
 
 def no_winner_text(results: Results) -> str:
     """Why a study has no best trial. If constraints are why, it names the nearest trial."""
+    complete = results.in_state(TrialState.COMPLETE)
+    if any(is_excluded(trial) and is_feasible(trial) for trial in complete):
+        others = "complete and feasible" if results.infeasible else "complete"
+        return f"No trial is {others}, but for excluded ones."
     if results.infeasible:
         nearest = nearest_to_feasible(results.infeasible)
         why = nearest.own_attrs.get("detail") or "; ".join(
@@ -160,6 +170,21 @@ def study_words(arguments: Namespace) -> list[str]:
         if override.partition("=")[0] in ("name", "output", "storage")
     ]
     return [arguments.study, *masked(moving)]
+
+
+def words_of_launch(arguments: Namespace) -> list[str]:
+    """The study file and the overrides of a command that trains, for another that is to follow it.
+
+    `changed` is left out, as it answers a question that was asked once.
+    """
+    overrides = [word for word in arguments.overrides if not word.startswith("changed=")]
+    return [arguments.study, *masked(overrides)]
+
+
+def path_text(path: Path) -> str:
+    """A path, relative to the current folder if it is inside that."""
+    is_inside = path.is_relative_to(Path.cwd())
+    return printable(path.relative_to(Path.cwd()) if is_inside else path)
 
 
 # Layout and JSON.

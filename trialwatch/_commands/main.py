@@ -32,11 +32,17 @@ class Operands(enum.Enum):
     """What a command takes besides overrides and options. The value is how `--help` writes it."""
 
     FILE = "study.yaml"
+    FILE_AND_TRIALS = "study.yaml [TRIAL...]"
     STUDY = "STUDY"
     STUDIES = "STUDY STUDY..."  # the later studies are left among `arguments.overrides`
     ONE_TRIAL = "STUDY TRIAL"
     TRIALS = "STUDY TRIAL..."
     OPTIONAL_TRIALS = "STUDY [TRIAL...]"
+
+
+_WITH_A_FILE = (Operands.FILE, Operands.FILE_AND_TRIALS)
+_WITH_OPTIONAL_TRIALS = (Operands.OPTIONAL_TRIALS, Operands.FILE_AND_TRIALS)
+_WITH_TRIALS = (Operands.ONE_TRIAL, Operands.TRIALS, *_WITH_OPTIONAL_TRIALS)
 
 
 class Option:
@@ -137,12 +143,12 @@ GROUPS = {
     "Confirm": {
         "rerun": Command(
             "rerun:rerun",
-            Operands.FILE,
-            "train the best again: new seeds, or longer",
+            Operands.FILE_AND_TRIALS,
+            "train these, or the best, under new seeds",
             [
                 VERBOSE,
                 JSON,
-                Option("-n", type=_whole_number(1), default=3, help="how many trials (default: 3)"),
+                Option("-n", type=_whole_number(1), help="how many of the best (default: 3)"),
                 Option(
                     "--seeds", type=_whole_number(1, 1000), default=5, help="for each (default: 5)"
                 ),
@@ -168,7 +174,7 @@ GROUPS = {
         "report": Command(
             "report.html:report",
             Operands.STUDY,
-            "write one HTML page, or with -o FILE.md an appendix",
+            "write an HTML page, or a Markdown appendix",
             [
                 Option(
                     "-o",
@@ -198,8 +204,9 @@ DEFAULT_COMMAND = "run"
 
 _EPILOG = """\
 STUDY is a study file, a study's folder or its database. TRIAL is a number, a
-uid or `best`. `trialwatch study.yaml` is `trialwatch run study.yaml`. After a
-study file come key=value overrides, such as trials=100 or space.lr.high=0.01.
+uid, `best` or `baseline`. `trialwatch study.yaml` is short for `trialwatch run
+study.yaml`. After a study file come key=value overrides, such as trials=100 or
+space.lr.high=0.01.
 
 exit status: 0 done; 1 stopped by failures, or no trial succeeded; 2 bad input,
 or the code has changed; 130 and 143 after SIGINT and SIGTERM."""
@@ -270,7 +277,7 @@ def _parse(words: list[str]) -> tuple[Command, argparse.Namespace]:
 
     command = COMMANDS[name]
     arguments = _command_parser(name, command).parse_intermixed_args(rest)
-    if command.operands in (Operands.ONE_TRIAL, Operands.TRIALS, Operands.OPTIONAL_TRIALS):
+    if command.operands in _WITH_TRIALS:
         _separate_trials(name, command.operands, arguments)
     return command, arguments
 
@@ -281,7 +288,7 @@ def _top_level_parser() -> _Parser:
         lines += ["", heading]
         for name, command in group.items():
             usage = f"{name} {command.operands.value}"
-            lines.append(f"  {usage:24}{command.summary}")
+            lines.append(f"  {usage:29}{command.summary}")
     parser = _Parser(
         prog="trialwatch",
         usage="trialwatch [COMMAND] STUDY [key=value ...] [options]",
@@ -301,7 +308,7 @@ def _command_parser(name: str, command: Command) -> _Parser:
         description=command.summary,
     )
     study_help = "the study file"
-    if command.operands is not Operands.FILE:
+    if command.operands not in _WITH_A_FILE:
         study_help += ", its folder or its database"
     parser.add_argument("study", metavar=operands.split()[0], help=study_help)
     parser.add_argument("overrides", nargs="*", default=[], help=argparse.SUPPRESS)
@@ -315,9 +322,10 @@ def _separate_trials(name: str, operands: Operands, arguments: argparse.Namespac
     words = arguments.overrides
     arguments.overrides = [word for word in words if "=" in word]
     arguments.trials = [word for word in words if "=" not in word]
-    too_few = not arguments.trials and operands is not Operands.OPTIONAL_TRIALS
+    too_few = not arguments.trials and operands not in _WITH_OPTIONAL_TRIALS
     too_many = len(arguments.trials) > 1 and operands is Operands.ONE_TRIAL
     if too_few or too_many:
         raise InputError(
-            f"Write: trialwatch {name} {operands.value}. TRIAL is a number, a uid or best."
+            f"Write: trialwatch {name} {operands.value}. "
+            "TRIAL is a number, a uid, best or baseline."
         )

@@ -1,232 +1,213 @@
-"""`trialwatch rerun`: trains the best trials again under new seeds, and tells if the lead is real.
+"""`trialwatch rerun`: trains trials again under new seeds, and tells if a lead is real.
 
-1. Choose the best trials of the search, which are here called the originals.
+1. Choose the trials, which are here called the originals, and the two that are to get a verdict.
 2. Launch a rerun of each under each seed. `_study.reruns` queues those that are not stored yet.
-3. Rank the originals by the mean of their reruns.
-4. Compare the first with the second, by a t-test on their differences under the same seeds.
+3. Rank the originals by the mean of their reruns, and give the verdict.
 """
 
 import math
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean, stdev
 from typing import Any
 
-from trialwatch._commands.formatting import json_text, no_winner_text, pairs_text
+from optuna.trial import TrialState
+
+from trialwatch._commands.formatting import (
+    json_text,
+    no_winner_text,
+    pairs_text,
+    state_text,
+    trial_label,
+    words_of_launch,
+)
 from trialwatch._commands.run import Signalled, launch_with_progress
 from trialwatch._commands.tables import table
+from trialwatch._commands.verdict import (
+    INDENT,
+    SEEDS_CHANGED_NOTHING,
+    by_seed_text,
+    confirmation_lines,
+    one_or_list,
+    unstable_text,
+    verdict_lines,
+)
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.names import nested
-from trialwatch._core.ranking import Ranking, as_losses
 from trialwatch._core.text import format_value, printable
-from trialwatch._storage.records import StoredTrial
+from trialwatch._storage.records import RerunRecord
+from trialwatch._study.finalists import request_for_best, request_for_named
 from trialwatch._study.locate import load
-from trialwatch._study.reruns import open_reruns
+from trialwatch._study.reruns import RerunRequest, open_reruns
 from trialwatch._study.results import Results, searched_params
+from trialwatch._study.scheduling.scheduler import Plan
+from trialwatch._study.standing import (
+    Confirmation,
+    Reruns,
+    gather,
+    latest_confirmations,
+    read_looks_and_reruns,
+    seeds_changed_nothing,
+    standing_of,
+)
 
-CONFIDENCE = 0.95
-
-# Relative. Values this close differ only by the rounding that threads bring to any sum.
-ROUNDING_TOLERANCE = 1e-7
-
-
-@dataclass
-class Reruns:
-    """What one trial of the search scored when it was trained again under each new seed."""
-
-    original: StoredTrial
-    values_by_seed: list[list[float] | None]  # None where the rerun has no value that counts
-    changed_constants: dict[str, Any]  # those that differ from the original's
-    params: dict[str, Any]  # as the reruns got them
-    ran_out_of_time: bool  # whether `time_per_trial` ended any of them
-
-    def samples(self, objective: int) -> list[float]:
-        """One objective's value under each seed that gave one."""
-        return [values[objective] for values in self.values_by_seed if values]
-
-    @property
-    def n_missing(self) -> int:
-        return self.values_by_seed.count(None)
-
-    @property
-    def means(self) -> list[float]:
-        """Each objective's mean, or NaN if no seed gave a value."""
-        return [fmean(samples) if samples else math.nan for samples in self._samples_by_objective()]
-
-    @property
-    def stds(self) -> list[float]:
-        """Each objective's standard deviation, or NaN if fewer than two seeds gave a value."""
-        return [
-            stdev(samples) if len(samples) > 1 else math.nan
-            for samples in self._samples_by_objective()
-        ]
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "uid": self.original.uid,
-            "params": self.params,
-            "values": [_unwrap_single(values) for values in self.values_by_seed],
-            "mean": _unwrap_single(self.means),
-            "std": _unwrap_single(self.stds),
-        }
-
-    def _samples_by_objective(self) -> list[list[float]]:
-        return [self.samples(objective) for objective in range(len(self.original.values))]
-
-
-def _unwrap_single(values: list[float] | None) -> float | list[float] | None:
-    """Values as JSON has them: a number for one objective, and a list for several."""
-    return values[0] if values and len(values) == 1 else values
+DEFAULT_TRIALS = 3
 
 
 def rerun(arguments: Namespace) -> int:
+    if arguments.trials and arguments.n:
+        raise InputError("Name the trials, or give their number with -n, but not both.")
     study = load(arguments.study, arguments.overrides)
     search = Results(study)
-    originals = _best_distinct_trials(search)[: arguments.n]
-    if not originals:
-        raise InputError(f"{no_winner_text(search)} So there is none to run again.")
-
-    phase = partial(open_reruns, originals, arguments.seeds, search.stored.id)
-    ended = launch_with_progress(study.for_single_trials(), phase, arguments.verbose)
+    request = choose_reruns(search, arguments.trials, arguments.seeds, arguments.n)
+    phases = [partial(open_reruns, request)]
+    ended = launch_with_progress(study.for_single_trials(), phases, arguments.verbose)
     if isinstance(ended, Signalled):
         return ended.exit_status
 
-    trials = [ended.results.by_number[number] for number in ended.plan.reruns]
-    ranked = _rank_by_mean(originals, trials, arguments.seeds, ended.results.ranking)
+    summary = RerunSummary.of(search, request, ended.plans[-1])
     if arguments.json:
-        print(json_text([reruns.as_json() for reruns in ranked]))
+        print(json_text(summary.as_json()))
     else:
-        print(_reruns_text(search, ranked))
-    return 0 if any(ranked[0].values_by_seed) else 1
+        print(summary.as_text(words_of_launch(arguments)))
+    return 0 if summary.ranked[0].samples() else 1
 
 
-def _best_distinct_trials(search: Results) -> list[StoredTrial]:
-    """The search's ranking with each point once, as `suggest_*` may have drawn one twice."""
-    by_point: dict[str, StoredTrial] = {}
-    for trial in search.ranked():
-        point = repr(sorted(trial.params.items()))
-        by_point.setdefault(point, trial)
-    return list(by_point.values())
+def choose_reruns(
+    search: Results, named: Sequence[str], n_seeds: int, n_trials: int | None = None
+) -> RerunRequest:
+    """Reruns of the `named` trials, or else of the best ones and the baseline."""
+    if named:
+        return request_for_named(search, named, n_seeds)
+    request = request_for_best(search, n_trials or DEFAULT_TRIALS, n_seeds)
+    if not request.originals:
+        raise InputError(f"{no_winner_text(search)} So there is none to run again.")
+    return request
 
 
-def _rank_by_mean(
-    originals: list[StoredTrial], trials: list[StoredTrial], n_seeds: int, ranking: Ranking
-) -> list[Reruns]:
-    """Each original's reruns among `trials`, with the best mean first.
+@dataclass
+class RerunSummary:
+    """What the reruns of one request have shown."""
 
-    An original that lacks a value under some seed comes last, because its mean flatters it.
-    """
-    gathered = []
-    for original in originals:
-        own = [trial for trial in trials if trial.system_attrs[keys.RERUN]["uid"] == original.uid]
-        gathered.append(_gather(original, own, n_seeds, ranking))
-    return sorted(
-        gathered, key=lambda reruns: (reruns.n_missing, as_losses(reruns.means, ranking.maximize))
-    )
+    search: Results
+    plan: Plan
+    ranked: list[Reruns]  # the best mean first
+    confirmation: Confirmation | None
+
+    @classmethod
+    def of(cls, search: Results, request: RerunRequest, plan: Plan) -> "RerunSummary":
+        looks, reruns = read_looks_and_reruns(search)
+        asked = {trial.uid: Reruns(trial, search.ranking) for trial in request.originals}
+        for trial in sorted(reruns, key=lambda each: each.system_attrs[keys.RERUN]["repeat"]):
+            if trial.number in plan.reruns:
+                record = trial.system_attrs[keys.RERUN]
+                asked[record["uid"]].by_seed[record["repeat"]] = trial
+
+        confirmations = []
+        if pair := request.pair:
+            uids = [pair.finalist.uid, pair.rival.uid]
+            kinds = [keys.kind_of_rerun(_record_of(asked[uid])) for uid in uids]
+            of_pair = [
+                look
+                for look in looks
+                if [look["finalist"], look["rival"]] == uids and look["kinds"] == kinds
+            ]
+            # All of their seeds count, so that asking for fewer cannot bring back an old verdict.
+            of_each = {
+                uid: gather(asked[uid].original, reruns, kind, search.ranking)
+                for uid, kind in zip(uids, kinds, strict=True)
+            }
+            confirmations = latest_confirmations(of_pair, of_each)
+        ranked = sorted(asked.values(), key=lambda each: each.place)
+        return cls(search, plan, ranked, next(iter(confirmations), None))
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [self._entry_for(reruns) for reruns in self.ranked]
+
+    def _entry_for(self, reruns: Reruns) -> dict[str, Any]:
+        trials = reruns.by_seed.values()
+        groups = dict(reruns.original.system_attrs.get(keys.GROUPS, {}))
+        for trial in trials:
+            groups |= trial.system_attrs.get(keys.GROUPS, {})
+        return {
+            "uid": reruns.original.uid,
+            "params": nested(reruns.original.params | _changed_constants(reruns), groups),
+            "values": [one_or_list(values) for values in reruns.values_by_seed],
+            "mean": one_or_list(reruns.means),
+            "std": one_or_list(reruns.stds),
+            "directories": [str(self.plan.trial_folder(trial.uid)) for trial in trials],
+        }
+
+    def as_text(self, words: Sequence[str]) -> str:
+        """The table of the reruns, and below it what they show."""
+        lines = [self._table(), "", *map(printable, self._remarks())]
+        of_study = standing_of(self.search).confirmation
+        confirmation = self.confirmation
+        if confirmation and of_study and confirmation.look == of_study.look:
+            lines += verdict_lines(self.search, words)
+        else:
+            lines += map(printable, self._own_verdict_lines(words))
+        return "\n".join(lines).rstrip()
+
+    def _remarks(self) -> list[str]:
+        remarks = []
+        trials = [trial for reruns in self.ranked for trial in reruns.by_seed.values()]
+        if any(reruns.without_a_value for reruns in self.ranked):
+            remarks.append("Some reruns failed, were stopped or were infeasible: no mean has them.")
+        if any(trial.own_attrs.get("reason") == "time" for trial in trials):
+            remarks.append("Some reruns were ended by time_per_trial. Raise it to train longer.")
+        judged = [self.confirmation.finalist, self.confirmation.rival] if self.confirmation else []
+        for reruns in self.ranked:
+            if reruns.original not in judged and reruns.is_unstable(self.ranked):
+                remarks.append(unstable_text(reruns.original))
+        return remarks
+
+    def _own_verdict_lines(self, words: Sequence[str]) -> list[str]:
+        """What these reruns say, where that is not the study's own verdict."""
+        lines = []
+        winner = self.search.ranked()[:1]
+        originals = [reruns.original for reruns in self.ranked]
+        if not self.search.is_multi_objective and winner and winner[0] in originals[1:]:
+            lines.append(f"The search's winner, {winner[0].uid}, is not the best on average.")
+        if self.confirmation:
+            headline, *details = confirmation_lines(self.search, self.confirmation, words)
+            lines += [headline, *(INDENT + line for line in details)]
+        elif seeds_changed_nothing(self.ranked):
+            lines.append(SEEDS_CHANGED_NOTHING)
+        elif len(self.ranked) > 1 and not self.search.is_multi_objective:
+            lines.append("It takes two seeds or more to tell a lead from noise.")
+        return lines
+
+    def _table(self) -> str:
+        metrics = self.search.metrics
+        mean_titles = [f"mean {metric} ± std" for metric in metrics]
+        by_seed_title = f"{metrics[0]} by seed" if len(metrics) > 1 else "by seed"
+        rows = [["trial", "in the search", *mean_titles, by_seed_title, "parameters"]]
+        for reruns in self.ranked:
+            original = reruns.original
+            is_complete = original.state == TrialState.COMPLETE
+            values = ", ".join(map(format_value, original.values))
+            means = [
+                f"{_number_text(mean)} ± {_number_text(std)}"
+                for mean, std in zip(reruns.means, reruns.stds, strict=True)
+            ]
+            params = pairs_text(searched_params(original) | _changed_constants(reruns))
+            in_search = values if is_complete else state_text(original)
+            rows.append([trial_label(original), in_search, *means, by_seed_text(reruns), params])
+        return table(rows)
 
 
-def _gather(
-    original: StoredTrial, trials: list[StoredTrial], n_seeds: int, ranking: Ranking
-) -> Reruns:
-    """Sum up the trials that are reruns of one original."""
-    values_by_seed: list[list[float] | None] = [None] * n_seeds
-    groups = dict(original.system_attrs.get(keys.GROUPS, {}))
-    for trial in trials:
-        groups |= trial.system_attrs.get(keys.GROUPS, {})
-        if ranking.ranks(trial):
-            seed_index = trial.system_attrs[keys.RERUN]["repeat"]
-            values_by_seed[seed_index] = trial.values
-    constants = trials[0].system_attrs[keys.RERUN].get("constants", {})
-    return Reruns(
-        original,
-        values_by_seed,
-        changed_constants=constants,
-        params=nested(original.params | constants, groups),
-        ran_out_of_time=any(trial.own_attrs.get("reason") == "time" for trial in trials),
-    )
+def _record_of(reruns: Reruns) -> RerunRecord:
+    """The record of any of a trial's reruns, which differ only in their seeds."""
+    record: RerunRecord = next(iter(reruns.by_seed.values())).system_attrs[keys.RERUN]
+    return record
 
 
-def _reruns_text(search: Results, ranked: list[Reruns]) -> str:
-    """The table of the reruns, and below it what they show."""
-    remarks = []
-    if any(reruns.n_missing for reruns in ranked):
-        remarks.append("Some repeats failed, were stopped or were infeasible, and are in no mean.")
-    if any(reruns.ran_out_of_time for reruns in ranked):
-        remarks.append(
-            "Some repeats were ended by time_per_trial. Raise it to train them for longer."
-        )
-    if _seeds_changed_nothing(ranked):
-        remarks.append(
-            "The seeds changed nothing, so there is no verdict. If the function sets a seed of its "
-            "own, use run.seed there."
-        )
-    elif len(ranked) > 1:
-        remarks.append(_verdict_text(search, ranked[0], ranked[1]))
-    winner = search.ranked()[0]
-    if not search.is_multi_objective and ranked[0].original.number != winner.number:
-        remarks.append(f"The search's winner, {winner.uid}, is not the best on average.")
-    return "\n".join([_reruns_table(search, ranked), "", *map(printable, remarks)]).rstrip()
-
-
-def _reruns_table(search: Results, ranked: list[Reruns]) -> str:
-    mean_titles = [f"mean {metric} ± std" for metric in search.metrics]
-    rows = [["trial", "in the search", *mean_titles, "seeds", "parameters"]]
-    for reruns in ranked:
-        original = reruns.original
-        in_search = ", ".join(map(format_value, original.values))
-        means = [
-            f"{_number_text(mean)} ± {_number_text(std)}"
-            for mean, std in zip(reruns.means, reruns.stds, strict=True)
-        ]
-        seeds = f"{len(reruns.samples(0))}/{len(reruns.values_by_seed)}"
-        params = pairs_text(searched_params(original) | reruns.changed_constants)
-        rows.append([original.uid, in_search, *means, seeds, params])
-    return table(rows)
+def _changed_constants(reruns: Reruns) -> dict[str, Any]:
+    return _record_of(reruns).get("constants", {})
 
 
 def _number_text(number: float) -> str:
     return "?" if math.isnan(number) else format_value(number)
-
-
-def _seeds_changed_nothing(ranked: list[Reruns]) -> bool:
-    """Whether there are seeds to compare, and every original scored the same under all of its."""
-    comparable = [reruns.samples(0) for reruns in ranked if len(reruns.samples(0)) > 1]
-    if not comparable:
-        return False
-    return all(
-        math.isclose(min(samples), max(samples), rel_tol=ROUNDING_TOLERANCE)
-        for samples in comparable
-    )
-
-
-def _verdict_text(search: Results, first: Reruns, second: Reruns) -> str:
-    """Whether the first leads the second by more than the noise, in the first metric."""
-    sign = 1 if search.maximize[0] else -1
-    leads = []
-    for first_values, second_values in zip(
-        first.values_by_seed, second.values_by_seed, strict=True
-    ):
-        if first_values and second_values:
-            leads.append(sign * (first_values[0] - second_values[0]))
-    if len(leads) < 2:
-        return "It takes two seeds or more to tell a lead from noise."
-    lead = fmean(leads)
-    margin = margin_of_error(leads)
-    verdict = "more than the noise." if lead > margin else "within the noise."
-    return (
-        f"{first.original.uid} leads {second.original.uid} in {search.metrics[0]} by "
-        f"{format_value(lead)} ± {format_value(margin)} ({CONFIDENCE:.0%}, paired by seed): "
-        f"{verdict}"
-    )
-
-
-def margin_of_error(samples: list[float]) -> float:
-    """Half the width of the confidence interval of the samples' mean, by Student's t."""
-    from scipy.special import stdtrit  # slow to import, and the launch need not wait for it
-
-    degrees_of_freedom = len(samples) - 1
-    critical_value = float(stdtrit(degrees_of_freedom, (1 + CONFIDENCE) / 2))
-    standard_error = stdev(samples) / math.sqrt(len(samples))
-    return critical_value * standard_error

@@ -6,20 +6,27 @@ The work is done in `_launch`. This module chooses how its progress is shown, an
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
-from trialwatch._commands.best import best_text, best_trials
+from trialwatch._commands.best import best_text, best_trials, closing_lines
 from trialwatch._commands.formatting import (
     command_text,
     study_words,
+    words_of_launch,
 )
+from trialwatch._commands.limits import waiting_text
 from trialwatch._commands.progress import LineProgress, ProgressView
 from trialwatch._commands.steer import cleanable_weights, disk_usage_text
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import SearchError
 from trialwatch._launch.launch import LaunchPhase, launch
+from trialwatch._study.finalists import request_for_confirm
 from trialwatch._study.locate import load
 from trialwatch._study.open import open_study
+from trialwatch._study.reruns import open_reruns
 from trialwatch._study.results import Results
 from trialwatch._study.scheduling.scheduler import Plan
 
@@ -27,8 +34,7 @@ from trialwatch._study.scheduling.scheduler import Plan
 class Finished(NamedTuple):
     """A launch that ran to its end."""
 
-    results: Results
-    plan: Plan
+    plans: list[Plan]  # one for each of its phases
 
 
 class Signalled(NamedTuple):
@@ -39,31 +45,47 @@ class Signalled(NamedTuple):
 
 def run(arguments: Namespace) -> int:
     study = load(arguments.study, arguments.overrides)
-    ended = launch_with_progress(study, open_study, arguments.verbose)
+    ended = launch_with_progress(study, search_and_confirm(study), arguments.verbose)
     if isinstance(ended, Signalled):
         return ended.exit_status
 
-    trials = best_trials(ended.results)
-    print(best_text(ended.results, trials))
+    results = Results(study)
+    trials = best_trials(results)
+    print(best_text(results, trials))
     print(f"\nTo see them: {command_text('dashboard', *study_words(arguments))}")
-    if weights := cleanable_weights(ended.results):
+    if weights := cleanable_weights(results):
         clean = command_text("clean", *study_words(arguments), "--yes")
         print(f"To free {disk_usage_text(weights)} of weights that did not win: {clean}")
+    if waiting := waiting_text(results):
+        print(waiting)
+    if lines := closing_lines(results, words_of_launch(arguments)):
+        print("", *lines, sep="\n")
     return 0 if trials else 1
 
 
+def search_and_confirm(study: StudyFile) -> Iterator[LaunchPhase]:
+    """The phases of a study's launch: the search, and then the reruns that `confirm` asks for."""
+    yield open_study
+    if study.settings.confirm:
+        results = Results(study)
+        with closing(results.database):
+            request = request_for_confirm(results, study.settings.confirm)
+        if request is not None:
+            yield partial(open_reruns, request)
+
+
 def launch_with_progress(
-    study: StudyFile, phase: LaunchPhase, verbose: bool
+    study: StudyFile, phases: Iterable[LaunchPhase], verbose: bool
 ) -> Finished | Signalled:
-    """Run one phase of a launch, and show its progress. Raises `SearchError` if it fails."""
+    """Run a launch, and show its progress. Raises `SearchError` if it fails."""
     view = choose_progress_view(study, verbose)
-    result = launch(study, view, [phase])
+    result = launch(study, view, phases)
     if result.signal is not None:
         view.note("Interrupted. Run the same command to go on.")
         return Signalled(exit_status=128 + result.signal)
-    if result.error is not None or view.results is None:
+    if result.error is not None or not result.plans:
         raise SearchError(result.error)
-    return Finished(view.results, result.plans[-1])
+    return Finished(result.plans)
 
 
 def choose_progress_view(study: StudyFile, verbose: bool = False) -> ProgressView:

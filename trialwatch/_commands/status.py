@@ -13,9 +13,13 @@ from trialwatch._commands.formatting import (
     metrics_text,
     no_winner_text,
     params_text,
+    study_words,
     trial_epochs_text,
+    trial_label,
 )
+from trialwatch._commands.limits import waiting_text
 from trialwatch._commands.tables import table
+from trialwatch._commands.verdict import baseline_json, reruns_json, verdict_lines
 from trialwatch._core import keys
 from trialwatch._core.text import counted, format_value, printable
 from trialwatch._run.metrics.rows import bare_key
@@ -35,7 +39,10 @@ STALE_MIN_PRUNED_SHARE = 0.8
 
 def status(arguments: Namespace) -> int:
     results = Results(locate(arguments.study, arguments.overrides))
-    print(json_text(_status_json(results)) if arguments.json else _status_text(results))
+    if arguments.json:
+        print(json_text(_status_json(results)))
+    else:
+        print(_status_text(results, study_words(arguments)))
     return 0
 
 
@@ -85,7 +92,8 @@ def _status_json(results: Results) -> dict[str, Any]:
     ]
     data["epochs_spent"] = epochs.spent
     data["epochs_saved"] = epochs.saved
-    return data
+    data["baseline"] = baseline_json(results)
+    return data | reruns_json(results)
 
 
 def _running_json(trial: StoredTrial, is_abandoned: bool) -> dict[str, Any]:
@@ -101,12 +109,14 @@ def _running_json(trial: StoredTrial, is_abandoned: bool) -> dict[str, Any]:
     }
 
 
-def _status_text(results: Results) -> str:
+def _status_text(results: Results, words: list[str]) -> str:
     lines = _summary_lines(results)
     if results.counts[TrialState.RUNNING]:
         lines += ["", _running_table(results)]
     if results.counts[TrialState.FAIL]:
         lines += ["", _failures_text(results)]
+    if verdict := verdict_lines(results, words):
+        lines += ["", *verdict]
     return "\n".join(lines)
 
 
@@ -126,9 +136,11 @@ def _summary_lines(results: Results) -> list[str]:
     if not results.is_multi_objective and (ranked := results.ranked()):
         best = ranked[0]
         values = metrics_text(results, best.values)
-        lines.append(printable(f"Best: {best.uid}  {values}  {params_text(best)}"))
-    elif results.infeasible and not results.ranked():
+        lines.append(printable(f"Best: {trial_label(best)}  {values}  {params_text(best)}"))
+    elif (results.infeasible or results.excluded) and not results.ranked():
         lines.append(no_winner_text(results))
+    if waiting := waiting_text(results):
+        lines.append(waiting)
 
     if len(results.stored.launches) > 1:
         first_new = results.database.read(lambda sql: first_trial_since_change(sql, results.stored))
@@ -144,7 +156,7 @@ def _running_table(results: Results) -> str:
     for trial in results.in_state(TrialState.RUNNING):
         best = format_value(trial.own_attrs.get(f"best/{metric}", ""))
         host = "gone: the next launch goes on" if trial.id in abandoned_ids else _host_of(trial)
-        rows.append([trial.uid, trial_epochs_text(trial), best, host, params_text(trial)])
+        rows.append([trial_label(trial), trial_epochs_text(trial), best, host, params_text(trial)])
     return table(rows)
 
 

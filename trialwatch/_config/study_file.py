@@ -185,6 +185,7 @@ def load(
     name = _read_name(settings, default_name, document)
     _check_objective_or_command(settings, document)
     check_objectives(settings, document)
+    _check_confirm(settings, document)
     output = _absolute_path(folder, settings.output or f"runs/{name}")
     location = read_location(settings.storage, folder, document) or output / "study.db"
     space = read_space(settings.space, document)
@@ -321,6 +322,23 @@ def check_objectives(settings: Settings, document: Document) -> None:
             document.refuse(("sampler",), "cmaes has one objective. Use tpe, nsga2 or gp.")
         if settings.report_every:
             document.refuse(("report_every",), "it works with one objective only.")
+
+
+def _check_confirm(settings: Settings, document: Document) -> None:
+    """Refuse a `confirm` that could give no verdict."""
+    if not settings.confirm:
+        return
+    if settings.confirm == 1:
+        document.refuse(("confirm",), "one seed cannot tell a gain from noise. Write 3 or more.")
+    if len(settings.direction) > 1:
+        document.refuse(("confirm",), "it works with one objective only.")
+    has_an_end = settings.trials or settings.budget or settings.sampler.name == "grid"
+    if settings.timeout and not has_an_end:
+        document.refuse(
+            ("confirm",),
+            "it follows the end of the search, and `timeout` only ends one launch. Add `trials`, "
+            "or a `budget` such as 8h.",
+        )
 
 
 # --- Paths and the storage -----------------------------------------------------------------------

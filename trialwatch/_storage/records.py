@@ -62,6 +62,7 @@ class RerunRecord(TypedDict):
     seconds: float | None  # its `time_per_trial`
     code: NotRequired[str]  # a digest of its code, if that is not the search's
     params: dict[str, Any]  # the original's
+    removed: NotRequired[list[str]]  # those of them that are no longer in the space
 
 
 class ParsedDistribution(NamedTuple):
@@ -138,6 +139,7 @@ class StoredTrial:
         Secrets are masked again, because an earlier release may not have masked them all.
         """
         params = dict(self.system_attrs.get(keys.PARAMS, {}))
+        params |= self.system_attrs.get(keys.BASELINE_POINT, {})  # `drawn` may only be near them
         for name, (internal, distribution) in self.drawn.items():
             if name not in params:
                 params[name] = _external_value(internal, distribution)

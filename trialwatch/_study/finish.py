@@ -5,7 +5,8 @@
 It stores the outcome in one transaction, and then tidies the folders:
 
 - A finished trial needs no checkpoint, unless it has failed.
-- Only the best `keep_best` trials keep their `best.pt`, so a new leader costs another its weights.
+- Only the baseline and the best `keep_best` trials keep their `best.pt`, so a new leader costs
+  another its weights.
 
 What the training itself wrote is never touched here. Only `trialwatch clean` deletes that, in the
 folders that `folders_to_clean` gives it.
@@ -71,7 +72,7 @@ def final_values(trial: FrozenTrial, outcome: Outcome) -> list[float] | None:
 
 
 def numbers_keeping_weights(ranking: Ranking, trials: Sequence[Trial], most: int) -> set[int]:
-    """The numbers of the trials that keep their weights: the best `most`.
+    """The numbers of the trials that keep their weights: the best `most`, and the baseline.
 
     Reruns with different constants or code cannot be compared, so each kind keeps its own best.
     """
@@ -80,7 +81,7 @@ def numbers_keeping_weights(ranking: Ranking, trials: Sequence[Trial], most: int
         rerun = trial.system_attrs.get(keys.RERUN)
         kind = keys.kind_of_rerun(rerun) if rerun else ""
         by_kind[kind].append(trial)
-    numbers: set[int] = set()
+    numbers = {trial.number for trial in by_kind[""] if keys.is_baseline(trial)}
     for comparable in by_kind.values():
         numbers.update(ranking.leaders(comparable, most))
     return numbers

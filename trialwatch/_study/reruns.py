@@ -1,4 +1,4 @@
-"""`trialwatch rerun`: trains finished trials again under new seeds.
+"""Trains finished trials again under new seeds, for `trialwatch rerun` and for `confirm`.
 
 The reruns are the trials of a study of their own, `<name>.rerun`, so they never mix with the
 search's. `open_reruns` queues one for each original and seed, with a `RerunRecord` that says what
@@ -6,23 +6,19 @@ it trains. `RerunScheduler` then hands them to the workers. A rerun that is stor
 trained again, so the command can be resumed, or given more seeds.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 from optuna.pruners import NopPruner
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._config.parameters import Constant, suggested
-from trialwatch._config.space import Space
 from trialwatch._config.study_file import StudyFile
-from trialwatch._core import keys, optuna_private
+from trialwatch._core import keys
 from trialwatch._core.errors import InputError
-from trialwatch._core.masking import masked
-from trialwatch._core.secrets import MASK
-from trialwatch._core.serialization import as_text, normalize_stored
+from trialwatch._core.serialization import as_text
+from trialwatch._run.outcome import STOPPED_BY_HAND
 from trialwatch._storage import reads, writes
 from trialwatch._storage.database import Database, Sql
 from trialwatch._storage.leases import Next, RunningTrials
@@ -32,92 +28,124 @@ from trialwatch._storage.writes import Changes, to_json
 from trialwatch._study import changes
 from trialwatch._study.changes import CurrentSetup
 from trialwatch._study.compatibility import Compatibility
+from trialwatch._study.looks import Pair, record_look, seeds_of
 from trialwatch._study.open import check_locations, make_folders, new_plan
+from trialwatch._study.repeating import (
+    answer_suggestions,
+    changed_constants,
+    removed_parameters,
+)
+from trialwatch._study.repeating import params_of_rerun as params_of_rerun
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler, Strategy, TrialStart
 from trialwatch.pruning._context import SearchContext
 
 
-def open_reruns(
-    originals: Sequence[StoredTrial],
-    seeds: int,
-    search_id: int,
-    current: CurrentSetup,
-    database: Database,
-) -> tuple[Plan, list[str]]:
-    """Queue `seeds` reruns of each original. Return the launch's plan, and warnings for the user.
+@dataclass(frozen=True)
+class RerunRequest:
+    """Which trials of a search to train again, and under how many seeds."""
 
-    Only those that are not stored yet, or that failed, are added. `search_id` is the id of the
-    study that the originals were read from.
+    search_id: int  # of the study that they were read from
+    originals: Sequence[StoredTrial]
+    n_seeds: int
+    pair: Pair | None = None  # the two of them that are to get a verdict
+
+
+def open_reruns(
+    request: RerunRequest, current: CurrentSetup, database: Database
+) -> tuple[Plan, list[str]]:
+    """Queue the reruns that are asked for. Return the launch's plan, and warnings for the user.
+
+    Only those that are not stored yet, or that failed, are added.
     """
     study = current.study
     check_locations(study, database)
-    space = current.definition.space
-    constants_by_uid = {trial.uid: _changed_constants(trial, space) for trial in originals}
+    if current.definition.ignores_seed and request.n_seeds > 1:
+        raise InputError(
+            f"New seeds would change nothing: {current.definition.ignores_seed} To train each "
+            "trial once even so, add --seeds 1."
+        )
     name = study.name + keys.RERUNS_SUFFIX
 
-    def transaction(sql: Sql) -> Plan:
+    def transaction(sql: Sql) -> tuple[Plan, list[str]]:
         search = writes.lock_or_create_study(sql, study.name, [])
-        if search.id != search_id:
+        if search.id != request.search_id:
             raise InputError(f"The study '{study.name}' has just been replaced. Run this again.")
         Compatibility(sql, study, search, current.definition).check()
         code_digest = _settle_code_change(sql, search, current)
+        records = {
+            trial.uid: _record_for(trial, search, current, code_digest)
+            for trial in request.originals
+        }
         study_id = writes.lock_or_create_study(sql, name, search.directions).id
         stored = _read_reruns(sql, study_id, name, study)
         _copy_study_attrs(sql, search, study_id)
 
-        by_identity = {_identity(trial.system_attrs[keys.RERUN]): trial for trial in stored}
-        asked = []
-        for repeat, original in product(range(seeds), originals):
-            record = RerunRecord(
-                uid=original.uid,
-                repeat=repeat,
-                constants=constants_by_uid[original.uid],
-                seconds=study.settings.time_per_trial,
-                params=original.params,
-            )
-            if code_digest:
-                record["code"] = code_digest
-            trial = by_identity.get(_identity(record))
-            if trial is None:
-                trial = _enqueue(sql, study_id, original, record)
-            asked.append(trial)
+        seeds = range(request.n_seeds)
+        if pair := request.pair:
+            kinds = [keys.kind_of_rerun(records[each.uid]) for each in (pair.finalist, pair.rival)]
+            seeds = seeds_of(record_look(sql, search, pair, kinds, request.n_seeds, stored))
 
-        finished = [trial for trial in stored if trial.state.is_finished()]
-        to_train = [trial for trial in asked if not trial.state.is_finished()]
-        return replace(
+        standing = [trial for trial in stored if not deserves_another_try(trial)]
+        by_identity = {_identity(trial.system_attrs[keys.RERUN]): trial for trial in standing}
+        asked = []
+        for seed, original in product(seeds, request.originals):
+            record = records[original.uid].copy()
+            record["repeat"] = seed
+            trial = by_identity.get(_identity(record))
+            asked.append(trial or _enqueue(sql, study_id, original, record))
+
+        n_done = sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in stored)
+        n_to_train = sum(not trial.state.is_finished() for trial in asked)
+        plan = replace(
             new_plan(RerunScheduler, current, search, study.output / "reruns"),
             study_id=study_id,
             study_name=name,
-            total=len(finished) + len(to_train),
+            total=n_done + n_to_train,
             reruns=frozenset(trial.number for trial in asked),
         )
+        warnings = _constant_warnings(records.values())
+        if seeds.start and n_to_train:
+            warnings.append("Earlier reruns may have picked the finalist, so these get new seeds.")
+        return plan, warnings
 
-    return make_folders(database.write(transaction)), _constant_warnings(constants_by_uid)
-
-
-def _changed_constants(trial: StoredTrial, space: Mapping[str, Any]) -> dict[str, Any]:
-    """The constants of the current space, given in its stored form, that the trial did not have."""
-    old_texts = {name: as_text(normalize_stored(value)) for name, value in trial.params.items()}
-    changed = {}
-    for name, form in space.items():
-        if "value" not in form:
-            continue
-        if "when" in form and name not in old_texts:
-            continue  # its condition did not hold for this trial
-        if old_texts.get(name) != as_text(normalize_stored(form["value"])):
-            changed[name] = form["value"]
-    return changed
+    plan, warnings = database.write(transaction)
+    return make_folders(plan), warnings
 
 
-def _constant_warnings(constants_by_uid: Mapping[str, dict[str, Any]]) -> list[str]:
+def deserves_another_try(rerun: StoredTrial) -> bool:
+    """Whether a rerun has failed or was stopped by hand. One that diverged would do so again."""
+    was_stopped = rerun.own_attrs.get("reason") == STOPPED_BY_HAND.reason
+    return rerun.state == TrialState.FAIL or was_stopped
+
+
+def _record_for(
+    original: StoredTrial, search: StoredStudy, current: CurrentSetup, code_digest: str | None
+) -> RerunRecord:
+    """The record of a trial's rerun under the first of the new seeds."""
+    space = current.definition.space
+    record = RerunRecord(
+        uid=original.uid,
+        repeat=0,
+        constants=changed_constants(original, space),
+        seconds=current.study.settings.time_per_trial,
+        params=original.params,
+    )
+    if code_digest:
+        record["code"] = code_digest
+    if removed := removed_parameters(original, search, space):
+        record["removed"] = removed
+    return record
+
+
+def _constant_warnings(records: Iterable[RerunRecord]) -> list[str]:
     """A warning that names the constants in which any rerun differs from its original."""
     changed: dict[str, Any] = {}
-    for constants in constants_by_uid.values():
-        changed |= constants
+    for record in records:
+        changed |= record["constants"]
     if not changed:
         return []
     pairs = " ".join(f"{name}={as_text(value)}" for name, value in changed.items())
-    return [f"Unlike the search's trials, the repeats train with {pairs}."]
+    return [f"Unlike the search's trials, the reruns train with {pairs}."]
 
 
 def _settle_code_change(sql: Sql, search: StoredStudy, current: CurrentSetup) -> str | None:
@@ -140,12 +168,12 @@ def _settle_code_change(sql: Sql, search: StoredStudy, current: CurrentSetup) ->
 
 
 def _read_reruns(sql: Sql, study_id: int, name: str, study: StudyFile) -> list[StoredTrial]:
-    """The stored reruns that have not failed. Refuses a study that only has the reruns' name."""
+    """The stored reruns. Refuses a study that only has the reruns' name."""
     trials = reads.TrialFeed(study_id, reports=()).read(sql)
-    trials = [trial for trial in trials if trial.state != TrialState.FAIL]
-    if not all(keys.RERUN in trial.system_attrs for trial in trials):
+    others = [trial for trial in trials if keys.RERUN not in trial.system_attrs]
+    if any(trial.state != TrialState.FAIL for trial in others):
         study.document.refuse(("name",), f"reruns go into '{name}', which is another study.")
-    return trials
+    return [trial for trial in trials if keys.RERUN in trial.system_attrs]
 
 
 def _copy_study_attrs(sql: Sql, search: StoredStudy, study_id: int) -> None:
@@ -171,6 +199,12 @@ def _enqueue(sql: Sql, study_id: int, original: StoredTrial, record: RerunRecord
     pinned = {name: value for name, value in constants.items() if name in original.drawn}
     if pinned:  # a function that calls suggest_* itself must get the constant too
         rows.system_attrs[keys.FIXED_PARAMS] = to_json(pinned)
+    if keys.BASELINE_POINT in original.system_attrs:
+        values = original.system_attrs[keys.BASELINE_POINT]
+        kept = {name: value for name, value in values.items() if name not in constants}
+        rows.system_attrs[keys.BASELINE_POINT] = to_json(kept)
+    if keys.is_baseline(original):
+        rows.user_attrs[keys.BASELINE] = to_json(True)
     trial_id = writes.insert_trial(sql, study_id, TrialState.WAITING)
     writes.apply(sql, trial_id, rows)
     return reads.read_trial(sql, trial_id)
@@ -192,54 +226,19 @@ class RerunScheduler(Scheduler):
 
     def start(self, held: HeldTrial) -> TrialStart:
         record: RerunRecord = held.trial.system_attrs[keys.RERUN]
+        space, baseline = self._strategy.space, self._strategy.baseline
         params = params_of_rerun(
-            self._strategy.space, held.trial.params, record["params"], record.get("constants", ())
+            space,
+            held.trial.params,
+            record["params"],
+            record.get("constants", ()),
+            baseline,
+            record.get("removed", ()),
         )
         seed = self._run_seed(held, ("rerun", record["repeat"]))
         trial = self._open_trial(held, SearchContext())
-        optuna_private.route_suggestions(trial, partial(suggested, trial))
+        answer_suggestions(trial, held.trial, space, baseline)
         return TrialStart(trial, params, seed)
 
     def is_stopped(self) -> bool:
         return False  # an objective's `study.stop()` is meant for the search
-
-
-def params_of_rerun(
-    space: Space, labels: Mapping[str, Any], earlier: Mapping[str, Any], changed: Collection[str]
-) -> dict[str, Any]:
-    """The parameters with which an earlier trial is trained again. Nothing is drawn.
-
-    `labels` are those that the trial drew, as Optuna stores them, and `earlier` are all that it
-    got. The constants that are named in `changed` take their values from the current `space`.
-    """
-    drawn = space.as_written(labels)
-    params: dict[str, Any] = {}
-    for name, parameter in space.parameters.items():
-        depends_on_a_change = any(parent in changed for parent in space.conditions.get(name, {}))
-        if depends_on_a_change and not space.is_active(name, params):
-            continue
-        if name in drawn and name not in changed:
-            params[name] = drawn[name]
-        elif isinstance(parameter, Constant):
-            if space.is_active(name, params):
-                params[name] = parameter.value
-        elif name in earlier:  # it is searched now, and was a constant then
-            params[name] = earlier[name]
-
-    # The other constants get the trial's own values, where the database has kept those whole.
-    for name, value in params.items():
-        is_constant = isinstance(space.parameters[name], Constant)
-        if not is_constant or name in changed or name not in earlier:
-            continue
-        if _survives_storage(value) and MASK not in str(earlier[name]):
-            params[name] = earlier[name]
-    return params
-
-
-def _survives_storage(value: Any) -> bool:
-    """Whether a value comes back from the database as it was: plain JSON, with no secret."""
-    if type(value) is dict:
-        return all(type(key) is str and _survives_storage(item) for key, item in value.items())
-    if type(value) is list:
-        return all(map(_survives_storage, value))
-    return type(value) in (type(None), bool, int, float, str) and masked(value) == value

@@ -218,13 +218,20 @@ class Results:
         return {cause: groups[cause] for cause in causes}
 
     def find_trial(self, word: str) -> StoredTrial:
-        """The trial that a user named by its number, its uid or `best`. Raises `InputError`."""
+        """The trial that a user named: a number, a uid, `best` or `baseline`. Or `InputError`."""
         name = self.stored.name
         if word == "best":
             ranked = self.ranked()
             if not ranked:
                 raise InputError(f"No trial of '{name}' is best yet. Name one by number.")
             return ranked[0]
+        if word == "baseline":
+            if self.baseline is None:
+                raise InputError(
+                    f"'{name}' has no baseline. Add one to the study file, such as "
+                    "`baseline: defaults`, and run the study."
+                )
+            return self.baseline
 
         digits = word.partition("-")[0]  # a uid starts with the trial's number
         if digits.isdecimal() and len(digits) <= MAX_NUMBER_DIGITS:
@@ -232,7 +239,7 @@ class Results:
             if trial is not None and word in (digits, trial.uid):
                 return trial
         if self.by_number:
-            hint = f"Write a number from 0 to {len(self.by_number) - 1}, a uid, or best."
+            hint = f"Write a number from 0 to {len(self.by_number) - 1}, a uid, best or baseline."
         else:
             hint = "It has none yet."
         raise InputError(f"'{name}' has no trial '{word}'. {hint}")

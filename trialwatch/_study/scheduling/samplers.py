@@ -18,7 +18,7 @@ from optuna.samplers import BaseSampler, QMCSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._config.space import Space
-from trialwatch._core import optuna_private
+from trialwatch._core import keys, optuna_private
 from trialwatch._core.seeds import derive_seed
 from trialwatch._core.unit_cube import from_unit
 from trialwatch.pruning import ForecastSampler, OutlookSampler
@@ -140,14 +140,15 @@ class SpaceProjection:
     """Shows a sampler the trials of an earlier search space as if they were of today's.
 
     Most samplers search only the parameters that all trials share, or that the first one had. So
-    without this they would draw a new parameter, or one with a new range, at random for ever.
+    without this they would draw a new parameter, or one with a new range, at random for ever. The
+    same goes for a parameter that a baseline lacks, because its value is no listed choice.
     """
 
     space: Space
     first_trial_since_change: int
 
     def __call__(self, trials: list[FrozenTrial]) -> list[FrozenTrial]:
-        if not self.first_trial_since_change:
+        if not any(map(self._is_old, trials)):
             return trials
         complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
         distributions: dict[str, BaseDistribution] = {}
@@ -169,7 +170,9 @@ class SpaceProjection:
         ]
 
     def _is_old(self, trial: FrozenTrial) -> bool:
-        return trial.number < self.first_trial_since_change
+        """Whether a trial may have been drawn from another space than today's."""
+        is_a_baseline = keys.BASELINE_POINT in trial.system_attrs
+        return is_a_baseline or trial.number < self.first_trial_since_change
 
 
 def _projected(

@@ -7,7 +7,7 @@ point is trained twice.
 
 import math
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import optuna
@@ -19,6 +19,11 @@ from trialwatch._config.parameters import suggested
 from trialwatch._core import keys, optuna_private
 from trialwatch._storage.leases import Next, RunningTrials
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
+from trialwatch._study.repeating import answer_suggestions
+from trialwatch._study.scheduling.baseline import (
+    params_of_baseline,
+    refuse_a_baseline_without_a_value,
+)
 from trialwatch._study.scheduling.budget import BudgetTracker
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler, Strategy, TrialStart
 from trialwatch._study.scheduling.starting_points import WarmPoints
@@ -62,6 +67,12 @@ class SearchScheduler(Scheduler):
         A waiting trial is one that was enqueued, or interrupted and released.
         """
         cache, total = self._storage.cache, self._plan.total
+        baseline = self._baseline()
+        if baseline is not None:
+            refuse_a_baseline_without_a_value(baseline, self._plan)
+            if baseline.state == TrialState.WAITING:
+                return baseline  # whatever the limits, as every view needs it
+
         waiting = cache.select([TrialState.WAITING])
         for trial in waiting:
             if keys.RETRY in trial.system_attrs:
@@ -87,15 +98,32 @@ class SearchScheduler(Scheduler):
     def start(self, held: HeldTrial) -> TrialStart:
         """Draw the declared parameters, and prepare for those that the function draws itself."""
         names_before = set(held.trial.params)  # of an earlier attempt
-        trial = self._open_on_untried_point(held)
-        params = self._strategy.space.draw(trial, partial(self._adjust_proposal, held))
+        strategy = self._strategy
+        if keys.BASELINE_POINT in held.trial.system_attrs:
+            trial = self._open_trial(held, self._context_for(held.trial))
+            params = params_of_baseline(held, trial, strategy)
+            answer_suggestions(trial, held.trial, strategy.space, strategy.baseline)
+        else:
+            trial = self._open_on_untried_point(held)
+            params = strategy.space.draw(trial, partial(self._adjust_proposal, held))
+            optuna_private.route_suggestions(trial, partial(self._suggest, held, trial))
         self._remove_unused_params(held, params)
-        if self._strategy.samplers.sets_constraints:
+        if strategy.samplers.sets_constraints:
             held.set_system_attr(keys.CONSTRAINED, True)
-        optuna_private.route_suggestions(trial, partial(self._suggest, held, trial))
 
         changed = self._what_has_changed(held.trial, names_before)
         return TrialStart(trial, params, self._run_seed(held, held.trial.number), changed)
+
+    def _baseline(self) -> FrozenTrial | None:
+        """The baseline's trial as it is now, if the study has one."""
+        position = self._position_of_baseline
+        return None if position is None else self._storage.cache.trials[position]
+
+    @cached_property
+    def _position_of_baseline(self) -> int | None:
+        """It was queued before any worker began, so one search of the trials is enough."""
+        trials = enumerate(self._storage.cache.trials)
+        return next((position for position, trial in trials if keys.is_baseline(trial)), None)
 
     def _what_has_changed(self, trial: FrozenTrial, names_before: set[str]) -> str | None:
         """Why the trial cannot go on from an earlier attempt, or None if it can."""

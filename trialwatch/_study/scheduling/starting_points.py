@@ -2,12 +2,13 @@
 
 In the order in which they are trained:
 
-1. `retry`: the points that `trialwatch retry` has queued. They run whatever the limits.
-2. `enqueue`: the points that the study file lists.
-3. `WarmPoints`: the best points of the studies that `warm_start` names.
+1. The baseline, which has a module of its own. It runs whatever the limits.
+2. `retry`: the points that `trialwatch retry` has queued. So do they.
+3. `enqueue`: the points that the study file lists.
+4. `WarmPoints`: the best points of the studies that `warm_start` names.
 
-The first two are WAITING trials with fixed parameters, which the scheduler claims before it makes
-a new trial. The third replaces what the sampler proposes. Then comes the sampler's own start, which
+The first three are WAITING trials with fixed parameters, which the scheduler claims before it makes
+a new trial. The last replaces what the sampler proposes. Then comes the sampler's own start, which
 under `auto` is the initial design of `pruning/_initial_design.py`.
 """
 
@@ -30,6 +31,7 @@ from trialwatch._storage.cache import TrialCache, freeze
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.writes import Changes, to_json
+from trialwatch._study.scheduling.baseline import enqueue_baseline
 from trialwatch._study.scheduling.scheduler import Plan
 from trialwatch.pruning._context import EarlierStudy
 
@@ -70,7 +72,8 @@ def retry(
 
 
 def enqueue_all(sql: Sql, plan: Plan, definition: Definition) -> None:
-    """Queue the study file's starting points."""
+    """Queue the study file's baseline, and then its `enqueue`."""
+    enqueue_baseline(sql, plan.study_id, definition)
     enqueue(sql, plan, definition.queue)
 
 
@@ -149,6 +152,9 @@ def _queue(
     if retry_of is not None:
         changes.system_attrs[keys.RETRY] = to_json(retry_of.number)
         changes.user_attrs["retry_of"] = to_json(retry_of.uid)
+        if keys.BASELINE_POINT in retry_of.system_attrs:  # whose values `point` may only be near
+            for key in (keys.BASELINE_POINT, keys.FIXED_PARAMS):
+                changes.system_attrs[key] = to_json(retry_of.system_attrs[key])
     trial_id = writes.insert_trial(sql, study_id, TrialState.WAITING)
     writes.apply(sql, trial_id, changes)
 
@@ -160,11 +166,18 @@ def _waiting_points(sql: Sql, study_id: int) -> set[str]:
 
 
 def _failed_and_not_retried(trials: Sequence[StoredTrial]) -> list[StoredTrial]:
-    """Once a retry has begun, it stands for the trial that it repeats."""
+    """The failed trials, but for baselines, which each launch tries again by itself.
+
+    Once a retry has begun, it stands for the trial that it repeats.
+    """
     with_params = [trial for trial in trials if trial.drawn]
     retried = {trial.system_attrs.get(keys.RETRY) for trial in with_params}
     failed = [trial for trial in with_params if trial.state == TrialState.FAIL]
-    return [trial for trial in failed if trial.number not in retried]
+    return [
+        trial
+        for trial in failed
+        if trial.number not in retried and keys.BASELINE_POINT not in trial.system_attrs
+    ]
 
 
 def _point_key(point: Mapping[str, Any]) -> str:

@@ -26,6 +26,7 @@ from trialwatch._core.seeds import derive_seed
 from trialwatch._core.unit_cube import from_unit, index_of, size_of, to_unit, value_at
 from trialwatch._storage.cache import TrialCache
 from trialwatch._storage.worker_storage import HeldTrial
+from trialwatch._study.scheduling.baseline import is_outside_the_space
 from trialwatch._study.scheduling.scheduler import Plan, Strategy
 
 # If so many random points are all taken, the space is small or nearly used up, and is listed.
@@ -171,6 +172,8 @@ class DeclaredPoints:
 
     def _point_of(self, trial: FrozenTrial) -> Point | None:
         """The point of today's space that a trial uses up, if any."""
+        if is_outside_the_space(trial):
+            return None
         stored = trial.params or trial.system_attrs.get(keys.FIXED_PARAMS, {})
         if not self._is_grid and not stored.keys() <= self._searched.keys():
             return None  # the function draws more by itself, so this point is not used up
@@ -277,6 +280,9 @@ class DrawTree:
         varied = {name for name, each in trial.distributions.items() if not each.single()}
         if not varied <= self._declared:
             self._function_draws = True
+
+        if is_outside_the_space(trial) and trial.params != trial.system_attrs[keys.BASELINE_POINT]:
+            return  # it has not tried the point that it is stored at
 
         path = _path_of(trial)
         self._leaves.add(path)
