@@ -165,7 +165,7 @@ def test_a_stopped_trial_tells_its_forecast(project):
     assert len(pruned) > 4
     for trial in pruned:
         numbers = re.fullmatch(
-            r"at step \d, it has reached (\S+), and its forecast is (\S+) "
+            r"at epoch \d, it has reached (\S+), and its forecast is (\S+) "
             r"\((\S+) to (\S+)\)\. .*'s (\S+)",
             trial.user_attrs["detail"],
         )

@@ -150,7 +150,7 @@ def test_the_log_says_why(project):
     last = (project.directory(pruned) / "output.log").read_text().splitlines()[-1]
     assert pruned.state.name == "PRUNED"
     assert last == (
-        "pruned: at step 1, its best is 0.75 and its outlook 0.75, which does not beat trial "
+        "pruned: at epoch 1, its best is 0.75 and its outlook 0.75, which does not beat trial "
         "0's 0.25"
     )
 

@@ -10,6 +10,7 @@ curve is not known. Such a curve is called cut short, and it makes the saving a 
 import warnings
 from argparse import Namespace
 from dataclasses import asdict, dataclass
+from functools import partial
 
 import optuna
 from optuna.trial import TrialState
@@ -17,9 +18,11 @@ from optuna.trial import TrialState
 from trialwatch._commands.formatting import json_text
 from trialwatch._commands.tables import table
 from trialwatch._core import keys, optuna_private
+from trialwatch._core.curves import VALUE_WINDOW
 from trialwatch._core.errors import InputError
 from trialwatch._core.text import counted
 from trialwatch._objectives.components import PRUNERS, default_options
+from trialwatch._run.sparing import fill_rungs
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results
@@ -83,7 +86,7 @@ def _replay_pruner(pruner: str, results: Results, trials: list[StoredTrial]) -> 
     for trial in trials:
         recorded = results.epochs_trained(trial)
         unpruned = results.epochs_unpruned(trial)
-        pruned_after = _replay_trial(study, trial)
+        pruned_after = _replay_trial(study, trial, _n_spared_reports(results, trial))
         n_reports = len(trial.curve)
         spent = recorded * (pruned_after or n_reports) / n_reports
 
@@ -118,14 +121,26 @@ def _study_in_memory(pruner: str, results: Results) -> optuna.Study:
     )
 
 
-def _replay_trial(study: optuna.Study, recorded: StoredTrial) -> int | None:
-    """Report a recorded curve as a new trial of the study.
+def _n_spared_reports(results: Results, trial: StoredTrial) -> int:
+    """How many of its first reports cannot prune a trial: the baseline's, or by `prune_after`."""
+    steps = list(trial.curve)
+    if keys.is_baseline(trial):
+        return len(steps)
+    prune_after = results.settings.get("prune_after", 0)
+    if not results.reports_by_step and steps[-1] < trial.epochs:  # so the steps are epochs
+        return sum(step + 1 < prune_after for step in steps)
+    epochs_per_report = results.epochs_trained(trial) / len(steps)
+    return sum(count * epochs_per_report < prune_after for count in range(1, len(steps) + 1))
+
+
+def _replay_trial(study: optuna.Study, recorded: StoredTrial, n_spared: int) -> int | None:
+    """Report a recorded curve as a new trial of the study. Its first `n_spared` are not judged.
 
     Returns the number of reports after which the pruner stopped the trial, or None if it did not.
     """
     trial = study.ask()
-    if keys.LAST_STEP in recorded.system_attrs:
-        optuna_private.set_system_attr(trial, keys.LAST_STEP, recorded.system_attrs[keys.LAST_STEP])
+    for key in recorded.system_attrs.keys() & {keys.LAST_STEP, VALUE_WINDOW}:
+        optuna_private.set_system_attr(trial, key, recorded.system_attrs[key])
     for name, excess in recorded.constraints.items():
         trial.set_constraint(name, excess)
 
@@ -137,11 +152,20 @@ def _replay_trial(study: optuna.Study, recorded: StoredTrial) -> int | None:
         else:
             optuna_private.set_system_attr(trial, f"{keys.CURVE}{step}", values)
         is_fully_trained = is_complete and n_reports == len(curve)
-        if not is_fully_trained and ask_pruner(trial, values).prunes:
+        would_prune = partial(_would_prune, trial, values)
+        if is_fully_trained:
+            break
+        if n_reports <= n_spared:
+            fill_rungs(trial, would_prune)
+        elif would_prune():
             study.tell(trial, state=TrialState.PRUNED)
             return n_reports
     study.tell(trial, recorded.values if is_complete else None, recorded.state)
     return None
+
+
+def _would_prune(trial: optuna.Trial, values: list[float]) -> bool:
+    return ask_pruner(trial, values).prunes
 
 
 def _replay_text(results: Results, replays: list[Replay]) -> str:

@@ -108,17 +108,32 @@ def _read_value(written: Any) -> str | dict[str, int]:
     raise ValueError("write best, last, or {last: 5} for the mean of the last five epochs.")
 
 
+def window_of(value: str | Mapping[str, int]) -> int | None:
+    """How many of a trial's last reports give its value, by the setting `value`. None for best."""
+    if isinstance(value, str):
+        return 1 if value == "last" else None
+    return value["last"]
+
+
 # --- Durations and budgets -----------------------------------------------------------------------
 
-_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}
-_NUMBER_AND_UNIT = r"(\d+\.?\d*|\.\d+) *(ms|min|s|m|h|d|) *"
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_NUMBER = r"\d+\.?\d*|\.\d+"
+_NUMBER_AND_UNIT = rf"({_NUMBER}) *(ms|min|s|m|h|d) *"
 _MAX_DURATION_LENGTH = 24  # characters. The pattern backtracks badly on a long run of digits.
 _EPOCHS = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,12}) *epochs?")
 
 
 def _parse_duration(text: str) -> float | None:
-    """The seconds in a duration such as `90`, `10m` or `1h 30m`, or None if it is not one."""
-    if len(text) > _MAX_DURATION_LENGTH or not re.fullmatch(f"(?:{_NUMBER_AND_UNIT})+", text):
+    """The seconds in a duration such as `90`, `10m` or `1h 30m`, or None if it is not one.
+
+    Only a number that stands alone may lack its unit: the 30 of `1h30` is not meant as seconds.
+    """
+    if len(text) > _MAX_DURATION_LENGTH:
+        return None
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if not re.fullmatch(f"(?:{_NUMBER_AND_UNIT})+", text):
         return None
     parts = re.findall(_NUMBER_AND_UNIT, text)
     return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts)
@@ -130,7 +145,10 @@ def _as_seconds(written: Any) -> Any:
         return written
     seconds = _parse_duration(written.strip().lower())
     if seconds is None:
-        raise ValueError(f"{written!r} is not a duration. Write seconds, or 90s, 10m, 2h.")
+        raise ValueError(
+            f"{written!r} is not a duration. Write seconds, or a unit after each number: "
+            "90s, 10m, 2h, 1h30m."
+        )
     return seconds
 
 

@@ -9,6 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from optuna.trial import TrialState
+
 from trialwatch._core import keys
 from trialwatch._core.ranking import AnyTrial
 
@@ -18,6 +20,10 @@ SAME_VALUE_TOLERANCE = 1e-4
 # A trial's system attribute: the step of its latest report that `prune_after` kept from the pruner.
 # Written by `_run.sparing`.
 SPARED_UNTIL = "trialwatch:spared_until"
+
+# A trial's system attribute: the N of `value: {last: N}`, or 1 under `value: last`. It is absent
+# under `value: best`. Written by the `Pruning` observer.
+VALUE_WINDOW = "trialwatch:value_window"
 
 
 def reports_of(trial: AnyTrial) -> Mapping[int, Any]:
@@ -46,6 +52,12 @@ def curve_of(trial: AnyTrial) -> dict[int, list[float]]:
     return {step: values_in(report) for step, report in reports_of(trial).items()}
 
 
+def mean_of(values: Sequence[float]) -> float:
+    """The mean, kept within the values: rounding must not take a constant over its bound."""
+    mean = sum(values) / len(values)
+    return min(max(mean, min(values)), max(values))
+
+
 class ValueRule(enum.Enum):
     """How a trial's value follows from its curve."""
 
@@ -68,10 +80,26 @@ class ValueRules:
     A function may return any value, and does not say how it came by it. A pruner has to know, as
     a best report can only improve and a last one can also get worse. So it starts with all the
     rules, and each complete trial may rule some out.
+
+    The study's `value` says which of them to expect. Under `{last: N}`, the curves that are
+    observed are moving averages, so that the value is again their last point.
     """
 
     def __init__(self) -> None:
         self._possible = set(ValueRule)
+        self._study_says_last = False
+
+    @property
+    def value_is_best(self) -> bool:
+        """Whether to count on a trial's value being its best report, which cannot get worse."""
+        if self._study_says_last and ValueRule.LAST in self._possible:
+            return False
+        return ValueRule.BEST in self._possible
+
+    def read_setting(self, trial: AnyTrial) -> None:
+        """Learn the study's `value` from one of its trials. A failed one may have had another."""
+        if VALUE_WINDOW in trial.system_attrs and trial.state != TrialState.FAIL:
+            self._study_says_last = True
 
     def __contains__(self, rule: ValueRule) -> bool:
         return rule in self._possible

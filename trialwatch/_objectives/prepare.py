@@ -15,7 +15,7 @@ from trialwatch._config import imports, packing
 from trialwatch._config.baseline import read_baseline
 from trialwatch._config.document import Document
 from trialwatch._config.parameters import Choices, Range
-from trialwatch._config.settings import Settings
+from trialwatch._config.settings import Settings, window_of
 from trialwatch._config.space import MOST_GRID_POINTS, Space
 from trialwatch._config.space_reader import read_enqueued
 from trialwatch._config.study_file import Definition, StudyFile, check_objectives
@@ -142,6 +142,7 @@ def _goal_of(settings: Settings, metrics: list[str]) -> Goal:
         constraints=settings.constraints,
         skips_nan=settings.nan == "skip",
         time_per_trial=settings.time_per_trial,
+        value_window=window_of(settings.value),
         prune_after=settings.prune_after,
     )
 
@@ -155,6 +156,7 @@ def _load_program(study: StudyFile) -> _LoadedObjective:
     settings = study.settings
     refuse_keys_of_a_function(study)
     goal = _goal_of(settings, settings.metric)
+    _refuse_a_value_of_no_effect(goal, study.document)
     best = checked_best(settings.best)
     objective = ProgramObjective(study, goal, build_observers(study), best)
     return _LoadedObjective(
@@ -190,6 +192,7 @@ def _load_function(study: StudyFile) -> _LoadedObjective:
         _refuse_keys_that_need_a_run(settings, document)
     elif not metrics:
         _refuse_keys_that_need_a_metric(settings, document)
+    _refuse_a_value_of_no_effect(objective.goal, document)
 
     remarks = remarks_on_whole_numbers(objective)
     return _LoadedObjective(
@@ -241,6 +244,22 @@ def _refuse_keys_that_need_a_metric(settings: Settings, document: Document) -> N
     for key in ("report_every", "patience"):
         if getattr(settings, key):
             document.refuse((key,), "it needs a `metric` to watch.")
+
+
+def _refuse_a_value_of_no_effect(goal: Goal, document: Document) -> None:
+    """Refuse `value: last` or `{last: N}` where no epoch gives a trial its value."""
+    if not goal.value_window:
+        return
+    if goal.is_optuna_style:
+        document.refuse(("value",), "a plain Optuna objective returns its value. Remove this key.")
+    if not goal.metrics:
+        document.refuse(("value",), "it needs a `metric` to read at that epoch.")
+    if goal.metric_of_epochs is None:
+        document.refuse(
+            ("value",),
+            f"{goal.metrics[0]} comes after the training, and not from an epoch. Remove this key, "
+            "or name a metric that each epoch has.",
+        )
 
 
 def _storable_defaults(objective: FunctionObjective) -> dict[str, Any]:

@@ -12,7 +12,8 @@ The way of a logged number, such as `run.log("val", loss=0.3)`:
    In a launch it asks through `Scheduler.judge`, in `_study/scheduling/`.
 4. `loop` acts on that decision. To prune, it raises `optuna.TrialPruned` in the user's loop.
 5. When the function returns or raises, `ending` makes an `Outcome`. `value` gives a complete
-   trial its value, which is what the function returned or else the metric at its best epoch.
+   trial its value, which is what the function returned or else the metric at the epochs
+   that `scored_epochs` chooses. `origin` finds the figures and the weights that go with that value.
    In a launch, `_study/finish.py` then stores the outcome.
 
 The other modules:

@@ -27,11 +27,12 @@ from trialwatch._core.errors import (
     users_traceback,
 )
 from trialwatch._core.files import append_to_log, blame_disk
-from trialwatch._run.best_file import save_best, source_of_metric, source_of_returned
+from trialwatch._run.best_file import save_best
 from trialwatch._run.checkpoint.checkpoints import finish_writing
 from trialwatch._run.loop import Loop
 from trialwatch._run.metrics.meters import Meters, OpenEpoch
 from trialwatch._run.metrics.rows import Row
+from trialwatch._run.origin import origin_of_metric, origin_of_returned, store_origin
 from trialwatch._run.outcome import Outcome, last_report
 from trialwatch._run.sanity_checks import refuse_a_loop_that_closed_no_epoch
 from trialwatch._run.state import RunState
@@ -77,9 +78,11 @@ def _score(loop: Loop, returned: Any) -> list[float] | None:
     values = trial_values(state, returned, final)
     check_constraints_at_the_end(state, final, complete=True)
     if values and returned is not None:
-        save_best(state, source_of_returned(state, values[0], final))
+        origin = origin_of_returned(state, values[0], final)
     else:
-        save_best(state, source_of_metric(state, final))
+        origin = origin_of_metric(state, final)
+    store_origin(state, origin, final)
+    save_best(state, origin.weights)
     return values
 
 

@@ -30,6 +30,7 @@ from trialwatch._run.reporting import as_loss
 from trialwatch._run.state import RunState
 from trialwatch._run.stateful.best_weights import EVALUATED, find_averages
 from trialwatch._run.stateful.snapshot import (
+    States,
     checksums_of_last_parameters,
     copy_state,
     is_torch_instance,
@@ -221,17 +222,21 @@ def _unnamed_variables(state: RunState) -> dict[str, Any]:
 
 
 def keep_other_bests(state: RunState, row: Row) -> None:
-    """Copy the weights of the epoch that has closed, if the function may return its figures."""
+    """Note the epoch that has closed, with its weights, if the function may return its figures."""
     stateful = state.stateful
-    if not state.goal.function.returns_a_value or not stateful.objects or state.directory is None:
+    if not state.goal.function.returns_a_value or stateful.is_sharded or state.ranks.rank > 0:
         return
-    if stateful.is_sharded or state.ranks.rank > 0:
-        return
+
+    def weights() -> States:
+        if not stateful.objects or state.directory is None:
+            return {}  # only the epoch matters, as there will be no best.pt
+        return stateful.weights() | stateful.scored.in_place_of_the_live_ones()
+
     lead = state.lead_key() or ""
-    state.other_bests.consider(
-        epoch=state.epoch - 1,
-        logged={key: row[key] for key in state.closing_epoch.logged if key != lead},
-        lead_value=state.best.get(lead),
-        maximize=state.maximize,
-        weights=lambda: stateful.weights() | stateful.scored.in_place_of_the_live_ones(),
-    )
+    logged = {key: row[key] for key in state.closing_epoch.logged}
+    if state.goal.value_window:  # the metric's best has no copy otherwise
+        lead_value = None
+    else:
+        lead_value = state.best.get(lead)
+        logged.pop(lead, None)
+    state.other_bests.consider(state.epoch - 1, logged, lead, lead_value, state.maximize, weights)

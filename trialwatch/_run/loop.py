@@ -268,7 +268,7 @@ class Loop:
         self._watch_the_function(framework)
         if self.checkpoints and self.checkpoints.restore(state, self.observers, length):
             self._stage = _Stage.TRAINING  # an earlier attempt has called `on_start_train`
-        if state.goal.function.returns_a_value and state.stateful.objects and state.directory:
+        if state.goal.function.returns_a_value:
             state.other_bests.begin_loop(user_frames(state.goal.function.package))
         self._start_training()
 

@@ -35,7 +35,7 @@ class Decision:
 
     action: Action = Action.GO_ON
     reason: str | None = None  # a word or two, such as "diverged": the trial's attribute `reason`
-    detail: str = ""  # such as "at step 3, val/loss is nan"
+    detail: str = ""  # such as "at epoch 3, val/loss is nan"
 
     def __or__(self, later: "Decision") -> "Decision":
         """The harsher of two decisions; the earlier, if their action is the same."""

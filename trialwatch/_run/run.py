@@ -376,6 +376,7 @@ class Run:
             run.evaluate(model, test_loader, trialwatch.classification, phase="test")
 
         The study's metric decides which epoch is best; without one, the first key with a direction.
+        Under the study's `value: last` or `{last: N}`, it is the last epoch that had the metric.
         """
         self._loop.close_span_if_left()
         self._state.stateful.load_best()

@@ -96,9 +96,12 @@ def refuse_folds_as_a_curve(state: RunState, metric: str) -> None:
     epochs = [row["epoch"] for row in state.history if metric in row]
     spans = {bisect_right(state.span_starts, epoch) for epoch in epochs}
     if len(spans) > 1:
+        flaw = "the best epoch of the luckiest"
+        if state.goal.value_window:
+            flaw = "the end of the last, which may be one fold,"
         raise SearchError(
-            f"{len(spans)} loops logged '{metric}', and the best epoch of the luckiest is not a "
-            "score. Return the trial's value, such as the mean over the folds."
+            f"{len(spans)} loops logged '{metric}', and {flaw} is not a score. Return the trial's "
+            "value, such as the mean over the folds."
         )
     if state.folds.rows_are_folds:
         _refuse_the_luckiest_fold(metric)

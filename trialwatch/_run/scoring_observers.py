@@ -15,11 +15,14 @@ from typing import TYPE_CHECKING, Any
 import optuna
 
 from trialwatch._core import keys
+from trialwatch._core.curves import VALUE_WINDOW
 from trialwatch._run.metrics.rows import Row, bare_key, is_nan
 from trialwatch._run.observer import ReportReader
 from trialwatch._run.outcome import GO_ON, Decision, prune, stop
 from trialwatch._run.reporting import Report, as_loss
+from trialwatch._run.scored_epochs import kept_epoch, mean_row, scored_epochs, scored_value
 from trialwatch._run.sparing import is_spared, pass_over
+from trialwatch._run.state import Score
 
 if TYPE_CHECKING:
     from trialwatch._run.run import Run
@@ -31,6 +34,9 @@ class Best(ReportReader):
     It stores them as the trial's attributes `best/<key>` and `best_epoch/<key>`. One key leads: the
     study's first metric, or else the first key with a direction. Its best epoch is the run's, and
     all that was logged in that epoch is stored as `at_best/<key>`.
+
+    Under `value: last` or `{last: N}`, the weights and `at_best/<key>` follow the metric's last
+    reports instead. `at_best/<metric>` is then the value that the trial has reached.
     """
 
     priority = -10
@@ -58,7 +64,7 @@ class Best(ReportReader):
                 state.lead = key
             self._consider(key, row[key], maximize, epoch)
 
-        if self._is_the_best_epoch(epoch):
+        if epoch == kept_epoch(state):
             self._store_at_best(row)
 
     def read_report(self, task: Run, report: Report) -> None:
@@ -71,8 +77,9 @@ class Best(ReportReader):
         maximize = state.goal.maximize[0]
         self._consider(state.lead, value, maximize, report.epoch, report.is_of_current_weights)
         is_of_a_closed_epoch = report.epoch < state.epoch
-        if is_of_a_closed_epoch and self._is_the_best_epoch(report.epoch):
+        if is_of_a_closed_epoch and report.epoch == kept_epoch(state):
             self._store_at_best(state.history[report.epoch])
+        self._store_the_value_so_far()
 
     def _consider(
         self, key: str, value: Any, maximize: bool, epoch: int, is_of_current_weights: bool = True
@@ -84,6 +91,10 @@ class Best(ReportReader):
         loss = as_loss(value, maximize)
         if key == state.lead and is_of_current_weights:
             state.stateful.offer(loss)
+        window = state.goal.value_window
+        if window and bare_key(key) == bare_key(state.goal.metric_of_epochs or ""):
+            state.last_scores.append(Score(float(value), epoch))
+            del state.last_scores[:-window]
         best = state.best.get(key)
         if best is None or loss < as_loss(best, maximize):
             state.best[key] = value
@@ -91,14 +102,20 @@ class Best(ReportReader):
             state.record.set_user_attr(f"best/{key}", value)
             state.record.set_user_attr(f"best_epoch/{key}", epoch)
 
-    def _is_the_best_epoch(self, epoch: int) -> bool:
+    def _store_the_value_so_far(self) -> None:
+        """Store the mean of the last reports, which under `report_every` no row need have."""
         state = self._run_state
-        return state.lead is not None and state.best_epochs.get(state.lead) == epoch
+        if state.lead and state.last_scores:
+            state.record.set_user_attr(f"at_best/{state.lead}", scored_value(state, state.lead))
 
     def _store_at_best(self, row: Row) -> None:
         """Store the user's values in this row, in place of those of the earlier best epoch."""
-        record = self._run_state.record
-        closing = self._run_state.closing_epoch
+        state = self._run_state
+        record = state.record
+        closing = state.closing_epoch
+        if state.last_scores:
+            earlier_rows = [state.history[epoch] for epoch in scored_epochs(state)[:-1]]
+            row = mean_row([*earlier_rows, row])
         finite_keys = [key for key in closing.logged if math.isfinite(row.get(key, math.nan))]
         for key in self._removable_at_best:
             if key not in finite_keys:
@@ -108,6 +125,7 @@ class Best(ReportReader):
         # What was logged before the loop holds at every epoch, so it is never removed.
         constants = closing.defaults.by_key
         self._removable_at_best = [key for key in finite_keys if key not in constants]
+        self._store_the_value_so_far()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -115,6 +133,7 @@ class Best(ReportReader):
             "epochs": dict(self._run_state.best_epochs),
             "at_best": list(self._removable_at_best),
             "lead": self._run_state.lead,
+            "last": [tuple(score) for score in self._run_state.last_scores],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -122,6 +141,7 @@ class Best(ReportReader):
         self._run_state.best_epochs = dict(state["epochs"])
         self._removable_at_best = list(state["at_best"])
         self._run_state.lead = state["lead"]
+        self._run_state.last_scores = [Score(*score) for score in state.get("last", ())]
 
 
 @dataclass
@@ -162,7 +182,8 @@ class Pruning(ReportReader):
         super().on_new_epoch(task, epoch, context)
         # Under `report_every` too, a NaN in the row ends the trial now, and not at the next report.
         means = [context.get(metric) for metric in state.goal.metrics]
-        state.request(self._check_divergence(state.step, means))
+        step = state.step if state.goal.report_every else epoch
+        state.request(self._check_divergence(step, means))
 
     def read_report(self, task: Run, report: Report) -> None:
         self._run_state.request(self._report_and_decide(report))
@@ -182,6 +203,9 @@ class Pruning(ReportReader):
         return self._ask_the_pruner(trial, report)
 
     def _report_to_optuna(self, trial: optuna.Trial, report: Report) -> None:
+        window = self._run_state.goal.value_window
+        if window and self._reporter.last_reported_step is None:
+            self._run_state.record.set_system_attr(VALUE_WINDOW, window)
         self._reporter.last_reported_step = report.step
         if len(report.values) == 1:
             self._last_reported = report.values
@@ -247,7 +271,9 @@ class Pruning(ReportReader):
 
     def _position(self, step: int) -> str:
         """Where the latest report was made, for a message. A program's own count is preferred."""
-        count = self._run_state.program_position or f"step {step}"
+        state = self._run_state
+        unit = "step" if state.goal.report_every else "epoch"
+        count = state.program_position or f"{unit} {step}"
         return f"at {count}"
 
     def state_dict(self) -> dict[str, Any]:

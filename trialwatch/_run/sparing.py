@@ -36,8 +36,7 @@ def pass_over(state: RunState, step: int, would_prune: Callable[[], bool]) -> No
     assert trial is not None
     if not is_baseline(state):
         state.record.set_system_attr(SPARED_UNTIL, step)
-    if isinstance(trial.study.pruner, (SuccessiveHalvingPruner, HyperbandPruner)):
-        _fill_rungs(trial, would_prune)
+    fill_rungs(trial, would_prune)
 
 
 def has_diverged(trial: optuna.Trial) -> bool:
@@ -46,8 +45,10 @@ def has_diverged(trial: optuna.Trial) -> bool:
     return not math.isfinite(next(reversed(reports.values()), 0.0))
 
 
-def _fill_rungs(trial: optuna.Trial, would_prune: Callable[[], bool]) -> None:
-    """Have the pruner store each rung that is due. It leaves off at one that the trial fails."""
+def fill_rungs(trial: optuna.Trial, would_prune: Callable[[], bool]) -> None:
+    """Have ASHA or Hyperband store each rung that is due. They leave off at a failed one."""
+    if not isinstance(trial.study.pruner, (SuccessiveHalvingPruner, HyperbandPruner)):
+        return
     n_rungs = _count_rungs(trial)
     while would_prune() and _count_rungs(trial) > n_rungs:
         n_rungs = _count_rungs(trial)

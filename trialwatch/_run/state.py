@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
 
@@ -41,12 +41,29 @@ class Goal:
     constraints: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # min, max by key
     skips_nan: bool = False  # whether a NaN metric is no report, in place of a divergence
     time_per_trial: float | None = None  # seconds of training, after which the loop ends
+    # The last reports whose mean is the trial's value: 1 under `value: last`, None under `best`.
+    value_window: int | None = None
     prune_after: int = 0  # closed epochs, before which no pruner stops the run
     function: FunctionFacts = field(default_factory=FunctionFacts)
 
     def meaning_of_reports(self) -> list[object]:
-        """Which keys are reported, and whether by step. A checkpoint fits only if this is equal."""
-        return [[bare_key(key) for key in self.metrics], bool(self.report_every)]
+        """Which keys are reported, and how they count. A checkpoint fits only if this is equal."""
+        meaning: list[object] = [[bare_key(key) for key in self.metrics], bool(self.report_every)]
+        if self.value_window:  # so that an earlier release's checkpoint fits `value: best`
+            meaning.append(self.value_window)
+        return meaning
+
+    @property
+    def metric_of_epochs(self) -> str | None:
+        """The first metric that the epochs log, which so decides which of them give the value."""
+        return next((key for key in self.metrics if not key.startswith("final/")), None)
+
+
+class Score(NamedTuple):
+    """One finite value of the study's metric. A checkpoint has it as a tuple."""
+
+    value: float
+    epoch: int  # whose weights scored it
 
 
 def checked_best(best: Mapping[str, str] | None) -> dict[str, str]:
@@ -113,6 +130,7 @@ class RunState:
     best: dict[str, float] = field(default_factory=dict)
     best_epochs: dict[str, int] = field(default_factory=dict)
     lead: str | None = None  # the `lead_key`, as the rows spell it, once a row has had it
+    last_scores: list[Score] = field(default_factory=list)  # as many as `goal.value_window`
 
     # The objects that the loop names, and copies of the weights that may become `best.pt`.
     stateful: Stateful = field(init=False)
@@ -130,6 +148,9 @@ class RunState:
     # A program trains on while we read it, so it may have finished beyond the row that is closing.
     has_finished_training: Callable[[], bool] = lambda: False
     program_position: str = ""  # its own name for the epoch that is closing, such as "epoch 3"
+    program_counts: list[dict[str, float]] = field(
+        default_factory=list
+    )  # its epoch and step, by row
 
     # Helpers that keep a state of their own.
     folds: Folds = field(init=False)  # finds out whether the rows are folds, and not a curve
@@ -137,7 +158,7 @@ class RunState:
 
     def __post_init__(self) -> None:
         self.learn_directions(dict(zip(self.goal.metrics, self.goal.maximize, strict=False)))
-        self.stateful = Stateful(self.ranks)
+        self.stateful = Stateful(self.ranks, keeps_latest=bool(self.goal.value_window))
         self.folds = Folds(self.goal.function.package)
         self.set_aside = SetAside((self.directory or Path()) / SET_ASIDE_FOLDER)
 
@@ -211,7 +232,7 @@ class RunState:
         if saved["stateful"].keys() != named.keys():
             raise ValueError(f"it holds {', '.join(saved['stateful'])}")
         if "goal" in saved and saved["goal"] != self.goal.meaning_of_reports():
-            raise ValueError("the study's metric has changed")
+            raise ValueError("the study's metric has changed, or its `value`")
 
         self.stateful.load(saved["stateful"])
         self.stateful.restore_best(saved["best"])

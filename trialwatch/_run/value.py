@@ -3,10 +3,7 @@
 A trial's value is what its function returned. If that is None, the study's metrics give it:
 
 - A `final/` key, which was logged after the loop, gives its own value.
-- Any other is read at the *scored epoch*, which is where the first such metric was best.
-
-The constraints are read at the scored epoch too. `scored_epoch` and `scored_value` are the only
-places that say which epoch that is, and what the metric counts as there.
+- Any other is read at the epochs that `scored_epochs.py` chooses, and so are the constraints.
 """
 
 import math
@@ -21,43 +18,12 @@ from trialwatch._core.text import closest_match, counted, did_you_mean, format_v
 from trialwatch._run.metrics.rows import EXTREME_SUFFIXES, POSITION_KEYS, Row, constant_in, is_nan
 from trialwatch._run.outcome import GO_ON, Decision, describe_breaches, prune
 from trialwatch._run.sanity_checks import refuse_folds_as_a_curve
+from trialwatch._run.scored_epochs import scored_figures, scored_value
 from trialwatch._run.sparing import is_baseline
 from trialwatch._run.state import RunState
 
 # By how much a NaN or an infinity breaks a constraint. Optuna refuses NaN, and browsers infinity.
 LARGEST_EXCESS = 1e30
-
-
-# Which epoch gives the value
-
-
-def scored_epoch(state: RunState) -> int | None:
-    """The epoch that gives the trial its value, or None if no metric has had a finite one.
-
-    It is the best epoch of the first of the study's metrics that the epochs log.
-    """
-    best_epochs = Row(state.best_epochs)
-    for metric in state.goal.metrics:
-        if metric in best_epochs:
-            return int(best_epochs[metric])
-    return None
-
-
-def scored_value(state: RunState, metric: str) -> float | None:
-    """The value that the deciding `metric` gives the trial, or None if it has had no finite one.
-
-    Under `report_every` that is its best report, which the scored epoch's row need not have.
-    """
-    best: float | None = Row(state.best).get(metric)
-    return best
-
-
-def scored_row(state: RunState) -> Row | None:
-    """The row of the scored epoch, or None if there is no such epoch or it never closed."""
-    epoch = scored_epoch(state)
-    if epoch is None or epoch >= len(state.history):
-        return None
-    return state.history[epoch]
 
 
 # The value
@@ -125,12 +91,11 @@ def _value_beside(state: RunState, deciding: str, metric: str, final: Row) -> An
     """A further objective's value, at the epoch that the `deciding` metric has chosen."""
     if not _was_logged(metric, state.history):
         _refuse_an_unlogged_metric(state, metric, final)
-    row = scored_row(state) or Row()
+    row = scored_figures(state) or Row()
     value = row.get(metric, constant_in(state.history, metric))
     if value is None:
-        raise SearchError(
-            f"'{deciding}' was best in an epoch without '{metric}'. Log them together."
-        )
+        when = "was last logged" if state.goal.value_window else "was best"
+        raise SearchError(f"'{deciding}' {when} in an epoch without '{metric}'. Log them together.")
     return value
 
 
@@ -224,15 +189,16 @@ def _constrained_value(state: RunState, key: str, final: Row) -> Any:
     logged = [row[key] for row in state.history if key in row]
     if not logged:
         return final.get(key, final.get(f"final/{key}"))
-    row = scored_row(state)
+    row = scored_figures(state)
     value = row.get(key) if row else logged[-1]
     return constant_in(state.history, key) if value is None else value
 
 
 def _refuse_an_unknown_constraint(state: RunState, key: str, final: Row) -> NoReturn:
     if _was_logged(key, state.history):
+        which = "last" if state.goal.value_window else "best"
         raise SearchError(
-            f"The best epoch has no number for the constraint on '{key}'. "
+            f"The {which} epoch has no number for the constraint on '{key}'. "
             "Log one in every epoch that logs the metric."
         )
     last_row = state.history[-1] if state.history else Row()

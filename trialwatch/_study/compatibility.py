@@ -96,13 +96,17 @@ class Compatibility:
             self._refuse(("metric",), f"the stored study's is {described}")
 
     def _check_reports_and_constraints(self) -> None:
-        """Compare with the latest launch whether reports are by step, and the constraints."""
+        """Compare with the latest launch whether reports are by step, `value` and constraints."""
         old = self.stored.settings
         new = self.study.settings
         were_by_step = bool(old.get("report_every"))
         if were_by_step != bool(new.report_every) and self._has_results():
             unit = "step" if were_by_step else "epoch"
             self._refuse(("report_every",), f"the stored curves are by {unit}")
+        value = old.get("value", "best")
+        if value != new.value and self._has_results():
+            written = value if isinstance(value, str) else f"{{last: {value['last']}}}"
+            self._refuse(("value",), f"the stored study's is {written}")
         constraints = old.get("constraints", {})
         if constraints != new.constraints and self._has_results():
             self._refuse(("constraints",), f"the stored study's are {as_text(constraints or None)}")

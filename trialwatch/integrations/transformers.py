@@ -115,9 +115,10 @@ class WatchCallback(TrainerCallback):
         is_sharded = args.deepspeed or args.fsdp
         if not is_sharded:
             return {"model": _Adapters(model) if hasattr(model, "peft_config") else model}
-        metrics = self._loop.state.goal.metrics
-        if metrics and self._loop.state.directory and not args.load_best_model_at_end:
-            name = metrics[0].removeprefix("val/")
+        goal = self._loop.state.goal
+        needs_the_best = goal.metrics and not goal.value_window and self._loop.state.directory
+        if needs_the_best and not args.load_best_model_at_end:
+            name = goal.metrics[0].removeprefix("val/")
             raise SearchError(
                 "Under DeepSpeed or FSDP, only the Trainer can keep the best weights. Give "
                 f'TrainingArguments load_best_model_at_end=True and metric_for_best_model="{name}".'

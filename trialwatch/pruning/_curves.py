@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import islice, pairwise
 from typing import Any
@@ -9,14 +10,16 @@ from typing import Any
 from optuna.trial import FrozenTrial
 
 from trialwatch._core import keys
-from trialwatch._core.curves import reports_of, values_in
+from trialwatch._core.curves import VALUE_WINDOW, mean_of, reports_of, values_in
 from trialwatch._core.ranking import Losses, as_losses
 
-MOST_RECENT_REPORTS = 16  # that `jitter` reads, so that its cost does not grow with the curve
+MOST_RECENT_REPORTS = 16  # that count as recent, so that no cost grows with the curve
 
 
 class Curve:
     """The finite reports of one trial, in order. Each has a loss for every objective.
+
+    Under `value: {last: N}`, each is the mean of the N reports up to it.
 
     `update` reads only what is new, so a long trial's reports cost no more than a short one's.
     """
@@ -24,6 +27,7 @@ class Curve:
     def __init__(self, trial: FrozenTrial, maximize: Sequence[bool]) -> None:
         self.trial_number = trial.number
         self.planned_last_step: int | None = None
+        self.window: int | None = None  # the last reports that give the value; None for the best
         self._maximize = maximize
         self._clear()
         self.update(trial)
@@ -35,12 +39,17 @@ class Curve:
         self.best_report: Losses = ()  # the one at which the first objective was best
         self.diverged = False  # whether the latest report is NaN or infinite
         self._sum_of_spikes = [0.0] * len(self._maximize)
+        self._in_window: deque[Losses] = deque(maxlen=self.window)
         self._n_read = 0
         self._last_read: tuple[int, Any] | None = None
 
     def update(self, trial: FrozenTrial) -> None:
         """Read the reports that the trial has made since the last call."""
         self.planned_last_step = trial.system_attrs.get(keys.LAST_STEP)
+        window = trial.system_attrs.get(VALUE_WINDOW)
+        if window != self.window:  # it is stored with the first report
+            self.window = window
+            self._clear()
         reports = reports_of(trial)
         n_new = max(0, len(reports) - self._n_read)
         new = sorted(islice(reversed(reports.items()), n_new))  # type: ignore[call-overload]
@@ -66,6 +75,9 @@ class Curve:
         self.diverged = not all(map(math.isfinite, losses))
         if self.diverged:
             return
+        if self.window:
+            self._in_window.append(losses)
+            losses = tuple(map(mean_of, zip(*self._in_window, strict=True)))
 
         if not self.best_report or losses[0] < self.best_report[0]:
             self.best_report = losses
@@ -82,6 +94,22 @@ class Curve:
     def first_objective(self) -> list[float]:
         """The first objective's loss at each step."""
         return [losses[0] for losses in self.losses]
+
+    @property
+    def reached(self) -> Losses:
+        """What the trial's value would be, by the study's `value`, if it ended now."""
+        return self.losses[-1] if self.window else self.best_report
+
+    def best_that_counts(self) -> Losses:
+        """Each objective's best loss. Where the last reports give the value, only a recent one."""
+        if not self.window:
+            return self.best_so_far[-1]
+        recent = self.losses[-1 - self._n_recent :]
+        return tuple(map(min, zip(*recent, strict=True)))
+
+    @property
+    def _n_recent(self) -> int:
+        return min(MOST_RECENT_REPORTS, max(1, len(self.losses) // 3))
 
     @property
     def last_step(self) -> int:
@@ -108,6 +136,5 @@ class Curve:
 
     def jitter(self, objective: int) -> float:
         """The largest recent rise in the loss from one report to the next."""
-        n_rises = min(MOST_RECENT_REPORTS, max(1, len(self.losses) // 3))
-        recent = pairwise(self.losses[-1 - n_rises :])
+        recent = pairwise(self.losses[-1 - self._n_recent :])
         return max(0.0, *(after[objective] - before[objective] for before, after in recent))

@@ -14,7 +14,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys
-from trialwatch._core.curves import ValueRule, ValueRules
+from trialwatch._core.curves import ValueRules
 from trialwatch._core.ranking import Ranking, is_feasible
 from trialwatch.pruning._curves import Curve
 
@@ -101,12 +101,12 @@ class TrialSummary:
         # A trial that was enqueued, or drawn by another sampler, has no note.
         self.note = ForecastNote.from_json(stored_note) if stored_note else None
 
-        # Its value if it is complete, and else its best report. Infinite if it has no result.
+        # Its value if it is complete, and else what it has reached. Infinite if it has no result.
         self.loss = math.inf
         if self.is_complete:
             self.loss = ranking.losses(trial)[0]
         elif self.curve.steps:
-            self.loss = self.curve.best_report[0]
+            self.loss = self.curve.reached[0]
         self.is_failure = self._is_failure()
         if self.is_failure:
             self.loss = math.inf
@@ -200,6 +200,7 @@ class Evidence:
             trial = trials[position]
             if keys.CONSTRAINED in trial.system_attrs or trial.constraints:
                 self.has_constraints = True
+            self.value_rules.read_setting(trial)
             if trial.state.is_finished():
                 self._unfinished_positions.remove(position)
                 self._add_finished(trial)
@@ -208,8 +209,8 @@ class Evidence:
 
     @property
     def value_is_best(self) -> bool:
-        """Whether each complete trial's value has been its best report."""
-        return ValueRule.BEST in self.value_rules
+        """Whether a trial's value is its best report, by the study and its complete trials."""
+        return self.value_rules.value_is_best
 
     def running(self) -> list[TrialSummary]:
         """The other unfinished trials that have a point."""

@@ -5,7 +5,7 @@ pruned ones. `Hindsight` gives a sampler a changed copy of the trials instead:
 
     a trial that failed, diverged or timed out   is the worst of all
     one that broke a constraint                  is too, if the sampler knows no constraints
-    a pruned one, under `pruner: auto`           is complete, with its best report as its value
+    a pruned one, under `pruner: auto`           is complete, with the value that it had reached
 
 The database keeps the true states.
 """
@@ -103,7 +103,7 @@ class Hindsight:
             self._add_failure(trial)
         else:
             self.saw_pruning = True
-            values = list(as_losses(curve.best_report, maximize))  # the sign changes back
+            values = list(as_losses(curve.reached, maximize))  # the sign changes back
             self._pruned_as_complete[trial.number] = _copy_as(trial, TrialState.COMPLETE, values)
 
     def _add_failure(self, trial: FrozenTrial) -> None:

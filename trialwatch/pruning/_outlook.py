@@ -124,6 +124,7 @@ class _Rivals:
             trial = trials[position]
             if keys.CONSTRAINED in trial.system_attrs or trial.constraints:
                 self._has_constraints = True
+            self._value_rules.read_setting(trial)
             if trial.number == besides:
                 continue
             if trial.state == TrialState.RUNNING:
@@ -153,7 +154,7 @@ class _Rivals:
             _Comparison(leader.curve.trial_number, leader.to_beat, leader.curve)
             for leader in self._front
         ]
-        if len(self.ranking.maximize) > 1 or ValueRule.BEST not in self._value_rules:
+        if len(self.ranking.maximize) > 1 or not self._value_rules.value_is_best:
             return complete
 
         curves = [curve] if self._has_constraints else self._running.values()
@@ -202,8 +203,9 @@ def _objection(curve: Curve, rivals: _Rivals) -> str | None:
             last_step = 2 * step  # it is longer than any other, so take it to be half way
         outlook = _outlook(curve, rival.guide, last_step)
         if weakly_dominates(rival.to_beat, outlook):
+            best = "recent best" if curve.window else "best"
             return (
-                f"its best is {formatted(curve.best_so_far[-1])} and its outlook "
+                f"its {best} is {formatted(curve.best_that_counts())} and its outlook "
                 f"{formatted(outlook)}, which does not beat trial {rival.trial_number}'s "
                 f"{formatted(rival.to_beat)}"
             )
@@ -218,7 +220,7 @@ def _outlook(curve: Curve, guide: Curve, last_step: int) -> Losses:
     step_of_guide = (step + 1) * min(1, (guide.last_step + 1) / (last_step + 1)) - 1
 
     outlook = []
-    for objective, best in enumerate(curve.best_so_far[-1]):
+    for objective, best in enumerate(curve.best_that_counts()):
         own_gain = SLOPE_WEIGHT * curve.recent_slope(objective) * steps_left
         guides_gain = LEADERS_GAIN_WEIGHT * guide.gain_after(step_of_guide, objective)
         own_noise = JITTER_WEIGHT * curve.jitter(objective)

@@ -244,6 +244,7 @@ class EpochCloser:
         with suppress(KeyError, ValueError, OverflowError):  # no step, or NaN, or infinity
             state.step = int(row.position["step"])
         state.program_position = str(Count(row.position.get("epoch"), row.position.get("step")))
+        state.program_counts.append(row.position)
         self._loop.prepare()
         decision = self._loop.close(last=not is_judged)
         if state.epoch == 2 and state.goal.constraints:

@@ -274,16 +274,18 @@ class OtherBests:
         self,
         epoch: int,
         logged: Mapping[str, float],
+        lead: str,
         lead_value: float | None,
         maximize: Mapping[str, bool],
         weights: Callable[[], States],
     ) -> None:
         """Keep this epoch's weights for each variable that has changed, and each key at its best.
 
-        `logged` lacks the metric that `best.pt` follows anyway, whose best is `lead_value`.
+        Where the best of the metric `lead` has a copy anyway, it is `lead_value`, and `logged`
+        lacks that key.
         """
         variables = self._take_changed_variables(lead_value)
-        keys = self._improved_keys(logged, maximize)
+        keys = self._improved_keys(logged, lead, maximize)
         if not variables and not keys:
             return
         shared_copy = copy_state(weights())
@@ -297,6 +299,11 @@ class OtherBests:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.candidates = {name: Candidate(*fields) for name, fields in saved.items()}
+
+    @property
+    def returns_an_extreme(self) -> bool:
+        """Whether the return value is made of a best, a minimum or a maximum."""
+        return self._returns_any_of("best", "min", "max")
 
     def _returns_any_of(self, *names: str) -> bool:
         return not self._returned_names.isdisjoint(names)
@@ -345,11 +352,11 @@ class OtherBests:
         return min(numbers) if uses_min else max(numbers)
 
     def _improved_keys(
-        self, logged: Mapping[str, float], maximize: Mapping[str, bool]
+        self, logged: Mapping[str, float], lead: str, maximize: Mapping[str, bool]
     ) -> dict[str, float]:
         """Those logged values that may be returned, and are their keys' best so far."""
         improved = {}
-        for key in self._returned_keys(logged):
+        for key in self._returned_keys(logged, lead):
             value = logged[key]
             best = self.candidates.get(key)
             if best is None:
@@ -362,15 +369,20 @@ class OtherBests:
                 improved[key] = value
         return improved
 
-    def _returned_keys(self, logged: Mapping[str, float]) -> list[str]:
-        """The logged keys whose best may be returned. `val/acc` may be written as `acc` there."""
-        if not self._returns_any_of("best", "history", "min", "max"):
-            return []
-        keys = [
-            key
-            for key in logged
-            if not key.startswith("train") and self._returns_any_of(key, key.rpartition("/")[2])
-        ]
+    def _returned_keys(self, logged: Mapping[str, float], lead: str) -> list[str]:
+        """The logged keys whose best may be returned. `val/acc` may be written as `acc` there.
+
+        The metric's best may be returned in too many ways to tell, so it always counts.
+        """
+        keys = [lead] if lead in logged else []
+        if self._returns_any_of("best", "history", "min", "max"):
+            keys += [
+                key
+                for key in logged
+                if key != lead
+                and not key.startswith("train")
+                and self._returns_any_of(key, key.rpartition("/")[2])
+            ]
         return keys[:MOST_OTHER_KEYS]
 
     def _is_higher_better(self, key: str, maximize: Mapping[str, bool]) -> bool:

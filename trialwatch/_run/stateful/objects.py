@@ -38,10 +38,13 @@ class Stateful:
 
     With several ranks, only rank 0 has the observers that `offer` a score. The other ranks learn
     of it afterwards, in `agree`, and keep the same epoch.
+
+    With `keeps_latest`, as under `value: last`, each score that is offered counts as the best.
     """
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, keeps_latest: bool = False) -> None:
         self._ranks = ranks
+        self._keeps_latest = keeps_latest
         self.writer = BackgroundWriter()  # here, as a write may be reading the best states
 
         # Of the latest loop, by the names that it gave them.
@@ -157,10 +160,10 @@ class Stateful:
 
     def is_new_best(self, score: float) -> bool:
         """Whether `offer` would keep the states for this score."""
-        best = self._best_of_these_objects
-        if best is not None and score >= best.score:
-            return False
-        return bool(self.objects)
+        return bool(self.objects) and self._replaces(self._best_of_these_objects, score)
+
+    def _replaces(self, kept: BestStates | None, score: float) -> bool:
+        return kept is None or self._keeps_latest or score < kept.score
 
     def offer(self, score: float) -> None:
         """On rank 0, keep a copy of the states if this score is the lowest so far.
@@ -209,7 +212,7 @@ class Stateful:
         best = None if score_and_states is None else BestStates(*score_and_states)
         self._best_of_these_objects = best
         self._objects_at_best = self.objects
-        if best is not None and (self.best is None or best.score < self.best.score):
+        if best is not None and self._replaces(self.best, best.score):
             self.best = best
 
     def forget_bests(self, but: BestStates | None) -> None:
