@@ -66,8 +66,8 @@ def origin_of_metric(state: RunState, final: Row) -> Origin:
 def origin_of_returned(state: RunState, value: float, final: Row) -> Origin:
     """What scored the value that a function has returned.
 
-    The surest sign decides. First comes a best that equals the value, then any score that does, then
-    a best that was rounded, and last what the function's code makes the value of.
+    The surest sign decides. First comes a best that equals the value, then any score that does,
+    then a best that was rounded, and last what the function's code makes the value of.
     """
     origin = _origin_of_an_equal_best(state, value)
     if origin is None:

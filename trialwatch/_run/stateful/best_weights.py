@@ -239,6 +239,14 @@ class Candidate(NamedTuple):
     weights: States
 
 
+class _ReadList(NamedTuple):
+    """A list in the return value, as it was when its `min` or `max` was last taken."""
+
+    items: list[Any]
+    length: int
+    extreme: float | None
+
+
 class OtherBests:
     """Keeps the weights of the epochs whose figures a function may return, beside the metric's.
 
@@ -256,6 +264,7 @@ class OtherBests:
         self._returned_names: frozenset[str] = frozenset()  # that go into the return value
         self._latest_values: dict[str, float | None] = {}  # of the variables among those
         self._first_lengths: dict[int, int] = {}  # of the lists among those, by their ids
+        self._read_lists: dict[str, _ReadList] = {}  # by their paths
 
     def begin_loop(self, frames: list[FrameType]) -> None:
         """Find what the user's frames return. Call it before the first epoch, or after resuming."""
@@ -269,6 +278,7 @@ class OtherBests:
     def end_loop(self) -> None:
         """Let go of the frames, which would keep the function's model alive."""
         self._frames = []
+        self._read_lists = {}
 
     def consider(
         self,
@@ -332,24 +342,31 @@ class OtherBests:
             variables = read_locals(frame)
             for name in returned & variables.keys():
                 path = f"{frame.f_code.co_name}.{name}"
-                yield path, self._number_for(variables[name])
+                yield path, self._number_for(path, variables[name])
                 members = _members_of(variables[name])
                 for key in returned & members.keys():
-                    yield f"{path}.{key}", self._number_for(members[key])
+                    yield f"{path}.{key}", self._number_for(f"{path}.{key}", members[key])
 
-    def _number_for(self, value: Any) -> float | None:
+    def _number_for(self, path: str, value: Any) -> float | None:
         """The number that a variable gives the return value: itself, or a list's `min` or `max`."""
         if type(value) is not list:
             return _as_float(value)
         first_length = self._first_lengths.setdefault(id(value), len(value))
         if len(value) > first_length:
             self.reads_the_curve = True
-        numbers = [number for number in map(_as_float, value) if number is not None]
         uses_min = self._returns_any_of("min")
-        uses_max = self._returns_any_of("max")
-        if not numbers or uses_min == uses_max:
+        if uses_min == self._returns_any_of("max"):
             return None
-        return min(numbers) if uses_min else max(numbers)
+
+        # Of a list that has grown, only the new items are read, or a long curve would cost n².
+        unread = value
+        earlier = self._read_lists.get(path)
+        if earlier is not None and earlier.items is value and earlier.length < len(value):
+            unread = [earlier.extreme, *value[earlier.length :]]
+        numbers = [number for number in map(_as_float, unread) if number is not None]
+        extreme = min(numbers, default=None) if uses_min else max(numbers, default=None)
+        self._read_lists[path] = _ReadList(value, len(value), extreme)
+        return extreme
 
     def _improved_keys(
         self, logged: Mapping[str, float], lead: str, maximize: Mapping[str, bool]
