@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 
@@ -178,3 +179,29 @@ def test_a_retry_stands_for_a_half_drawn_failure_and_can_be_withdrawn(project):
     project.run("stop", "runs/study", 3)
     project.run()
     assert project.states() == {"FAIL": 1, "COMPLETE": 2, "PRUNED": 1}
+
+
+def test_clean_frees_the_reruns_too_and_a_search_says_the_same(project):
+    code = """
+    def train(run, x):
+        (run.directory / "model.ckpt").write_bytes(b"x" * 1000)
+        return x + run.seed % 100 / 1e4
+    """
+    project.write(code, metric=None, trials=1, keep_best=1).run()
+    project.run("rerun", "study.yaml", "--seeds", 3)
+    assert "To free 2 kB in 2 files" in project.run().stdout
+    assert "would free 2 kB in 2 files" in project.run("clean", "runs/study").stdout
+    assert "1 trial and 1 rerun" in project.run("clean", "study.yaml", "--yes").stdout
+    best = json.loads(project.run("best", "study.yaml", "name=study.rerun", "--json").stdout)[0]
+    left = project.folder.glob("runs/study/reruns/*/model.ckpt")
+    assert [path.parent.name for path in left] == [best["uid"]]
+
+
+def test_clean_counts_hard_links_once_and_only_if_all_of_them_go(project):
+    steered(project, [0, 1], keep_best=1).run()
+    kept, beaten = map(project.directory, project.trials())
+    for first, second in [(beaten / "a.pt", beaten / "b.pt"), (kept / "c.pt", beaten / "c.pt")]:
+        first.write_bytes(b"x" * 2000)
+        os.link(first, second)
+    assert "would free 2 kB in 3 files" in project.run("clean", "runs/study").stdout
+    assert "Freed 2 kB in 3 files" in project.run("clean", "runs/study", "--yes").stdout

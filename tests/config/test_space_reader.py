@@ -76,3 +76,21 @@ def test_a_member_that_is_an_anagram_of_a_bound_is_no_typo(project):
     code = "def train(run, norm): return float(norm['post'])"
     project.write(code, space={"norm": {"post": True}}, metric=None, trials=1).run()
     assert project.study().best_value == 1
+
+
+@pytest.mark.parametrize("sampler", ["grid", "auto", "random"])
+@pytest.mark.parametrize(
+    ("low", "high", "step", "size"),
+    [
+        (-0.7853981633974483, 11.780972450961723, 1.5707963267948966, 9),
+        (0.0, 1.0, 0.33333333333333337, 4),
+        (0.0, 1.0, 0.3333333333333333, 4),
+    ],
+)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_end_that_misses_its_step_by_rounding_is_tried(project, sampler, low, high, step, size):
+    space = {"x": {"low": low, "high": high, "step": step}}
+    code = "def train(run, x): return x"
+    project.write(code, metric=None, space=space, sampler=sampler, trials=20).run()
+    tried = sorted(trial.params["x"] for trial in project.trials())
+    assert (len(tried), tried[0], tried[-1]) == (size, low, high)

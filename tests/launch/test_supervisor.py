@@ -206,3 +206,11 @@ def test_trouble_outside_the_function_stops_the_launch_with_its_cause(forked):
     assert "(in the sampler)" in forked.write(sampler=sampler).launch(status=1).stderr
     for storage in ("train.py", "train.py/a.db", "postgresql:/me:hunter 2@host/db"):
         assert "hunter" not in forked.launch("study.yaml", f"storage={storage}", status=2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "n_failed"), [("SIGKILL", 6), ("SIGTERM", 1)])
+def test_the_out_of_memory_killer_gets_five_more_tries(forked, name, n_failed):
+    code = f"import os, signal\ndef train(run, x): os.kill(os.getpid(), signal.{name})"
+    forked.write(code, max_failures=1).launch(status=1)
+    assert forked.states() == {"FAIL": n_failed}

@@ -7,6 +7,10 @@ from unittest import mock
 import pytest
 
 from tests.support import SIMPLE
+from trialwatch._study.code.syntax import digest_of
+from trialwatch._study.locate import locate
+from trialwatch._study.open import first_trial_since_change
+from trialwatch._study.results import Results
 
 LOGGED = """
 import optuna, os, shutil
@@ -107,3 +111,60 @@ def test_a_read_only_study_is_read(project):
         assert "Best trials" in project.run("best", "study.yaml").stdout
         assert "can be written to" in project.run(status=2).stderr
     assert sorted(os.listdir(project.location.parent)) == before
+
+
+def first_since_change(project):
+    results = Results(locate(project.folder / "runs/study"))
+    return results.database.read(lambda sql: first_trial_since_change(sql, results.stored))
+
+
+def test_a_space_as_the_first_release_stored_it_is_no_change(project):
+    code = "def train(run, x, token, log_dir): return x"
+    space = {"x": [0.5, 2, 3], "token": "abcdef1", "log_dir": "a"}
+    project.write(code, metric=None, space=space, trials=1).run()
+    study = project.study()
+    launch = study.user_attrs["trialwatch:launch:0"]
+    launch["space"]["x"]["choices"] = ["np.float32(0.5)", "np.int64(2)", 3]
+    launch["space"]["token"]["value"] = "abcdef1"
+    del launch["same_code"], launch["ranges"]
+    study.set_user_attr("trialwatch:launch:0", launch)
+
+    project.run("study.yaml", "trials=2", "space.log_dir=b")
+    assert first_since_change(project) == 0
+    project.run("study.yaml", "trials=3", "space.x=[0.5, 2, 3, 4]")
+    assert first_since_change(project) == 2
+
+
+def test_a_baseline_a_confirmation_and_sparing_are_no_change(project):
+    project.write(trials=1).run()
+    project.run("study.yaml", "trials=2", "baseline={x: 2.0}", "prune_after=2")
+    project.run("study.yaml", "trials=3", "baseline={x: 0.5}", "confirm=2")
+    project.run("study.yaml", "trials=4")
+    assert first_since_change(project) == 0
+    assert project.study().user_attrs["trialwatch:code"]["version"] == 0
+
+
+def test_a_folder_of_logs_with_a_packages_name_is_no_code(project):
+    code = """
+    import os, tqdm
+    def train(trial):
+        os.makedirs(folder := f"tqdm/run-{trial.number}")
+        open(f"{folder}/copy.py", "w").close()
+        return trial.suggest_int("n", 1, 3)
+    """
+    project.write(code, metric=None, space=None, trials=20).run()
+    project.run()
+    assert project.states() == {"COMPLETE": 3}
+
+
+def test_a_script_whose_digest_held_its_log_path_goes_on(project):
+    (project.folder / "run.sh").write_text("LOG_DIR=a\necho val/loss=1\n")
+    project.write_script("", command="sh run.sh", trials=1).run()
+    study = project.study()
+    record = study.user_attrs["trialwatch:code"]
+    record["digests"]["run.sh"] = digest_of("LOG_DIR=a\necho val/loss=1")
+    study.set_user_attr("trialwatch:code", record)
+    project.run("study.yaml", "trials=2")
+    (project.folder / "run.sh").write_text("LOG_DIR=b\necho val/loss=1\n")
+    project.run("study.yaml", "trials=3")
+    assert first_since_change(project) == 0

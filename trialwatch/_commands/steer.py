@@ -7,12 +7,14 @@ where a running search finds the change. `clean` deletes only files.
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from trialwatch._commands.formatting import no_weights_text
 from trialwatch._config.settings import Settings
 from trialwatch._config.study_file import StudyFile
+from trialwatch._core import keys
 from trialwatch._core.errors import InputError
-from trialwatch._core.ownership import SET_ASIDE_FOLDER, Weights, weights_in
+from trialwatch._core.ownership import SET_ASIDE_FOLDER, Weights, bytes_freed_by, weights_in
 from trialwatch._core.text import counted, format_size, printable
 from trialwatch._storage import reads
 from trialwatch._storage.database import Sql
@@ -24,6 +26,14 @@ from trialwatch._study.results import Results
 from trialwatch._study.scheduling import starting_points
 
 DEFAULT_KEEP_BEST = Settings.model_fields["keep_best"].default  # if a study has stored none
+
+
+class _Cleaning(NamedTuple):
+    """What `clean` does to a study."""
+
+    folders: list[Path]  # in which it deletes the weights
+    n_kept_trials: int
+    n_kept_reruns: int
 
 
 def stop(arguments: Namespace) -> int:
@@ -76,9 +86,9 @@ def clean(arguments: Namespace) -> int:
         results = Results(locate(arguments.study, arguments.overrides))
         if results.folder.is_symlink():
             raise InputError(f"{results.folder} is a link, and clean follows none.")
-        kept_numbers = _numbers_to_keep(results)
-        folders = folders_to_clean(results.trials, results.folder, kept_numbers)
-        kept = _kept_text(results, len(kept_numbers))
+        cleaning = _plan_cleaning(results)
+        folders = cleaning.folders
+        kept = _kept_text(results, cleaning)
 
     files = []
     for file in _weights_in_each(folders, delete=arguments.yes):
@@ -91,14 +101,14 @@ def clean(arguments: Namespace) -> int:
 
 def cleanable_weights(results: Results) -> list[Weights]:
     """The files that `clean --yes` would delete."""
-    folders = folders_to_clean(results.trials, results.folder, _numbers_to_keep(results))
-    return list(_weights_in_each(folders, delete=False))
+    if results.folder.is_symlink():
+        return []
+    return list(_weights_in_each(_plan_cleaning(results).folders, delete=False))
 
 
 def disk_usage_text(files: list[Weights]) -> str:
     """What deleting these files frees, as `3 GB in 12 files`."""
-    size = sum(file.size for file in files if not file.is_shared)
-    return f"{format_size(size)} in {counted(len(files), 'file')}"
+    return f"{format_size(bytes_freed_by(files))} in {counted(len(files), 'file')}"
 
 
 def _is_folder_of_a_lone_run(path: Path) -> bool:
@@ -106,9 +116,31 @@ def _is_folder_of_a_lone_run(path: Path) -> bool:
     return (path / SET_ASIDE_FOLDER / "1").is_dir() and not (path / "trials").exists()
 
 
-def _numbers_to_keep(results: Results) -> set[int]:
-    """The numbers of the trials whose weights `clean` spares."""
-    keep_best = results.settings.get("keep_best", DEFAULT_KEEP_BEST)
+def _plan_cleaning(results: Results) -> _Cleaning:
+    """Where `clean` deletes in a study and in its reruns, and how many of each it spares."""
+    keep_best = _keep_best(results)
+    kept = numbers_keeping_weights(results.ranking, results.trials, keep_best)
+    folders = list(folders_to_clean(results.trials, results.folder, kept))
+    kept_reruns: set[int] = set()
+    if reruns := _read_reruns(results):
+        kept_reruns = numbers_keeping_weights(results.ranking, reruns, keep_best)
+        folders += folders_to_clean(reruns, results.study.output / "reruns", kept_reruns)
+    return _Cleaning(folders, len(kept), len(kept_reruns))
+
+
+def _read_reruns(results: Results) -> list[StoredTrial]:
+    """The study's reruns. Another study may only have the name of theirs, and gives none."""
+
+    def read(sql: Sql) -> list[StoredTrial]:
+        study_id = reads.find_study_id(sql, results.stored.name + keys.RERUNS_SUFFIX)
+        return [] if study_id is None else reads.TrialFeed(study_id, reports=()).read(sql)
+
+    return [trial for trial in results.database.read(read) if keys.RERUN in trial.system_attrs]
+
+
+def _keep_best(results: Results) -> int:
+    """How many of the best trials `clean` spares."""
+    keep_best: int = results.settings.get("keep_best", DEFAULT_KEEP_BEST)
     study = results.study
     if isinstance(study, StudyFile) and "keep_best" in study.document.data:
         if study.document.is_overridden(("keep_best",)):
@@ -116,12 +148,15 @@ def _numbers_to_keep(results: Results) -> set[int]:
         else:
             # An edit of the file since the last launch may spare more trials, but never fewer.
             keep_best = max(keep_best, study.settings.keep_best)
-    return numbers_keeping_weights(results.ranking, results.trials, keep_best)
+    return keep_best
 
 
-def _kept_text(results: Results, n_trials: int) -> str:
-    """What `clean` spares: the best trials, and any study that was set aside for this one."""
-    parts = [counted(n_trials, "best trial")]
+def _kept_text(results: Results, cleaning: _Cleaning) -> str:
+    """What `clean` spares: some trials and reruns, and any study set aside for this one."""
+    spared = counted(cleaning.n_kept_trials, "trial")
+    if cleaning.n_kept_reruns:
+        spared += f" and {counted(cleaning.n_kept_reruns, 'rerun')}"
+    parts = [f"the weights of {spared}"]
     for name, former_name in results.database.read(reads.former_names).items():
         if former_name == results.study.name:
             parts.append(printable(f"the earlier study, which name={name} cleans"))

@@ -60,14 +60,18 @@ class Range:
     def size(self) -> int | None:
         if self.step is None:
             return 1 if self.low == self.high else None
-        n_steps = (_decimal(self.high) - _decimal(self.low)) / _decimal(self.step)
-        return int(n_steps) + 1
+        length = _decimal(self.high) - _decimal(self.low)
+        if not self.is_int:  # `high` may miss the last step by rounding, as a multiple of pi does
+            length += _decimal(self._tolerance)
+        return int(length / _decimal(self.step)) + 1
 
     def at(self, index: int) -> float:
         step = self.step or 0
         if self.is_int:
             return int(self.low) + index * int(step)
-        return float(_decimal(self.low) + index * _decimal(step))
+        value = float(_decimal(self.low) + index * _decimal(step))
+        is_the_end = index > 0 and abs(value - self.high) <= self._tolerance
+        return self.high if is_the_end else value
 
     def index(self, value: Any) -> int | None:
         """The value's place among the steps, if it is on one."""
@@ -101,8 +105,9 @@ class Range:
         return self.stored(value)
 
     def distribution(self) -> BaseDistribution:
-        # Optuna's log scales have no steps, so `draw` rounds.
-        step = None if self.log else self.step
+        # Where Optuna is not told the step, `draw` rounds. Its log scales have no steps, and it
+        # drops a last step that misses `high` by rounding.
+        step = self.step if self._ends_exactly_on_a_step and not self.log else None
         if self.is_int:
             return IntDistribution(int(self.low), int(self.high), self.log, int(step or 1))
         return FloatDistribution(self.low, self.high, self.log, step)
@@ -115,6 +120,12 @@ class Range:
         if self.step and not has_default_step:
             form["step"] = self.step
         return form
+
+    @property
+    def _ends_exactly_on_a_step(self) -> bool:
+        if self.is_int or not self.step:
+            return True
+        return (_decimal(self.high) - _decimal(self.low)) % _decimal(self.step) == 0
 
     @property
     def _tolerance(self) -> float:

@@ -15,7 +15,8 @@ import shutil
 import stat
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -163,7 +164,16 @@ class Weights(NamedTuple):
 
     path: Path
     size: int  # in bytes
-    is_shared: bool  # it has another hard link, so deleting it frees nothing
+    inode: tuple[int, int]  # with its device. Hard links of one file have the same.
+    n_links: int  # the file's hard links, this one included
+
+
+def bytes_freed_by(files: Iterable[Weights]) -> int:
+    """The space that deleting these files frees. A file's is freed with the last of its links."""
+    by_inode: defaultdict[tuple[int, int], list[Weights]] = defaultdict(list)
+    for file in files:
+        by_inode[file.inode].append(file)
+    return sum(links[0].size for links in by_inode.values() if len(links) >= links[0].n_links)
 
 
 def holds_weights(path: Path) -> bool:
@@ -187,4 +197,5 @@ def weights_in(folder: Path, delete: bool = False) -> Iterator[Weights]:
                 continue
             if delete:
                 os.unlink(name, dir_fd=directory_fd)
-            yield Weights(Path(directory, name), status.st_size, is_shared=status.st_nlink > 1)
+            inode = (status.st_dev, status.st_ino)
+            yield Weights(Path(directory, name), status.st_size, inode, status.st_nlink)

@@ -88,11 +88,13 @@ class LaunchMonitor:
 
     def count_outcome(self, plan: Plan, uid: str, outcome: Outcome) -> None:
         """Count how a trial has ended, and raise `SearchError` after too many failures in a row."""
-        if outcome.state == TrialState.FAIL:
-            self._failures_in_a_row += 1
-        elif outcome.state.is_finished():
+        if not outcome.state.is_finished():  # it will resume
+            return
+        if outcome.state != TrialState.FAIL:
             self._failures_in_a_row = 0
+            return
 
+        self._failures_in_a_row += 1
         limit = self._max_failures
         if is_out_of_memory(outcome.reason):
             limit += EXTRA_OUT_OF_MEMORY_FAILURES

@@ -76,9 +76,12 @@ def cause_of_exit(code: int) -> Cause:
         name = signal.Signals(number).name
     except ValueError:
         name = f"signal {number}"
-    is_from_outside = number in (signal.SIGKILL, signal.SIGTERM)
-    state = TrialState.WAITING if is_from_outside else TrialState.FAIL
-    return Cause(Outcome(state, f"killed by {name}"))
+    reason = f"killed by {name}"
+    if number == signal.SIGKILL:
+        return Cause(Outcome(TrialState.WAITING, reason))
+    if number == signal.SIGTERM:
+        return Cause(Outcome(TrialState.WAITING, reason), hint="what sends that signal?")
+    return Cause(Outcome(TrialState.FAIL, reason))
 
 
 def settle_lost_trial(

@@ -132,10 +132,11 @@ def _code_changes(
 def _digest_changes(record: CodeRecord, current: CurrentSetup) -> Iterator[str]:
     """A sentence for each file, function or value whose digest is not the stored one."""
     stored = record["digests"]
+    former = {file.name: file.former_digest for file in current.code.files}
     edited = [
         name
         for name, digest in current.code.digests.items()
-        if name in stored and stored[name] != digest
+        if name in stored and stored[name] not in (digest, former.get(name))
     ]
     old_objective = record["settings"].get("objective")
     new_objective = current.code_settings.get("objective")

@@ -25,15 +25,15 @@ from dataclasses import replace
 from importlib import metadata
 from itertools import count, pairwise
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from optuna.trial import TrialState
 
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
-from trialwatch._core.masking import masked
 from trialwatch._core.ranking import Ranking
+from trialwatch._core.serialization import normalize_stored
 from trialwatch._core.text import counted
 from trialwatch._core.version import __version__
 from trialwatch._storage import leases, reads, writes
@@ -48,6 +48,7 @@ from trialwatch._storage.records import LaunchRecord, StoredStudy
 from trialwatch._study import changes
 from trialwatch._study.changes import CurrentSetup, Differences
 from trialwatch._study.code.source_file import Edits
+from trialwatch._study.code.syntax import mask_secrets_and_log_paths
 from trialwatch._study.compatibility import Compatibility, Incompatible
 from trialwatch._study.locate import earlier_studies, read_predecessor
 from trialwatch._study.scheduling import starting_points
@@ -369,7 +370,12 @@ def _is_same_search(earlier: LaunchRecord, later: LaunchRecord) -> bool:
     else:  # both are from an earlier release
         same_source = earlier.get("source") == later.get("source")
         same_code = same_source and earlier.get("code") == later.get("code")
-    return bool(same_code and masked(earlier["space"]) == masked(later["space"]))
+    return bool(same_code and _comparable_space(earlier) == _comparable_space(later))
+
+
+def _comparable_space(launch: LaunchRecord) -> Any:
+    """A launch's space, whichever release stored it, without what cannot change a result."""
+    return mask_secrets_and_log_paths(normalize_stored(launch["space"]))
 
 
 def _names_at_previous_launch(stored: StoredStudy) -> frozenset[str]:

@@ -179,3 +179,32 @@ def test_the_arguments_of_a_partial(digests):
 
     one, other = (digests({}, objective=functools.partial(train, epochs=n)) for n in (1, 30))
     assert [name for name in one if one[name] != other[name]] == ["the value of objective.epochs"]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "is_same"),
+    [
+        ("c.toml", '[run]\nlog_dir = "my OLD"\nlr = 1', True),
+        ("c.toml", 'run = {tb_dir = "OLD", lr = 1}', True),
+        ("c.toml", 'run = {log_dir = "a", data = "OLD"}', False),
+        ("c.toml", 'data_dir = "OLD"', False),
+        ("c.ini", "log_file: OLD", True),
+        ("c.sh", "export LOG_DIR=runs/OLD", True),
+        ("c.sh", 'python t.py --log-dir "$HOME/OLD" --lr 1', True),
+        ("c.sh", "python t.py --logdir=OLD --lr 1", True),
+        ("c.sh", "python t.py --log-dir a --lr OLD", False),
+        ("c.sh", "python t.py --log-file --OLD", False),
+        ("c.sh", "LOG_DIR=a;OLD", False),
+        ("c.sh", 'LOG_DIR="$(OLD)"', False),
+        ("c.sh", "cp log_dir OLD", False),
+        ("c.yaml", "args: [--log-dir, OLD, --token, OLD-abcdef, --log-file=OLD]", True),
+        ("c.yaml", "ignore: [log_dir, OLD]", False),
+        ("c.yaml", "columns: [password, OLD]", False),
+        ("c.yaml", "log_dir: out/log_dir\nOLD: 1", False),
+        ("c.yaml", "a: &a [1]\nb: *a\nlog_dir: OLD", True),
+    ],
+)
+def test_where_logs_go_is_no_change_but_what_stands_beside_it_is(digests, file, text, is_same):
+    before = digests({file: text}, command=f"cat {file}")
+    after = digests({file: text.replace("OLD", "NEW")}, command=f"cat {file}")
+    assert (before == after) == is_same

@@ -67,3 +67,13 @@ def test_a_number_of_trials_is_no_change_but_data_of_that_name_is():
         return tree("data = load(5)", f"data['trials'] = {value}").digest
 
     assert digest("10") == digest("50") and digest("load(5)") != digest("load(6)")
+
+
+def test_what_only_steers_the_search_is_no_change_but_data_of_that_name_is():
+    def digest(added):
+        script = f"import trialwatch\nstudy = {{}}\ncfg = read()\n{added}\ntrialwatch.search(study)"
+        return NormalizedTree(ast.parse(script)).digest
+
+    steering = "MINE = {'lr': 1}\nstudy['baseline'] = MINE\nstudy['confirm'] = 3"
+    assert digest(steering) == digest("study['prune_after'] = 2") == digest("")
+    assert digest("cfg['baseline'] = True") != digest("cfg['baseline'] = False")

@@ -85,3 +85,11 @@ def test_a_time_and_cheap_points_while_it_is_scarce(project, monkeypatch):
 @pytest.mark.parametrize("written", [600, "600", "0 epochs", "6 trials", "-1h"])
 def test_a_budget_needs_a_unit(project, written):
     assert "budget: " in project.write(budget=written).run(status=2).stderr
+
+
+def test_status_shows_a_budget_that_infeasible_trials_have_spent(project):
+    code = SIMPLE.replace("    for epoch", "    run.log(size=9)\n    for epoch")
+    limits = {"budget": "5 epochs", "trials": None, "constraints": {"size": {"max": 1}}}
+    project.write(code, **limits).run(status=1)
+    assert project.states() == {"PRUNED": 5}
+    assert "Budget: 5 of 5 epochs" in project.run("status", "runs/study").stdout

@@ -194,7 +194,9 @@ class LocalFiles:
         raw = path.read_bytes()
         parsed = parse_file(path, raw, file.is_script)
         name = self._take_name(file)
-        self._files[path] = SourceFile(path, name, file.is_script, digest_of(raw), parsed.digest)
+        self._files[path] = SourceFile(
+            path, name, file.is_script, digest_of(raw), parsed.digest, parsed.former_digest
+        )
         if parsed.ranges:
             self.ranges.append(parsed.ranges)
         self.add_named_in(parsed.words, path.parent)

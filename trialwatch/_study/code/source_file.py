@@ -11,23 +11,34 @@ import ast
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.events import AliasEvent, ScalarEvent
+from ruamel.yaml.events import (
+    AliasEvent,
+    CollectionEndEvent,
+    CollectionStartEvent,
+    Event,
+    MappingStartEvent,
+    NodeEvent,
+    ScalarEvent,
+)
 from ruamel.yaml.nodes import ScalarNode
 
 from trialwatch._core.secrets import without_secrets
 from trialwatch._study.code.syntax import (
     NormalizedTree,
     digest_of,
+    is_bare_option,
     is_secret_or_log_path,
     mask_secrets_and_log_paths,
     try_parse,
+    without_log_paths,
 )
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -46,6 +57,7 @@ class ParsedFile:
     ranges: str = ""  # a digest of the ranges that it gives to suggest_*
     tree: ast.AST | None = None  # of a Python file
     words: list[str] = field(default_factory=list)  # of any other, as on a command line
+    former_digest: str = ""  # as an earlier release stored it, where that may be another
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,7 @@ class SourceFile:
     is_script: bool  # whether it is run, and not imported
     raw_digest: str  # of its bytes
     digest: str  # as `parse_file` gives it
+    former_digest: str  # likewise
 
 
 class Edits:
@@ -116,24 +129,60 @@ def _parse_yaml(raw: bytes) -> ParsedFile:
     """Digest YAML by the parser's events, so that no alias is expanded and no object is built."""
     yaml = YAML(typ="safe", pure=True)
     parts: list[object] = []
+    former_parts: list[object] = []
     words = []
-    previous_scalar = ""  # a value's key; or in a list, as in [--log-dir, PATH], the item before
-    for event in yaml.parse(raw):
-        if isinstance(event, ScalarEvent):
-            tag = event.tag or yaml.resolver.resolve(ScalarNode, event.value, event.implicit)
-            if not is_secret_or_log_path(previous_scalar, event.value):
-                parts.append((str(tag), without_secrets(event.value), event.anchor))
-                words.append(f"{previous_scalar}={event.value}")
-            previous_scalar = event.value
-        else:
+    for event, place in _events_with_places(yaml.parse(raw)):
+        if not isinstance(event, ScalarEvent):
             tag = None if isinstance(event, AliasEvent) else getattr(event, "tag", None)
             parts.append((type(event).__name__, str(tag), getattr(event, "anchor", None)))
-            previous_scalar = ""
-    return ParsedFile(digest_of(repr(parts)), words=words)
+            former_parts.append(parts[-1])
+            continue
+        follows_such_a_name = is_secret_or_log_path(place.previous_scalar, event.value)
+        if follows_such_a_name and place.is_named_by_previous:
+            continue
+        tag = event.tag or yaml.resolver.resolve(ScalarNode, event.value, event.implicit)
+        text = without_secrets(event.value)
+        parts.append((str(tag), without_log_paths(text), event.anchor))
+        if not (follows_such_a_name and place.is_key):
+            former_parts.append((str(tag), text, event.anchor))
+        words.append(f"{place.previous_scalar}={event.value}")
+    former_digest = digest_of(repr(former_parts))
+    return ParsedFile(digest_of(repr(parts)), words=words, former_digest=former_digest)
+
+
+class _Place(NamedTuple):
+    """Where an event of YAML's parser stands."""
+
+    previous_scalar: str  # empty if the event before was no scalar
+    is_key: bool
+    is_named_by_previous: bool  # as a value is by its key, and PATH in the list [--log-dir, PATH]
+
+
+@dataclass
+class _Collection:
+    is_mapping: bool
+    n_nodes: int = 0  # so far. In a mapping, keys and values take turns.
+
+
+def _events_with_places(events: Iterable[Event]) -> Iterator[tuple[Event, _Place]]:
+    collections = [_Collection(is_mapping=False)]  # those that are open, the innermost last
+    previous = ""
+    for event in events:
+        parent = collections[-1]
+        is_key = parent.is_mapping and parent.n_nodes % 2 == 0
+        is_named = not is_key if parent.is_mapping else is_bare_option(previous)
+        yield event, _Place(previous, is_key, is_named)
+        previous = event.value if isinstance(event, ScalarEvent) else ""
+        if isinstance(event, NodeEvent):
+            parent.n_nodes += 1
+        if isinstance(event, CollectionStartEvent):
+            collections.append(_Collection(isinstance(event, MappingStartEvent)))
+        elif isinstance(event, CollectionEndEvent):
+            collections.pop()
 
 
 def _parse_lines(text: str) -> ParsedFile:
-    """Digest a text by its lines, without comments, blank lines or secrets."""
+    """Digest a text by its lines, without comments, blank lines, secrets or log paths."""
     lines = []
     words = []
     for line in text.splitlines():
@@ -142,4 +191,5 @@ def _parse_lines(text: str) -> ParsedFile:
         code = without_secrets(_TRAILING_COMMENT.sub("", line).rstrip())
         lines.append(code)
         words += [word.strip("'\";") for word in code.split()]
-    return ParsedFile(digest_of("\n".join(lines)), words=words)
+    digest = digest_of("\n".join(map(without_log_paths, lines)))
+    return ParsedFile(digest, words=words, former_digest=digest_of("\n".join(lines)))

@@ -6,9 +6,8 @@ These two modules have the same `NormalizedTree.digest`, and different `ranges`:
         log = Writer(log_dir="a")                       log = Writer(log_dir='b')
         return trial.suggest_float("x", 0, 1)           return trial.suggest_float("x", 0, 9)
 
-Secrets and the paths of logs cannot change a result in a JSON or YAML config, a command or a
-constant either. `mask_secrets_and_log_paths` takes them out of those. In other text, such as TOML
-or a shell script, only secrets are masked.
+Secrets and the paths of logs cannot change a result in a config, a command or a constant either.
+`mask_secrets_and_log_paths` takes them out of data, and `without_log_paths` out of a line of text.
 """
 
 import ast
@@ -28,6 +27,16 @@ DIGEST_LENGTH = 16  # hex digits: short to store, and too many for two edits to 
 _NAME_OF_A_LOG_PATH = re.compile(
     r"(^|_)(logs?|logging|tensorboard|tb|wandb)_?(dir|folder|path|file)$"
 )
+# `log_dir = "a b"`, `LOG_DIR=a`, `log_dir <- "a"` or `--log-dir a`. A value that runs a command
+# does not match.
+_LOG_PATH_IN_TEXT = re.compile(
+    r"""(?<![\w.-])(?P<name>[\w.-]{1,80}(?:dir|folder|path|file))"""
+    r"""(?P<sign>['"]?\s*(?:=(?!=)|<-)\s*|['"]?: +|\s+(?!-))"""
+    r"""(?P<value>"[^"`(]*"|'[^']*'|[^\s'"`;&|<>(),\]]++(?!\())""",
+    re.IGNORECASE,
+)
+# A script may set these in the mapping that it gives to `search`. They only steer the search.
+_KEYS_THAT_STEER = ("baseline", "confirm", "prune_after")
 _SUGGEST_METHODS = {
     "suggest_float",
     "suggest_int",
@@ -61,6 +70,18 @@ def mask_secrets_and_log_paths(value: Any, name: str = "") -> Any:
     if isinstance(value, (list, tuple)):
         return _mask_log_options(masked(list(value), name))
     return MASK if is_secret_or_log_path(name, value) else masked(value, name)
+
+
+def without_log_paths(line: str) -> str:
+    """A line of a script or a config, with a mask for each path that says where logs go."""
+
+    def replacement(match: re.Match[str]) -> str:
+        is_given_a_value = match["sign"].strip() or match["name"].startswith("-")
+        if is_given_a_value and _names_a_log_path(match["name"]):
+            return f"{match['name']}{match['sign']}{MASK}"
+        return match[0]
+
+    return _LOG_PATH_IN_TEXT.sub(replacement, line)
 
 
 def _mask_log_options(words: Sequence[Any]) -> list[Any]:
@@ -125,6 +146,7 @@ class NormalizedTree:
             _remove_statements_after(self.root, last_search)
             # An objective that is written among the settings, such as a lambda, is still code.
             last_search.args = _inline_objectives([self.root, *normalizer.settings])
+            normalizer.settings += _remove_steering(self.root, _names_read(normalizer.settings))
         ranges = normalizer.ranges + _remove_unused_literals(self.root, normalizer.ranges)
         _remove_unused_literals(self.root, normalizer.settings)
         self.digest = _digest_of_nodes([self.root])
@@ -272,6 +294,27 @@ def _remove_statements_after(root: ast.AST, search_call: ast.Call) -> None:
                     break
 
 
+def _remove_steering(root: ast.AST, study_names: set[str]) -> list[ast.AST]:
+    """Remove each `study["confirm"] = …` and its like, and return those values."""
+    values: list[ast.AST] = []
+    for block in _blocks_in(root):
+        for statement in list(block):
+            match statement:
+                case ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name), slice=key)]):
+                    if name in study_names and last_name(key) in _KEYS_THAT_STEER:
+                        block.remove(statement)
+                        values.append(statement.value)
+    return values
+
+
+def _blocks_in(root: ast.AST) -> Iterator[list[ast.stmt]]:
+    """The statements of each body in a tree."""
+    for node in ast.walk(root):
+        block = getattr(node, "body", None)
+        if isinstance(block, list):  # a lambda's body, say, is an expression
+            yield block
+
+
 def _remove_unused_literals(root: ast.AST, removed: list[ast.AST]) -> list[ast.AST]:
     """Remove each `SPACE = {…}` that only the `removed` nodes read, and return those values.
 
@@ -281,10 +324,7 @@ def _remove_unused_literals(root: ast.AST, removed: list[ast.AST]) -> list[ast.A
         return []
     unused_names = _names_read(removed) - _names_read([root])
     values: list[ast.AST] = []
-    for node in ast.walk(root):
-        block = getattr(node, "body", None)
-        if not isinstance(block, list):  # a lambda's body, say, is an expression
-            continue
+    for block in _blocks_in(root):
         for statement in list(block):
             match statement:
                 case ast.Assign(targets=[ast.Name(id=name)], value=value):
