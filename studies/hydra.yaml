@@ -4,6 +4,9 @@ metric: val/loss
 direction: minimize
 trials: 20
 seed: 0
+baseline:
+  model: {width: 64}
+  optimizer: {lr: 0.01, betas: [0.9, 0.999]}
 space:
   model:
     width: {low: 16, high: 256, step: 16}

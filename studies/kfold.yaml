@@ -4,6 +4,7 @@ direction: maximize
 pruner: median  # compares fold with fold; auto would train every fold of every trial
 trials: 25
 seed: 0
+baseline: {c: 1.0, gamma: 1e-3}
 space:
   c: {low: 1e-2, high: 1e3, log: true}
   gamma: {low: 1e-5, high: 1e-2, log: true}

@@ -7,6 +7,7 @@ metric: val/loss
 direction: minimize
 trials: 15
 seed: 0
+baseline: defaults
 space:
   model:
     lr: {low: 1e-3, high: 1e-1, log: true}

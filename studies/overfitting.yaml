@@ -5,6 +5,7 @@ trials: 10
 seed: 0
 observers:
   - {name: ../examples/overfitting.py:StopOnOverfitting, largest_gap: 0.03}
+baseline: {lr: 0.01, dropout: 0.0}
 space:
   lr: {low: 5e-3, high: 5e-2, log: true}
   width: 128

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pandas
 import psutil
 import pytest
@@ -18,10 +21,34 @@ def example(project):
     return run
 
 
-def test_digits(example):
-    study = example("digits", "trials=8")
-    assert study.best_trial.user_attrs["best/val/acc"] > 0.96
-    assert any(trial.state.name == "PRUNED" for trial in study.trials)
+LOAD_DIGITS = """
+import json, sys, torch, trialwatch
+sys.path.insert(0, sys.argv[1])
+import digits
+best = json.loads(sys.argv[2])
+model = digits.make_model(best["params"]["width"], best["params"]["dropout"])
+model.load_state_dict(torch.load(best["weights"], weights_only=True)["model"])
+with torch.no_grad():
+    logits = model.eval()(digits.x_val)
+loss = torch.nn.functional.cross_entropy(logits, digits.y_val)
+print(loss.item(), (logits.argmax(1) == digits.y_val).double().mean().item())
+"""
+
+
+def test_digits_from_a_baseline_to_a_verdict_and_a_loaded_model(forked):
+    words = (ROOT / "studies/digits.yaml", f"output={forked.location.parent}")
+    closing_lines = forked.run(*words, "trials=8").stdout.splitlines()[-4:]
+    assert any(trial.state.name == "PRUNED" for trial in forked.trials("digits"))
+    best = json.loads(forked.run("best", *words, "--json").stdout)[0]
+    baseline = json.loads(forked.run("status", *words, "--json").stdout)["baseline"]
+    assert closing_lines[0].startswith(f"Trial {best['number']} beats your baseline: val/loss")
+    assert (baseline["number"], baseline["verdict"]) == (0, "better")
+    assert forked.folder / closing_lines[-1].split()[-1] == Path(best["weights"])
+
+    loading = forked.start_python(LOAD_DIGITS, ROOT / "examples", json.dumps(best))
+    loss, accuracy = map(float, forked.finish(loading).stdout.split())
+    assert (loss, accuracy) == pytest.approx((best["value"], best["scored"]["val/acc"]), rel=1e-5)
+    assert accuracy > 0.96
     lines = (ROOT / "examples/digits.py").read_text().splitlines()
     assert sum("trialwatch" in line or "run." in line for line in lines) <= 5
 
@@ -55,14 +82,14 @@ def test_k_fold(example):
 
 def test_accuracy_against_latency(example):
     sizes = "enqueue=[{lr: 0.01, width: 4}, {lr: 0.01, width: 1024}]"
-    small, large = example("latency", "trials=2", sizes).trials
+    small, large = example("latency", "trials=2", "baseline=null", sizes).trials
     assert small.values[0] < large.values[0]
     assert large.values[1] == large.user_attrs["at_best/latency_ms"] > 0
 
 
 def test_the_best_model_under_a_size(example):
     sizes = "enqueue=[{lr: 0.01, width: 1024}, {lr: 0.01, width: 26}]"
-    study = example("small_model", "trials=2", sizes)
+    study = example("small_model", "trials=2", "baseline=null", sizes)
     assert study.best_trial.user_attrs["at_best/parameters"] == 1960
     assert study.trials[0].user_attrs["reason"] == "infeasible"
 
