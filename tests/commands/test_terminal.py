@@ -53,6 +53,33 @@ def test_on_a_terminal(project, tmux, workers, no_color):
     assert "Running" not in shown and "failed: ValueError" in shown
 
 
+@pytest.mark.slow
+def test_reruns_follow_the_search_and_erase_nothing_above_it(project, tmux):
+    code = """
+    import os, time
+    def train(run, x):
+        while "rerun_of" in run.trial.user_attrs and run.trial.number == 3:
+            if os.path.exists("go"):
+                raise ValueError("unlucky")
+            time.sleep(0.05)
+        return x + run.seed / 1e12
+    """
+    project.write(code, metric=None, baseline={"x": 2}, enqueue=[{"x": 0}], confirm=2)
+    command = f"seq 5; {shlex.quote(sys.executable)} -m trialwatch study.yaml; sleep 100"
+    tmux("new", "-d", "-x", "80", "-y", "24", f"export LC_ALL=C.UTF-8; {command}")
+
+    def screen():
+        return tmux("capture-pane", "-p", "-S", "-")
+
+    shown = wait_for(lambda: "3/4 reruns" in (s := screen()) and "running" in s and s)
+    assert shown.split()[:5] == list("12345")
+    assert "0 (baseline), seed 2" in shown and "Best" not in shown
+    (project.folder / "go").touch()
+    shown = wait_for(lambda: "no verdict" in (s := screen()) and s)
+    assert shown.split()[:5] == list("12345") and "Rerun of" not in shown
+    assert shown.count("rerun of trial 0 (baseline), seed 2") == 1
+
+
 def test_in_a_pipe_it_is_a_line_a_trial_and_verbose_adds_what_they_print(forked):
     (forked.folder / "go").touch()
     quiet = forked.write(WAITS, trials=2).launch().stderr
@@ -74,7 +101,8 @@ def test_in_a_notebook(tmp_path):
     cell = f"""{SIMPLE}
 import trialwatch
 settings = dict(name="n", metric="val/loss", direction="min", space=dict(x=[0, 1, 2]))
-len(trialwatch.search(settings, objective=train, trials=3).trials)
+from trialwatch._commands.study_results import results
+results(trialwatch.search(settings, objective=train, trials=3))
 """
     try:
         client.start_channels()
@@ -90,4 +118,6 @@ len(trialwatch.search(settings, objective=train, trials=3).trials)
     ]
     assert [kind for kind, _ in shown].count("display_data") == 1
     assert shown[-2][0] == "update_display_data" and "3/3 trials" in shown[-2][1]
-    assert shown[-1] == ("execute_result", "3")
+    assert shown[-1][0] == "execute_result" and "Best trials of n (" in shown[-1][1]
+    result = next(o["content"]["data"] for o in outputs if o["msg_type"] == "execute_result")
+    assert "<polyline" in result["text/html"]

@@ -17,8 +17,16 @@ from pathlib import Path
 
 from optuna.trial import TrialState
 
-from trialwatch._commands.formatting import STATE_NAMES, counts_text, metrics_text, params_text
+from trialwatch._commands.formatting import (
+    STATE_NAMES,
+    counts_text,
+    metrics_text,
+    params_text,
+    trial_label,
+)
+from trialwatch._commands.phase_trials import PhaseTrials, is_rerun, rerun_of_text
 from trialwatch._commands.status import stale_leader_warning
+from trialwatch._commands.verdict import gain_text
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import DatabaseError
 from trialwatch._core.files import LOG
@@ -28,6 +36,7 @@ from trialwatch._launch.launch import View
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results, failure_cause
 from trialwatch._study.scheduling.scheduler import Plan
+from trialwatch._study.standing import gains_over, has_value
 
 REFRESH_SECONDS = 0.25  # a shorter time would look livelier, and query the database more
 LOG_CHUNK_BYTES = 1 << 16  # a log is read in chunks, as it may be far larger than the memory
@@ -54,18 +63,19 @@ class ProgressView(View):
 
     def __init__(self, study: StudyFile, verbose: bool = False) -> None:
         self.study = study
-        self.results: Results | None = None
+        self.results: Results | None = None  # of the latest phase
+        self._phase: PhaseTrials | None = None  # from its `begin` to its `end`
         self._stream = sys.stderr  # kept, because a trial in this process redirects `sys.stderr`
         self._logs = _LogFollower() if verbose else None
         self._last_refresh = 0.0
         self._first_new_trial = 0  # since a change of the space or code; 0 when not watching
 
     @abstractmethod
-    def show_start(self, results: Results, plan: Plan) -> None:
-        """Show the study as the launch has found it."""
+    def show_start(self, phase: PhaseTrials) -> None:
+        """Show the study as the phase has found it."""
 
     @abstractmethod
-    def show_changes(self, results: Results, changed: list[StoredTrial]) -> None:
+    def show_changes(self, phase: PhaseTrials, changed: list[StoredTrial]) -> None:
         """Show the trials that are unfinished, or have finished since the last call."""
 
     def write(self, text: str) -> None:
@@ -94,7 +104,8 @@ class ProgressView(View):
         )
         if self._logs is not None:
             self._logs.skip_earlier_output(self.results)
-        self.show_start(self.results, plan)
+        self._phase = PhaseTrials(self.results, plan)
+        self.show_start(self._phase)
 
     def tick(self) -> None:
         if time.monotonic() - self._last_refresh >= REFRESH_SECONDS:
@@ -102,19 +113,21 @@ class ProgressView(View):
 
     def end(self) -> None:
         self._refresh()
+        self._phase = None
         if self.results is not None:
             self.results.database.close()
 
     def _refresh(self) -> None:
         self._last_refresh = time.monotonic()
-        if self.results is None:
+        phase = self._phase
+        if phase is None:
             return
         with suppress(DatabaseError):  # the workers report an outage, if it lasts
-            changed = self.results.refresh()
-            self._copy_logs(self.results, changed)
-            self.show_changes(self.results, changed)
+            changed = phase.among(phase.results.refresh())
+            self._copy_logs(phase.results, changed)
+            self.show_changes(phase, changed)
             if self._first_new_trial and any(trial.state.is_finished() for trial in changed):
-                self._warn_of_a_stale_leader(self.results)
+                self._warn_of_a_stale_leader(phase.results)
 
     def _copy_logs(self, results: Results, trials: list[StoredTrial]) -> None:
         if self._logs is None:
@@ -138,33 +151,37 @@ class LineProgress(ProgressView):
     def __init__(self, study: StudyFile, verbose: bool = False) -> None:
         super().__init__(study, verbose)
         self._n_done = 0
-        self._total: int | None = None
 
-    def show_start(self, results: Results, plan: Plan) -> None:
-        self._n_done = results.n_done
-        self._total = plan.total
-        parts = [f"{plan.study_name}: {counts_text(results)} so far"]
+    def show_start(self, phase: PhaseTrials) -> None:
+        results = phase.results
+        self._n_done = phase.n_done
+        if phase.are_reruns:
+            parts = [phase.reruns_text(), f"{phase.n_done} of {phase.total} done so far"]
+        else:
+            parts = [f"{results.stored.name}: {counts_text(results)} so far"]
         if results.budget:
             parts.append(results.budget.progress(results.budget_spent()))
         parts.append(counted(self.study.settings.workers, "worker"))
         self.note("; ".join(parts))
 
-    def show_changes(self, results: Results, changed: list[StoredTrial]) -> None:
+    def show_changes(self, phase: PhaseTrials, changed: list[StoredTrial]) -> None:
         finished = [trial for trial in changed if trial.state.is_finished()]
+        if not finished:
+            return
+        baseline = phase.results.baseline  # a study of reruns has none
         lines = []
         for trial in sorted(finished, key=lambda trial: str(trial.ended)):
-            if trial.state != TrialState.FAIL:
+            if phase.is_done(trial):
                 self._n_done += 1
-            count = f"{self._n_done}/{self._total}" if self._total else str(self._n_done)
-            lines.append(f"[{count}] {_finished_trial_text(results, trial)}")
-        if lines:
-            self.write("\n".join(lines))
+            count = f"{self._n_done}/{phase.total}" if phase.total else str(self._n_done)
+            lines.append(f"[{count}] {_finished_trial_text(phase.results, trial, baseline)}")
+        self.write("\n".join(lines))
 
 
-def _finished_trial_text(results: Results, trial: StoredTrial) -> str:
-    """A trial's uid, state, values, epochs and parameters, and any unusual reason for its end."""
+def _finished_trial_text(results: Results, trial: StoredTrial, baseline: StoredTrial | None) -> str:
+    """A trial's name, state, values, epochs and parameters, and anything unusual in its end."""
     parts = [
-        trial.uid,
+        f"{trial.uid}  {rerun_of_text(trial)}" if is_rerun(trial) else trial_label(trial),
         f"{STATE_NAMES[trial.state]:8}",
         metrics_text(results, trial.values),
         counted(trial.epochs, "epoch"),
@@ -178,7 +195,19 @@ def _finished_trial_text(results: Results, trial: StoredTrial) -> str:
         reason = f"infeasible: {detail}" if detail else "infeasible"
     if reason not in (None, "pruned"):
         parts.append(f"({reason})")
+    if baseline is not None:
+        parts.append(_lead_text(results, trial, baseline))
     return printable("  ".join(part for part in parts if part))
+
+
+def _lead_text(results: Results, trial: StoredTrial, baseline: StoredTrial) -> str:
+    """A trial's gain over the baseline, or "" unless it is better, and in no objective worse."""
+    if not results.ranking.ranks(trial) or not has_value(baseline):
+        return ""
+    gains = gains_over(baseline, trial, results.ranking)
+    if min(gains) < 0 or max(gains) == 0:
+        return ""
+    return f"(leads the baseline: {', '.join(map(gain_text, gains))}; unconfirmed)"
 
 
 class _LogFollower:
