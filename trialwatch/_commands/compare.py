@@ -1,7 +1,7 @@
 """`trialwatch compare`: studies side by side, with a column for each.
 
-The table has three sections: each study's result, its best parameters, and the settings, spaces
-and code that differ between the studies.
+The table has a section for each study's result, its gain over its baseline, its best parameters,
+and the settings, spaces and code that differ between the studies. Below it come the verdicts.
 """
 
 import os
@@ -12,9 +12,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from trialwatch._commands.best import best_trials
-from trialwatch._commands.formatting import counts_by_state, counts_text, json_text, value_text
+from trialwatch._commands.formatting import (
+    counts_by_state,
+    counts_text,
+    json_text,
+    state_text,
+    study_words,
+    trial_label,
+    value_text,
+)
 from trialwatch._commands.tables import side_by_side
-from trialwatch._config.study_file import StudyLocation
+from trialwatch._commands.verdict import baseline_json, gain_text, reruns_json, verdict_lines
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked
@@ -23,6 +31,7 @@ from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results, searched_params
 from trialwatch._study.scheduling.budget import seconds_trained
+from trialwatch._study.standing import has_value
 
 # The first section already shows these settings, or they do not bear on the result.
 UNCOMPARED_SETTINGS = ("name", "output", "storage", "metric", "direction", "changed")
@@ -33,8 +42,8 @@ Column = dict[str, str]
 
 
 def compare(arguments: Namespace) -> int:
-    locations = _locate_studies([arguments.study, *arguments.overrides])
-    studies = [Results(location) for location in locations]
+    named = _name_studies([arguments.study, *arguments.overrides])
+    studies = [Results(locate(each.study, each.overrides)) for each in named]
     goals = dict.fromkeys(map(_goal_text, studies))
     if len(goals) > 1:
         warning = f"The metrics differ ({'; '.join(goals)}), so the values cannot be compared."
@@ -42,12 +51,13 @@ def compare(arguments: Namespace) -> int:
     if arguments.json:
         print(json_text([_study_json(results) for results in studies]))
     else:
-        print(_comparison_text(studies))
+        verdicts = map(_verdict_text, studies, named)
+        print(_comparison_text(studies), *filter(None, verdicts), sep="\n\n")
     return 0
 
 
-def _locate_studies(words: list[str]) -> list[StudyLocation]:
-    """The studies that a command line names. An override belongs to the study before it."""
+def _name_studies(words: list[str]) -> list[Namespace]:
+    """Each study of a command line, as a command's arguments. An override follows its study."""
     groups = [[words[0]]]
     for word in words[1:]:
         is_override = re.match(r"[\w.]+=", word) and not os.path.exists(word)
@@ -57,7 +67,7 @@ def _locate_studies(words: list[str]) -> list[StudyLocation]:
             groups.append([word])
     if len(groups) < 2:
         raise InputError("compare needs two studies or more.")
-    return [locate(study, overrides) for study, *overrides in groups]
+    return [Namespace(study=study, overrides=overrides) for study, *overrides in groups]
 
 
 def _study_json(results: Results) -> dict[str, Any]:
@@ -66,6 +76,8 @@ def _study_json(results: Results) -> dict[str, Any]:
         "best": [results.as_json(trial) for trial in best_trials(results)],
         "counts": counts_by_state(results),
         "epochs_spent": results.epoch_totals().spent,
+        "baseline": baseline_json(results),
+        **reruns_json(results),
     }
 
 
@@ -81,6 +93,7 @@ def _comparison_text(studies: Sequence[Results]) -> str:
     differences = [row for row in setups if len(set(row[1:])) > 1]
 
     rows = _as_rows(summaries)
+    rows += _section("against the baseline", _as_rows(list(map(_against_the_baseline, studies))))
     rows += _section("best parameters", _as_rows(best_params))
     rows += _section("what differs", differences)
     return side_by_side(rows)
@@ -97,11 +110,37 @@ def _summary(results: Results, best: StoredTrial | None) -> Column:
         "study": results.stored.name,
         "goal": _goal_text(results),
         "best value": ", ".join(map(format_value, best.values)) if best else "-",
-        "best trial": best.uid if best else "-",
+        "best trial": trial_label(best) if best else "-",
         "trials": counts_text(results),
         "epochs": f"{results.epoch_totals().spent:,}",
         "time": format_duration(sum(map(seconds_trained, results.trials))),
     }
+
+
+def _against_the_baseline(results: Results) -> Column:
+    """The baseline's trial and value, the gain and the verdict. It is empty with no baseline."""
+    baseline = results.baseline
+    figures = baseline_json(results)
+    if baseline is None or figures is None:
+        return {}
+    value = state_text(baseline)
+    if has_value(baseline):
+        value = ", ".join(map(format_value, baseline.values))
+    column = {"its trial": baseline.uid, "its value": value}
+    if figures["gain"] is not None:
+        gains = figures["gain"] if results.is_multi_objective else [figures["gain"]]
+        column["gain"] = ", ".join(map(gain_text, gains))
+        if figures["verdict"]:  # then it is not the difference of the two values above
+            column["gain"] += " under new seeds"
+        without_a_verdict = "unconfirmed" if any(gains) else "nothing beats it"
+        column["verdict"] = figures["verdict"] or without_a_verdict
+    return column
+
+
+def _verdict_text(results: Results, arguments: Namespace) -> str:
+    """The lines of `status` on a study's baseline and reruns, under its name. Else ""."""
+    lines = verdict_lines(results, study_words(arguments))
+    return "\n".join([f"{printable(results.stored.name)}:", *lines]) if lines else ""
 
 
 def _setup(results: Results) -> Column:

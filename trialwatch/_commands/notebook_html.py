@@ -20,7 +20,7 @@ MAX_OTHER_CURVES = 30
 # Each can be told from white and from near black, and most from each other with colour blindness.
 LEADER_COLOURS = ("#2b8ad6", "#d9730d", "#12a072", "#c765a3", "#8f7be8")
 BASELINE_STROKE = Stroke("currentColor", width=2, is_dashed=True)
-OTHER_STROKE = Stroke("#888888", width=1, opacity=0.4)
+OTHER_STROKE = Stroke("#888888", width=1, opacity=0.6)
 
 # Without these classes, a notebook typesets as mathematics whatever stands between two $.
 NO_MATHJAX = "tex2jax_ignore mathjax_ignore"
@@ -55,9 +55,9 @@ def _verdict_html(lines: list[str]) -> str:
         return ""
     headline, *details = lines
     html = _paragraph(headline, "font-weight:bold")
-    if details:
-        html += _paragraph("\n".join(details), "font-family:monospace;margin-bottom:1em")
-    return html
+    for line in details:
+        html += _paragraph(line.lstrip(), "font-family:monospace;margin-left:1.5em")
+    return f'<div style="margin-bottom:1em">{html}</div>'
 
 
 def _paragraph(text: str, style: str = "") -> str:

@@ -8,6 +8,7 @@ Like the commands that only read, it imports neither torch, the launcher nor the
 """
 
 import os
+from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
@@ -22,9 +23,12 @@ from trialwatch._commands.formatting import (
     no_winner_text,
     params_text,
     state_text,
+    study_words,
+    trial_label,
 )
 from trialwatch._commands.notebook_html import results_html
 from trialwatch._commands.tables import plain_table
+from trialwatch._commands.verdict import baseline_json, verdict_lines
 from trialwatch._config.study_file import StudyLocation
 from trialwatch._core import optuna_private
 from trialwatch._core.errors import InputError
@@ -54,7 +58,7 @@ def results(study: Source, **overrides: Any) -> "StudyResults":
     """
     stored = Results(_locate(study, overrides))
     with closing(stored.database):
-        return StudyResults(stored)
+        return StudyResults(stored, _words_for(study, overrides))
 
 
 class StudyResults:
@@ -64,12 +68,12 @@ class StudyResults:
     `trialwatch status --json`. No connection to the database stays open.
     """
 
-    def __init__(self, stored: Results) -> None:
+    def __init__(self, stored: Results, words: list[str]) -> None:
         self._stored = stored
         self._leaders = best_trials(stored)
-        self._verdict: list[str] = []
+        self._verdict = verdict_lines(stored, words)
         self.best: list[dict[str, Any]] = _as_printed(list(map(stored.as_json, self._leaders)))
-        self.baseline: dict[str, Any] | None = None
+        self.baseline: dict[str, Any] | None = _as_printed(baseline_json(stored))
 
     def trials(self) -> "pandas.DataFrame":
         """The table of `trialwatch export`, with a row for each trial. It needs pandas."""
@@ -124,13 +128,21 @@ class StudyResults:
                 values = list(map(format_value, trial.values))
             else:  # only a baseline is shown though it does not rank
                 values = [state_text(trial)] * len(metrics)
-            rows.append([trial.uid, *values, params_text(trial)])
+            rows.append([trial_label(trial), *values, params_text(trial)])
         return rows
 
 
 def _as_printed(data: Any) -> Any:
     """Data as `--json` prints it: with secrets masked, and None for NaN."""
     return finite_or_none(masked(data))
+
+
+def _words_for(study: Source, overrides: dict[str, Any]) -> list[str]:
+    """The words that name the study to a command that is suggested. A mapping has none."""
+    if not isinstance(study, (str, os.PathLike)):
+        return []
+    as_words = [f"{key}={value}" for key, value in overrides.items()]
+    return study_words(Namespace(study=os.fspath(study), overrides=as_words))
 
 
 def _locate(study: Source, overrides: dict[str, Any]) -> StudyLocation:
