@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trialwatch._commands.shell import shell_line, shell_word, short_path
-from trialwatch._commands.trial_setup import folder_of_code, launch_of, overrides_for
+from trialwatch._commands.trial_overrides import overrides_for
+from trialwatch._commands.trial_setup import folder_of_code, launch_of, words_with_a_file
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.files import GIVEN_CONFIG
@@ -37,6 +38,7 @@ from trialwatch._objectives.program.command_record import (
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
 
+USUAL_STUDY_FILE = "study.yaml"  # it is named where the real one cannot be found
 _GIVEN_CONFIG = f"{DIRECTORY}/{GIVEN_CONFIG}"  # in a record's words, before the config's suffix
 
 
@@ -65,11 +67,13 @@ def trialwatch_command(
 ) -> str:
     """The `trialwatch try` line that repeats a trial, with the overrides that it needs.
 
-    `words` name the study, as `study_words` gives them. `options` are added at the end.
+    `words` name the study, as `study_words` gives them. A study file takes the place of a folder.
+    `options` are added at the end.
     """
+    words = words_with_a_file(results, words, trial) or [USUAL_STUDY_FILE]
     overrides = overrides_for(results, trial, words)
     return shell_line(
-        ["trialwatch", "try", *map(str, words), *overrides, "--trial", str(trial.number), *options]
+        ["trialwatch", "try", *words, *overrides, "--trial", str(trial.number), *options]
     )
 
 

@@ -1,32 +1,38 @@
-"""`trialwatch show`: one trial, in 80 columns.
+"""`trialwatch show`: one trial, in at most 80 columns.
 
-It prints labelled facts, a plot of each metric, the trial's files, and the end of its log.
+It prints labelled facts, how the trial stands against the baseline, a plot of each metric, the
+trial's files, and the end of its log.
 """
 
-import math
 import os
-import sys
+import shutil
+import textwrap
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from optuna.trial import TrialState
 from rich.cells import cell_len, set_cell_size
 
+from trialwatch._commands.best import other_scored_keys
 from trialwatch._commands.formatting import (
     LABEL_WIDTH,
     PAGE_WIDTH,
     json_text,
-    labelled_lines,
     metrics_text,
     no_weights_text,
     state_text,
     study_words,
+    trial_label,
     value_text,
 )
+from trialwatch._commands.shell import shell_word, short_path
 from trialwatch._commands.show_recipe import print_command, print_config
+from trialwatch._commands.text_plot import plot_lines
+from trialwatch._commands.verdict import differences_text, gain_text, verdict_lines
+from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.files import LOG, last_lines
 from trialwatch._core.text import (
@@ -38,36 +44,31 @@ from trialwatch._core.text import (
     without_colours,
 )
 from trialwatch._run.metrics.history_file import read_history
+from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results, attrs_under, failure_cause
+from trialwatch._study.scored import scored_checkpoint
+from trialwatch._study.standing import Standing, gains_over, has_value, standing_of
 
 # These keep a trial to about one screen.
-MAX_BESTS = 8
+MAX_FIGURES = 8
 MAX_FILES = 10
 MAX_LOG_LINES = 8
-PLOT_HEIGHT = 8  # lines, each two dots high
 
-PLOT_WIDTH = PAGE_WIDTH - LABEL_WIDTH - 1  # what the labels and the axis leave
+LEAST_WIDTH = 32  # a narrower terminal would leave a plot no room
 LOG_LINES_SEARCHED = 200  # for the last few that are not blank
 
-
-class PlotCharacters(NamedTuple):
-    """What is drawn for a character's lower dot, its upper dot, and both; and for the y axis."""
-
-    lower: str
-    upper: str
-    both: str
-    axis: str
-
-    def for_dots(self, has_lower: bool, has_upper: bool) -> str:
-        if has_lower:
-            return self.both if has_upper else self.lower
-        return self.upper if has_upper else " "
-
-
-UNICODE_PLOT = PlotCharacters("▄", "▀", "█", "│")
-ASCII_PLOT = PlotCharacters(".", "'", ":", "|")
+# The keys that trialwatch adds are left out, so that those that the user logged have room.
+DERIVED_KEY_SUFFIXES = (
+    "/min",
+    "/max",
+    "/smooth",
+    "/mean",
+    "samples_per_second",
+    "time/step",
+    "time/eval",
+)
 
 
 def show(arguments: Namespace) -> int:
@@ -83,7 +84,7 @@ def show(arguments: Namespace) -> int:
     elif arguments.json:
         print(json_text(_trial_json(results, trial)))
     else:
-        print(_trial_text(results, trial))
+        print(_trial_text(results, trial, study_words(arguments)))
     return 0
 
 
@@ -113,96 +114,159 @@ def _history(results: Results, trial: StoredTrial) -> list[dict[str, Any]]:
     ]
 
 
-def _trial_text(results: Results, trial: StoredTrial) -> str:
+def _trial_text(results: Results, trial: StoredTrial, words: Sequence[str]) -> str:
     results.read_reports([trial])  # for the plots, and to count the epochs of plain Optuna's
-    lines = []
+    standing = standing_of(results)
+    page = _Page()
     for label, text in _facts(results, trial).items():
-        lines += labelled_lines(label, text)
-
-    # What plain Optuna's trials count is not known.
-    unit = "step" if results.reports_by_step or not trial.own_attrs else "epoch"
-    for objective, metric in enumerate(results.metrics):
-        curve = {step: values[objective] for step, values in trial.curve.items()}
-        lines += _plot_lines(metric, unit, curve)
-
+        page.add_fact(label, text)
+    _add_weights(page, results, trial)
+    if not _add_verdict(page, results, standing, trial, words):
+        _add_comparison(page, results, standing.baseline, trial)
+    _add_plots(page, results, trial)
     directory = results.directory(trial)
     if directory and directory.is_dir():
-        lines += _file_lines(directory)
-        lines += _log_lines(directory)
-    return "\n".join(lines)
+        _add_files(page, directory)
+        _add_log(page, directory)
+    return "\n".join(page.lines)
+
+
+class _Page:
+    """The lines that are printed, made to fit the terminal, but for those that may be pasted."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.width = min(max(shutil.get_terminal_size().columns, LEAST_WIDTH), PAGE_WIDTH)
+
+    def add_fact(self, label: str, text: str) -> None:
+        """Add wrapped text, with a label in the margin. Empty text adds nothing."""
+        self.lines += textwrap.wrap(
+            printable(text),
+            self.width,
+            initial_indent=label.ljust(LABEL_WIDTH),
+            subsequent_indent=" " * LABEL_WIDTH,
+            break_on_hyphens=False,
+        )
+
+    def add_path(self, label: str, path: Path) -> None:
+        """Add a path in one piece, however long it is, and quoted if a shell needs that."""
+        self.lines.append(label.ljust(LABEL_WIDTH) + shell_word(short_path(path, Path.cwd())))
+
+    def add_cut(self, text: str) -> None:
+        """Add one line, which ends in `...` if it would be too wide."""
+        line = printable(text)
+        if cell_len(line) > self.width:
+            line = set_cell_size(line, self.width - 3) + "..."
+        self.lines.append(line)
 
 
 def _facts(results: Results, trial: StoredTrial) -> dict[str, str]:
     """What is known of a trial, by label. A fact that does not apply is empty."""
     is_complete = trial.state == TrialState.COMPLETE
-    state = f"{state_text(trial)}, {counted(trial.epochs, 'epoch')}"
+    state = f"{state_text(trial)}, {counted(trial.epochs, _name_of_a_row(trial))}"
     if trial.duration:
         state += f" in {format_duration(trial.duration.total_seconds())}"
     # The detail may repeat the reason, and the state already says "pruned".
     causes = dict.fromkeys([_reason(trial), trial.own_attrs.get("detail")])
     why = [cause for cause in causes if cause is not None and cause != "pruned"]
     params = [f"{name}={value_text(value)}" for name, value in trial.params.items()]
+    finals = [f"{key}={format_value(value)}" for key, value in attrs_under(trial, "final/").items()]
+    facts = {
+        "trial": f"{trial_label(trial)} of {results.stored.name}",
+        "state": state,
+        "why": ": ".join(why),
+        "value" if is_complete else "last": metrics_text(results, trial.values),
+        "parameters": "  ".join(params),
+    }
+    if keys.FOLDS not in trial.system_attrs:  # the best of several folds is only the luckiest
+        facts |= _scored_facts(results, trial) if is_complete else _best_so_far(trial)
+    return facts | {"final": "  ".join(finals)}
+
+
+def _name_of_a_row(trial: StoredTrial) -> str:
+    return "fold" if keys.FOLDS in trial.system_attrs else "epoch"
+
+
+def _scored_facts(results: Results, trial: StoredTrial) -> dict[str, str]:
+    """The figures of the epoch that gave a complete trial its value, the validation's first."""
+    row = results.scored(trial) or {}
+    if "epoch" not in row:
+        return {}
+    logged = [key for key in row if key not in ("epoch", "step") and not _is_derived(key)]
+    metrics = [key for key in map(bare_key, results.metrics) if key in row]
+    shown = list(dict.fromkeys([*metrics, *other_scored_keys(results, trial), *logged]))
+    figures = "  ".join(f"{key}={format_value(row[key])}" for key in shown[:MAX_FIGURES])
+    # A program's own count is the one that the user finds in its log and its checkpoints' names.
+    count = trial.system_attrs.get(keys.SCORED, {}).get("count") or {"epoch": row["epoch"]}
+    place = ", ".join(f"{unit} {number:.10g}" for unit, number in count.items())
+    return {"scored": f"at {place}: {figures}"}
+
+
+def _is_derived(key: str) -> bool:
+    return key.startswith("time/") or key.endswith(DERIVED_KEY_SUFFIXES)
+
+
+def _best_so_far(trial: StoredTrial) -> dict[str, str]:
+    """For a trial that has no value, each tracked key's best, with its epoch."""
     bests = [
         f"{key}={format_value(value)} (epoch {trial.own_attrs.get(f'best_epoch/{key}')})"
         for key, value in attrs_under(trial, "best/").items()
     ]
-    finals = [f"{key}={format_value(value)}" for key, value in attrs_under(trial, "final/").items()]
-    value_label = "value" if is_complete else "last"
-    facts = {
-        "trial": f"{trial.uid} of {results.stored.name}",
-        "state": state,
-        "why": ": ".join(why),
-        value_label: metrics_text(results, trial.values),
-        "parameters": "  ".join(params),
-        "best": "  ".join(bests[:MAX_BESTS]),
-        "final": "  ".join(finals),
-    }
-    if is_complete:
-        facts["weights"] = no_weights_text(results, trial) or ""
-    return facts
+    return {"best": "  ".join(bests[:MAX_FIGURES])}
 
 
-def _plot_lines(metric: str, unit: str, curve: dict[int, float]) -> list[str]:
-    """A plot of a curve, in characters. There is none for fewer than two finite values."""
-    curve = {step: value for step, value in curve.items() if math.isfinite(value)}
-    if len(curve) < 2:
-        return []
-    dots = _plot_dots(curve)
-    is_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
-    characters = UNICODE_PLOT if is_unicode else ASCII_PLOT
-    labels = {
-        PLOT_HEIGHT - 1: format_value(float(max(curve.values()))),
-        0: format_value(float(min(curve.values()))),
-    }
-
-    lines = ["", _cut_to_page(metric)]
-    for row in reversed(range(PLOT_HEIGHT)):
-        drawn = "".join(
-            characters.for_dots((x, 2 * row) in dots, (x, 2 * row + 1) in dots)
-            for x in range(PLOT_WIDTH)
-        )
-        label = labels.get(row, "").rjust(LABEL_WIDTH - 1)
-        lines.append(f"{label} {characters.axis}{drawn}".rstrip())
-    first_step, *_, last_step = curve
-    x_axis = f"{' ' * (LABEL_WIDTH + 1)}{unit} {first_step}"
-    lines.append(x_axis + str(last_step).rjust(PAGE_WIDTH - len(x_axis)))
-    return lines
+def _add_weights(page: _Page, results: Results, trial: StoredTrial) -> None:
+    if trial.state != TrialState.COMPLETE:
+        return
+    weights = results.weights(trial)
+    if missing := no_weights_text(results, trial):
+        page.add_fact("weights", missing)
+    elif weights is not None and weights.is_dir():
+        page.add_path("weights", scored_checkpoint(trial, weights) or weights)
+    elif weights is not None:
+        page.add_path("weights", weights)
 
 
-def _plot_dots(curve: dict[int, float]) -> set[tuple[int, int]]:
-    """The (x, y) of each dot: the curve's own points, and the straight lines between them."""
-    steps = np.array(list(curve))
-    halves = np.array(list(curve.values())) / 2  # so that no difference of two can overflow
-    span = halves.max() - halves.min()
-    xs = (steps - steps[0]) / (steps[-1] - steps[0]) * (PLOT_WIDTH - 1)
-    ys = (halves - halves.min()) / (span or 1) * (2 * PLOT_HEIGHT - 1)
-    points = {(round(x), round(y)) for x, y in zip(xs, ys, strict=True)}
-    interpolated = np.interp(range(PLOT_WIDTH), xs, ys)
-    return points | {(x, round(y)) for x, y in enumerate(interpolated)}
+def _add_verdict(
+    page: _Page, results: Results, standing: Standing, trial: StoredTrial, words: Sequence[str]
+) -> bool:
+    """Add the study's verdict if it is about this trial, and return whether it is."""
+    subjects = [standing.winner, standing.baseline]
+    if standing.confirmation is not None:
+        subjects += [standing.confirmation.finalist, standing.confirmation.rival]
+    if not any(trial is subject for subject in subjects):
+        return False
+    lines = verdict_lines(results, words)
+    if lines:
+        page.lines += ["", *lines]  # as they are, since they hold commands and paths
+    return True
 
 
-def _file_lines(directory: Path) -> list[str]:
-    """The path of a trial's folder, and its first few files with their sizes."""
+def _add_comparison(
+    page: _Page, results: Results, baseline: StoredTrial | None, trial: StoredTrial
+) -> None:
+    """Add a trial's gain over the baseline, and the parameters in which the two differ."""
+    if baseline is None or not trial.params:
+        return
+    if has_value(baseline) and trial.state == TrialState.COMPLETE:
+        gains = ", ".join(map(gain_text, gains_over(baseline, trial, results.ranking)))
+        page.add_fact("gain", f"{gains} over the baseline, trial {baseline.number} (unconfirmed)")
+    page.add_fact("differs", differences_text(baseline, trial))
+
+
+def _add_plots(page: _Page, results: Results, trial: StoredTrial) -> None:
+    # What plain Optuna's trials count is not known.
+    unit = "step" if results.reports_by_step or not trial.own_attrs else _name_of_a_row(trial)
+    for objective, metric in enumerate(results.metrics):
+        curve = {step: values[objective] for step, values in trial.curve.items()}
+        if plot := plot_lines(unit, curve, page.width):
+            page.lines.append("")
+            page.add_cut(metric)
+            page.lines += plot
+
+
+def _add_files(page: _Page, directory: Path) -> None:
+    """Add the path of a trial's folder, and its first few files with their sizes."""
     files = []
     for parent, _, names in os.walk(directory):
         for name in sorted(names):
@@ -210,28 +274,22 @@ def _file_lines(directory: Path) -> list[str]:
             with suppress(OSError):  # a running trial may have removed it
                 size = format_size(path.lstat().st_size).rjust(LABEL_WIDTH - 2)
                 files.append(f"{size}  {path.relative_to(directory)}")
-    lines = ["", *labelled_lines("files", os.path.relpath(directory))]
-    lines += map(_cut_to_page, files[:MAX_FILES])
+    page.lines.append("")
+    page.add_path("files", directory)
+    for line in files[:MAX_FILES]:
+        page.add_cut(line)
     if len(files) > MAX_FILES:
-        lines.append(f"{' ' * LABEL_WIDTH}and {len(files) - MAX_FILES:,} more")
-    return lines
+        page.add_fact("", f"and {len(files) - MAX_FILES:,} more")
 
 
-def _log_lines(directory: Path) -> list[str]:
-    """The last lines of a trial's log that are not blank, under a heading."""
+def _add_log(page: _Page, directory: Path) -> None:
+    """Add the last lines of a trial's log that are not blank, under a heading."""
     lines = []
     for raw_line in last_lines(directory / LOG)[-LOG_LINES_SEARCHED:]:
         line = without_colours(raw_line).expandtabs(4)
         if line.strip():
             lines.append(f"  {line}")
-    if not lines:
-        return []
-    return ["", f"The end of {LOG}", *map(_cut_to_page, lines[-MAX_LOG_LINES:])]
-
-
-def _cut_to_page(text: str) -> str:
-    """Text as one printable line, which ends in `...` if it would be wider than the page."""
-    line = printable(text)
-    if cell_len(line) <= PAGE_WIDTH:
-        return line
-    return set_cell_size(line, PAGE_WIDTH - 3) + "..."
+    if lines:
+        page.lines += ["", f"The end of {LOG}"]
+    for line in lines[-MAX_LOG_LINES:]:
+        page.add_cut(line)

@@ -6,11 +6,13 @@ the result differ from the trial's is said on standard error.
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from optuna.trial import TrialState
 
-from trialwatch._commands.formatting import json_text
+from trialwatch._commands.formatting import json_text, path_text
 from trialwatch._commands.recipe import (
     given_config,
     is_of_a_program,
@@ -18,11 +20,19 @@ from trialwatch._commands.recipe import (
     recipe_of,
     trialwatch_command,
 )
-from trialwatch._commands.trial_setup import launch_of
+from trialwatch._commands.trial_setup import (
+    edited_code,
+    folder_of_code,
+    kept_file_of,
+    launch_of,
+    words_with_a_file,
+)
+from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import InputError
 from trialwatch._core.secrets import MASK, without_secrets
 from trialwatch._core.text import counted, escaped, printable
 from trialwatch._storage.records import StoredTrial
+from trialwatch._study.locate import load
 from trialwatch._study.results import Results
 
 _SECRETS_ARE_MASKED = f"Secrets are not stored. Write each in place of its {MASK}"
@@ -35,16 +45,50 @@ def print_command(results: Results, trial: StoredTrial, words: Sequence[str]) ->
             "--config prints the trial's parameters."
         )
     if is_of_a_program(results, trial):
-        recipe = recipe_of(results, trial)
-        if recipe.has_masked_secrets:
-            _note(f"{_SECRETS_ARE_MASKED}, in the line or in the config that it copies.")
-        if trial.state == TrialState.PRUNED or (trial.values and "reason" in trial.own_attrs):
-            epochs = counted(trial.epochs, "epoch")
-            _note(f"The trial was stopped after {epochs}. This line trains to the program's end.")
-        print(recipe.line)
-        return
+        line = _line_of_a_program(results, trial)
+    else:
+        line = _line_of_a_function(results, trial, words)
+    if trial.state == TrialState.PRUNED:
+        _note(f"The trial was stopped after {counted(trial.epochs, 'epoch')}. This trains on.")
+    print(line)
+
+
+def _line_of_a_program(results: Results, trial: StoredTrial) -> str:
+    recipe = recipe_of(results, trial)
+    if recipe.has_masked_secrets:
+        _note(f"{_SECRETS_ARE_MASKED}, in the line or in the config that it copies.")
+    if trial.state == TrialState.COMPLETE and "reason" in trial.own_attrs:
+        _note(f"The trial was ended after {counted(trial.epochs, 'epoch')}. This trains on.")
+    if isinstance(results.study, StudyFile):
+        _note_edits(results, trial, results.study)
+    elif (kept := kept_file_of(results, launch_of(results, trial))) is not None:
+        with suppress(InputError):  # the copy's settings, on the code that the line will run
+            _note_edits(results, trial, replace(load(kept), folder=folder_of_code(results, trial)))
+    return recipe.line
+
+
+def _line_of_a_function(results: Results, trial: StoredTrial, words: Sequence[str]) -> str:
+    with_a_file = words_with_a_file(results, words, trial)
+    if with_a_file is None:
+        raise InputError(
+            f"A function is called by trialwatch, and no study file of '{results.stored.name}' "
+            f"was found. With that file, use: trialwatch try FILE --trial {trial.number} --keep "
+            "FOLDER. From Python, use trialwatch.rerun."
+        )
     _note("A function is called by trialwatch, so this line needs it.")
-    print(trialwatch_command(results, trial, words, "--keep", new_folder_name(trial, Path.cwd())))
+    with suppress(InputError):  # the file may be complete only with the line's overrides
+        _note_edits(results, trial, load(with_a_file[0], with_a_file[1:]))
+    folder = new_folder_name(trial, Path.cwd())
+    return trialwatch_command(results, trial, with_a_file, "--keep", folder)
+
+
+def _note_edits(results: Results, trial: StoredTrial, study: StudyFile) -> None:
+    edits = edited_code(results, trial, study)
+    if not edits:
+        return
+    kept = kept_file_of(results, launch_of(results, trial))
+    where = f" The code that it ran is in {path_text(kept.parent)}." if kept else ""
+    _note(f"Since the trial, {'; '.join(edits)}. So its value may differ.{where}")
 
 
 def print_config(results: Results, trial: StoredTrial) -> None:

@@ -1,38 +1,29 @@
-"""Finds how a stored trial was trained, and the overrides that make a study file say the same.
+"""Finds what trained a stored trial: its launch, the folder of its code, and its study file.
 
-The file may have been edited since, or the trial's launch may have had overrides of its own.
+The project may have been moved or edited since, and the study's folder may have been handed on.
 """
 
-import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
-from typing import Any
 
-from trialwatch._config.settings import Settings
-from trialwatch._config.study_file import StudyFile
+from trialwatch._commands.shell import short_path
+from trialwatch._config.study_file import StudyFile, StudyLocation, is_stored
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
-from trialwatch._core.names import nested
-from trialwatch._core.serialization import normalize_stored
-from trialwatch._storage.records import LaunchRecord, StoredTrial
+from trialwatch._storage import reads
+from trialwatch._storage.records import CodeRecord, LaunchRecord, StoredStudy, StoredTrial
+from trialwatch._study.code.fingerprint import OBJECTIVE, fingerprint
+from trialwatch._study.kept import kept_record
 from trialwatch._study.locate import load
 from trialwatch._study.results import Results
-
-# The settings that decide what a trial trains, and which value it gets.
-TRAINING_SETTINGS = (
-    *("objective", "command", "config", "arguments", "switches", "words", "read", "length"),
-    *("metric", "direction", "value", "constraints", "nan", "observers"),
-    *("report_every", "patience", "time_per_trial"),
-)
 
 
 def launch_of(results: Results, trial: StoredTrial) -> LaunchRecord:
     """The last launch that started before a trial ended. Empty, if trialwatch has launched none."""
-    launches = results.stored.launches
-    if not launches and results.stored.name.endswith(keys.RERUNS_SUFFIX):
-        search = results.stored.name.removesuffix(keys.RERUNS_SUFFIX)
-        launches = Results(results.study, name=search).stored.launches
+    launches = _search_of(results).launches
     if not launches:
         return {}
     # A launch that joined while the trial ran did not train it, unless the trial was resumed.
@@ -45,105 +36,126 @@ def launch_of(results: Results, trial: StoredTrial) -> LaunchRecord:
 
 
 def folder_of_code(results: Results, trial: StoredTrial) -> Path:
-    """The folder of the study file, in which a trial's program ran. It may have been moved."""
+    """Where a trial's program is to run: in the study file's folder, or else in the kept copy."""
     if isinstance(results.study, StudyFile):
         return Path(os.path.abspath(results.study.folder))
     launch = launch_of(results, trial)
+    folders = _folders_of_the_project(results, launch)
+    record: CodeRecord | None = _search_of(results).user_attrs.get(keys.CODE)
+    kept = kept_file_of(results, launch)
+    names = list(record["digests"]) if record else []  # for a program, those of its files
+    for folder in folders:
+        if any(os.path.exists(folder / name) for name in names or ["."]):
+            return folder
+    return kept.parent if kept else folders[0]
+
+
+def kept_file_of(results: Results, launch: LaunchRecord) -> Path | None:
+    """The copy of a launch's study file, beside its code, if the study's folder has one."""
+    stored = _search_of(results)
+    if launch not in stored.launches:
+        return None
+    relative = kept_record(stored)["study_files"].get(str(stored.launches.index(launch)))
+    if relative is None or not (results.study.output / relative).is_file():
+        return None
+    return results.study.output / relative
+
+
+def words_with_a_file(
+    results: Results, words: Sequence[str], trial: StoredTrial | None = None
+) -> list[str] | None:
+    """The words that name a study by a study file, where `words` may name a folder or a database.
+
+    That is the project's own file if it still has the code that trained the trial, or with no trial
+    the study. Otherwise it is the copy that the study's folder keeps. None if there is neither.
+    """
+    if words and not is_stored(Path(words[0])):
+        return list(map(str, words))
+    launches = _search_of(results).launches
+    if not launches:
+        return None
+    launch = launch_of(results, trial) if trial else launches[-1]
+    kept = kept_file_of(results, launch)
+    own = _own_study_file(results, launch, kept)
+    if own and not (kept and edited_code(results, trial, own[1])):
+        return _pointing_at(results.study, own[0])
+    return _pointing_at(results.study, kept) if kept else None
+
+
+def edited_code(results: Results, trial: StoredTrial | None, study: StudyFile) -> list[str]:
+    """A sentence for each part of a study's code that is not as it was for a trial.
+
+    An edit that the user has passed with `changed=same` does not count.
+    """
+    stored = _search_of(results)
+    record: CodeRecord | None = stored.user_attrs.get(keys.CODE)
+    if record is None:
+        return []
+    if trial is not None:
+        rerun = trial.system_attrs.get(keys.RERUN)
+        version = trial.system_attrs.get(keys.CODE, 0)
+        if rerun and "code" in rerun:
+            return ["the rerun had other code than the search"]
+        if not rerun and version != record["version"]:
+            kept = kept_file_of(results, launch_of(results, trial))
+            is_its_own_copy = kept is not None and kept.parent == study.folder
+            return [] if is_its_own_copy else ["the code or a constant has changed"]
+    of_the_copy = kept_record(stored)["digests"]  # which may differ by a masked secret
+    return [
+        f"{name} has changed"
+        for name, digest in fingerprint(study).digests.items()
+        if name != OBJECTIVE
+        and digest not in (record["digests"].get(name, digest), *of_the_copy.get(name, ()))
+    ]
+
+
+def _search_of(results: Results) -> StoredStudy:
+    """The stored study itself, or for one of reruns the search's, which has the launches."""
+    stored = results.stored
+    if stored.launches or not stored.name.endswith(keys.RERUNS_SUFFIX):
+        return stored
+    name = stored.name.removesuffix(keys.RERUNS_SUFFIX)
+    return results.database.read(lambda sql: reads.find_study(sql, name)) or stored
+
+
+def _folders_of_the_project(results: Results, launch: LaunchRecord) -> list[Path]:
+    """Where a launch's study file may be: where it would be if moved with the study, or was."""
     old_folder = Path(launch.get("folder", "."))
     old_output = Path(launch["settings"]["output"])
+    folders = []
     if old_output.is_relative_to(old_folder):
         within = old_output.relative_to(old_folder).parts
         output = results.study.output.parts
         n_above = len(output) - len(within)
-        if output[n_above:] == within:  # the whole project is there, as it was laid out
-            return Path(*output[:n_above])
-    return Path(os.path.abspath(old_folder))
+        if output[n_above:] == within:
+            folders.append(Path(*output[:n_above]))
+    return [*folders, Path(os.path.abspath(old_folder))]
 
 
-def overrides_for(results: Results, trial: StoredTrial, words: Sequence[str]) -> list[str]:
-    """The overrides with which the study that `words` name trains as it did for a trial."""
-    launch = launch_of(results, trial)
-    if not launch:
-        return []
-    path, *moving = map(str, words)
-    settings = normalize_stored(launch["settings"])
-    try:
-        study = load(path, moving)
-    except InputError:  # the file is complete only with overrides, so the line brings them all
-        written = [
-            key for key in TRAINING_SETTINGS if settings.get(key) not in (None, _default(key))
-        ]
-        return [*(_override(key, settings[key]) for key in written), _whole_space(trial)]
-    changed = changed_settings(settings, study)
-    overrides = [_override(key, settings.get(key)) for key in changed]
-    overrides += _space_overrides(trial, launch, study)
-    return overrides
+def _own_study_file(
+    results: Results, launch: LaunchRecord, kept: Path | None
+) -> tuple[Path, StudyFile] | None:
+    """The project's study file, which has the name of its kept copy or that of the study."""
+    study_name = launch["settings"]["name"]
+    names = (
+        [kept.name] if kept else [f"{study_name}.{suffix}" for suffix in ("yaml", "yml", "json")]
+    )
+    for folder, name in product(_folders_of_the_project(results, launch), names):
+        with suppress(InputError):
+            return folder / name, load(folder / name)
+    return None
 
 
-def changed_settings(settings: Mapping[str, Any], study: StudyFile) -> list[str]:
-    """The keys of TRAINING_SETTINGS in which a study differs from a launch's stored settings."""
-    understood = study.as_understood()
-    return [
-        key
-        for key in TRAINING_SETTINGS
-        if settings.get(key, _default(key)) != understood.get(key, _default(key))
-    ]
-
-
-def _default(key: str) -> Any:
-    return Settings.model_fields[key].default or None
-
-
-def _override(key: str, value: Any) -> str:
-    if key in ("objective", "command", "config") and not isinstance(value, (list, type(None))):
-        return f"{key}={value}"
-    if key == "words" and value:
-        return f"words={_with_bare_keys(value)}"
-    return f"{key}={_as_yaml(value)}"
-
-
-def _with_bare_keys(words: Mapping[str, Mapping[str, Any]]) -> str:
-    """`words` as YAML. Storing has turned each true, null and number among its keys into text."""
-
-    def as_key(text: str) -> str:
+def _pointing_at(stored: StudyLocation, file: Path) -> list[str] | None:
+    """A study file's path, with those overrides that it needs to name this stored study."""
+    words = [short_path(file, Path.cwd())]
+    wanted = {"name": stored.name, "output": stored.output, "storage": stored.location}
+    for key, value in wanted.items():
         try:
-            is_scalar = not isinstance(json.loads(text), (list, dict, str))
-        except ValueError:
-            is_scalar = False
-        return text if is_scalar else _as_yaml(text)
-
-    entries = []
-    for name, by_value in words.items():
-        pairs = ", ".join(f"{as_key(value)}: {_as_yaml(each)}" for value, each in by_value.items())
-        entries.append(f"{_as_yaml(name)}: {{{pairs}}}")
-    return "{" + ", ".join(entries) + "}"
-
-
-def _as_yaml(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _space_overrides(trial: StoredTrial, launch: LaunchRecord, study: StudyFile) -> list[str]:
-    """The overrides that give a study's space the names that the trial's had.
-
-    `try --trial` takes the values from the trial itself.
-    """
-    params = trial.params
-    now = study.space.parameters
-    if any(name not in launch["space"] and name not in params for name in now):
-        return [_whole_space(trial)]
-    missing = [name for name in params if name in launch["space"] and name not in now]
-    groups = trial.system_attrs.get(keys.GROUPS, {})
-    if any("." in name and name not in groups for name in missing):  # a path would make a group
-        return [_whole_space(trial)]
-    return [f"space.{name}={_as_yaml(_as_constant(params[name]))}" for name in missing]
-
-
-def _whole_space(trial: StoredTrial) -> str:
-    constants = {name: _as_constant(value) for name, value in trial.params.items()}
-    return f"space={_as_yaml(nested(constants, trial.system_attrs.get(keys.GROUPS, {})))}"
-
-
-def _as_constant(value: Any) -> Any:
-    """A value as `space` must have it: a bare list would be choices, and a mapping a group."""
-    return {"value": value} if isinstance(value, (list, dict)) else value
+            study = load(file, words[1:])
+        except InputError:
+            return None
+        found = {"name": study.name, "output": study.output, "storage": study.location}
+        if found[key] != value:
+            words.append(f"{key}={value}")
+    return words

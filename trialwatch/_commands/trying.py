@@ -1,8 +1,10 @@
 """`trialwatch try`: trains one trial in the foreground, and prints its rows and its value."""
 
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from optuna.trial import TrialState
@@ -12,44 +14,51 @@ from trialwatch._commands.formatting import (
     STATE_NAMES,
     labelled_lines,
     pairs_text,
+    path_text,
+    trial_label,
 )
+from trialwatch._commands.recipe import trialwatch_command
+from trialwatch._commands.show import DERIVED_KEY_SUFFIXES
 from trialwatch._commands.tables import GAP, column_width, plain_table
-from trialwatch._core.errors import SearchError, users_traceback
+from trialwatch._commands.trial_overrides import differences_of, overrides_for
+from trialwatch._commands.trial_setup import edited_code, kept_file_of, launch_of, words_with_a_file
+from trialwatch._config.study_file import Definition, StudyFile, is_stored
+from trialwatch._core import keys
+from trialwatch._core.errors import InputError, SearchError, users_traceback
+from trialwatch._core.files import BEST
+from trialwatch._core.ownership import holds_weights, is_ours, path_to_read
 from trialwatch._core.serialization import as_stored
 from trialwatch._core.text import format_value, printable, printable_lines, thinned
-from trialwatch._launch.foreground import train_in_foreground
+from trialwatch._launch.foreground import Repeated, train_in_foreground
 from trialwatch._run.outcome import Outcome
-from trialwatch._storage.records import StoredTrial
-from trialwatch._study.locate import load
+from trialwatch._study.locate import load, locate
 from trialwatch._study.results import Results
 
 MAX_ROWS = 200  # `try` shows an even sample of a longer history
 MAX_QUOTED_CHARACTERS = 60  # of a program's line, beside what was read from it
 
-# `try` leaves out the keys that trialwatch adds, so that those that the user logged have room.
-DERIVED_KEY_SUFFIXES = (
-    "/min",
-    "/max",
-    "/smooth",
-    "/mean",
-    "samples_per_second",
-    "time/step",
-    "time/eval",
-)
+_MOVING_KEYS = ("name", "output", "storage")  # these overrides say which study is meant
 
 
 def try_(arguments: Namespace) -> int:
     """Run one trial in this process: a new draw, or a stored trial again. Nothing is stored."""
-    study = load(arguments.study, arguments.overrides)
-    original = Results(study).find_trial(arguments.trial) if arguments.trial else None
+    keep = _empty_folder(arguments.keep) if arguments.keep else None
+    words, overrides = _study_words_and_overrides(arguments)
+    study = load(words[0], [*words[1:], *overrides])
+    repeat = _Repeat(study, arguments.trial, words) if arguments.trial else None
     if study.settings.ranks > 1:
         _note("This runs on one rank, so its numbers differ from those of a search.")
 
-    def note_start(params: dict[str, Any], seed: int) -> None:
-        which = f"trial {original.uid}" if original else "a draw"
+    def note_start(params: dict[str, Any], seed: int, definition: Definition) -> None:
+        which = f"trial {trial_label(repeat.trial)}" if repeat else "a draw"
         _note(f"Trying {which}, with the seed {seed}: {pairs_text(as_stored(params))}")
+        if repeat:
+            repeat.note_differences(params, definition)
 
-    outcome = train_in_foreground(study.for_single_trials(), original, note_start, _note_reading)
+    repeated = Repeated(repeat.trial, repeat.results.stored) if repeat else None
+    outcome = train_in_foreground(
+        study.for_single_trials(), repeated, keep, note_start, _note_reading
+    )
     error = outcome.error
     if isinstance(error, KeyboardInterrupt):
         raise error
@@ -63,8 +72,70 @@ def try_(arguments: Namespace) -> int:
         traceback = users_traceback(error)
         if traceback:
             print(printable_lines(traceback.rstrip()), file=sys.stderr)
-    print(_outcome_text(outcome, original))
+    print(_outcome_text(outcome, repeat))
+    if keep:
+        print(_kept_text(keep, outcome, is_program=bool(study.settings.command)))
     return 1 if has_failed else 0
+
+
+class _Repeat:
+    """A stored trial that is trained again, and what is not as it was in the search."""
+
+    def __init__(self, study: StudyFile, word: str, words: Sequence[str]) -> None:
+        self.results = Results(study)
+        self.trial = self.results.find_trial(word)
+        self.differences: list[str] = []
+        self._study = study
+        self._words = words
+
+    def note_differences(self, params: dict[str, Any], definition: Definition) -> None:
+        """Find and tell what differs, before the training takes its time."""
+        results = self.results
+        launch = launch_of(results, self.trial)
+        of_settings = differences_of(self.trial, launch, self._study, params)
+        of_code = edited_code(results, self.trial, self._study)
+        has_only_a_hash = bool(launch) and keys.CODE not in results.stored.user_attrs
+        if has_only_a_hash and launch["source"] != definition.source:  # as an earlier release's
+            of_code.append("its source has changed")
+        self.differences = of_settings + of_code
+        if not self.differences:
+            return
+        _note(f"This is not as in the search: {'; '.join(self.differences)}.")
+        # Given the study's folder, the line has the code that the trial ran, if that is kept.
+        words = [str(results.study.output)] if of_code else self._words
+        if not of_code or kept_file_of(results, launch):
+            _note(f"To repeat it exactly: {trialwatch_command(results, self.trial, words)}")
+
+
+def _empty_folder(folder: Path) -> Path:
+    """The absolute path for `--keep`. Refuse a folder in which a file could be replaced."""
+    is_free = not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir()))
+    if not is_free:
+        raise InputError(
+            f"--keep {folder}: the training could overwrite what is there. Name a new folder, or "
+            "an empty one."
+        )
+    return Path(os.path.abspath(folder))
+
+
+def _study_words_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
+    """The words that name the study by a file, and the command's other overrides.
+
+    A study that is given by its folder or its database has its file looked for.
+    """
+    moving = [word for word in arguments.overrides if word.partition("=")[0] in _MOVING_KEYS]
+    others = [word for word in arguments.overrides if word not in moving]
+    if not is_stored(Path(arguments.study)):
+        return [arguments.study, *moving], others
+    results = Results(locate(arguments.study, moving))
+    trial = results.find_trial(arguments.trial) if arguments.trial else None
+    words = words_with_a_file(results, [arguments.study], trial)
+    if words is None:
+        raise InputError(
+            f"{arguments.study} is not a study file, and keeps none. This needs the file, such as "
+            "study.yaml."
+        )
+    return words, [*(overrides_for(results, trial, words) if trial else ()), *others]
 
 
 def _note(text: str) -> None:
@@ -103,13 +174,31 @@ def _history_text(rows: Sequence[Mapping[str, Any]], metrics: Sequence[str]) -> 
     return "\n".join([table, *labelled_lines("also read", ", ".join(left_out))])
 
 
-def _outcome_text(outcome: Outcome, original: StoredTrial | None) -> str:
-    """The last line of `try`. Values have all their digits, to compare with the search's."""
+def _outcome_text(outcome: Outcome, repeat: _Repeat | None) -> str:
+    """How the training has ended. Values have all their digits, to compare with the search's."""
     values = ", ".join(map(repr, outcome.values or ()))
     parts = [values, outcome.reason, outcome.detail]
     if not outcome.detail:
         parts += [f"infeasible: {breach}" for breach in outcome.breaches.values()]
-    if original and original.state == TrialState.COMPLETE:
-        parts.append(f"in the search it had {', '.join(map(repr, original.values))}")
+    if repeat and repeat.trial.state == TrialState.COMPLETE:
+        earlier = f"in the search it had {', '.join(map(repr, repeat.trial.values))}"
+        if repeat.differences:
+            earlier += f", but {'; '.join(repeat.differences)}"
+        parts.append(earlier)
     details = "; ".join(part for part in parts if part)
     return printable(f"{STATE_NAMES[outcome.state]}: {details}")
+
+
+def _kept_text(folder: Path, outcome: Outcome, is_program: bool) -> str:
+    """Where the weights are that `--keep` has kept, or why there are none."""
+    kept = f"What it wrote is in {path_text(folder)}."
+    if outcome.state != TrialState.COMPLETE:
+        return kept
+    best = path_to_read(folder / BEST)
+    if not is_program and is_ours(best):
+        return f"Its weights: {path_text(best)}"
+    if holds_weights(folder):
+        return f"Its weights: {path_text(folder)}"
+    if is_program:
+        return f"{kept} Its program saved no weights to {{directory}}."
+    return f"{kept} To keep its weights, name the model: run.epochs(n, model=model)."

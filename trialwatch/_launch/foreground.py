@@ -1,7 +1,7 @@
 """Trains one point in this process, with its output on the terminal, for `trialwatch try`.
 
 There is no worker and no pruner. The trial belongs to a study in memory, and its folder is deleted
-afterwards, so the stored study is left as it is.
+afterwards unless the user keeps it, so the stored study is left as it is.
 """
 
 import os
@@ -10,16 +10,19 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
 
 from trialwatch._config.parameters import Constant, suggested
-from trialwatch._config.study_file import StudyFile
+from trialwatch._config.study_file import Definition, StudyFile
 from trialwatch._core import keys, optuna_private
+from trialwatch._core.files import READINGS
 from trialwatch._core.masking import MaskedStream
+from trialwatch._core.ownership import remove_if_ours
 from trialwatch._core.seeds import derive_seed, seed_everything
 from trialwatch._launch.isolation import fresh_torch
 from trialwatch._launch.resources import join_process_group, rank_environment, worker_environments
@@ -30,45 +33,75 @@ from trialwatch._run.outcome import Outcome
 from trialwatch._run.record import Record
 from trialwatch._run.run import RunSpec
 from trialwatch._storage.cache import freeze
-from trialwatch._storage.records import StoredTrial
+from trialwatch._storage.records import StoredStudy, StoredTrial
 from trialwatch._study.open import SEED_BITS
-from trialwatch._study.reruns import params_of_rerun
+from trialwatch._study.repeating import answer_suggestions, params_of_rerun, removed_parameters
 
-OnStart = Callable[[dict[str, Any], int], None]  # it is given the parameters and the seed
+OnStart = Callable[[dict[str, Any], int, Definition], None]  # with the parameters and the seed
+
+
+class Repeated(NamedTuple):
+    """A stored trial that is to be trained again."""
+
+    trial: StoredTrial
+    study: StoredStudy
 
 
 def train_in_foreground(
-    study: StudyFile, original: StoredTrial | None, on_start: OnStart, on_reading: ReadingCallback
+    study: StudyFile,
+    repeated: Repeated | None,
+    keep: Path | None,
+    on_start: OnStart,
+    on_reading: ReadingCallback,
 ) -> Outcome:
-    """Train the point of `original` under its seed, or with None a random point.
+    """Train the point of a stored trial under its seed, or with None a random point.
 
-    `on_start` is called before the training. For a program, `on_reading` is called with each line
-    from which numbers are read.
+    The run's folder is `keep`, an absolute path, or else a temporary one. `on_start` is called
+    before the training. For a program, `on_reading` is called with each line from which numbers are
+    read.
     """
+    original = repeated.trial if repeated else None
     seed = _new_seed(study)
     with (
         tempfile.TemporaryDirectory(prefix="trialwatch-") as scratch,
         _in_a_workers_environment(study, Path(scratch)),
     ):
-        objective = prepare(study).objective
+        prepared = prepare(_without_an_unused_baseline(study, original))
+        objective = prepared.objective
         if isinstance(objective, ProgramObjective):
             objective.on_reading = on_reading
 
+        space = objective.space
         pinned = _overridden_constants(study)
         trial = _trial_in_memory(study, original, seed, pinned)
-        if original is None:
-            params = objective.space.draw(trial)
+        if repeated is None:
+            params = space.draw(trial)
         else:
+            original = repeated.trial
             seed = original.system_attrs.get(keys.RUN_SEED, seed)
+            baseline = prepared.strategy.baseline
+            removed = removed_parameters(original, repeated.study, space.parameters)
             drawn = freeze(original).params
-            params = params_of_rerun(objective.space, drawn, original.params, pinned)
+            params = params_of_rerun(space, drawn, original.params, pinned, baseline, removed)
+            answer_suggestions(trial, original, space, baseline)
 
-        on_start(params, seed)
+        on_start(params, seed, prepared.definition)
         seed_everything(seed)
         uid = keys.new_uid(trial.number)
-        spec = RunSpec(uid, seed, Path(scratch, uid), objective.goal, Record(trial))
-        with fresh_torch():
-            return objective.run(spec, params)
+        folder = keep or Path(scratch, uid)
+        spec = RunSpec(uid, seed, folder, objective.goal, Record(trial))
+        try:
+            with fresh_torch():
+                return objective.run(spec, params)
+        finally:
+            remove_if_ours(folder / READINGS)  # it serves only a trial that resumes
+
+
+def _without_an_unused_baseline(study: StudyFile, original: StoredTrial | None) -> StudyFile:
+    """The study without its baseline, unless that is repeated. Finding one may run the script."""
+    if original is not None and keys.BASELINE_POINT in original.system_attrs:
+        return study
+    return replace(study, settings=study.settings.model_copy(update={"baseline": None}))
 
 
 def _new_seed(study: StudyFile) -> int:

@@ -30,6 +30,7 @@ def is_same(found, expected):
     return found == expected and type(found) is type(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "values", "words", "lines", "today"),
     [
@@ -127,6 +128,7 @@ parser.add_argument("--x", type=float, default=0.3)
 parser.set_defaults(**json.load(open(parser.parse_args().config)))
 parser.parse_args()
 """
+HF_PARSE = "transformers.HfArgumentParser(Arguments).parse_args_into_dataclasses()"
 DATACLASS = """
 import dataclasses, {}
 @dataclasses.dataclass
@@ -136,6 +138,7 @@ class Arguments:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "today"),
     [
@@ -143,14 +146,7 @@ class Arguments:
         (READS_ITS_CONFIG_LATER, UNKNOWN),
         (DATACLASS.format("tyro", "tyro.cli(Arguments)"), 0.25),
         (DATACLASS.format("jsonargparse", "jsonargparse.auto_cli(Arguments)"), 0.25),
-        pytest.param(
-            DATACLASS.format(
-                "transformers",
-                "transformers.HfArgumentParser(Arguments).parse_args_into_dataclasses()",
-            ),
-            0.25,
-            marks=pytest.mark.slow,
-        ),
+        (DATACLASS.format("transformers", HF_PARSE), 0.25),
     ],
     ids=["config first", "config later", "tyro", "jsonargparse", "HfArgumentParser"],
 )
@@ -159,6 +155,7 @@ def test_each_kind_of_script(project, code, today):
     assert is_same(todays_x(study(project, code, f"{{x: {RANGE}}}")), today)
 
 
+@pytest.mark.slow
 def test_hydra_composes_todays_config_and_trains_nothing(project):
     code = """
     import hydra
@@ -204,7 +201,8 @@ def test_a_value_outside_the_space_arrives_by_the_words_that_the_refusal_gives(
     code = ARGPARSE.format(f"'--x', {option}")
     study(project, code, f"{{x: {values}}}", *lines, f"baseline: {{x: {value}}}")
     assert "baseline.x" in refusal(project)
-    with_the_suggested_words(project).run("check", "study.yaml")
+    with_the_suggested_words(project).run()
+    assert project.lines("seen")[0] == seen
 
 
 def test_a_default_of_none_is_left_out_and_the_flag_before_it_stays(project):

@@ -174,7 +174,7 @@ def _check_exact_words(study: StudyFile, line: CommandLine) -> None:
             for word in words:
                 for placeholder in {"config", "args"}.intersection(placeholders_in(word)):
                     refuse(keys, f"{{{placeholder}}} belongs in the command.")
-    if study.settings.baseline is None:  # else its values, which come later, may have words too
+    if not study.document.data.get("baseline"):  # else its values, found later, may have words too
         _check_values_with_words(study, baseline={})
 
 
