@@ -1,6 +1,7 @@
 """Makes a report and reads it back, with no browser."""
 
 import html
+import json
 import re
 
 from markdown_it import MarkdownIt
@@ -12,6 +13,12 @@ def page_markup(project, *words):
     """The page without its scripts."""
     file = project.run("report", *(words or ["study.yaml"])).stdout.strip()
     return (project.folder / file).read_text().partition("<script")[0]
+
+
+def page_data(project):
+    """The numbers behind the page's plots."""
+    page = (project.folder / project.run("report", "study.yaml").stdout.strip()).read_text()
+    return json.loads(page.partition(' id="data">')[2].partition("</script>")[0])
 
 
 def appendix_markup(project, *words):

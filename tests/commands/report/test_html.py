@@ -129,6 +129,37 @@ def test_a_trial_that_is_pruned_within_its_first_epoch_has_a_curve(project, brow
     assert "at step 2" in page.inner_text("#stopped")
 
 
+@pytest.mark.slow
+def test_a_phone_shows_the_verdict_first_and_the_baseline_in_every_plot(project, browser):
+    code = """
+    def train(run, wd, clip, kind):
+        for epoch in run.epochs(2):
+            run.log("val", loss=(kind == "old") + run.seed % 7 / 100 * (1 + wd))
+    """
+    space = {
+        "wd": {"low": 1e-4, "high": 0.1, "log": True},
+        "clip": {"low": 0.5, "high": 2.0},
+        "kind": ["a", "b"],
+    }
+    baseline = {"wd": 0, "clip": None, "kind": "old"}
+    project.write(code, space=space, baseline=baseline, confirm=3).run()
+    confirmation = json.loads(project.run("status", "study.yaml", "--json").stdout)["confirmation"]
+    page = opened(project, browser, **PHONE)
+
+    headline = page.locator(".headline")
+    assert "beats your baseline" in headline.inner_text()
+    assert headline.bounding_box()["y"] < 150
+    assert page.evaluate(RIGHTMOST_EDGE) <= 390
+    seeds = page.evaluate("seeds.data.slice(0, 2).map((trace) => trace.y)")
+    assert seeds == [confirmation["finalist_values"], confirmation["rival_values"]]
+    diamonds = """[...parameters.children].map((panel) => panel.data
+        .filter((trace) => trace.marker.symbol === 'diamond-open').flatMap((trace) => trace.x))"""
+    assert page.evaluate(diamonds) == [["0"], ["null"], ["old"]]
+    assert page.locator("#parameters .x2tick").all_text_contents() == ["0", "null"]
+    assert "(baseline)" in page.locator("#curves .legend").text_content()
+    assert page.evaluate("progress.children[0].data[1].y[0]") == project.trials()[0].value
+
+
 @pytest.mark.parametrize("name", ["study.yaml", "appendix.tex", "runs"])
 def test_a_file_of_another_kind_is_refused(finished, name):
     assert ".html or in .md" in finished.run("report", "study.yaml", "-o", name, status=2).stderr

@@ -74,6 +74,20 @@ def test_the_settings_are_those_under_which_the_trials_ran(project):
     assert ranges == "0.0 to 1.0 (2 trials); 0.0 to 2.0 (1 trial)"
 
 
+@pytest.mark.parametrize(
+    ("ending", "settings", "rule"),
+    [
+        ("", {}, "that of its best epoch"),
+        ("", {"value": {"last": 2}}, "the mean of its last 2 epochs"),
+        ("return 7", {"value": "last"}, "what the function returned"),
+        ("run.log('test', loss=1)", {"metric": "final/test/loss"}, "after its last epoch"),
+    ],
+)
+def test_it_says_what_gave_a_trial_its_value(project, ending, settings, rule):
+    project.write(f"{SIMPLE}    {ending}", trials=1, **settings).run()
+    assert facts(appendix_markup(project))["A trial's value"].endswith(rule)
+
+
 @pytest.mark.lengthy
 def test_a_study_of_plain_optuna(project):
     storage = plain_storage(project.folder / "plain.db")

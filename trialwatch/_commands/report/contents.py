@@ -11,6 +11,7 @@ from trialwatch._commands.report.reproducing import recipe_section
 from trialwatch._commands.report.space import space_section
 from trialwatch._commands.report.trials import leaders_section
 from trialwatch._study.results import Results
+from trialwatch._study.standing import Standing
 
 
 @dataclass(frozen=True)
@@ -28,17 +29,17 @@ class Contents:
     versions: Section
 
 
-def contents_of(results: Results, words: Sequence[str]) -> Contents:
+def contents_of(results: Results, standing: Standing, words: Sequence[str]) -> Contents:
     """Gather a study's facts. `words` name the study in the commands that are suggested."""
     launches = Launches(results)
     return Contents(
         name=results.stored.name,
-        verdict=verdict_section(results, words),
-        reruns=reruns_section(results),
-        leaders=leaders_section(results),
-        recipe=recipe_section(results, words),
-        space=space_section(results, launches),
-        budget=budget_section(results),
+        verdict=verdict_section(results, standing, words),
+        reruns=reruns_section(results, standing),
+        leaders=leaders_section(results, standing),
+        recipe=recipe_section(results, standing, words),
+        space=space_section(results, standing, launches),
+        budget=budget_section(results, standing),
         selection=selection_section(results, launches),
         versions=versions_section(launches),
     )

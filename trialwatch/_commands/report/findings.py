@@ -1,37 +1,132 @@
 """The report's sections on what the search found: the verdict and the reruns."""
 
+import math
 from collections.abc import Sequence
 
+from optuna.trial import TrialState
+
 from trialwatch._commands.formatting import (
+    command_text,
     metrics_text,
     no_winner_text,
     params_text,
+    state_text,
+    trial_label,
 )
-from trialwatch._commands.report.blocks import Block, Code, Headline, Paragraph, Section
-from trialwatch._core.text import counted
+from trialwatch._commands.report.blocks import (
+    Block,
+    Code,
+    Headline,
+    Paragraph,
+    Plot,
+    Section,
+    Table,
+)
+from trialwatch._commands.study_file_words import study_file_words
+from trialwatch._commands.verdict import INDENT, by_seed_text, unstable_text, verdict_lines
+from trialwatch._core.text import counted, format_value
 from trialwatch._study.results import Results
+from trialwatch._study.significance import FIRST_CONFIDENCE, PairedTest
+from trialwatch._study.standing import Reruns, Standing
+
+OVERFITTING_CAVEAT = (
+    "New seeds do not correct for overfitting the validation set: the reruns were scored on the "
+    "data that chose the winner. Only data that the search never saw can show that."
+)
 
 
-def verdict_section(results: Results, words: Sequence[str]) -> Section:
-    return Section("verdict", "The verdict", _without_a_verdict(results))
+def verdict_section(results: Results, standing: Standing, words: Sequence[str]) -> Section:
+    """The lines that `status` prints, and what they rest on."""
+    blocks: list[Block] = []
+    if lines := verdict_lines(results, words):
+        headline, *details = lines
+        blocks.append(Headline(headline))
+        if details:
+            blocks.append(Code("\n".join(line.removeprefix(INDENT) for line in details)))
+        if standing.winner is None:
+            blocks.append(Paragraph(no_winner_text(results)))
+    else:
+        blocks += _leader_blocks(results, words)
+    if confirmation := standing.confirmation:
+        blocks.append(Plot("seeds"))
+        if confirmation.test is not None:
+            blocks.append(Paragraph(_test_text(confirmation.test, confirmation.look["seeds"])))
+    if standing.reruns:
+        blocks.append(Paragraph(OVERFITTING_CAVEAT))
+    return Section("verdict", "The verdict", blocks)
 
 
-def _without_a_verdict(results: Results) -> list[Block]:
-    """What leads, for a study with no baseline and no reruns; or why nothing does."""
+def _leader_blocks(results: Results, words: Sequence[str]) -> list[Block]:
+    """What leads a study that has no verdict, or why nothing does."""
     winners = results.winners()
     if not winners:
         return [Headline(no_winner_text(results))]
     if results.is_multi_objective:
         return [Headline(f"The Pareto front has {counted(len(winners), 'trial')}.")]
     (winner,) = winners
-    blocks: list[Block] = [
-        Headline(f"Trial {winner.uid} is the best, with {metrics_text(results, winner.values)}.")
-    ]
+    values = metrics_text(results, winner.values)
+    blocks: list[Block] = [Headline(f"Trial {winner.number} is the best: {values}.")]
     if params := params_text(winner):
         blocks.append(Code(params))
-    remark = "It has not been trained again under new seeds, so its lead is unconfirmed."
-    return [*blocks, Paragraph(remark)]
+    blocks.append(Paragraph("The study has no baseline, and this lead is unconfirmed."))
+    if words := study_file_words(results, words):
+        blocks.append(Paragraph("To see whether it holds under new seeds:"))
+        blocks.append(Code(command_text("rerun", *words)))
+    return blocks
 
 
-def reruns_section(results: Results) -> Section:
-    return Section("reruns", "Reruns", [])
+def _test_text(test: PairedTest, n_seeds: int) -> str:
+    """How a verdict was reached."""
+    seeds = counted(n_seeds, "new seed")
+    text = (
+        f"Both trials were chosen first, and then trained under the same {seeds}. The gain is the "
+        f"mean of their differences, and its {100 * test.confidence:g}% interval is that of "
+        "Student's paired t-test. Their values in the search are no part of it."
+    )
+    if test.confidence > FIRST_CONFIDENCE:
+        text += " The confidence is raised, because a verdict had been asked for before."
+    return text
+
+
+def reruns_section(results: Results, standing: Standing) -> Section:
+    """Each trial that was trained again under new seeds, with the best mean first."""
+    if not standing.reruns:
+        return Section("reruns", "Reruns", [])
+    metrics = results.metrics
+    mean_titles = [f"mean {metric} ± std" for metric in metrics]
+    by_seed_title = f"{metrics[0]} by seed" if results.is_multi_objective else "by seed"
+    table = Table(
+        ["trial", "in the search", *mean_titles, by_seed_title, "parameters"],
+        [_reruns_row(reruns) for reruns in standing.reruns],
+    )
+
+    confirmation = standing.confirmation
+    told = confirmation.unstable if confirmation else []
+    remarks = [
+        unstable_text(reruns.original)
+        for reruns in standing.reruns
+        if reruns.original not in told and reruns.is_unstable(standing.reruns)
+    ]
+    if any(reruns.without_a_value for reruns in standing.reruns):
+        remarks.append("The reruns that have no value are in no mean.")
+    if len({tuple(reruns.by_seed) for reruns in standing.reruns}) > 1:
+        remarks.append("These trials were not all trained under the same seeds.")
+    return Section("reruns", "Reruns", [table, *map(Paragraph, remarks)])
+
+
+def _reruns_row(reruns: Reruns) -> list[str]:
+    original = reruns.original
+    in_the_search = state_text(original)
+    if original.state == TrialState.COMPLETE:
+        in_the_search = ", ".join(map(format_value, original.values))
+    means = map(_mean_text, reruns.means, reruns.stds)
+    label = trial_label(original)
+    return [label, in_the_search, *means, by_seed_text(reruns), params_text(original)]
+
+
+def _mean_text(mean: float, std: float) -> str:
+    if math.isnan(mean):
+        return "none"
+    if math.isnan(std):
+        return format_value(mean)
+    return f"{format_value(mean)} ± {format_value(std)}"

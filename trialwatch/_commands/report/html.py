@@ -13,6 +13,7 @@ from trialwatch._core.files import atomic_write
 from trialwatch._core.text import printable
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results
+from trialwatch._study.standing import standing_of
 
 PAGE_SUFFIXES = (".html", ".htm", "")
 MARKDOWN_SUFFIXES = (".md", ".markdown")
@@ -22,8 +23,12 @@ def report(arguments: Namespace) -> int:
     results = Results(locate(arguments.study, arguments.overrides))
     file = arguments.output or _default_file(results)
     _check_file(file)
-    contents = contents_of(results, study_words(arguments))
-    text = appendix_markdown(contents) if _is_markdown(file) else page_html(results, contents)
+    standing = standing_of(results)
+    contents = contents_of(results, standing, study_words(arguments))
+    if _is_markdown(file):
+        text = appendix_markdown(contents)
+    else:
+        text = page_html(results, standing, contents)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(file) as stream:

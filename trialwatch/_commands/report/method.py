@@ -1,5 +1,6 @@
 """The report's sections on how the search was made: its budget, its rules and its packages."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -13,22 +14,26 @@ from trialwatch._commands.formatting import (
 )
 from trialwatch._commands.report.blocks import Facts, Section, Table
 from trialwatch._commands.report.launches import Launches
-from trialwatch._commands.report.trials import numbers_text
+from trialwatch._commands.report.trials import leaders_of, numbers_text
 from trialwatch._core import keys
+from trialwatch._core.curves import SAME_VALUE_TOLERANCE
 from trialwatch._core.text import counted, format_duration
-from trialwatch._storage.records import LaunchRecord
+from trialwatch._storage.records import LaunchRecord, StoredTrial
 from trialwatch._study.results import NoStudy, Results
 from trialwatch._study.scheduling.budget import seconds_trained
+from trialwatch._study.scored import values_so_far
+from trialwatch._study.standing import Standing
 
 Settings = Mapping[str, Any]  # a launch's, as they are stored
 
 NOT_RECORDED = "not recorded"
+RETURNED = "what the function returned"
 
 
 # The budget.
 
 
-def budget_section(results: Results) -> Section:
+def budget_section(results: Results, standing: Standing) -> Section:
     """The limits of the search, and what it and its reruns have spent."""
     budget = results.budget
     facts = {
@@ -37,7 +42,7 @@ def budget_section(results: Results) -> Section:
         "Budget spent": budget.progress(results.budget_spent()) if budget else None,
         "Epochs": epoch_totals_text(results.epoch_totals()),
         "Time": f"{_time_text(results)} of training, summed over the trials",
-        "Reruns": _reruns_cost_text(results),
+        "Reruns": _reruns_cost_text(results, standing),
     }
     return Section("budget", "The budget, and what was spent", [Facts(facts)])
 
@@ -60,14 +65,23 @@ def _time_text(results: Results) -> str:
     return format_duration(sum(map(seconds_trained, results.trials)))
 
 
-def _reruns_cost_text(results: Results) -> str | None:
+def _reruns_cost_text(results: Results, standing: Standing) -> str | None:
     try:
         reruns = Results(results.study, name=results.stored.name + keys.RERUNS_SUFFIX)
     except NoStudy:
         return None
-    reruns_text = counted(sum(1 for trial in reruns.trials if trial.started), "training")
+    n_begun = sum(1 for trial in reruns.trials if trial.started)
     epochs = counted(reruns.epoch_totals().spent, "epoch")
-    return f"{reruns_text} beyond the search, which took {epochs} and {_time_text(reruns)}"
+    text = (
+        f"{counted(n_begun, 'training')} beyond the search, with {epochs} in {_time_text(reruns)}"
+    )
+    n_left_out = n_begun - sum(len(each.by_seed) for each in standing.reruns)
+    if n_left_out:
+        text += (
+            f". This report leaves out {n_left_out:,} of them, as unfinished, tried again, "
+            "of an excluded trial, or not trained as in the search"
+        )
+    return text
 
 
 # How the winner was chosen.
@@ -107,14 +121,31 @@ def _value_rule_text(results: Results) -> str | None:
     if not settings:
         return None
     if not settings.get("metric"):
-        return "what the function returned"
+        return RETURNED
+    if results.metrics[0].startswith("final/"):
+        return "what it logged after its last epoch"
+    if any(_has_returned_another_value(results, trial) for trial in leaders_of(results)):
+        return RETURNED
+
     rule = settings.get("value", "best")
     unit = "report" if results.reports_by_step else "epoch"
     if rule == "best":
-        return f"that of its best {unit}"
-    if rule == "last":
-        return f"that of its last {unit}"
-    return f"the mean of its last {counted(rule['last'], unit)}"
+        text = f"that of its best {unit}"
+    elif rule == "last":
+        text = f"that of its last {unit}"
+    else:
+        text = f"the mean of its last {counted(rule['last'], unit)}"
+    if results.is_multi_objective and rule == "best":
+        text += f" by {results.metrics[0]}"
+    return text
+
+
+def _has_returned_another_value(results: Results, trial: StoredTrial) -> bool:
+    """Whether a complete trial's value is not the one that its curve gives by the study's rule."""
+    by_the_rule = values_so_far(trial, results.metrics[:1])
+    if by_the_rule is None:
+        return bool(trial.own_attrs) and not trial.intermediate_values
+    return not math.isclose(by_the_rule[0], trial.values[0], rel_tol=SAME_VALUE_TOLERANCE)
 
 
 def _sampler_text(settings: Settings) -> str | None:
@@ -136,6 +167,8 @@ def _pruner_text(settings: Settings) -> str | None:
 
 def _component_text(written: Any) -> str:
     """A sampler or a pruner, as `tpe` or `tpe with n_startup_trials=5`."""
+    if written == "auto":
+        return "trialwatch's auto"
     if not isinstance(written, Mapping):
         return str(written)
     options = {key: value for key, value in written.items() if key != "name"}

@@ -30,6 +30,7 @@ from trialwatch._commands.report.trials import failures_section, leaders_of, sto
 from trialwatch._core.secrets import without_secrets
 from trialwatch._core.text import counted, printable_lines
 from trialwatch._study.results import Results
+from trialwatch._study.standing import Standing
 
 # A page is known by the end of its title, which `page.html` has within its first bytes.
 SIGNATURE = " · trialwatch</title>".encode()
@@ -39,11 +40,12 @@ SIGNATURE_WITHIN_BYTES = 4000
 MAX_UNWRAPPED_CELL = 26
 
 
-def page_html(results: Results, contents: Contents) -> str:
+def page_html(results: Results, standing: Standing, contents: Contents) -> str:
     """The whole page: what the search found, its plots, and then how it was made."""
     leaders = leaders_of(results)
     plotted = trials_to_plot(results, leaders)
-    data = json.dumps(plot_data(results, plotted, leaders), separators=(",", ":"))
+    numbers = plot_data(results, plotted, leaders, standing.confirmation)
+    data = json.dumps(numbers, separators=(",", ":"))
     package = resources.files(__package__)
     template = Template(package.joinpath("page.html").read_text("utf-8"))
     return template.substitute(
@@ -85,7 +87,11 @@ def _legend_html(results: Results) -> str:
     plottable = results.complete_and_pruned
     marks = ["Blue trials are complete."]
     if any(trial.state == TrialState.PRUNED for trial in plottable):
-        marks.append("Grey ones were pruned, and stand at the best value that they had reached.")
+        is_by_best = results.settings.get("value", "best") == "best" and results.stored.launches
+        value = (
+            "the best value that they had reached" if is_by_best else "the value that they had then"
+        )
+        marks.append(f"Grey ones were pruned, and stand at {value}.")
     if results.winners():
         is_front = results.is_multi_objective
         marks.append("Stars are the front." if is_front else "The star is the winner.")
@@ -116,7 +122,8 @@ def _block_html(block: Block) -> str:
         case Headline():
             return f'<p class="headline">{_escape(block.text)}</p>'
         case Code():
-            return f"<pre>{_escape(block.text)}</pre>"
+            lines = _escape(block.text).splitlines(keepends=True)
+            return "<pre>" + "".join(f"<span>{line}</span>" for line in lines) + "</pre>"
         case Facts():
             facts = block.known.items()
             items = [f"<dt>{_escape(label)}</dt><dd>{_escape(text)}</dd>" for label, text in facts]

@@ -6,14 +6,15 @@ from typing import Any, Literal, TypedDict
 
 from optuna.trial import TrialState
 
-from trialwatch._commands.formatting import finite_or_none, value_text
+from trialwatch._commands.formatting import finite_or_none, trial_label, value_text
 from trialwatch._commands.report.importances import importances
-from trialwatch._commands.report.trials import trial_label
 from trialwatch._core import keys
 from trialwatch._core.ranking import is_feasible
 from trialwatch._core.text import printable, thinned
 from trialwatch._storage.records import StoredTrial, parse_distribution
 from trialwatch._study.results import Results, searched_params
+from trialwatch._study.scored import values_so_far
+from trialwatch._study.standing import Confirmation, Reruns
 
 # These trade the plots' detail for the page's size, and for the time that a browser takes to draw.
 MAX_TRIALS = 1000
@@ -75,8 +76,13 @@ def trials_to_plot(results: Results, leaders: list[StoredTrial]) -> list[StoredT
     return sorted(by_number.values(), key=lambda trial: trial.id)
 
 
-def plot_data(results: Results, trials: list[StoredTrial], leaders: list[StoredTrial]) -> PlotData:
-    """All that the plots show. Only the progress plot goes beyond the given trials."""
+def plot_data(
+    results: Results,
+    trials: list[StoredTrial],
+    leaders: list[StoredTrial],
+    confirmation: Confirmation | None,
+) -> PlotData:
+    """All that the plots show. Only those of progress and of seeds go beyond the given trials."""
     ranks = {trial.number: rank for rank, trial in enumerate(leaders)}
     points_per_trial = MAX_POINTS_IN_ALL_CURVES // max(1, len(trials))
     params_by_trial = [searched_params(trial) for trial in trials]
@@ -86,6 +92,7 @@ def plot_data(results: Results, trials: list[StoredTrial], leaders: list[StoredT
     for trial in trials:
         for name, (_, distribution) in trial.drawn.items():
             latest_distributions[name] = distribution
+    confirmed = [confirmation.of_finalist, confirmation.of_rival] if confirmation else []
     return PlotData(
         metrics=[printable(metric) for metric in results.metrics],
         progress=finite_or_none(_progress_lines(results)),
@@ -98,7 +105,16 @@ def plot_data(results: Results, trials: list[StoredTrial], leaders: list[StoredT
             _plotted_trial(results, trial, ranks.get(trial.number), points_per_trial)
             for trial in trials
         ],
-        seeds=[],
+        seeds=[_seed_values(reruns) for reruns in confirmed],
+    )
+
+
+def _seed_values(reruns: Reruns) -> SeedValues:
+    return SeedValues(
+        label=printable(trial_label(reruns.original)),
+        baseline=keys.is_baseline(reruns.original),
+        values=finite_or_none([values[0] if values else None for values in reruns.values_by_seed]),
+        mean=finite_or_none(reruns.means[0]),
     )
 
 
@@ -187,10 +203,17 @@ def _plotted_trial(
         pruned=trial.state == TrialState.PRUNED,
         infeasible=not is_feasible(trial),
         rank=rank,
-        values=finite_or_none(results.values_reached(trial)),
+        values=finite_or_none(_values_of(results, trial)),
         curves=_curves(results, trial, max_points),
         reports=_reports(trial) if results.reports_by_step else None,
     )
+
+
+def _values_of(results: Results, trial: StoredTrial) -> list[float]:
+    """A complete trial's values, or what the study's `value` makes of a pruned one's curve."""
+    if trial.state == TrialState.COMPLETE:
+        return trial.values
+    return values_so_far(trial, results.metrics) or trial.values
 
 
 def _reports(trial: StoredTrial) -> Reports:

@@ -2,31 +2,36 @@
 
 from collections.abc import Sequence
 
-from trialwatch._commands.formatting import json_text, no_weights_text
+from trialwatch._commands.formatting import json_text, no_weights_text, trial_label
 from trialwatch._commands.recipe import training_command, trialwatch_command
 from trialwatch._commands.report.blocks import Block, Code, Facts, Paragraph, Section
-from trialwatch._commands.report.trials import trial_label
+from trialwatch._commands.study_file_words import study_file_words
 from trialwatch._commands.trial_setup import launch_of
+from trialwatch._commands.verdict import chosen_by
 from trialwatch._core import keys
 from trialwatch._core.secrets import MASK
-from trialwatch._storage.records import StoredTrial
+from trialwatch._storage.records import LaunchRecord, StoredTrial
+from trialwatch._study.kept import kept_record
 from trialwatch._study.results import Results
+from trialwatch._study.scored import scored_checkpoint
+from trialwatch._study.standing import Standing
 
 
-def recipe_section(results: Results, words: Sequence[str]) -> Section:
-    which = "the front's first trial" if results.is_multi_objective else "the winner"
-    title = f"Reproducing {which}"
-    winners = results.winners()
-    if not winners:
+def recipe_section(results: Results, standing: Standing, words: Sequence[str]) -> Section:
+    title = "Reproducing " + (
+        "a trial of the front" if results.is_multi_objective else "the winner"
+    )
+    winner = standing.winner
+    if winner is None:
         return Section("recipe", title, [])
 
-    winner = winners[0]
     launch = launch_of(results, winner)
     seed = winner.system_attrs.get(keys.RUN_SEED)
     facts = {
         "Trial": trial_label(winner),
         "Seed": None if seed is None else str(seed),
         "Function": launch.get("settings", {}).get("objective"),
+        "Its code": _kept_code_text(results, launch),
         "Git commit": launch.get("git_commit"),
         "Weights": _weights_text(results, winner),
     }
@@ -35,6 +40,10 @@ def recipe_section(results: Results, words: Sequence[str]) -> Section:
         blocks += _command_blocks(results, winner, words)
     if winner.params:
         blocks += [Paragraph("Its exact parameters:"), Code(json_text(winner.nested_params))]
+    favoured = chosen_by(standing.confirmation) if standing.confirmation else winner
+    if favoured is not winner:
+        remark = f"The verdict is not for the search's winner, but for {trial_label(favoured)}."
+        blocks += [Paragraph(remark), *_command_blocks(results, favoured, words)]
     return Section("recipe", title, blocks)
 
 
@@ -45,13 +54,30 @@ def _command_blocks(results: Results, trial: StoredTrial, words: Sequence[str]) 
         blocks += [Paragraph("To train it again without trialwatch:"), Code(line)]
         if MASK in line:
             blocks.append(Paragraph(f"Secrets are not stored. Write each in place of its {MASK}"))
-    line = trialwatch_command(results, trial, words)
-    return [*blocks, Paragraph("To train it again, and compare the two values:"), Code(line)]
+    if words := study_file_words(results, words):
+        line = trialwatch_command(results, trial, words)
+        blocks += [Paragraph("To train it again, and compare the two values:"), Code(line)]
+    return blocks
+
+
+def _kept_code_text(results: Results, launch: LaunchRecord) -> str | None:
+    """Where the copy is of the study file and the code that a launch ran, if one was kept."""
+    if launch not in results.stored.launches:
+        return None
+    number = results.stored.launches.index(launch)
+    copy = kept_record(results.stored)["study_files"].get(str(number))
+    if copy is None or not (results.study.output / copy).is_file():
+        return None
+    return f"{copy} and the files beside it, in the study's folder"
 
 
 def _weights_text(results: Results, trial: StoredTrial) -> str | None:
     """Where in the study's folder the weights are that scored a trial, or why there are none."""
+    if missing := no_weights_text(results, trial):
+        return missing
     weights = results.weights(trial)
     if weights is None:
-        return no_weights_text(results, trial)
+        return None
+    if weights.is_dir():
+        weights = scored_checkpoint(trial, weights) or weights
     return f"{weights.relative_to(results.study.output)}, in the study's folder"

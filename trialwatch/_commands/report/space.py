@@ -11,17 +11,18 @@ from trialwatch._commands.report.launches import Launches
 from trialwatch._core.masking import masked
 from trialwatch._storage.records import LaunchRecord, StoredTrial, parse_distribution
 from trialwatch._study.results import Results
+from trialwatch._study.standing import Standing
 
 # A function that calls `suggest_*` may give each trial a range of its own.
 MAX_RANGES_OF_A_PARAMETER = 3
 
 
-def space_section(results: Results, launches: Launches) -> Section:
+def space_section(results: Results, standing: Standing, launches: Launches) -> Section:
     compared: dict[str, StoredTrial] = {}
-    if results.baseline is not None:
-        compared["baseline"] = results.baseline
-    if not results.is_multi_objective and (winners := results.winners()):
-        compared["winner"] = winners[0]
+    if standing.baseline is not None:
+        compared["baseline"] = standing.baseline
+    if standing.winner is not None and not results.is_multi_objective:
+        compared["winner"] = standing.winner
     points = [trial.params for trial in compared.values()]
 
     rows = []

@@ -10,7 +10,7 @@ from typing import Any
 
 from optuna.trial import TrialState
 
-from trialwatch._commands.best import MAX_OTHER_KEYS, edge_hints
+from trialwatch._commands.best import MAX_OTHER_KEYS, edge_hints, other_scored_keys
 from trialwatch._commands.formatting import (
     STATE_NAMES,
     counts_text,
@@ -18,6 +18,7 @@ from trialwatch._commands.formatting import (
     params_text,
     state_text,
     trial_epochs_text,
+    trial_label,
     value_text,
 )
 from trialwatch._commands.report.blocks import Block, Code, Fold, Paragraph, Section, Table
@@ -28,6 +29,7 @@ from trialwatch._core.text import counted, format_value
 from trialwatch._run.outcome import describe_breaches
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results, attrs_under, searched_params
+from trialwatch._study.standing import Standing
 
 # These keep the page of a large study short enough to read.
 MAX_LEADERS = 10
@@ -36,10 +38,6 @@ MAX_LISTED = 200  # trials in one table, or in one sentence
 MAX_UNFOLDED = 30  # a longer table opens on a click
 MAX_CAUSES = 20
 MAX_LOG_CHARACTERS = 3000
-
-
-def trial_label(trial: StoredTrial) -> str:
-    return f"{trial.uid} (baseline)" if keys.is_baseline(trial) else trial.uid
 
 
 def leaders_of(results: Results) -> list[StoredTrial]:
@@ -63,7 +61,7 @@ def numbers_text(numbers: Iterable[int]) -> str:
 # The leaders.
 
 
-def leaders_section(results: Results) -> Section:
+def leaders_section(results: Results, standing: Standing) -> Section:
     """The table of the leaders and the baseline, and the hints about the winner's ranges."""
     title = "The Pareto front" if results.is_multi_objective else "Best trials"
     leaders = leaders_of(results)
@@ -75,8 +73,10 @@ def leaders_section(results: Results) -> Section:
     if baseline is not None and baseline not in leaders:
         trials.append(baseline)
     blocks: list[Block] = [Paragraph(_summary_text(results)), _results_table(results, trials)]
+    if standing.contradiction is not None:
+        blocks.append(Paragraph("This is their order in the search. The reruns contradict it."))
     if not results.is_multi_objective:
-        blocks += map(Paragraph, edge_hints(results.space, leaders[0]))
+        blocks += map(Paragraph, edge_hints(results.space, leaders[0], results))
     return Section("leaders", title, blocks)
 
 
@@ -86,30 +86,34 @@ def _summary_text(results: Results) -> str:
 
 def _results_table(results: Results, trials: Sequence[StoredTrial]) -> Table:
     """Each trial's values, the other figures of the epoch that scored them, and its parameters."""
-    figures_by_trial = [_other_figures(results, trial) for trial in trials]
-    figure_titles = list(figures_by_trial[0])
+    figure_keys = _other_keys(results, trials[0])
     param_names: dict[str, Any] = {}
     for trial in trials:
         param_names |= searched_params(trial)
 
     rows = []
-    for trial, figures in zip(trials, figures_by_trial, strict=True):
+    for trial in trials:
         params = trial.params
+        figures = _figures_of(results, trial)
         row = [trial_label(trial), *_value_cells(results, trial)]
-        row += [format_value(figures.get(title, "")) for title in figure_titles]
+        row += [format_value(figures.get(key, "")) for key in figure_keys]
         row += [value_text(params[name]) if name in params else "" for name in param_names]
         rows.append(row)
-    return Table(["trial", *results.metrics, *figure_titles, *param_names], rows)
+    return Table(["trial", *results.metrics, *figure_keys, *param_names], rows)
 
 
-def _other_figures(results: Results, trial: StoredTrial) -> dict[str, Any]:
-    """A few figures of the epoch that scored a trial, and of what it logged after its last."""
-    scored = results.scored(trial) or {}
-    others = [key for key in scored if key not in results.metrics]
-    figures = {key: scored[key] for key in others[:MAX_OTHER_KEYS]}
-    finals = [f"final/{key}" for key in attrs_under(trial, "final/")]
-    finals = [key for key in finals if key not in results.metrics]
-    return figures | {key: trial.own_attrs[key] for key in finals[:MAX_OTHER_KEYS]}
+def _other_keys(results: Results, winner: StoredTrial) -> list[str]:
+    """The columns that `best` has, and a few of the keys that were logged after the last epoch."""
+    finals = [key for key in _final_figures(winner) if key not in results.metrics]
+    return list(dict.fromkeys([*other_scored_keys(results, winner), *finals[:MAX_OTHER_KEYS]]))
+
+
+def _figures_of(results: Results, trial: StoredTrial) -> dict[str, Any]:
+    return _final_figures(trial) | (results.scored(trial) or {})
+
+
+def _final_figures(trial: StoredTrial) -> dict[str, Any]:
+    return {f"final/{key}": figure for key, figure in attrs_under(trial, "final/").items()}
 
 
 def _value_cells(results: Results, trial: StoredTrial) -> list[str]:
