@@ -8,6 +8,7 @@ import torch
 from tests.support import interrupted_once
 from trialwatch._config.study_file import load
 from trialwatch._core import keys
+from trialwatch._run.outcome import value_when_pruned
 from trialwatch._study.results import Results
 from trialwatch._study.scored import values_so_far
 
@@ -114,6 +115,7 @@ def test_a_pruned_trial_is_shown_by_what_it_had_reached(project):
     trained(project, value={"last": 2}, pruner={"name": "threshold", "lower": 0.2}, status=1)
     (trial,) = Results(load(project.folder / "study.yaml")).trials
     assert values_so_far(trial, ["val/loss"]) == [0.5]
+    assert value_when_pruned(project.trials()[0]) == 0.5
     assert trial.user_attrs["detail"].startswith("at epoch 1, ")
 
 

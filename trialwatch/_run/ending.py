@@ -33,7 +33,7 @@ from trialwatch._run.loop import Loop
 from trialwatch._run.metrics.meters import Meters, OpenEpoch
 from trialwatch._run.metrics.rows import Row
 from trialwatch._run.origin import origin_of_metric, origin_of_returned, store_origin
-from trialwatch._run.outcome import Outcome, last_report
+from trialwatch._run.outcome import Outcome, value_when_pruned
 from trialwatch._run.sanity_checks import refuse_a_loop_that_closed_no_epoch
 from trialwatch._run.state import RunState
 from trialwatch._run.value import check_constraints_at_the_end, trial_values
@@ -160,7 +160,7 @@ def _call_the_last_hooks(loop: Loop, outcome: Outcome, error: BaseException) -> 
         trial = loop.state.record.trial
         value = None
         if trial is not None and outcome.state == TrialState.PRUNED:
-            value = last_report(optuna_private.frozen(trial).intermediate_values)
+            value = value_when_pruned(optuna_private.frozen(trial))
         loop.observers.call("on_end_trial", outcome.state, value)
 
     for call_hook in (loop.announce, loop.end_training, end_trial):
