@@ -1,6 +1,5 @@
 """`trialwatch dashboard`: serves optuna-dashboard on a study's database and artifacts."""
 
-import copy
 import errno
 import warnings
 from argparse import Namespace
@@ -10,15 +9,9 @@ from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 from wsgiref.types import WSGIApplication
 
-from optuna.artifacts import FileSystemArtifactStore
-from optuna.trial import FrozenTrial, TrialState
-
-from trialwatch._core import keys
+from trialwatch._commands.dashboard_app import DashboardApp
 from trialwatch._core.errors import InputError
-from trialwatch._core.optuna_private import FrozenStudy
-from trialwatch._core.ranking import Ranking, nearest_to_feasible
 from trialwatch._storage.database import Database
-from trialwatch._storage.storage import Storage
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results
 
@@ -35,17 +28,12 @@ def dashboard(arguments: Namespace) -> int:
 
 
 def _application(results: Results) -> WSGIApplication:
-    import optuna_dashboard  # slow to import, so only once the study has been found
-
     warnings.simplefilter("ignore")  # the user can do nothing about the dashboard's own
     artifacts = results.study.output / "artifacts"
     if results.stored.launches:  # nothing is made beside a study of plain Optuna's
         with suppress(OSError):  # the folder may be read-only
             artifacts.mkdir(parents=True, exist_ok=True)
-    storage = _DashboardStorage(Database(results.study.location))
-    store = FileSystemArtifactStore(artifacts)
-    application: WSGIApplication = optuna_dashboard.wsgi(storage, artifact_store=store)
-    return application
+    return DashboardApp(Database(results.study.location), artifacts)
 
 
 def _listen(port: int, application: WSGIApplication) -> WSGIServer:
@@ -65,39 +53,3 @@ class _QuietHandler(WSGIRequestHandler):
 
     def log_message(self, *_: Any) -> None:
         pass
-
-
-class _DashboardStorage(Storage):
-    """Our storage, with its answers adapted to what optuna-dashboard expects."""
-
-    def get_all_studies(self) -> list[FrozenStudy]:
-        """The studies, without their records of launches and code.
-
-        The dashboard would show those attributes raw, at the top of its first page.
-        """
-        studies = super().get_all_studies()
-        for study in studies:
-            for key in list(study.user_attrs):
-                if key.startswith((keys.LAUNCH, keys.CODE)):
-                    del study.user_attrs[key]
-        return studies
-
-    def get_all_trials(self, *args: Any, **kwargs: Any) -> list[FrozenTrial]:
-        trials = super().get_all_trials(*args, **kwargs)
-        return [_with_listed_constraints(trial) for trial in trials]
-
-    def get_best_trial(self, study_id: int) -> FrozenTrial:
-        """The best trial, or else the nearest to feasible, as the dashboard must have one."""
-        complete = self.get_all_trials(study_id, deepcopy=False, states=[TrialState.COMPLETE])
-        ranked = Ranking.of(self.get_study_directions(study_id)).best_first(complete)
-        return ranked[0] if ranked else nearest_to_feasible(complete)
-
-
-def _with_listed_constraints(trial: FrozenTrial) -> FrozenTrial:
-    """The trial with its constraints as a list too: Optuna's older form, and the dashboard's."""
-    constraints = trial.constraints
-    if not constraints:
-        return trial
-    adapted = copy.copy(trial)
-    adapted.system_attrs = trial.system_attrs | {keys.CONSTRAINTS: list(constraints.values())}
-    return adapted

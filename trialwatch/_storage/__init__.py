@@ -13,6 +13,7 @@ From the bottom up:
     cache           A study's trials as Optuna's `FrozenTrial`s, for samplers and pruners. A
                     refresh reads only the trials that are new or unfinished.
     notes           The dashboard's notes, to which we add without losing what people have typed.
+    best_notice     The warning beside the dashboard's Best Trial card, while that card is wrong.
     leases          Which worker runs a trial, and how a killed trial is taken up again.
 
 Two classes put Optuna's `BaseStorage` interface on top of those:
@@ -21,4 +22,6 @@ Two classes put Optuna's `BaseStorage` interface on top of those:
                     does the study that `trialwatch.load` returns.
     worker_storage  `WorkerStorage` is a worker's. It claims one trial at a time, gathers the
                     writes to that trial in memory, and commits them together under the lease.
+
+`loaded_study` has the `optuna.Study` that a user gets from `trialwatch.search` and `load`.
 """

@@ -28,6 +28,7 @@ class TrialCache:
         # This list only grows, so a reader may go on from the length that it last saw.
         self.finished: list[FrozenTrial] = []
         self.n_complete_or_pruned = 0
+        self.next_number = 0  # more than there are trials, if some have been deleted by SQL
         self.distributions: dict[str, BaseDistribution] = {}  # the last seen of each parameter
         self.excluded: frozenset[int] = frozenset()  # the numbers that the user has excluded
         self._feed = TrialFeed(study_id)
@@ -39,6 +40,10 @@ class TrialCache:
         for stored in self._feed.read(sql, skip):
             self.put(freeze(stored))
         self.set_excluded(self._feed.excluded)
+
+    def deleted_while_unfinished(self) -> list[int]:
+        """The numbers of the running or waiting trials whose rows the last refresh did not find."""
+        return [self.unfinished[trial_id].number for trial_id in self._feed.vanished_ids]
 
     def set_excluded(self, numbers: frozenset[int]) -> None:
         """Mark the trials with these numbers as excluded, and no others."""
@@ -54,6 +59,7 @@ class TrialCache:
         else:
             self._position_by_id[trial_id] = len(self.trials)
             self.trials.append(trial)
+            self.next_number = max(self.next_number, trial.number + 1)
         self._feed.note_state(trial_id, trial.state)
         self.distributions |= trial.distributions
         if not trial.state.is_finished():

@@ -55,7 +55,7 @@ import psutil
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys, optuna_private
-from trialwatch._core.errors import InputError
+from trialwatch._core.errors import DatabaseError, InputError
 from trialwatch._storage import reads, writes
 from trialwatch._storage.cache import TrialCache, freeze
 from trialwatch._storage.database import Sql
@@ -169,6 +169,11 @@ def claim(
     leases have expired are waiting again.
     """
     cache.refresh(sql)
+    if deleted := cache.deleted_while_unfinished():  # we would wait for it for ever
+        raise DatabaseError(
+            f"Trial {deleted[0]} was deleted from the database while the study ran. "
+            "Run the same command to go on without it."
+        )
     leases = _cached_leases(cache)
     if abandoned := _abandoned_leases(sql, leases, owner):
         _requeue(sql, cache, abandoned)
@@ -181,7 +186,7 @@ def claim(
             return Next.WAIT
         return _grant_lease(sql, reads.read_trial(sql, trial_id), owner)
     if chosen is Next.NEW:
-        trial = _create_running_trial(sql, study_id, number=len(cache.trials))
+        trial = _create_running_trial(sql, study_id, number=cache.next_number)
         return _grant_lease(sql, trial, owner)
     return chosen
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys
-from trialwatch._core.errors import DatabaseError
+from trialwatch._core.errors import DatabaseError, InputError
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredStudy, StoredTrial
 
@@ -158,7 +158,9 @@ class TrialFeed:
     def __init__(self, study_id: int, *, reports: Collection[TrialState] = ALL_STATES) -> None:
         self.study_id = study_id
         self.excluded: frozenset[int] = frozenset()  # their numbers, as at the last read
+        self.vanished_ids: set[int] = set()  # of unfinished trials that the last read did not find
         self._states_with_reports = reports
+        self._numbers: set[int] = set()  # of the trials that a view has read
         self._newest_id = -1  # trials are created under the study's lock, so ids arrive in order
         self._unfinished: dict[int, TrialState] = {}  # the state last seen, by id
 
@@ -169,9 +171,15 @@ class TrialFeed:
         if known_ids:
             query += f" UNION ALL {_SELECT_TRIALS} WHERE trial_id IN ({id_list(known_ids)})"
         rows = sql.rows(query, self.study_id, self._newest_id)
+        if self._newest_id < 0:
+            _check_numbers_differ(rows)
+        self.vanished_ids = set(known_ids) - {trial_id for trial_id, *_ in rows}
         changed_rows = [row for row in rows if not self._is_still_waiting(row)]
         trials = _load_trials(sql, changed_rows, self._states_with_reports)
         self.excluded = excluded_numbers(sql, self.study_id)
+        if self._states_with_reports != ALL_STATES:  # a view must not count a deleted trial
+            self._numbers.update(trial.number for trial in trials)
+            self.excluded &= self._numbers
         mark_excluded(trials, self.excluded)
         for trial in trials:
             self.note_state(trial.id, trial.state)
@@ -188,6 +196,28 @@ class TrialFeed:
     def _is_still_waiting(self, row: Any) -> bool:
         trial_id, _, state, _, _ = row
         return bool(state == "WAITING") and self._unfinished.get(trial_id) == TrialState.WAITING
+
+
+def _check_numbers_differ(rows: Sequence[Any]) -> None:
+    """Refuse a study whose trials share a number, since a number could not say which is meant.
+
+    Plain Optuna numbers a trial so after an earlier one has been deleted by SQL.
+    """
+    first_ids: dict[int, int] = {}  # by number
+    repeats = []
+    for trial_id, number, *_ in sorted(rows, key=lambda row: row[0]):
+        if first_ids.setdefault(number, trial_id) != trial_id:
+            repeats.append((trial_id, number))
+    if not repeats:
+        return
+    updates = [
+        f"\n  UPDATE trials SET number = {new_number} WHERE trial_id = {trial_id};"
+        for new_number, (trial_id, _) in enumerate(repeats, start=max(first_ids) + 1)
+    ]
+    raise InputError(
+        f"Two trials have the number {repeats[0][1]}, as happens after a trial is deleted by SQL. "
+        f"Give the later one a number of its own, in the same way:{''.join(updates)}"
+    )
 
 
 def _load_trials(

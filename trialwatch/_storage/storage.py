@@ -24,7 +24,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import optuna_private
 from trialwatch._core.masking import masked
-from trialwatch._core.ranking import Ranking, is_excluded
+from trialwatch._core.ranking import Ranking
 from trialwatch._storage import reads, writes
 from trialwatch._storage.cache import TrialCache, freeze
 from trialwatch._storage.database import Database, Sql
@@ -147,16 +147,32 @@ class Storage(BaseStorage):
             trials = self._refreshed_cache(study_id).select(states)
         return copy.deepcopy(trials) if deepcopy else trials
 
+    def get_trial_id_from_study_id_trial_number(self, study_id: int, trial_number: int) -> int:
+        """Optuna's own goes by the position, which is another once a trial has been deleted."""
+        query = "SELECT trial_id FROM trials WHERE study_id = ? AND number = ?"
+        found: int | None = self.database.read(lambda sql: sql.value(query, study_id, trial_number))
+        if found is None:
+            raise KeyError(f"The study with the id {study_id} has no trial {trial_number}.")
+        return found
+
     def get_best_trial(self, study_id: int) -> FrozenTrial:
-        """Optuna's best trial; or, if the user has excluded that, the best by our own ranking."""
+        """Optuna's best trial; or, if that is excluded or infeasible, the best by our ranking.
+
+        Optuna's `Study` would replace an infeasible one by itself, but maybe by an excluded one.
+        """
         best = super().get_best_trial(study_id)
-        if not is_excluded(best):
+        ranking = Ranking.of(self.get_study_directions(study_id))
+        if ranking.ranks(best):
             return best
-        trials = self.get_all_trials(study_id, deepcopy=False)
-        ranked = Ranking.of(self.get_study_directions(study_id)).best_first(trials)
+        ranked = ranking.best_first(self.get_all_trials(study_id, deepcopy=False))
         if not ranked:
             raise ValueError("Every complete trial is excluded or infeasible.")
         return ranked[0]
+
+    def forget_trials(self, study_id: int) -> None:
+        """Have a study's trials read anew, the finished ones too."""
+        with self.database.lock:
+            self._caches.pop(study_id, None)
 
     def _refreshed_cache(self, study_id: int) -> TrialCache:
         if study_id not in self._caches:

@@ -28,10 +28,12 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import DatabaseError, LeaseLost
 from trialwatch._core.masking import masked
-from trialwatch._core.ranking import is_excluded
+from trialwatch._core.ranking import Ranking, is_excluded
 from trialwatch._storage import leases, notes, reads, writes
+from trialwatch._storage.best_notice import BestNotice
 from trialwatch._storage.cache import TrialCache, freeze
 from trialwatch._storage.database import Database, Sql
+from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.storage import Storage
 from trialwatch._storage.writes import Changes, check_step, storable_key, to_json
 
@@ -261,6 +263,8 @@ class WorkerStorage(Storage):
         self._study_id = study_id
         self._study_name = self.get_study_name_from_id(study_id)
         self._owner = owner
+        ranking = Ranking.of(self.get_study_directions(study_id))
+        self._best_notice = BestNotice(study_id, ranking, self.cache)
         self._held: HeldTrial | None = None
         self._refreshed_at = 0.0
         self._polled_at = 0.0
@@ -276,7 +280,9 @@ class WorkerStorage(Storage):
         def transaction(sql: Sql) -> FrozenTrial | leases.Next:
             writes.lock_study(sql, self._study_id)
             reads.check_study_exists(sql, self._study_id, self._study_name)
-            return leases.claim(sql, self._study_id, self.cache, self._owner, choose_next)
+            claimed = leases.claim(sql, self._study_id, self.cache, self._owner, choose_next)
+            self._best_notice.update(sql)  # a claim follows the end of each trial
+            return claimed
 
         with self.database.lock:
             self._drop_held_trial()
@@ -390,13 +396,19 @@ class WorkerStorage(Storage):
     ) -> list[FrozenTrial]:
         """The study's trials, with each excluded one shown as failed before it drew anything.
 
-        So no sampler or pruner learns from an excluded trial, even one that is not ours.
+        So no sampler or pruner learns from an excluded trial, even one that is not ours. A deleted
+        trial is shown likewise, because Optuna's genetic samplers look trials up by position.
         """
         trials = super().get_all_trials(study_id, deepcopy, states)
-        if not self.cache.excluded:
-            return trials
-        shown = [_as_empty_failure(trial) if is_excluded(trial) else trial for trial in trials]
-        return [trial for trial in shown if states is None or trial.state in states]
+        if self.cache.excluded:
+            shown = [_as_empty_failure(trial) if is_excluded(trial) else trial for trial in trials]
+            trials = [trial for trial in shown if states is None or trial.state in states]
+        has_gaps = self.cache.next_number != len(self.cache.trials)
+        if has_gaps and states is None and study_id == self._study_id:
+            by_number = {trial.number: trial for trial in trials}
+            numbers = range(self.cache.next_number)
+            trials = [by_number.get(number) or _deleted_trial(number) for number in numbers]
+        return trials
 
     def _refreshed_cache(self, study_id: int) -> TrialCache:
         """The cache, which while a trial is held may be up to `COMMIT_INTERVAL` seconds old."""
@@ -441,3 +453,8 @@ def _as_empty_failure(trial: FrozenTrial) -> FrozenTrial:
     empty.intermediate_values = {}
     empty.system_attrs = {}
     return empty
+
+
+def _deleted_trial(number: int) -> FrozenTrial:
+    """An empty failed trial, which stands in for one whose row has been deleted."""
+    return freeze(StoredTrial(-1 - number, number, TrialState.FAIL, started=None, ended=None))

@@ -14,6 +14,7 @@ from typing import Any
 
 from optuna.trial import TrialState
 
+from trialwatch._core import keys
 from trialwatch._core.secrets import without_secrets
 from trialwatch._storage import reads
 from trialwatch._storage.database import Sql
@@ -24,6 +25,14 @@ MAX_KEY_LENGTH = 512  # the width of PostgreSQL's column. SQLite would take more
 MAX_POSTGRES_STEP = 2**31 - 1
 MAX_SQLITE_STEP = 2**63 - 1
 
+_TABLES_OF_A_TRIAL = (  # beside `trials`
+    "trial_params",
+    "trial_values",
+    "trial_intermediate_values",
+    "trial_heartbeats",
+    "trial_user_attributes",
+    "trial_system_attributes",
+)
 _NUL_OR_SURROGATE = re.compile("[\0\ud800-\udfff]")
 _REPLACE_JSON = "DO UPDATE SET value_json = excluded.value_json"
 
@@ -141,10 +150,9 @@ def set_or_delete_study_attr(
 
 def delete_study(sql: Sql, study_id: int) -> None:
     """Delete a study with all its trials. Each row goes before the rows that it refers to."""
-    for table in ("params", "values", "intermediate_values", "heartbeats"):
-        sql.run(f"DELETE FROM trial_{table} WHERE {reads.IN_STUDY}", study_id)
+    for table in _TABLES_OF_A_TRIAL:
+        sql.run(f"DELETE FROM {table} WHERE {reads.IN_STUDY}", study_id)
     for table in ("user", "system"):
-        sql.run(f"DELETE FROM trial_{table}_attributes WHERE {reads.IN_STUDY}", study_id)
         sql.run(f"DELETE FROM study_{table}_attributes WHERE study_id = ?", study_id)
     for table in ("trials", "study_directions", "studies"):
         sql.run(f"DELETE FROM {table} WHERE study_id = ?", study_id)
@@ -160,17 +168,43 @@ def insert_trial(
 ) -> int:
     """Create the study's next trial, and return its id. The study must be locked.
 
-    A caller that knows how many trials there are gives that as `number`, and saves a count.
+    Its number is one above the highest. Optuna counts the trials instead, which repeats a number
+    once a trial has been deleted by SQL. A caller that knows the number saves a query by giving it.
     """
     if number is None:
-        number = sql.value("SELECT count(*) FROM trials WHERE study_id = ?", study_id)
-    insert = (
-        "INSERT INTO trials (study_id, number, state, datetime_start, datetime_complete) "
-        "VALUES (?, ?, ?, ?, ?)"
-    )
-    row = (study_id, number, state.name, started, ended)
-    trial_id = sql.insert_returning_id(insert, "trial_id", *row)
+        query = "SELECT coalesce(max(number) + 1, 0) FROM trials WHERE study_id = ?"
+        number = sql.value(query, study_id)
+    excluded = reads.excluded_numbers(sql, study_id)
+    if number in excluded:  # a deleted trial had this number
+        set_study_attrs(sql, study_id, "user", {keys.EXCLUDED: sorted(excluded - {number})})
+
+    row = {
+        "study_id": study_id,
+        "number": number,
+        "state": state.name,
+        "datetime_start": started,
+        "datetime_complete": ended,
+    }
+    if not sql.postgres:
+        row["trial_id"] = _unused_trial_id(sql, study_id)
+    insert = f"INSERT INTO trials ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+    trial_id = sql.insert_returning_id(insert, "trial_id", *row.values())
     assert trial_id is not None
+    return trial_id
+
+
+def _unused_trial_id(sql: Sql, study_id: int) -> int:
+    """An id to which nothing in an SQLite database refers.
+
+    SQLite would give a new trial the id of a deleted last one, and with it that trial's note and
+    whatever rows were left of it. PostgreSQL never repeats an id.
+    """
+    tables = ["trials", *_TABLES_OF_A_TRIAL]
+    highest = ", ".join(f"(SELECT coalesce(max(trial_id), 0) FROM {table})" for table in tables)
+    trial_id: int = sql.value(f"SELECT max({highest}) + 1")
+    version_key, _ = keys.NOTE
+    while reads.study_attr(sql, study_id, "system", version_key.format(trial_id)) is not None:
+        trial_id += 1
     return trial_id
 
 

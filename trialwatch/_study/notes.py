@@ -25,15 +25,16 @@ from trialwatch._storage.writes import Changes, to_json
 # A study's user attribute: the first line of its verdict, for the dashboard's first page.
 VERDICT = "trialwatch:verdict"
 
-# In characters. The dashboard widens its whole page for a line that it cannot break.
+# In characters. We break lines ourselves, since one long attribute of a trial widens the stock
+# dashboard's whole page, and the browser then breaks none.
 MAX_LINE_LENGTH = 88
-MAX_WORD_LENGTH = 60
 
 _BASELINE_MARK = "**Baseline:** the config that you had, with which the other trials are compared."
 _EXCLUDED_MARK = "**Excluded:** this trial does not rank, even where it is labelled Best Trial."
 
 # A word that Markdown shows as it is: it has no markup, and nothing that would become a link.
 _PLAIN_WORD = re.compile(r"(?!.*(//|www))[A-Za-z0-9,.;:()/%+'→-]+", re.IGNORECASE)
+_LIST_MARKER = re.compile(r"[+:-]+|\d+[.)]")  # or, at the start of a line, a rule or a heading
 
 
 def of_ending(outcome: Outcome, detail: str, log: str, trial: FrozenTrial | None) -> notes.Note:
@@ -67,8 +68,8 @@ def _parameters_not_shown(trial: FrozenTrial) -> str:
         return f"It never began. It was queued with {_assignments(queued)}." if queued else ""
     if outside := values_outside_the_space(trial):
         return (
-            f"**Outside the space:** it trained with {_assignments(outside)}. The parameters "
-            "below and the plots have the nearest end of the range, or nothing."
+            f"**Outside the space:** it trained with {_assignments(outside)}.  \n"
+            "The parameters below and the plots have the nearest end of the range, or nothing."
         )
     return ""
 
@@ -114,7 +115,7 @@ def set_verdict_note(sql: Sql, study_id: int, lines: Sequence[str]) -> None:
         if is_indented:
             paragraphs.append(_as_code_block(textwrap.dedent("\n".join(group))))
         else:
-            paragraphs += [_as_paragraph(line) for line in group]
+            paragraphs += [_as_prose(line) for line in group]
     notes.set_study_mark(sql, study_id, "verdict", "\n\n".join(paragraphs))
     writes.set_or_delete_study_attr(sql, study_id, "user", VERDICT, shown[0] if shown else None)
 
@@ -127,23 +128,24 @@ def _assignments(values: Mapping[str, Any]) -> str:
     return ", ".join(_as_code_spans(printable(text)) for text in texts)
 
 
-def _as_paragraph(line: str) -> str:
-    """As `_as_prose`, for the start of a line, where `-` or `1.` would begin a list."""
-    return _as_prose(line) if line[0].isalpha() else _as_code_spans(line)
-
-
 def _as_prose(text: str) -> str:
-    """One line as Markdown that shows it as it is, and that the browser can wrap."""
+    """One line of text as a paragraph that shows it as it is, in lines that fit the page."""
+    lines = textwrap.wrap(printable(text), MAX_LINE_LENGTH, break_on_hyphens=False)
+    return "  \n".join(map(_line_as_prose, lines))
+
+
+def _line_as_prose(line: str) -> str:
     words = []
-    for word in printable(text).split():
-        is_plain = len(word) <= MAX_WORD_LENGTH and _PLAIN_WORD.fullmatch(word)
+    for word in line.split():
+        could_begin_a_list = not words and _LIST_MARKER.fullmatch(word)
+        is_plain = _PLAIN_WORD.fullmatch(word) and not could_begin_a_list
         words.append(word if is_plain else _as_code_spans(word))
     return " ".join(words)
 
 
 def _as_code_spans(text: str) -> str:
     """Text in code spans of a limited length. Markdown interprets nothing inside them."""
-    pieces = textwrap.wrap(text.replace("`", "'"), MAX_WORD_LENGTH, break_on_hyphens=False)
+    pieces = textwrap.wrap(text.replace("`", "'"), MAX_LINE_LENGTH, break_on_hyphens=False)
     return " ".join(f"`{piece}`" for piece in pieces)
 
 

@@ -11,7 +11,7 @@ from optuna.trial import TrialState
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._run.outcome import STOPPED_BY_HAND, Outcome, last_report
-from trialwatch._storage import leases, reads, writes
+from trialwatch._storage import best_notice, leases, reads, writes
 from trialwatch._storage.cache import freeze
 from trialwatch._storage.database import Sql
 from trialwatch._storage.notes import add_note
@@ -80,4 +80,5 @@ def exclude(sql: Sql, study_id: int, trials: Sequence[StoredTrial], undo: bool) 
     writes.set_study_attrs(sql, study_id, "user", {keys.EXCLUDED: sorted(excluded)})
     for trial in trials:
         notes.mark_as_excluded(sql, study_id, trial.id, not undo)
+    best_notice.renew(sql, study_id)
     return [f"Trial {trial.uid} is {'back' if undo else 'excluded'}." for trial in trials]
