@@ -1,7 +1,7 @@
 """The `optuna.Study` that `trialwatch.search` and `trialwatch.load` return."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import optuna
 from optuna.trial import FrozenTrial
@@ -19,7 +19,7 @@ class LoadedStudy(optuna.Study):
     @property
     def best_trials(self) -> list[FrozenTrial]:
         """The Pareto front of the trials that are feasible and not excluded."""
-        view = optuna_private.study_view(self, _without_excluded)
+        view = cast(LoadedStudy, optuna_private.study_view(self, _without_excluded))
         return super(LoadedStudy, view).best_trials
 
     def trials_dataframe(self, *args: Any, **kwargs: Any) -> Any:

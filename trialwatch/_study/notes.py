@@ -86,6 +86,12 @@ def values_outside_the_space(trial: FrozenTrial) -> dict[str, Any]:
     return outside
 
 
+def mark_baseline(sql: Sql, study_id: int, trial_id: int) -> None:
+    """Give a trial the user attribute and the note of the present baseline."""
+    writes.apply(sql, trial_id, Changes(user_attrs={keys.BASELINE: to_json(True)}))
+    notes.set_trial_mark(sql, study_id, trial_id, "baseline", _BASELINE_MARK)
+
+
 def unmark_baseline(sql: Sql, trial: StoredTrial | FrozenTrial) -> None:
     """Make a former baseline, or a rerun of one, an ordinary trial.
 
@@ -135,7 +141,7 @@ def _as_prose(text: str) -> str:
 
 
 def _line_as_prose(line: str) -> str:
-    words = []
+    words: list[str] = []
     for word in line.split():
         could_begin_a_list = not words and _LIST_MARKER.fullmatch(word)
         is_plain = _PLAIN_WORD.fullmatch(word) and not could_begin_a_list
