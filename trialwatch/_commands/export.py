@@ -4,7 +4,6 @@
 so they are quoted alike, and no text becomes a formula in a spreadsheet.
 """
 
-import csv
 import json
 import sys
 from argparse import Namespace
@@ -12,13 +11,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from trialwatch._commands.study_tables import Row, epoch_columns, identities_table, trials_table
 from trialwatch._core.files import HISTORY
 from trialwatch._core.ownership import path_to_read
 from trialwatch._core.text import escaped
-from trialwatch._run.metrics.history_file import csv_line, join_cells
+from trialwatch._run.metrics.history_file import csv_line, join_cells, read_cells
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import HistoryCells, Results
@@ -61,8 +61,9 @@ class _Histories:
 
     def __init__(self, results: Results) -> None:
         self._results = results
-        self._columns_by_header: dict[tuple[str, ...] | None, list[str]] = {}
-        # By the trial's number. A running trial could gain a column between two readings.
+        self._columns_by_header: dict[bytes | None, list[str]] = {}
+        self._files: dict[int, Path] = {}  # by the trial's number, those that were found
+        # Likewise. A running trial could gain a column between two readings.
         self._unfinished: dict[int, HistoryCells] = {}
 
     def columns(self, trial: StoredTrial) -> list[str]:
@@ -78,19 +79,25 @@ class _Histories:
     def cells(self, trial: StoredTrial) -> HistoryCells:
         if trial.number in self._unfinished:
             return self._unfinished[trial.number]
+        if trial.number in self._files:
+            return HistoryCells(*read_cells(self._files[trial.number]))
         # A copy, because a trial keeps the reports that stand in for a missing file.
         return self._results.history_cells(replace(trial, intermediate_values={}))
 
-    def _header(self, trial: StoredTrial) -> tuple[str, ...] | None:
+    def _header(self, trial: StoredTrial) -> bytes | None:
         """The first row of a trial's `history.csv` as it is spelt, or None if it has none."""
         directory = self._results.directory(trial)
-        if directory is not None:
-            file = path_to_read(directory / HISTORY)
-            with (
-                suppress(OSError, csv.Error),
-                file.open(encoding="utf-8", errors="surrogateescape", newline="") as lines,
-            ):
-                return tuple(next(csv.reader(lines), ()))
+        if directory is None:
+            return None
+        file = path_to_read(directory / HISTORY)
+        with suppress(OSError), file.open("rb") as lines:
+            header = b""
+            for line in lines:
+                header += line
+                if header.count(b'"') % 2 == 0:  # else a quoted name goes on in the next line
+                    break
+            self._files[trial.number] = file
+            return header
         return None
 
 
