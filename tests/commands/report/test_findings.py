@@ -44,6 +44,7 @@ def test_the_verdict_is_that_of_status_before_and_after_it_is_confirmed(project,
     for markup in (page_markup(project), appendix_markup(project)):
         assert verdict_in(markup) == verdict_of_status(project)
         assert verdict_in(markup)[0].startswith("Trial 1 beats your baseline")
+        assert "The baseline has 2 trials ahead of it" in markup
         assert "do not correct for overfitting the validation set" in markup
         for title in ("Best trials", "Reruns"):
             labels = [row[0] for row in rows(section(markup, title))[1:]]
@@ -68,6 +69,14 @@ def test_a_rerun_that_failed_has_no_dot_and_gives_no_verdict(project):
     assert verdict_in(page) == verdict_of_status(project)
     assert "no verdict" in verdict_in(page)[0] and "t-test" not in page
     assert [None in each["values"] for each in page_data(project)["seeds"]] == [True, False]
+
+
+def test_a_baseline_is_not_taken_for_a_member_of_the_front(project):
+    several = {"metric": ["val/loss", "size"], "direction": ["min", "min"]}
+    code = NOISY + "        run.log(size=x)\n"
+    project.write(code, space={"x": [2]}, sampler="grid", baseline={"x": 5}, **several).run()
+    front = section(appendix_markup(project), "The Pareto front")
+    assert rows(front)[-1][0].endswith("(baseline)") and "is not on the front" in front
 
 
 @pytest.mark.parametrize("state", ["infeasible", "excluded"])

@@ -33,11 +33,11 @@ def lines_in(markup):
     return texts(section(markup, "Reproducing"), "pre")[:-1]  # the last has the parameters
 
 
-def assert_it_repeats_the_winner(project, line, name="study"):
+def assert_it_repeats_the_winner(project, line):
     program, *words = shlex.split(line)
     assert program == "trialwatch"
     last_line = project.run(*words).stdout.splitlines()[-1]
-    assert last_line.startswith(f"complete: {project.study(name).best_value};")
+    assert last_line.startswith(f"complete: {project.study().best_value};")
 
 
 def test_a_programs_line_is_whole(project):
@@ -67,11 +67,18 @@ def test_a_functions_line_has_the_overrides_that_it_ran_with(project, given):
     assert_it_repeats_the_winner(project, line)
 
 
+def test_it_says_when_the_code_is_no_longer_the_winners(project):
+    project.write(FUNCTIONS, metric=None, trials=1).run()
+    assert "may differ" not in appendix_markup(project)
+    (project.folder / "train.py").write_text(FUNCTIONS.replace("x + wd", "x"))
+    assert "train.py has changed. So its value may differ" in appendix_markup(project)
+
+
 def test_from_a_folder_the_line_finds_the_file_and_names_the_study(tmp_path):
     project = Project(tmp_path / "project").write(FUNCTIONS, metric=None, trials=1)
-    project.run("study.yaml", "name=b", f"output={tmp_path / 'elsewhere'}")
+    project.run("study.yaml", f"output={tmp_path / 'elsewhere'}")
     outside = Project(tmp_path)
     outside.location = tmp_path / "elsewhere/study.db"
     (line,) = lines_in(appendix_markup(outside, "elsewhere"))
-    assert line.startswith("trialwatch try project/study.yaml name=b output=")
-    assert_it_repeats_the_winner(outside, line, "b")
+    assert line.startswith("trialwatch try project/study.yaml output=")
+    assert_it_repeats_the_winner(outside, line)

@@ -22,7 +22,7 @@ from trialwatch._commands.report.blocks import (
     Section,
     Table,
 )
-from trialwatch._commands.study_file_words import study_file_words
+from trialwatch._commands.trial_setup import words_with_a_file
 from trialwatch._commands.verdict import INDENT, by_seed_text, unstable_text, verdict_lines
 from trialwatch._core.text import counted, format_value
 from trialwatch._study.results import Results
@@ -69,9 +69,9 @@ def _leader_blocks(results: Results, words: Sequence[str]) -> list[Block]:
     if params := params_text(winner):
         blocks.append(Code(params))
     blocks.append(Paragraph("The study has no baseline, and this lead is unconfirmed."))
-    if words := study_file_words(results, words):
+    if with_a_file := words_with_a_file(results, words):
         blocks.append(Paragraph("To see whether it holds under new seeds:"))
-        blocks.append(Code(command_text("rerun", *words)))
+        blocks.append(Code(command_text("rerun", *with_a_file)))
     return blocks
 
 

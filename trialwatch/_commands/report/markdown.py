@@ -30,9 +30,9 @@ _DIGEST_LENGTH = 16
 _MARKUP = re.compile(
     r"""
       [\\`*\[\]<>|&~^$#@{}]
-    | (?<![^\W_])_ | _(?![^\W_])   # an underscore within a word is only an underscore
-    | :(?=[\w/+-]) | (?<=www)\.    # links and emoji, which GitHub finds in plain text
-    | -(?=-)                       # pandoc would make a dash of the two in --lr
+    | (?<![^\W_])_ | _(?![^\W_])     # an underscore within a word is only an underscore
+    | :(?=//|[\w+-]+:) | (?<=www)\.  # links and emoji, which GitHub finds in plain text
+    | -(?=-)                         # pandoc would make a dash of the two in --lr
     """,
     re.VERBOSE,
 )

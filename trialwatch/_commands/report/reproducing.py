@@ -1,17 +1,17 @@
 """The report's section on the winner: what trained it, and the lines that train it again."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from trialwatch._commands.formatting import json_text, no_weights_text, trial_label
 from trialwatch._commands.recipe import training_command, trialwatch_command
 from trialwatch._commands.report.blocks import Block, Code, Facts, Paragraph, Section
-from trialwatch._commands.study_file_words import study_file_words
-from trialwatch._commands.trial_setup import launch_of
+from trialwatch._commands.trial_setup import edited_code, kept_file_of, launch_of, words_with_a_file
 from trialwatch._commands.verdict import chosen_by
+from trialwatch._config.study_file import StudyFile
 from trialwatch._core import keys
 from trialwatch._core.secrets import MASK
 from trialwatch._storage.records import LaunchRecord, StoredTrial
-from trialwatch._study.kept import kept_record
 from trialwatch._study.results import Results
 from trialwatch._study.scored import scored_checkpoint
 from trialwatch._study.standing import Standing
@@ -54,21 +54,19 @@ def _command_blocks(results: Results, trial: StoredTrial, words: Sequence[str]) 
         blocks += [Paragraph("To train it again without trialwatch:"), Code(line)]
         if MASK in line:
             blocks.append(Paragraph(f"Secrets are not stored. Write each in place of its {MASK}"))
-    if words := study_file_words(results, words):
-        line = trialwatch_command(results, trial, words)
+    if with_a_file := words_with_a_file(results, words, trial):
+        line = trialwatch_command(results, trial, with_a_file)
         blocks += [Paragraph("To train it again, and compare the two values:"), Code(line)]
+    study = results.study
+    if isinstance(study, StudyFile) and (edits := edited_code(results, trial, study)):
+        blocks.append(Paragraph(f"Since the trial, {'; '.join(edits)}. So its value may differ."))
     return blocks
 
 
 def _kept_code_text(results: Results, launch: LaunchRecord) -> str | None:
     """Where the copy is of the study file and the code that a launch ran, if one was kept."""
-    if launch not in results.stored.launches:
-        return None
-    number = results.stored.launches.index(launch)
-    copy = kept_record(results.stored)["study_files"].get(str(number))
-    if copy is None or not (results.study.output / copy).is_file():
-        return None
-    return f"{copy} and the files beside it, in the study's folder"
+    copy = kept_file_of(results, launch)
+    return _place_text(results, copy.parent) if copy else None
 
 
 def _weights_text(results: Results, trial: StoredTrial) -> str | None:
@@ -80,4 +78,9 @@ def _weights_text(results: Results, trial: StoredTrial) -> str | None:
         return None
     if weights.is_dir():
         weights = scored_checkpoint(trial, weights) or weights
-    return f"{weights.relative_to(results.study.output)}, in the study's folder"
+    return _place_text(results, weights)
+
+
+def _place_text(results: Results, path: Path) -> str:
+    """A path within the study's folder, in a form that stays true when that is handed on."""
+    return f"{path.relative_to(results.study.output)}, in the study's folder"

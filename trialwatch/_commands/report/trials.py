@@ -73,8 +73,7 @@ def leaders_section(results: Results, standing: Standing) -> Section:
     if baseline is not None and baseline not in leaders:
         trials.append(baseline)
     blocks: list[Block] = [Paragraph(_summary_text(results)), _results_table(results, trials)]
-    if standing.contradiction is not None:
-        blocks.append(Paragraph("This is their order in the search. The reruns contradict it."))
+    blocks += map(Paragraph, _remarks_on_the_table(results, standing, leaders))
     if not results.is_multi_objective:
         blocks += map(Paragraph, edge_hints(results.space, leaders[0], results))
     return Section("leaders", title, blocks)
@@ -82,6 +81,26 @@ def leaders_section(results: Results, standing: Standing) -> Section:
 
 def _summary_text(results: Results) -> str:
     return f"The search has {counted(len(results.trials), 'trial')}: {counts_text(results)}."
+
+
+def _remarks_on_the_table(
+    results: Results, standing: Standing, leaders: list[StoredTrial]
+) -> list[str]:
+    """What the table alone would leave a reader wrong about."""
+    ranked = results.ranked()
+    baseline = standing.baseline
+    remarks = []
+    if results.is_multi_objective and len(leaders) < len(ranked):
+        remarks.append(f"These are the first {len(leaders)} of the front's {len(ranked):,} trials.")
+    if baseline is not None and baseline not in leaders and results.ranking.ranks(baseline):
+        if baseline not in ranked:
+            remarks.append("The baseline is not on the front.")
+        elif not results.is_multi_objective:
+            n_ahead = ranked.index(baseline)
+            remarks.append(f"The baseline has {counted(n_ahead, 'trial')} ahead of it.")
+    if standing.contradiction is not None:
+        remarks.append("This is their order in the search. The reruns contradict it.")
+    return remarks
 
 
 def _results_table(results: Results, trials: Sequence[StoredTrial]) -> Table:
