@@ -4,30 +4,21 @@ It imports the objective, but trains nothing and writes nothing. It imports a da
 if there is a stored study to compare the file with.
 """
 
-import io
-import re
 import sys
 from argparse import Namespace
 from contextlib import closing, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.nodes import MappingNode, ScalarNode
-from ruamel.yaml.representer import SafeRepresenter
-
+from trialwatch._config.document_writer import settings_as_yaml
 from trialwatch._config.study_file import Definition, StudyFile
 from trialwatch._core.errors import DatabaseError
-from trialwatch._core.masking import MaskedStream
-from trialwatch._core.secrets import without_secrets
+from trialwatch._core.masking import MaskedStream, masked
 from trialwatch._core.text import escaped, printable
 from trialwatch._launch.dask.cluster import check_cluster
 from trialwatch._launch.resources import gpu_shares
 from trialwatch._objectives.prepare import prepare
 from trialwatch._study.locate import earlier_studies, load
-
-# A name, a path or `file.py:function`. Other strings are quoted, to show where they end.
-_BARE_WORD = re.compile(r"[A-Za-z_/][\w./-]*(:\w+)?")
 
 
 def check(arguments: Namespace) -> int:
@@ -79,37 +70,5 @@ def _compare_with_stored_study(study: StudyFile, definition: Definition) -> list
 
 
 def settings_yaml(settings: dict[str, Any]) -> str:
-    """Settings as YAML, with one line for each of them and for each parameter of the space."""
-    document = _Block(settings)
-    document["space"] = _Block(settings["space"])
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Representer = _Representer
-    yaml.default_flow_style = True
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.width = sys.maxsize
-    text = io.StringIO()
-    yaml.dump(document, text)
-    return escaped(text.getvalue(), keep="\n")
-
-
-class _Block(dict[str, Any]):
-    """A mapping that is written with a line for each key, instead of in braces."""
-
-
-class _Representer(SafeRepresenter):
-    """Tells ruamel.yaml the style of blocks and strings, and to write no anchors."""
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_block(self, block: _Block) -> MappingNode:
-        return self.represent_mapping("tag:yaml.org,2002:map", block, flow_style=False)
-
-    def represent_text(self, text: str) -> ScalarNode:
-        text = without_secrets(text)
-        style = None if _BARE_WORD.fullmatch(text) else '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
-
-
-_Representer.add_representer(_Block, _Representer.represent_block)
-_Representer.add_representer(str, _Representer.represent_text)
+    """Settings as YAML that is safe to print: without secrets or control characters."""
+    return escaped(settings_as_yaml(masked(settings)), keep="\n")

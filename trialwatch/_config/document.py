@@ -16,7 +16,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -54,6 +54,7 @@ class Place(NamedTuple):
 
     text: str  # as a message shows it, such as "study.yaml:12" or "the override trials=100"
     is_override: bool = False
+    line: int | None = None  # from 1
 
 
 @dataclass
@@ -63,6 +64,8 @@ class Document:
     data: Any
     source: str  # what a message names where no place is known, such as the file
     places: dict[Keys, Place] = field(default_factory=dict)
+    path: Path | None = None  # of the file that it was read from, if any
+    text: str | None = None  # that file's, before any override
 
     def refuse(self, keys: Keys, message: str) -> NoReturn:
         """Raise an `InputError` about the value at `keys`."""
@@ -159,7 +162,8 @@ def read_yaml_file(path: Path) -> Document:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 text. Save it as UTF-8.") from None
-    return parse_yaml(re.sub(r"\r\n?", "\n", text), str(path))
+    text = re.sub(r"\r\n?", "\n", text)
+    return replace(parse_yaml(text, str(path)), path=path.absolute(), text=text)
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -326,4 +330,5 @@ class _NodeChecker:
             )
 
     def _place(self, line: int) -> Place:
-        return Place(f"{self._source}:{line + 1}" if self._numbered else self._source)
+        text = f"{self._source}:{line + 1}" if self._numbered else self._source
+        return Place(text, line=line + 1)

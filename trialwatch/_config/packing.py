@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trialwatch._config.study_file import StudyFile
+from trialwatch._core.files import KEPT_CODE
 
 VARIABLE = "TRIALWATCH_SOURCES"  # from `unpack` to `adopt`: [root, cwd, *folders], as JSON
 MAX_CONFIG_BYTES = 256 * 1024  # a larger JSON file is data
@@ -112,7 +113,7 @@ def pack(study: StudyFile) -> Sources:
         if file.suffix == ".py":
             folders.insert(0, file.parent)
             for name in _HYDRA_FOLDERS:
-                files += file.parent.glob(f"{name}/**/*.yaml")
+                files += _files_under(file.parent / name, "*.yaml")
     return Sources(with_local_imports(files, folders), list(dict.fromkeys(folders)), Path.cwd())
 
 
@@ -215,11 +216,15 @@ def _files_of_module(module: str, folders: list[Path]) -> list[Path]:
         file = folder / f"{top_level}.py"
         if file.is_file():
             return [file]
-        package = folder / top_level
-        package_files = list(package.rglob("*.py")) if package.is_dir() else []
-        if package_files:
+        if package_files := _files_under(folder / top_level, "*.py"):
             return package_files
     return []
+
+
+def _files_under(folder: Path, pattern: str) -> list[Path]:
+    """The files at any depth in a folder, without the copies that a study's folder there keeps."""
+    files = folder.rglob(pattern) if folder.is_dir() else ()
+    return [file for file in files if KEPT_CODE not in file.relative_to(folder).parts]
 
 
 def _absolute_imports(source: bytes) -> Iterator[str]:

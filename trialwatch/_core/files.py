@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,6 +31,11 @@ SECRET_CONFIG = "secret-config"  # likewise, if that holds a secret, and only wh
 KEPT_CODE = "kept-code"
 
 PARTIAL = ".partial"  # the suffix of a file that `atomic_write` has not finished
+
+# The modes of a copy, before the umask.
+PRIVATE_MODE = 0o600
+READABLE_BY_ALL_MODE = 0o644
+DEFAULT_MODE = 0o666  # as `open` would give
 
 MIN_FREE_BYTES = 1 << 20  # a disk with less counts as full
 MAX_TAIL_BYTES = 1 << 22  # of a log, which may be huge, only so much is read from the end
@@ -75,6 +81,20 @@ def atomic_write(
         Path(partial).unlink(missing_ok=True)
         blame_disk(error)
         raise
+
+
+def mode_of_a_copy(original: Path) -> int:
+    """The mode for a copy: others may read it only if everyone can reach and read the original."""
+    try:
+        real = original.resolve()
+        mode = real.stat().st_mode
+        is_reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in real.parents)
+    except OSError:
+        return PRIVATE_MODE
+    read_by_others = stat.S_IRGRP | stat.S_IROTH
+    if is_reachable and mode & read_by_others == read_by_others:
+        return READABLE_BY_ALL_MODE | (mode & (stat.S_IXUSR | stat.S_IXGRP | stat.S_IXOTH))
+    return PRIVATE_MODE | (mode & stat.S_IXUSR)
 
 
 def blame_disk(error: BaseException, if_full: Path | None = None) -> None:

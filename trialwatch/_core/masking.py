@@ -42,7 +42,7 @@ _VALUE_KEYS = ("value", "choices")  # in the long form of a parameter, these hol
 
 def masked(value: Any, name: str = "") -> Any:
     """A copy with each secret masked. `name` is the name that the value stands under."""
-    return _replace_secrets(value, name, fixed_mask)
+    return replace_secrets(value, name, fixed_mask)
 
 
 def remember_secrets(value: Any, name: str = "") -> None:
@@ -52,7 +52,7 @@ def remember_secrets(value: Any, name: str = "") -> None:
         remember(secret)
         return secret
 
-    _replace_secrets(value, name, remember_and_keep)
+    replace_secrets(value, name, remember_and_keep)
 
 
 @lru_cache(maxsize=4096)
@@ -77,7 +77,7 @@ def name_of_word(outer: str, before: object, word: str) -> str:
     return outer
 
 
-def _replace_secrets(value: Any, name: str, mask: Mask) -> Any:
+def replace_secrets(value: Any, name: str, mask: Mask) -> Any:
     """A copy of nested data with `mask(secret)` in place of each secret, in keys too."""
     if type(value) is float:  # the common case, for every attribute of every epoch
         return value
@@ -85,7 +85,7 @@ def _replace_secrets(value: Any, name: str, mask: Mask) -> Any:
         if value.keys() == {"name", "value"}:  # as Kubernetes lists an environment variable
             name = str(value["name"])
         return {
-            _replace_secrets(key, "", mask): _replace_secrets(inner, name_within(name, key), mask)
+            replace_secrets(key, "", mask): replace_secrets(inner, name_within(name, key), mask)
             for key, inner in value.items()
         }
     if type(value) in (list, tuple):
@@ -100,19 +100,19 @@ def _replace_secrets(value: Any, name: str, mask: Mask) -> Any:
 
 
 def _replace_in_item(item: Any, before: Any, list_name: str, mask: Mask) -> Any:
-    """As `_replace_secrets`, for an item of a list.
+    """As `replace_secrets`, for an item of a list.
 
     The list may be a command line, where a value is named as in `--token x` or in `token=x`.
     """
     if not isinstance(item, str):
-        return _replace_secrets(item, list_name, mask)
+        return replace_secrets(item, list_name, mask)
     name = name_of_word(list_name, before, item)
     assignment = _ASSIGNMENT.fullmatch(item)
     if assignment and not is_secret(name, item):
         own_name, value = assignment.groups()
         if is_secret(own_name, value):
             return f"{own_name}={mask(value)}"
-    return _replace_secrets(item, name, mask)
+    return replace_secrets(item, name, mask)
 
 
 def mask_file(path: Path, start: int = 0, growing: bool = False) -> int:

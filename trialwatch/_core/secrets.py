@@ -16,7 +16,7 @@ import enum
 import os
 import re
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -143,22 +143,37 @@ def fixed_mask(secret: str) -> str:
 
 def without_secrets(text: str, mask: Mask = fixed_mask) -> str:
     """The text, with `mask(secret)` in place of each secret."""
-    spans = _secret_spans(text)
-    if not spans:
-        return text
+    spans = [*_find_values(text, _known), *_find_by_shape_or_name(text)]
+    return _replace_spans(text, spans, mask) if spans else text
+
+
+def without_values(text: str, secrets: Iterable[str]) -> str:
+    """The text, with these secrets masked as if they had been remembered, and no others."""
+    spans = list(_find_values(text, filter(_can_be_known_by_value, secrets)))
+    return _replace_spans(text, spans, fixed_mask)
+
+
+def may_hold_a_secret(text: str) -> bool:
+    """A quick test of a whole file. If it fails, no part of that text is a secret."""
+    lower_case = text.lower()
+    has_a_hint = any(hint in lower_case for hint in _ALL_HINTS)
+    return has_a_hint or any(secret in text for secret in _known)
+
+
+def _replace_spans(text: str, spans: list[Span], mask: Mask) -> str:
     pieces = []
     position = 0
-    for start, end in spans:
+    for start, end in _joined(spans):
         pieces += [text[position:start], mask(text[start:end])]
         position = end
     pieces.append(text[position:])
     return "".join(pieces)
 
 
-def _secret_spans(text: str) -> list[Span]:
-    """Where the secrets are, in order. Those that overlap or touch are joined."""
+def _joined(spans: list[Span]) -> list[Span]:
+    """The spans in order. Those that overlap or touch are joined."""
     joined: list[Span] = []
-    for start, end in sorted([*_find_known_values(text), *_find_by_shape_or_name(text)]):
+    for start, end in sorted(spans):
         if joined and start <= joined[-1][1]:
             previous_start, previous_end = joined.pop()
             joined.append((previous_start, max(end, previous_end)))
@@ -181,9 +196,13 @@ def remember(secret: str) -> None:
     A short value is not remembered, as it would match other text.
     """
     global _known
-    is_a_mask = not secret.strip("*")
-    if len(secret) >= MIN_KEY_LENGTH and secret not in _NEVER_REMEMBERED and not is_a_mask:
+    if _can_be_known_by_value(secret):
         _known |= {secret}
+
+
+def _can_be_known_by_value(secret: str) -> bool:
+    is_a_mask = not secret.strip("*")
+    return len(secret) >= MIN_KEY_LENGTH and secret not in _NEVER_REMEMBERED and not is_a_mask
 
 
 def remember_the_environment() -> None:
@@ -200,8 +219,8 @@ def count_known() -> int:
     return len(_known)
 
 
-def _find_known_values(text: str) -> Iterator[Span]:
-    for secret in _known:
+def _find_values(text: str, secrets: Iterable[str]) -> Iterator[Span]:
+    for secret in secrets:
         if secret not in text:
             continue
         if secret.isalpha() or secret.isdecimal():

@@ -40,6 +40,7 @@ from trialwatch._storage.database import Database
 from trialwatch._storage.leases import lease_seconds
 from trialwatch._study.changes import CurrentSetup
 from trialwatch._study.code.fingerprint import fingerprint
+from trialwatch._study.copying.launch_copy import keep_copy
 from trialwatch._study.finish import clean_finished_trials
 from trialwatch._study.open import open_study, refuse_edits
 from trialwatch._study.scheduling.scheduler import Plan
@@ -188,7 +189,10 @@ class _Launch:
                 code = fingerprint(self._study)
                 definition = backend.start()
                 if definition is not None:
-                    plan, warnings = phase(CurrentSetup(self._study, definition, code), database)
+                    current = CurrentSetup(self._study, definition, code)
+                    plan, warnings = phase(current, database)
+                    if plan.reruns:  # a search has kept its own
+                        warnings += keep_copy(current, only_new_code=True).warnings
                     self.result.plans.append(plan)
                     for warning in warnings:
                         self._view.note(warning)

@@ -16,7 +16,7 @@ import shlex
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from optuna.trial import TrialState
 
@@ -32,6 +32,7 @@ from trialwatch._storage.database import Sql
 from trialwatch._storage.records import CodeRecord, LaunchRecord, StoredStudy
 from trialwatch._study.code.fingerprint import OBJECTIVE, Fingerprint, name_in_reference
 from trialwatch._study.code.syntax import digest_of, mask_secrets_and_log_paths
+from trialwatch._study.kept import KeptRecord, kept_record
 
 # These keep the message short enough for its last lines, which say what to do, to be read.
 MAX_CHANGES_LISTED = 8
@@ -76,10 +77,11 @@ class Differences:
     def __init__(self, stored: StoredStudy, current: CurrentSetup) -> None:
         self._current = current
         self._record: CodeRecord | None = stored.user_attrs.get(keys.CODE)
+        self._code = _code_as_it_ran(current, kept_record(stored))
         self.of_code: list[str] = []
         self.of_constants: list[str] = []
         if launches := stored.launches:
-            self.of_code = _code_changes(self._record, launches[-1], current)
+            self.of_code = _code_changes(self._record, self._code, launches[-1], current)
             self.of_constants = list(_constant_changes(launches[-1], current))
 
     @property
@@ -104,45 +106,75 @@ class Differences:
         While the version stays, so do the digests of files that this launch does not use, because
         a later one may use them again.
         """
-        current = self._current
-        digests = current.code.digests
+        code = self._code
+        digests = code.digests
         if self._record and version == self.stored_version:
             digests = self._record["digests"] | digests
         return CodeRecord(
             version=version,
             digests=digests,
-            entry=current.code.entry,
-            settings=current.code_settings,
-            folder=str(current.study.folder),
+            entry=code.entry,
+            settings=code.settings,
+            folder=str(self._current.study.folder),
         )
 
 
+class _Code(NamedTuple):
+    """A launch's code, in the terms of a `CodeRecord`."""
+
+    digests: dict[str, str]
+    entry: str | None
+    settings: dict[str, Any]
+
+
+def _code_as_it_ran(current: CurrentSetup, kept: KeptRecord) -> _Code:
+    """The launch's code. Where that is a kept copy, each part stands for its original."""
+
+    def original_of(value: Any, in_copy_and_original: list[Any] | None) -> Any:
+        in_copy, original = in_copy_and_original or (value, value)
+        return original if value == in_copy else value
+
+    code = current.code
+    entry = original_of(code.entry, kept["entry"])
+    digests = {
+        name: original_of(digest, kept["digests"].get(name))
+        for name, digest in code.digests.items()
+    }
+    if OBJECTIVE in digests and kept["entry"] and entry != kept["entry"][1]:
+        digests[OBJECTIVE] = code.digests[OBJECTIVE]  # the copy's objective has been edited
+    settings = {
+        key: original_of(value, kept["settings"].get(key))
+        for key, value in current.code_settings.items()
+    }
+    return _Code(digests, entry, settings)
+
+
 def _code_changes(
-    record: CodeRecord | None, launch: LaunchRecord, current: CurrentSetup
+    record: CodeRecord | None, code: _Code, launch: LaunchRecord, current: CurrentSetup
 ) -> list[str]:
     """A sentence for each change to the code, or to a setting that counts as code."""
-    changed_settings = list(_setting_changes(record, launch, current))
+    changed_settings = list(_setting_changes(record, code.settings, launch, current))
     if record:
-        return changed_settings + list(_digest_changes(record, current))
+        return changed_settings + list(_digest_changes(record, code, current))
     if changed_settings:
         return changed_settings
     return _old_style_code_changes(launch, current)
 
 
-def _digest_changes(record: CodeRecord, current: CurrentSetup) -> Iterator[str]:
+def _digest_changes(record: CodeRecord, code: _Code, current: CurrentSetup) -> Iterator[str]:
     """A sentence for each file, function or value whose digest is not the stored one."""
     stored = record["digests"]
     former = {file.name: file.former_digest for file in current.code.files}
     edited = [
         name
-        for name, digest in current.code.digests.items()
+        for name, digest in code.digests.items()
         if name in stored and stored[name] not in (digest, former.get(name))
     ]
     old_objective = record["settings"].get("objective")
     new_objective = current.code_settings.get("objective")
     # The objective may move to a file of another name, as long as that holds the same code.
     has_moved = _are_different_references(old_objective, new_objective)
-    if OBJECTIVE in edited or (has_moved and current.code.entry != record["entry"]):
+    if OBJECTIVE in edited or (has_moved and code.entry != record["entry"]):
         yield f"the objective was {old_objective}, and is {new_objective}"
     for name in edited:
         if name != OBJECTIVE:
@@ -155,12 +187,11 @@ def _are_different_references(old: str | None, new: str | None) -> bool:
 
 
 def _setting_changes(
-    record: CodeRecord | None, launch: LaunchRecord, current: CurrentSetup
+    record: CodeRecord | None, new: Settings, launch: LaunchRecord, current: CurrentSetup
 ) -> Iterator[str]:
     """A sentence for each change to the command, or to how it is given values and is read."""
     old = record["settings"] if record else launch["settings"]
     old_folder = record.get("folder") if record else launch.get("folder")
-    new = current.code_settings
     old_command = old.get("command")
     new_command = new.get("command")
     if not record and old_command and new_command:

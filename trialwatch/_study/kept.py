@@ -20,8 +20,8 @@ from typing import Any, NamedTuple, TypedDict
 from trialwatch._config.study_file import StudyLocation
 from trialwatch._core.files import KEPT_CODE, PARTIAL
 from trialwatch._core.ownership import prefixed
-from trialwatch._storage import reads
-from trialwatch._storage.database import Database, has_schema
+from trialwatch._storage import reads, writes
+from trialwatch._storage.database import Database, Sql, has_schema
 from trialwatch._storage.records import StoredStudy
 
 KEPT = "trialwatch:kept"  # the study's user attribute that holds its `KeptRecord`
@@ -44,6 +44,15 @@ class KeptRecord(TypedDict):
     entry: list[str | None]  # the digest of the objective's own file; or empty
 
 
+class CopyRecord(NamedTuple):
+    """What one launch adds to the `KeptRecord`."""
+
+    study_file: str
+    digests: dict[str, list[Any]]
+    settings: dict[str, list[Any]]
+    entry: list[str | None]
+
+
 class KeptFile(NamedTuple):
     """One file of a copy."""
 
@@ -56,6 +65,18 @@ def kept_record(stored: StoredStudy) -> KeptRecord:
     empty = KeptRecord(study_files={}, digests={}, settings={}, entry=[])
     record: KeptRecord = stored.user_attrs.get(KEPT, empty)
     return record
+
+
+def record_copy(sql: Sql, stored: StoredStudy, copy: CopyRecord) -> None:
+    """Store the copy of the launch that follows those in `stored`."""
+    old = kept_record(stored)
+    record = KeptRecord(
+        study_files=old["study_files"] | {str(len(stored.launches)): copy.study_file},
+        digests=old["digests"] | copy.digests,
+        settings=old["settings"] | copy.settings,
+        entry=copy.entry or old["entry"],
+    )
+    writes.set_study_attrs(sql, stored.id, "user", {KEPT: record})
 
 
 def kept_study_file(location: StudyLocation) -> Path | None:

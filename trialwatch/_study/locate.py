@@ -31,6 +31,7 @@ from trialwatch._storage import reads
 from trialwatch._storage.cache import freeze
 from trialwatch._storage.database import Database, Sql, has_schema
 from trialwatch._storage.records import StoredStudy
+from trialwatch._study.kept import kept_study_file
 from trialwatch.pruning._context import EarlierStudy
 
 Overrides = Sequence[str] | Mapping[str, Any]  # `key=value` words, or values by key
@@ -49,6 +50,8 @@ def load(
     source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()
 ) -> StudyFile:
     """Load a study file, whose `name` may be that of reruns or of a study that was set aside."""
+    if not isinstance(source, Mapping) and is_stored(Path(source)):
+        _point_to_kept_study_file(source, overrides)
     study = study_file.load(source, overrides)
     main_name = _main_name(study.name)
     if main_name == study.name or study.settings.output is not None:
@@ -109,6 +112,26 @@ def locate(
     return StudyLocation(stored.name, Path(os.path.abspath(output)), location)
 
 
+def _point_to_kept_study_file(written: str | os.PathLike[str], overrides: Overrides) -> None:
+    """Refuse a folder or a database in place of a study file, if it can name its kept copy."""
+    given = dict(overrides) if isinstance(overrides, Mapping) else _by_key(overrides)
+    try:
+        location = locate(written, {key: given[key] for key in _LOCATION_SETTINGS if key in given})
+        copy = kept_study_file(location)
+    except (InputError, DatabaseError):
+        return
+    if copy is not None:
+        shown = copy.relative_to(Path.cwd()) if copy.is_relative_to(Path.cwd()) else copy
+        raise InputError(
+            "This needs a study file. Give your own, or the copy that runs the code which the "
+            f"study's folder has kept: {shown}"
+        )
+
+
+def _by_key(words: Sequence[str]) -> dict[str, str]:
+    return {key: value for key, _, value in (word.partition("=") for word in words)}
+
+
 def _main_name(name: str) -> str:
     """`digits`, for `digits`, `digits.1`, `digits.rerun` and `digits.1.rerun`.
 
@@ -139,13 +162,10 @@ def _has_side_study(location: Path | str, name: str) -> bool:
 
 def _location_overrides(overrides: Overrides) -> dict[str, str]:
     """The overrides by key. With no study file, any that does not locate the study is refused."""
-    given = {}
     if isinstance(overrides, Mapping):
         given = {key: str(value) for key, value in overrides.items()}
     else:
-        for word in overrides:
-            key, _, value = word.partition("=")
-            given[key] = value
+        given = _by_key(overrides)
     for key in given:
         if key not in _LOCATION_SETTINGS:
             raise InputError(

@@ -4,7 +4,8 @@
 
 1. Check, without writing, that this launch may go on with the stored study (`check_stored`, which
    is also what `trialwatch check` runs).
-2. Create the database's tables, if they are missing.
+2. Create the database's tables, if they are missing, and keep a copy of the study file and the
+   code in the study's folder.
 3. In one transaction, with the study locked:
    - check again, since another launch may have come between;
    - under `changed=fresh`, set the old study aside and create a new one;
@@ -16,13 +17,10 @@ it done or not begun. No file moves: each trial's folder has a unique name, and 
 """
 
 import os
-import platform
 import secrets
 import socket
 import subprocess
-from contextlib import suppress
 from dataclasses import replace
-from importlib import metadata
 from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, NoReturn
@@ -35,7 +33,6 @@ from trialwatch._core.errors import InputError
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.serialization import normalize_stored
 from trialwatch._core.text import counted
-from trialwatch._core.version import __version__
 from trialwatch._storage import leases, reads, writes
 from trialwatch._storage.database import (
     Database,
@@ -45,11 +42,13 @@ from trialwatch._storage.database import (
     is_sqlite_on_network,
 )
 from trialwatch._storage.records import LaunchRecord, StoredStudy
-from trialwatch._study import changes
+from trialwatch._study import changes, kept
 from trialwatch._study.changes import CurrentSetup, Differences
+from trialwatch._study.code.packages import versions_for
 from trialwatch._study.code.source_file import Edits
 from trialwatch._study.code.syntax import mask_secrets_and_log_paths
 from trialwatch._study.compatibility import Compatibility, Incompatible
+from trialwatch._study.copying.launch_copy import keep_copy
 from trialwatch._study.locate import earlier_studies, read_predecessor
 from trialwatch._study.scheduling import starting_points
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler
@@ -67,12 +66,16 @@ def open_study(current: CurrentSetup, database: Database) -> tuple[Plan, list[st
     if warning := ensure_schema(database):
         warnings.append(warning)
     launch = _new_launch_record(current)
+    copy_record, copy_warnings = keep_copy(current)
+    warnings += copy_warnings
     drawn_seed = secrets.randbits(SEED_BITS)
 
     def transaction(sql: Sql) -> Plan:
         stored = _join_or_replace(sql, current)
         Compatibility(sql, study, stored, current.definition).migrate()
         code_version = _record_launch(sql, stored, current, launch, drawn_seed)
+        if copy_record is not None:
+            kept.record_copy(sql, stored, copy_record)
         stored = reads.read_study(sql, stored.id)
         plan = replace(
             new_plan(SearchScheduler, current, stored, study.trials_folder),
@@ -265,20 +268,12 @@ def _new_launch_record(current: CurrentSetup) -> LaunchRecord:
         digest=current.digest,
         ranges=current.code.ranges,
         folder=str(study.folder),
-        versions=_package_versions(),
+        versions=versions_for(study, current.code.imported),
     )
     commit = _git_commit(study.folder)
     if commit is not None:
         record["git_commit"] = commit
     return record
-
-
-def _package_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "trialwatch": __version__}
-    for package in ("optuna", "torch", "numpy"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
 
 
 def _git_commit(folder: Path) -> str | None:

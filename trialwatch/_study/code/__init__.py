@@ -6,6 +6,7 @@ comments, secrets and the ranges of a search.
     fingerprint  The entry point: from a study file to the digests of all its code.
     local_files  Finds the user's files, by following imports and the names in commands and configs.
     objects      Follows an objective that is given as an object, as in a notebook.
+    packages     The versions of the installed packages that the code imports.
     source_file  The digest of one file, and whether a file has been edited since.
     syntax       The digest of Python code, by its syntax tree.
 

@@ -35,6 +35,8 @@ class Fingerprint:
     entry: str | None  # the digest of the objective's own file
     ranges: str  # a digest of the ranges that the code gives to suggest_*
     files: tuple[SourceFile, ...]
+    contents: dict[Path, bytes]  # of those files, as they were digested
+    imported: frozenset[str]  # the modules that the code imports, but for the local ones
 
 
 def fingerprint(study: StudyFile) -> Fingerprint:
@@ -70,7 +72,19 @@ def fingerprint(study: StudyFile) -> Fingerprint:
         entry=next((source.digest for source in sources if source.path == entry_path), None),
         ranges=digest_of(repr([files.ranges, objects.ranges])),
         files=tuple(sources),
+        contents=files.contents,
+        imported=frozenset(files.imported),
     )
+
+
+def code_of_the_search(study: StudyFile) -> LocalFiles:
+    """The files of the user's own sampler and pruner, which train nothing and so are no change."""
+    files = LocalFiles(study.folder, [study.folder, Path.cwd()], words=[])
+    objects = ReferencedObjects(files, study.folder)
+    for name, _ in (study.settings.sampler, study.settings.pruner):
+        is_instance = not isinstance(name, str) and not hasattr(name, "__name__")
+        _add_code(type(name) if is_instance else name, "", study, files, objects)
+    return files
 
 
 def name_in_reference(reference: str) -> str:

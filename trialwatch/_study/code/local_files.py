@@ -25,6 +25,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from trialwatch._core.files import KEPT_CODE
 from trialwatch._core.libraries import is_library
 from trialwatch._study.code.source_file import YAML_SUFFIXES, SourceFile, parse_file
 from trialwatch._study.code.syntax import digest_of, is_bare_option, last_name
@@ -51,6 +52,7 @@ _REDIRECTIONS = (">", ">>", "tee")
 _VARIABLE_FOLDER = re.compile(r"""^.*(\$\w+|\$\{\w+\}|\))["']?/""")  # the $HERE/ in $HERE/train.py
 _MODULE_OPTION = re.compile(r"-[uOBEsI]*m|--module")  # as in `python -um train`
 _DOTTED_NAME = re.compile(r"[A-Za-z_]\w*([.:][A-Za-z_]\w*)+")
+_KEYS_OF_A_CLASS = ("_target_", "class_path")  # Hydra's and jsonargparse's
 _HYDRA_SEPARATORS = re.compile(r"[=/@ +~]|\.ya?ml")  # as in `+optim/lr@a=cosine.yaml`
 
 # Among the names that a Python file uses.
@@ -63,6 +65,7 @@ class _QueuedFile(NamedTuple):
     path: Path
     root: Path  # the folder to which its name is relative
     is_script: bool
+    is_run_as_a_module: bool = False
 
 
 class LocalFiles:
@@ -74,7 +77,10 @@ class LocalFiles:
 
     def __init__(self, folder: Path, import_folders: Sequence[Path], words: Iterable[str]) -> None:
         self.ranges: list[str] = []  # a digest of what each file gives to suggest_*
+        self.contents: dict[Path, bytes] = {}  # of each file, as it was digested
+        self.imported: set[str] = set()  # the modules that are imported and are not local
         self._folder = folder
+        self._named_folders = {folder}  # the import folders that the study or its code names
         self._import_folders = list(import_folders)
         self._guessed_import_folders: list[Path] = []  # those that may be added to sys.path
         self._root_by_package: dict[str, Path] = {}  # where each top-level module was found
@@ -87,6 +93,7 @@ class LocalFiles:
 
     def add_python(self, path: Path, is_script: bool) -> None:
         """Add a Python file by its path. The modules beside it can then be imported."""
+        self._named_folders.add(path.parent)
         if path.parent not in self._import_folders:
             self._import_folders.insert(0, path.parent)
         is_script_in_project = is_script and path.is_relative_to(self._folder)
@@ -97,20 +104,25 @@ class LocalFiles:
         """Add a config, or a script in another language."""
         self._queue.append(_QueuedFile(path, self._folder, is_script=True))
 
-    def add_module(self, name: str, is_script: bool = False) -> Path | None:
-        """Add a module and the packages that it is in, if it is local. Return its own file."""
+    def add_module(self, name: str, is_script: bool = False, is_guess: bool = False) -> Path | None:
+        """Add a module and the packages that it is in, if it is local. Return its own file.
+
+        `is_guess` says that the name is a word which may not be a module's at all.
+        """
         package = name.partition(".")[0]
         root = self._root_by_package.get(package)
         if root is None:
             root = _find_import_root(package, self._import_folders, self._guessed_import_folders)
-        if root is None:
-            return None
-        self._root_by_package[package] = root
-        paths = _files_run_by_import(f"{name}.__main__" if is_script else name, root)
-        if not paths:
+        paths = []
+        if root is not None:
+            self._root_by_package[package] = root
+            paths = _files_run_by_import(f"{name}.__main__" if is_script else name, root)
+        if root is None or not paths:
+            if not is_guess:
+                self.imported.add(name)
             return None
         self._queue_modules(paths[:-1], root)
-        self._queue.append(_QueuedFile(paths[-1], root, is_script))
+        self._queue.append(_QueuedFile(paths[-1], root, is_script, is_run_as_a_module=is_script))
         return paths[-1]
 
     def add_import(self, node: ast.AST, package: Path, root: Path) -> None:
@@ -169,6 +181,7 @@ class LocalFiles:
         entries = [_VARIABLE_FOLDER.sub("", entry) for entry in python_path.split(":")]
         for folder in folders:
             self._import_folders += [folder / entry for entry in entries]
+            self._named_folders.update(folder / entry for entry in entries)
 
     def _add_file_or_module(self, value: str, option: str, folders: Sequence[Path]) -> None:
         """Add what the value of an option names, if that is code or a config."""
@@ -180,7 +193,7 @@ class LocalFiles:
         path = _find_file(value, folders) if is_code else None
         if path is None:
             if _DOTTED_NAME.fullmatch(value):  # such as Hydra's `_target_: models.Net`
-                self.add_module(value.replace(":", "."))
+                self.add_module(value.replace(":", "."), is_guess=option not in _KEYS_OF_A_CLASS)
         elif suffix == ".py":
             self.add_python(path, is_script=True)
         else:
@@ -194,8 +207,17 @@ class LocalFiles:
         raw = path.read_bytes()
         parsed = parse_file(path, raw, file.is_script)
         name = self._take_name(file)
+        is_named = file.root in self._named_folders or file.root in self._guessed_import_folders
+        self.contents[path] = raw
         self._files[path] = SourceFile(
-            path, name, file.is_script, digest_of(raw), parsed.digest, parsed.former_digest
+            path,
+            name,
+            file.is_script,
+            raw_digest=digest_of(raw),
+            digest=parsed.digest,
+            former_digest=parsed.former_digest,
+            is_run_as_a_module=file.is_run_as_a_module,
+            is_on_sys_path=not is_named,
         )
         if parsed.ranges:
             self.ranges.append(parsed.ranges)
@@ -259,7 +281,7 @@ class LocalFiles:
             self._add_members(file.path.parent, file.root)
         else:  # no package is in sight, so any word or string may be the module's name
             for name in sorted({*self._words, *strings}):
-                self.add_module(name)
+                self.add_module(name, is_guess=True)
 
     def _add_members(self, package: Path, root: Path) -> None:
         """Add those modules of a package that some word names; or all, if none is named."""
@@ -327,10 +349,12 @@ def _find_file(relative: str, folders: Sequence[Path]) -> Path | None:
 
 
 def _yaml_files_under(top: Path) -> list[Path]:
-    """The YAML files in a tree, in order, but not in hidden folders: `.hydra` holds outputs."""
+    """The YAML files in a tree, in order, without kept copies, or `.hydra` and its outputs."""
     paths = []
     for folder, subfolders, names in os.walk(top):
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        subfolders[:] = sorted(
+            name for name in subfolders if not name.startswith(".") and name != KEPT_CODE
+        )
         paths += [Path(folder, name) for name in sorted(names) if name.endswith(YAML_SUFFIXES)]
     return paths
 

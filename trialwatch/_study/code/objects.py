@@ -28,7 +28,14 @@ from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -117,6 +124,7 @@ class ReferencedObjects:
     def _follow(self, value: Any, name: str, depth: int) -> None:
         """Add what an object is made of, according to its type."""
         cls = type(value)  # `isinstance` could run a proxy's own code
+        self._files.imported.add(str(cls.__module__))
         if issubclass(cls, ModuleType):
             self._add_module(value)
         elif cls is FunctionType:
@@ -140,6 +148,8 @@ class ReferencedObjects:
         elif is_users_class(cls) or cls is SimpleNamespace:
             self.add(cls)
             self._add_members(getattr(value, "__dict__", {}), name, depth)
+        elif cls is BuiltinFunctionType:
+            self._files.imported.add(str(value.__module__))
         elif callable(value):  # such as what `watch` or `functools.cache` returns
             self.add(inspect.getattr_static(value, "__wrapped__", None))
 
@@ -152,6 +162,7 @@ class ReferencedObjects:
         """Hand a module's file to `LocalFiles`, by its path if an import would not find it."""
         file = vars(module).get("__file__")
         if not file or is_library(file):
+            self._files.imported.add(module.__name__)
             return
         if module.__name__ == "__main__":
             self._files.add_python(Path(file).resolve(), is_script=True)
@@ -163,6 +174,7 @@ class ReferencedObjects:
         self.add(vars(function).get("__wrapped__"))
         code = function.__code__
         if is_library(code.co_filename):
+            self._files.imported.add(str(function.__module__))
             return
         instructions = list(_instructions(code))
         self._names_written.update(_names_written_by(instructions))
@@ -195,7 +207,7 @@ class ReferencedObjects:
 
         The others follow from its text. Its functions are followed, as they may use such globals.
         """
-        from_command_line = _globals_from_command_line(namespace)
+        from_command_line = globals_from_command_line(namespace)
         for name in names:
             value = namespace[name]
             if name in from_command_line or type(value) is Namespace:
@@ -221,6 +233,7 @@ class ReferencedObjects:
     def _add_class(self, cls: type) -> None:
         """Add a class of the user's: its file, or else its bases, methods and public attributes."""
         if not is_users_class(cls):
+            self._files.imported.add(str(cls.__module__))
             return
         module = sys.modules.get(cls.__module__)
         if module is not None and _is_from_a_file(vars(module)):
@@ -361,7 +374,7 @@ def _nodes_of_source(filename: str) -> Iterator[ast.AST]:
         yield from ast.walk(tree)
 
 
-def _globals_from_command_line(namespace: dict[str, Any]) -> set[str]:
+def globals_from_command_line(namespace: dict[str, Any]) -> set[str]:
     """The names that a script sets from `sys.argv` or argparse, as in `EPOCHS = args.epochs`."""
     sources = {name for name, value in namespace.items() if type(value) is Namespace}
     sources.add("argv")

@@ -70,6 +70,8 @@ class SourceFile:
     raw_digest: str  # of its bytes
     digest: str  # as `parse_file` gives it
     former_digest: str  # likewise
+    is_run_as_a_module: bool = False  # by `python -m`
+    is_on_sys_path: bool = False  # whether nothing but this host's `sys.path` leads to it
 
 
 class Edits:

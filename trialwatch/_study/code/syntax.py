@@ -195,7 +195,7 @@ class _Normalizer(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> Any:
         """Replace an `if` whose body never runs by its `else`."""
-        is_unused_main_block = _is_main_guard(node.test) and not self._is_script
+        is_unused_main_block = is_main_guard(node.test) and not self._is_script
         if is_unused_main_block or last_name(node.test) == "TYPE_CHECKING":
             node.body = []
             self.generic_visit(node)
@@ -252,7 +252,7 @@ class _Normalizer(ast.NodeTransformer):
         return None
 
 
-def _is_main_guard(test: ast.expr) -> bool:
+def is_main_guard(test: ast.expr) -> bool:
     """Whether a test is `__name__ == "__main__"`, either way round."""
     match test:
         case ast.Compare(left=left, ops=[ast.Eq()], comparators=[right]):

@@ -1,0 +1,76 @@
+"""A kept file has no secret, and is otherwise as it was written."""
+
+from pathlib import Path
+
+import pytest
+
+from trialwatch._study.copying.masked_source import masked_files
+
+
+def masked(name, text):
+    return masked_files({Path(name): text.encode()})[Path(name)].decode()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.py", 'é = "é"; API_KEY = "SECRET"  # mine\n'),
+        ("a.py", 'os.environ["HF_TOKEN"] = "SECRET"\r\nx = 1\r\n'),
+        ("a.py", 'key = os.getenv("WANDB_API_KEY", "SECRET")'),
+        ("a.py", 'api_key = os.getenv("A") or "SECRET"'),
+        ("a.py", 'parser.add_argument("-k", "--api-key", default="SECRET")'),
+        ("a.py", 'def train(run, *, token="SECRET"): pass'),
+        ("a.py", 'config = {"wandb": {"key": "SECRET"}}'),
+        ("a.py", 'run(["upload", "--token", "SECRET"])'),
+        ("a.py", 'url = f"postgresql://me:SECRET@host/{name}"'),
+        ("a.py", 'password = b"SECRET"'),
+        ("a.py", 'def f():\n    """Log in\n    with api_key=SECRET first."""\n'),
+        ("a.py", "x = 1  # was api_key=SECRET\n"),
+        ("a.py", 'login("SECRET")\ntoken = "SECRET"'),
+        ("a.py", "api_key = 'SECRET' (((("),
+        ("a.yaml", 'a: 1  # why\nwandb:\n  key: "SECRET"  # token: "SECRET"\n'),
+        ("a.yaml", 'args: [--token, "SECRET", --lr, 1.10]'),
+        ("a.yaml", 'a: &a "SECRET"\npassword: *a'),
+        ("a.yaml", 'env: [{name: HF_TOKEN, value: "SECRET"}]'),
+        ("a.toml", '[wandb]\nkey = "SECRET"'),
+        ("a.sh", "export HF_TOKEN=SECRET\npython a.py --api-key SECRET"),
+        ("a.json", '{\n  "token": "SECRET"\n}\n'),
+    ],
+)
+def test_only_the_secret_is_masked(name, text):
+    assert masked(name, text.replace("SECRET", "s3cr3t-xy")) == text.replace("SECRET", "***")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.py", 'token = tokenize(text)\napi_key = os.environ["API_KEY"]\npassword = args.pw'),
+        ("a.py", 'print(f"token={token_of_user}", "password=%s" % password, "#")'),
+        ("a.py", 'eos_token = "endoftext"; token = 5025600; sort_key = "length"'),
+        ("a.sh", "mine=$(cat key)\npython a.py --api-key $WANDB_KEY --password $mine"),
+        ("a.r", "token = tokenize(text)"),
+        ("a.yaml", "storage: postgresql://me:${PGPASSWORD}@db/x\ntoken: ${oc.env:TOKEN}\nkey:\n"),
+        ("a.json", '{"max_tokens":1.10}'),
+    ],
+)
+def test_code_that_only_handles_a_secret_stays(name, text):
+    assert masked(name, text) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.yaml", "password: abc # short\npwd_2: 1", 'password: "***" # short\npwd_2: 1'),
+        ("a.yaml", "password: 1234", 'password: "***"'),
+        ("a.yaml", "secret: |\n  abcdef\n  ghi\nb: 1", 'secret: "***"\nb: 1'),
+        ("a.py", 'password = ("ab"\n  "c"); x = 1', "password = ('***'); x = 1"),
+        ("a.py", "PASSWORD = 1234", "PASSWORD = '***'"),
+    ],
+)
+def test_a_mask_is_valid_in_its_language(name, text, expected):
+    assert masked(name, text) == expected
+
+
+def test_a_secret_of_one_file_is_masked_in_the_others():
+    files = {Path("a.py"): b'login("s3cr3t-xy")', Path("b.yaml"): b"api_key: s3cr3t-xy"}
+    assert masked_files(files)[Path("a.py")] == b'login("***")'

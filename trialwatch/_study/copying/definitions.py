@@ -1,0 +1,182 @@
+"""Finds the text that defined a function, a class or a variable of a notebook or a script.
+
+A function knows its file and its line, and IPython keeps each cell's text in `linecache`. A class
+or a variable knows neither, so the cells that have run are searched, the latest first.
+"""
+
+import ast
+import linecache
+import symtable
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from trialwatch._study.code.objects import globals_from_command_line
+from trialwatch._study.code.syntax import is_main_guard, try_parse
+
+PARSED_TEXTS = 1024  # that are remembered: each cell may be searched for each variable
+
+Namespace = dict[str, Any]  # the globals of a module or a notebook
+
+_Scope = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+class Definition(NamedTuple):
+    """A statement or a lambda, and the text of the cell or file that it is in."""
+
+    node: Any
+    cell: str
+
+    @property
+    def text(self) -> str:
+        """Its source, with its comments unless it has to be moved to the margin."""
+        node = self.node
+        if isinstance(node, ast.Lambda) or node.col_offset:
+            return ast.unparse(node)
+        if not isinstance(node, _Scope):
+            return ast.get_source_segment(self.cell, node) or ast.unparse(node)
+        return "\n".join(self.cell.split("\n")[_first_line(node) - 1 : node.end_lineno])
+
+    @property
+    def global_names(self) -> list[str]:
+        """The names that its text reads from outside itself."""
+        names = set()
+        tables = [symtable.symtable(ast.unparse(self.node), "a definition", "exec")]
+        for table in tables:  # the list grows as it is read
+            tables += table.get_children()
+            for symbol in table.get_symbols():
+                if symbol.is_referenced() and (symbol.is_global() or table is tables[0]):
+                    names.add(symbol.get_name())
+        return sorted(names)
+
+
+def of_function(function: FunctionType) -> Definition | None:
+    """The `def` or the lambda of a function, if its text is still known."""
+    code = function.__code__
+    cell = "".join(linecache.getlines(code.co_filename))
+    candidates = [
+        node
+        for node in _nodes_of(cell)
+        if isinstance(node, _Scope)
+        and getattr(node, "name", "<lambda>") == code.co_name
+        and code.co_firstlineno in (node.lineno, _first_line(node))
+        and (not isinstance(node, ast.Lambda) or _holds_code(node, code))
+    ]
+    return Definition(candidates[-1], cell) if candidates else None
+
+
+def of_class(cls: type, namespace: Namespace) -> Definition | None:
+    """The `class` statement of a class: the one around its methods, or else the latest."""
+    methods = [member for member in vars(cls).values() if isinstance(member, FunctionType)]
+    for method in methods:
+        line = method.__code__.co_firstlineno
+        cell = "".join(linecache.getlines(method.__code__.co_filename))
+        for node in _classes_named(cls.__name__, cell):
+            if node.lineno <= line <= (node.end_lineno or line):
+                return Definition(node, cell)
+    for cell in reversed(_cells_of(namespace)):
+        if nodes := _classes_named(cls.__name__, cell):
+            return Definition(nodes[-1], cell)
+    return None
+
+
+def of_variable(name: str, namespace: Namespace) -> Definition | None:
+    """The latest assignment or import that gave a global variable its value."""
+    for cell in reversed(_cells_of(namespace)):
+        tree = _parse(cell) if name in cell else None
+        for node in reversed(list(_module_level_nodes(tree)) if tree else []):
+            is_binding = isinstance(node, (ast.Assign, ast.AnnAssign, ast.ImportFrom))
+            if is_binding and name in _names_bound_in(node):
+                return Definition(node, cell)
+    return None
+
+
+def is_the_same_when_imported(script: Namespace, function_name: str) -> bool:
+    """Whether importing a script gives a function of this name that trains as it does now.
+
+    It does not if the script reads its command line, or if its main block sets what the rest uses.
+    """
+    text = "".join(linecache.getlines(script["__file__"]))
+    tree = _parse(text)
+    if tree is None or globals_from_command_line(script):
+        return False
+    set_by_main_block: set[str] = set()
+    read_by_the_rest = {function_name}
+    for statement in tree.body:
+        if isinstance(statement, ast.If) and is_main_guard(statement.test):
+            set_by_main_block |= _names_bound_in(statement) | _names_changed_in(statement)
+        else:
+            read_by_the_rest.update(Definition(statement, text).global_names)
+    return set_by_main_block.isdisjoint(read_by_the_rest)
+
+
+def _cells_of(namespace: Namespace) -> list[str]:
+    """A script's text, or that of each cell that a notebook has run, in order."""
+    if isinstance(namespace.get("In"), list):
+        return [cell for cell in namespace["In"] if isinstance(cell, str)]
+    return ["".join(linecache.getlines(str(namespace.get("__file__"))))]
+
+
+@lru_cache(maxsize=PARSED_TEXTS)
+def _parse(cell: str) -> ast.Module | None:
+    return try_parse(cell)
+
+
+def _nodes_of(cell: str) -> list[Any]:
+    tree = _parse(cell)
+    return list(ast.walk(tree)) if tree else []
+
+
+def _classes_named(name: str, cell: str) -> list[ast.ClassDef]:
+    nodes = _nodes_of(cell) if name in cell else []
+    return [node for node in nodes if isinstance(node, ast.ClassDef) and node.name == name]
+
+
+def _first_line(node: Any) -> int:
+    """The line of a definition's first decorator, or else its own."""
+    return int(min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))))
+
+
+def _holds_code(node: ast.Lambda, code: CodeType) -> bool:
+    """Whether some code was compiled from within a lambda. A line may have several."""
+    start = (node.lineno, node.col_offset)
+    end = (node.end_lineno or 0, node.end_col_offset or 0)
+    return all(
+        start <= (line or 0, column or 0) < end
+        for line, _, column, end_column in code.co_positions()
+        if column or end_column  # else it is the instruction that enters the function
+    )
+
+
+def _module_level_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """A node and all within it, in the text's order, but not the insides of definitions."""
+    yield node
+    if not isinstance(node, _Scope):
+        for child in ast.iter_child_nodes(node):
+            yield from _module_level_nodes(child)
+
+
+def _names_bound_in(statement: ast.AST) -> set[str]:
+    names = set()
+    for node in _module_level_nodes(statement):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store()) | ast.FunctionDef(name) | ast.ClassDef(name):
+                names.add(name)
+            case ast.alias(name=imported, asname=alias) if imported != "trialwatch":
+                names.add(alias or imported)
+    return names
+
+
+def _names_changed_in(statement: ast.AST) -> set[str]:
+    """The `a` of each `a.b = …`, `a[b] = …` and `a.update(…)`."""
+    names = set()
+    for node in _module_level_nodes(statement):
+        match node:
+            case ast.Attribute(ast.Name(name), "update" | "append" | "extend"):
+                names.add(name)
+            case ast.Attribute(ast.Name(name), _, ast.Store()):
+                names.add(name)
+            case ast.Subscript(ast.Name(name), _, ast.Store()):
+                names.add(name)
+    return names
