@@ -205,3 +205,10 @@ def test_clean_counts_hard_links_once_and_only_if_all_of_them_go(project):
         os.link(first, second)
     assert "would free 2 kB in 3 files" in project.run("clean", "runs/study").stdout
     assert "Freed 2 kB in 3 files" in project.run("clean", "runs/study", "--yes").stdout
+
+
+def test_exclude_says_how_the_new_best_stands_against_the_baseline(project):
+    steered(project, [1, 2], baseline={"x": 5.0}, trials=3).run()
+    said = project.run("exclude", "study.yaml", "best").stdout.splitlines()
+    assert "baseline" in said[-1] and "Trial 2" in said[-1]
+    assert said[-1] in project.run("status", "study.yaml").stdout

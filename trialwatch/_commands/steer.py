@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trialwatch._commands.formatting import no_weights_text
+from trialwatch._commands.verdict import verdict_headline
 from trialwatch._config.settings import Settings
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core import keys
@@ -60,6 +61,8 @@ def exclude(arguments: Namespace) -> int:
         print(f"The best is now {printable(ranked[0].uid)}.")
         if missing_weights := no_weights_text(results, ranked[0]):
             print(printable(missing_weights))
+    if headline := verdict_headline(results):
+        print(headline)
     return 0
 
 

@@ -43,7 +43,7 @@ def test_packages_go_by_their_distributions_names(versions, settings):
 
 
 def test_a_notebooks_packages_and_the_numpy_beneath_them(versions):
-    cell = "import tqdm, psutil\nfrom scipy.stats import rankdata\ndef train(run): tqdm, rankdata"
+    cell = "import tqdm, psutil\nfrom scipy.special import comb\ndef train(run): tqdm, comb"
     assert versions(objective=in_a_notebook(cell)).keys() == OURS | {"tqdm", "scipy", "numpy"}
 
 

@@ -274,7 +274,7 @@ HELPER = {"helper.py": "import numpy\nTABLE = numpy.ones(2)\ndef shift(x): retur
         "SCALE = 5\ntrialwatch.search(study, objective=train)",
         "trialwatch.search(study, objective=functools.partial(train, more=4))",
         "trialwatch.search(study, objective=make(4), sampler=optuna.samplers.RandomSampler(1))",
-        "watched = trialwatch.watch(train, space={'more': [7]})\n"
+        "watched = trialwatch.watch(train, space={'x': [1], 'more': [7]})\n"
         "trialwatch.search(study, objective=watched)",
         "def twice(x): return 2 * x\nstudy['space']['more'] = [twice, math.exp]\n"
         "trialwatch.search(study, objective=train, enqueue=[{'more': twice, 'x': 0.1}])",
