@@ -57,10 +57,11 @@ def test_a_functions_secrets_reach_it_and_nothing_else(project, monkeypatch):
     code = """
     import os
     def train(run, x, token, db, cache_key, max_tokens):
-        assert (token, db["password"], cache_key[:6]) == ("H1DDEN" + "1", "H1DDEN" + "2", "H1DDEN")
-        url = run.trial.suggest_categorical("url", ["https://me:H1DDEN" + "3@a", "https://b"])
+        start = "H1D" + "DEN"  # in parts, as the study's folder keeps this code
+        assert (token, db["password"], cache_key[:6]) == (start + "1", start + "2", start)
+        url = run.trial.suggest_categorical("url", ["https://me:" + start + "3@a", "https://b"])
         assert "*" not in url
-        run.trial.set_user_attr("api_key", "H1DDEN" + "4")
+        run.trial.set_user_attr("api_key", "H1DDEN4")
         print("logging in with", token, os.environ["HF_TOKEN"])
         for epoch in run.epochs(2, state={}):
             header = f"key {token}"

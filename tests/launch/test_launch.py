@@ -12,7 +12,7 @@ from trialwatch._launch.in_process import InProcess
 from trialwatch._launch.launch import launch_on
 from trialwatch._launch.messages import StopReason
 from trialwatch._study.open import open_study
-from trialwatch._study.reruns import open_reruns
+from trialwatch._study.reruns import RerunRequest, open_reruns
 from trialwatch._study.results import Results
 
 TWO_PHASES = """
@@ -22,13 +22,13 @@ from trialwatch._commands.progress import LineProgress
 from trialwatch._config import study_file
 from trialwatch._launch.launch import launch
 from trialwatch._study.open import open_study
-from trialwatch._study.reruns import open_reruns
+from trialwatch._study.reruns import RerunRequest, open_reruns
 from trialwatch._study.results import Results
 
 def phases():
     yield open_study
     results = Results(study)
-    yield partial(open_reruns, results.ranked()[:2], 3, results.stored.id)
+    yield partial(open_reruns, RerunRequest(results.stored.id, results.ranked()[:2], 3))
 
 study = study_file.load(Path("study.yaml"))
 result = launch(study, LineProgress(study), phases())
@@ -40,7 +40,7 @@ print(*(plan.study_name for plan in result.plans))
 def search_then_rerun(study):
     yield open_study
     results = Results(study)
-    yield partial(open_reruns, results.ranked()[:2], 3, results.stored.id)
+    yield partial(open_reruns, RerunRequest(results.stored.id, results.ranked()[:2], 3))
 
 
 def launch_both(folder, objective, backend=InProcess, **settings):

@@ -1,7 +1,7 @@
 """Runs one launch of a study, as a series of phases.
 
-    launch(study, view)                                             # a search
-    launch(study, view, [partial(open_reruns, best, 5, study_id)])  # reruns of its best trials
+    launch(study, view)                                   # a search
+    launch(study, view, [partial(open_reruns, request)])  # reruns of some of its trials
 
 Each phase goes through the same steps:
 
@@ -54,7 +54,7 @@ NewBackend = Callable[[StudyFile, LaunchMonitor], Backend]
 class LaunchPhase(Protocol):
     """One part of a launch, with its own trials and scheduler: a search, or reruns.
 
-    `open_study` is a phase, and so is `open_reruns` once its first arguments are bound.
+    `open_study` is a phase, and so is `open_reruns` once its request is bound.
 
     `launch` takes the next phase from its iterable only when the one before is complete. So a
     generator can choose a phase, or none, by the results so far:
@@ -63,7 +63,7 @@ class LaunchPhase(Protocol):
             yield open_study
             results = Results(study)
             if best := results.ranked()[:2]:
-                yield partial(open_reruns, best, 3, results.stored.id)
+                yield partial(open_reruns, RerunRequest(results.stored.id, best, n_seeds=3))
     """
 
     def __call__(self, setup: CurrentSetup, database: Database, /) -> tuple[Plan, list[str]]:

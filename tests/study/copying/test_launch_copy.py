@@ -77,6 +77,7 @@ def assert_trains_the_winner(project, copy):
     assert os.listdir(project.folder / "given/kept-code") == ["1"]
 
 
+@pytest.mark.lengthy
 def test_a_functions_study_is_handed_on(project, hand_on):
     sampler = "import optuna\nclass Mine(optuna.samplers.RandomSampler): pass"
     files = {"src/train.py": TRAIN, "src/data.py": "FLOOR = 1", "src/unused.py": ""}
@@ -100,6 +101,7 @@ def test_a_functions_study_is_handed_on(project, hand_on):
     assert "data.py has changed" in other.run("rerun", copy, status=2).stderr
 
 
+@pytest.mark.lengthy
 def test_a_commands_study_is_handed_on(project, hand_on, monkeypatch):
     script = """
     import sys, yaml, installed
@@ -119,6 +121,7 @@ def test_a_commands_study_is_handed_on(project, hand_on, monkeypatch):
     assert_trains_the_winner(other, copy)
 
 
+@pytest.mark.lengthy
 def test_old_code_stays_and_an_unchanged_launch_adds_nothing(project):
     project.write(trials=1).run()
     project.run()

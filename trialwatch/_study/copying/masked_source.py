@@ -37,7 +37,10 @@ _OTHER_LANGUAGES = (".r", ".jl", ".pl", ".rb", ".js")
 _COMMENT = re.compile(r"#[^\r\n]*")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n|$)")  # as Python counts lines; `splitlines` knows more
 # Their first argument is the name of the second, as in `os.getenv("HF_TOKEN", "…")`.
-_NAME_AND_VALUE_FUNCTIONS = ("get", "getenv", "setdefault", "putenv")
+_NAME_AND_VALUE_FUNCTIONS = (
+    *("get", "getenv", "setdefault", "putenv"),
+    *("set_user_attr", "suggest_categorical"),
+)
 
 
 class _Literal(NamedTuple):
