@@ -266,7 +266,7 @@ def make(more):
     def inner(run, x):
         return train(run, x, more)
     return inner
-study = {"name": "study", "direction": "min", "trials": 2, "space": {"x": {"low": 0.0, "high": 1.0}}}
+study = dict(name="study", direction="min", trials=2, space={"x": {"low": 0.0, "high": 1.0}})
 """
 HELPER = {"helper.py": "import numpy\nTABLE = numpy.ones(2)\ndef shift(x): return x + 1"}
 
@@ -297,17 +297,20 @@ def test_a_notebooks_study_is_handed_on(project, hand_on, last_cell):
 
 def test_a_notebooks_data_is_asked_for_and_an_edit_is_noticed(project, hand_on):
     cell = """
-    import numpy as np, trialwatch
+    import io, numpy as np, trialwatch
     X = np.arange(6).reshape(2, 3)
-    def train(run, x): return x + float(X.sum())
-    trialwatch.search(dict(name="study", objective=train, direction="min", trials=1), space={"x": [1]})
+    mine = io.StringIO("private".upper()).read().strip()
+    def train(run, x): return x + float(X.sum()) + bool(mine)
+    study = dict(name="study", objective=train, direction="min", trials=1, space={"x": [1]})
+    trialwatch.search(study)
     """
     run_as_main(project, [cell])
     other, copy = hand_on()
     code = copy.with_name("study_code.py")
     assert "X: ndarray of the shape (2, 3), from `X = np.arange(6)" in code.read_text()
+    assert "PRIVATE" not in code.read_text()
     assert "write study_data.py" in other.run("try", copy, status=2).stderr
-    copy.with_name("study_data.py").write_text("import numpy\nX = numpy.arange(6)")
+    copy.with_name("study_data.py").write_text("import numpy\nX = numpy.arange(6)\nmine = 'a'")
     assert_trains_the_winner(other, copy)
     code.write_text(code.read_text().replace("x + ", "x - "))
     assert "changed=same" in other.run("rerun", copy, status=2).stderr

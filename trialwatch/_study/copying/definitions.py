@@ -13,9 +13,13 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from trialwatch._study.code.objects import globals_from_command_line
-from trialwatch._study.code.syntax import is_main_guard, try_parse
+from trialwatch._study.code.syntax import is_main_guard, last_name, try_parse
 
 PARSED_TEXTS = 1024  # that are remembered: each cell may be searched for each variable
+_READERS = (
+    *("getpass", "input", "environ", "getenv", "userdata", "get_secret"),
+    *("read", "readline", "read_text"),
+)
 
 Namespace = dict[str, Any]  # the globals of a module or a notebook
 
@@ -90,6 +94,13 @@ def of_variable(name: str, namespace: Namespace) -> Definition | None:
             if is_binding and name in _names_bound_in(node):
                 return Definition(node, cell)
     return None
+
+
+def is_read_from_outside(name: str, namespace: Namespace) -> bool:
+    """Whether a variable was set from a prompt, a file or the environment."""
+    definition = of_variable(name, namespace)
+    nodes = ast.walk(definition.node) if definition else ()
+    return any(last_name(node) in _READERS for node in nodes)
 
 
 def is_the_same_when_imported(script: Namespace, function_name: str) -> bool:

@@ -48,7 +48,7 @@ class ObjectSource:
     def __init__(self) -> None:
         self.is_exact = True  # False once two objects have needed the same name
         self.data: dict[str, str] = {}  # the names that have no source, each with a description
-        self._imports: dict[str, None] = {}  # an ordered set, as the others are
+        self._imports: dict[str, None] = {}  # an ordered set
         self._statements: list[str] = []
         self._values: dict[str, Any] = {}  # by each name that the module defines
         self._namespace: Namespace = vars(sys.modules["__main__"])  # of what is being written
@@ -213,6 +213,8 @@ class ObjectSource:
                     self._add_import(f"import {first}.{rest}")
 
     def _define_by_value(self, name: str, value: Any) -> None:
+        if type(value) is str and definitions.is_read_from_outside(name, self._namespace):
+            raise _NoSource  # it may be a secret, whatever its name
         written = self._expression(value, may_be_named=False)
         if len(written) > MAX_LITERAL_LENGTH:
             raise _NoSource
