@@ -185,3 +185,40 @@ def test_any_word_survives_the_shell():
     assert line.isprintable()
     done = subprocess.run(["bash", "-c", line], capture_output=True, text=True)
     assert done.stdout == ascii(words) + "\n"
+
+
+def test_a_program_that_leaves_its_folder_or_names_files_by_the_uid(project):
+    code = """
+    import os, sys
+    open(f"{sys.argv[1]}.pt", "x").close()
+    os.chdir("/")
+    open(os.environ["TRIALWATCH_DIRECTORY"] + "/model.pt", "x").close()
+    print("val/loss = 1")
+    """
+    project.write_script(code, command="python train.py {uid}", trials=1).run()
+    line = project.run("show", "study.yaml", "0", "--command").stdout
+    assert pasted(line, project.folder) == 1 and (project.folder / "trial-0/model.pt").exists()
+
+
+def test_after_an_edit_the_code_that_it_ran_is_named_and_can_be_tried(project):
+    project.write(FUNCTION, trials=1, metric=None, space={"x": 0.5}).run("study.yaml", "space.wd=2")
+    project.write(FUNCTION.replace("x + wd", "x - wd"), metric=None, space={"x": 0.5})
+    said = project.run("show", "study.yaml", "0", "--command")
+    assert "train.py has changed" in said.stderr and "runs/study/kept-code/1" in said.stderr
+    said = project.run("try", "study.yaml", "--trial", "0")
+    exactly = shlex.split(said.stderr.split("To repeat it exactly: ")[1].splitlines()[0])
+    assert project.run(*exactly[1:]).stdout.endswith("complete: 2.5; in the search it had 2.5\n")
+
+
+def test_a_folder_that_was_handed_on_trains_its_kept_code(tmp_path):
+    project = Project(tmp_path / "project")
+    project.write_script(WORDS, command="python train.py --out {directory}", trials=1).run()
+    value = project.trials()[0].value
+    shutil.move(project.folder / "runs/study", tmp_path / "received")
+    shutil.rmtree(project.folder)
+
+    receiver = Project(tmp_path)
+    said = receiver.run("show", "received", "0", "--command")
+    assert pasted(said.stdout, tmp_path) == value and said.stderr == ""
+    said = receiver.run("try", "received", "--trial", "0")
+    assert said.stdout.endswith(f"complete: {value}; in the search it had {value}\n")

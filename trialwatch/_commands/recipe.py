@@ -200,7 +200,7 @@ def _program_word(program: str, folder: Path) -> str:
         if not path.exists():  # it was another host's
             return "python"
         on_the_path = shutil.which("python")
-        is_the_same = on_the_path and Path(on_the_path).parent == path.parent
+        is_the_same = on_the_path and Path(on_the_path).parent.samefile(path.parent)
         if is_the_same and path.samefile(str(on_the_path)):
             return "python"
     elif "/" not in program and not shutil.which(program) and (environment / program).exists():
