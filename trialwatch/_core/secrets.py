@@ -154,10 +154,10 @@ def without_values(text: str, secrets: Iterable[str]) -> str:
 
 
 def may_hold_a_secret(text: str) -> bool:
-    """A quick test of a whole file. If it fails, no part of that text is a secret."""
+    """A quick test. If it fails, no part of the text is a secret."""
     lower_case = text.lower()
-    has_a_hint = any(hint in lower_case for hint in _ALL_HINTS)
-    return has_a_hint or any(secret in text for secret in _known)
+    has_a_hint = any(map(lower_case.__contains__, _ALL_HINTS))
+    return has_a_hint or any(map(text.__contains__, _known))
 
 
 def _replace_spans(text: str, spans: list[Span], mask: Mask) -> str:

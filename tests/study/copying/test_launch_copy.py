@@ -70,7 +70,7 @@ def hand_on(tmp_path, tmp_path_factory):
 
 def assert_trains_the_winner(project, copy):
     said = project.run("try", copy, "--trial", "best").stdout
-    now, then = re.search(r"complete: (\S+); in the search it had (\S+)", said).groups()
+    now, then = re.search(r"complete: (\S+); in the search it had ([\d.e+-]+)", said).groups()
     assert now == then
     (reruns,) = json.loads(project.run("rerun", copy, "best", "--seeds", 1, "--json").stdout)
     assert reruns["values"][0] is not None
@@ -94,7 +94,7 @@ def test_a_functions_study_is_handed_on(project, hand_on):
     assert (settings.trials, settings.space["x"]["high"], settings.changed) == (2, 0.5, "ask")
 
     assert other.run("best", copy).stdout == other.run("best", "given").stdout
-    assert str(copy.relative_to(other.folder)) in other.run("try", "given", status=2).stderr
+    assert str(copy.relative_to(other.folder)) in other.run("check", "given", status=2).stderr
     assert_trains_the_winner(other, copy)
     assert "so far" in other.run(copy, "trials=3").stderr
     (top / "src/data.py").write_text("FLOOR = 2")

@@ -25,6 +25,8 @@ def masked(name, text):
         ("a.py", 'url = f"postgresql://me:SECRET@host/{name}"'),
         ("a.py", 'password = b"SECRET"'),
         ("a.py", 'def f():\n    """Log in\n    with api_key=SECRET first."""\n'),
+        ("a.py", '@login(\n  token=\n  "SECRET"\n)\ndef f(): pass'),
+        ("a.py", 'x = ("a"  # token=SECRET\n  "b")'),
         ("a.py", "x = 1  # was api_key=SECRET\n"),
         ("a.py", 'login("SECRET")\ntoken = "SECRET"'),
         ("a.py", "api_key = 'SECRET' (((("),
@@ -64,6 +66,12 @@ def test_code_that_only_handles_a_secret_stays(name, text):
         ("a.yaml", "password: 1234", 'password: "***"'),
         ("a.yaml", "secret: |\n  abcdef\n  ghi\nb: 1", 'secret: "***"\nb: 1'),
         ("a.py", 'password = ("ab"\n  "c"); x = 1', "password = ('***'); x = 1"),
+        ("a.py", 'f(password="password")["password"]', 'f(password="***")["password"]'),
+        (
+            "a.py",
+            'def f():\n  """Use\n  password=abc\n"""',
+            'def f():\n  """Use\n  password=***\n"""',
+        ),
         ("a.py", "PASSWORD = 1234", "PASSWORD = '***'"),
     ],
 )

@@ -15,7 +15,7 @@ import re
 import tokenize
 import tomllib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -32,6 +32,9 @@ from trialwatch._study.code.syntax import last_name, try_parse
 
 # What stands for a secret that is elsewhere: $TOKEN, ${token}, $(cat file), {token} or %s.
 _REFERENCE = re.compile(r"\$[A-Z_\d]+|\$?\{[^{}]+\}|(\$\(|`)[a-z].*|%(\(\w+\))?s")
+# Only such a secret is masked by its value too. A docstring's `password="password"` must not turn
+# every use of that word into a mask.
+_IS_NO_WORD = re.compile(r"(?=.*\d)(?=.*[A-Za-z]).*|[A-Za-z+/=]{20,}", re.DOTALL)
 _CALL_OR_ITEM = re.compile(r"[A-Za-z_][\w.$]*[(\[].*")  # as in `token = words[i]`
 _OTHER_LANGUAGES = (".r", ".jl", ".pl", ".rb", ".js")
 _COMMENT = re.compile(r"#[^\r\n]*")
@@ -74,7 +77,7 @@ class _Masker:
         suffix = path.suffix.lower()
         is_python = suffix == ".py" or PYTHON_SHEBANG.match(raw) is not None
         text, encoding = _decode(raw, is_python)
-        if not may_hold_a_secret(text) and not any(secret in text for secret in self._secrets):
+        if not self._may_hold_a_secret(text):
             return raw
         self._text = text
         self._is_other_language = suffix in _OTHER_LANGUAGES
@@ -83,6 +86,9 @@ class _Masker:
         except (ValueError, YAMLError, RecursionError):
             masked = self._value(text)
         return raw if masked == text else masked.encode(encoding, "surrogateescape")
+
+    def _may_hold_a_secret(self, text: str) -> bool:
+        return may_hold_a_secret(text) or any(secret in text for secret in self._secrets)
 
     def _by_language(self, suffix: str) -> str:
         if suffix == ".py" and (tree := try_parse(self._text)):
@@ -114,7 +120,7 @@ class _Masker:
         is_an_expression = self._is_other_language and _CALL_OR_ITEM.fullmatch(secret)
         if is_a_variable or is_an_expression or _REFERENCE.fullmatch(secret):
             return secret
-        if secret.strip("*"):
+        if _IS_NO_WORD.fullmatch(secret):
             self._secrets.add(secret)
         return MASK
 
@@ -147,8 +153,16 @@ class _Masker:
         def offset(line: int, n_bytes: int) -> int:
             return line_starts[line - 1] + len(lines[line - 1].encode()[:n_bytes].decode())
 
+        # Most of a large project has nothing like a secret, and need not be walked.
+        n_suspect_lines = [0, *accumulate(map(self._may_hold_a_secret, lines))]
+
+        def is_suspect(node: ast.AST) -> bool:
+            if not isinstance(node, (ast.stmt, ast.expr)) or getattr(node, "decorator_list", None):
+                return True  # it has no lines, or its own leave out its decorators
+            return n_suspect_lines[node.end_lineno or -1] > n_suspect_lines[node.lineno - 1]
+
         literals = []
-        for node, name in _named_literals(tree):
+        for node, name in _named_literals(tree, is_suspect):
             start = offset(node.lineno, node.col_offset)
             end = offset(node.end_lineno or node.lineno, node.end_col_offset or 0)
             replacement = self._python_replacement(node, name, self._text[start:end])
@@ -157,6 +171,7 @@ class _Masker:
 
     def _python_replacement(self, node: ast.expr, name: str, written: str) -> str | None:
         """The masked text of a literal or an f-string, in its own layout if that can be kept."""
+        original = getattr(node, "value", None)
         has_secrets = False
         for part, part_name in _constants_in(node, name):
             value = part.value.decode("latin-1") if isinstance(part.value, bytes) else part.value
@@ -167,11 +182,14 @@ class _Masker:
         # A string in several parts may have comments between them.
         if not has_secrets and "#" not in written:
             return None
-        in_place = self._without_known(written)
-        parsed = try_parse(f"_ = ({in_place})")
-        if parsed and ast.unparse(parsed) == f"_ = {ast.unparse(node)}":
-            return str(in_place)
-        return ast.unparse(node)
+        as_a_whole = written.replace(str(original), MASK) if original else written
+        for in_place in (self._value(written), self._without_known(written), as_a_whole):
+            if in_place == written and not has_secrets:
+                continue
+            parsed = try_parse(f"_ = ({in_place})")
+            if parsed and ast.unparse(parsed) == f"_ = {ast.unparse(node)}":
+                return str(in_place)
+        return ast.unparse(node) if has_secrets else None
 
     # YAML
 
@@ -204,11 +222,18 @@ def _decode(raw: bytes, is_python: bool) -> tuple[str, str]:
     return raw.decode(errors="surrogateescape"), "utf-8"
 
 
-def _named_literals(tree: ast.AST) -> Iterator[tuple[ast.expr, str]]:
-    """Each string, f-string and named integer of a module, with the name that it stands under."""
+def _named_literals(
+    tree: ast.AST, is_suspect: Callable[[ast.AST], bool]
+) -> Iterator[tuple[ast.expr, str]]:
+    """Each string, f-string and named integer of a module, with the name that it stands under.
+
+    A part of the tree is passed over if it has no name, and is not suspect.
+    """
     to_visit: list[tuple[ast.AST, str]] = [(tree, "")]
     while to_visit:
         node, name = to_visit.pop()
+        if not name and not is_suspect(node):
+            continue
         if isinstance(node, ast.JoinedStr):
             yield node, name
         elif isinstance(node, ast.Constant):
