@@ -114,7 +114,7 @@ def test_retry_runs_a_failed_point_once_even_past_the_total(project):
         "retry runs/study 0 0000-00000000",
         "show runs/study first",
         "try study.yaml --trial 99",
-        "try runs/study",
+        "rerun runs/study",
         "clean runs --yes",
         "best train.py",
         "best nowhere",
@@ -212,3 +212,18 @@ def test_exclude_says_how_the_new_best_stands_against_the_baseline(project):
     said = project.run("exclude", "study.yaml", "best").stdout.splitlines()
     assert "baseline" in said[-1] and "Trial 2" in said[-1]
     assert said[-1] in project.run("status", "study.yaml").stdout
+    assert project.study().user_attrs["trialwatch:verdict"] == said[-1]
+
+
+def test_clean_spares_the_baseline_and_a_finalist_that_is_not_among_the_best(project):
+    code = """
+    def train(run, x):
+        (run.directory / "model.ckpt").touch()
+        return x + run.seed % 100 / 1e4
+    """
+    points = {"enqueue": [{"x": x} for x in (0.1, 0.2, 0.3)], "baseline": {"x": 0.9}}
+    project.write(code, metric=None, trials=4, keep_best=1, **points).run()
+    project.run("rerun", "study.yaml", 3, "baseline", "--seeds", 2)
+    project.run("clean", "study.yaml", "--yes")
+    left = [t.params["x"] for t in project.trials() if any(project.directory(t).glob("*.ckpt"))]
+    assert left == [0.9, 0.1, 0.3]

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from trialwatch._commands.formatting import no_weights_text
+from trialwatch._commands.formatting import no_weights_text, study_words
 from trialwatch._commands.verdict import verdict_headline
+from trialwatch._commands.verdict_note import note_verdict
 from trialwatch._config.settings import Settings
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core import keys
@@ -25,6 +26,7 @@ from trialwatch._study.finish import folders_to_clean, numbers_keeping_weights
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results
 from trialwatch._study.scheduling import starting_points
+from trialwatch._study.standing import standing_of
 
 DEFAULT_KEEP_BEST = Settings.model_fields["keep_best"].default  # if a study has stored none
 
@@ -63,6 +65,7 @@ def exclude(arguments: Namespace) -> int:
             print(printable(missing_weights))
     if headline := verdict_headline(results):
         print(headline)
+    note_verdict(results, study_words(arguments))
     return 0
 
 
@@ -123,6 +126,8 @@ def _plan_cleaning(results: Results) -> _Cleaning:
     """Where `clean` deletes in a study and in its reruns, and how many of each it spares."""
     keep_best = _keep_best(results)
     kept = numbers_keeping_weights(results.ranking, results.trials, keep_best)
+    if keys.LOOKS in results.stored.user_attrs and (pair := standing_of(results).confirmation):
+        kept |= {pair.finalist.number, pair.rival.number}  # the verdict names their weights
     folders = list(folders_to_clean(results.trials, results.folder, kept))
     kept_reruns: set[int] = set()
     if reruns := _read_reruns(results):
