@@ -7,10 +7,12 @@ from wsgiref.util import setup_testing_defaults
 
 import optuna_dashboard
 import pytest
+from optuna.trial import TrialState
 
 from tests.support import NASTY, plain_storage
 from trialwatch._commands import dashboard
 from trialwatch._core import keys
+from trialwatch._run.outcome import Outcome
 from trialwatch._storage.database import Database
 from trialwatch._study import notes
 from trialwatch._study.locate import locate
@@ -171,6 +173,8 @@ def test_every_pruned_trial_says_why(project):
     bare, waiting = (trial["note"]["body"] for trial in ask(stock(project))["trials"])
     assert "raised TrialPruned" in bare
     assert "stopped by hand" in waiting and "queued with `x=0.25`" in waiting
+    killed = Outcome(TrialState.PRUNED, "timeout")  # as a supervisor ends one that hangs
+    assert notes.of_ending(killed, "", "", project.trials()[0]).text == "**Pruned:** timeout"
 
 
 def test_plain_optuna_sees_each_constraint_once(project):

@@ -26,13 +26,12 @@ from trialwatch._core import keys, optuna_private
 from trialwatch._core.ranking import Ranking, is_excluded
 from trialwatch._storage import best_notice
 from trialwatch._storage.database import Database
-from trialwatch._storage.notes import MARK
 from trialwatch._storage.storage import Storage
-from trialwatch._study.notes import values_outside_the_space
+from trialwatch._study.notes import VERDICT, values_outside_the_space
 
-# A study's user attributes that are our own records. The dashboard would show them raw on its first
-# page, in a table of five rows.
-_HIDDEN_ATTRS = (keys.LAUNCH, keys.CODE, keys.LOOKS, keys.FORMAT, keys.SEED, MARK)
+# Of the study's user attributes that are ours, those that people can read. The others are records,
+# such as of launches and code, which would fill the five rows of the table on the first page.
+_SHOWN_ATTRS = (VERDICT, keys.EXCLUDED, keys.SET_ASIDE, keys.WARM_FROM)
 
 # Without this, one long attribute of a trial makes the page thousands of pixels wide.
 _STYLE = b"<style>main { min-width: 0 }</style>"
@@ -136,7 +135,7 @@ class _ShownStorage(Storage):
         studies = super().get_all_studies()
         for study in studies:
             for key in list(study.user_attrs):
-                if key.startswith(_HIDDEN_ATTRS):
+                if key.startswith("trialwatch:") and key not in _SHOWN_ATTRS:
                     del study.user_attrs[key]
         return studies
 

@@ -55,7 +55,8 @@ def _why_it_ended(outcome: Outcome, detail: str) -> str:
     if outcome.state == TrialState.FAIL:
         return f"**Failed:** {_as_prose(outcome.reason or 'for no known reason')}"
     if outcome.state == TrialState.PRUNED:
-        why = detail or "the training raised TrialPruned, and gave no reason."
+        reason = None if outcome.reason == "pruned" else outcome.reason  # such as "timeout"
+        why = detail or reason or "the training raised TrialPruned, and gave no reason."
         return f"**Pruned:** {_as_prose(why)}"
     return f"**Infeasible:** {_as_prose(detail)}" if detail else ""
 
