@@ -11,7 +11,7 @@ from tests.commands.report.reading import (
     section,
     texts,
 )
-from trialwatch._commands.report import plots, trials
+from trialwatch._commands.report import plots, source
 
 # x is its loss, but for 1, which is only lucky in the search.
 NOISY = """
@@ -33,7 +33,7 @@ def verdict_of_status(project):
 
 
 def test_the_verdict_is_that_of_status_before_and_after_it_is_confirmed(project, monkeypatch):
-    monkeypatch.setattr(trials, "MAX_LEADERS", 1)
+    monkeypatch.setattr(source, "MAX_LEADERS", 1)
     monkeypatch.setattr(plots, "MAX_TRIALS", 1)
     project.write(NOISY, space={"x": [2, 3]}, sampler="grid", baseline={"x": 5}).run()
     assert verdict_in(page_markup(project)) == verdict_of_status(project)

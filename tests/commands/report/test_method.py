@@ -1,6 +1,7 @@
 """What both formats say of how a search was made."""
 
 import platform
+from importlib import metadata
 
 import optuna
 import pytest
@@ -11,6 +12,7 @@ from tests.support import SIMPLE, plain_storage
 
 def test_both_formats_state_the_space_the_budget_and_the_rules(project):
     code = """
+    import yaml
     def train(run, lr, width, optimizer, epochs, token, momentum=0):
         run.trial.suggest_int("depth", 1, 4)
         for epoch in run.epochs(epochs):
@@ -61,6 +63,7 @@ def test_both_formats_state_the_space_the_budget_and_the_rules(project):
     }
     assert expected.items() <= facts(page).items()
     assert ["python", platform.python_version()] in rows(section(page, "Versions"))
+    assert metadata.version("PyYAML") in dict(rows(section(page, "Versions"))).values()
     assert "H1DDEN" not in page + appendix
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -72,6 +73,18 @@ def test_it_says_when_the_code_is_no_longer_the_winners(project):
     assert "may differ" not in appendix_markup(project)
     (project.folder / "train.py").write_text(FUNCTIONS.replace("x + wd", "x"))
     assert "train.py has changed. So its value may differ" in appendix_markup(project)
+
+
+def test_a_folder_that_was_handed_on_has_a_line_for_its_own_copy(tmp_path):
+    project = Project(tmp_path / "project").write(FUNCTIONS, metric=None, trials=1)
+    project.run("study.yaml", "objective=train.py:other")
+    colleague = Project(tmp_path / "colleague")
+    shutil.copytree(project.folder / "runs", colleague.folder / "runs")
+    shutil.rmtree(project.folder)
+    markup = appendix_markup(colleague, "runs/study")
+    copy = colleague.folder / "runs/study" / facts(markup)["Its code"].partition(",")[0]
+    assert (copy / "train.py").exists()
+    assert_it_repeats_the_winner(colleague, *lines_in(markup))
 
 
 def test_from_a_folder_the_line_finds_the_file_and_names_the_study(tmp_path):

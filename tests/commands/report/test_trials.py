@@ -3,7 +3,7 @@
 import pytest
 
 from tests.commands.report.reading import page_data, page_markup, rows, section, texts
-from trialwatch._commands.report import plots, trials
+from trialwatch._commands.report import plots, source, trials
 
 EVERY_END = """
 import optuna
@@ -18,7 +18,7 @@ def train(run, x):
 
 
 def test_each_trial_has_its_row_and_its_reason(project, monkeypatch):
-    monkeypatch.setattr(trials, "MAX_LEADERS", 1)
+    monkeypatch.setattr(source, "MAX_LEADERS", 1)
     grid = {"sampler": "grid", "space": {"x": list(range(7))}, "trials": 6}
     project.write(EVERY_END, constraints={"val/size": {"max": 1}}, **grid).run()
     project.run("exclude", "study.yaml", 4)

@@ -3,6 +3,7 @@
 The facts are gathered once, as sections of plain text, and each format writes those.
 
 html.py         the command, which chooses the file and the format
+source.py       the study as it is read: its ranking, its verdict and its launches
 blocks.py       what a section is made of: paragraphs, tables and the like
 contents.py     the sections that both formats have, from the next five modules
 findings.py     the verdict and the reruns

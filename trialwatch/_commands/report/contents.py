@@ -1,17 +1,14 @@
 """The sections that the page and the appendix share, so that both state the same facts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trialwatch._commands.report.blocks import Section
 from trialwatch._commands.report.findings import reruns_section, verdict_section
-from trialwatch._commands.report.launches import Launches
 from trialwatch._commands.report.method import budget_section, selection_section, versions_section
 from trialwatch._commands.report.reproducing import recipe_section
+from trialwatch._commands.report.source import Source
 from trialwatch._commands.report.space import space_section
 from trialwatch._commands.report.trials import leaders_section
-from trialwatch._study.results import Results
-from trialwatch._study.standing import Standing
 
 
 @dataclass(frozen=True)
@@ -29,17 +26,15 @@ class Contents:
     versions: Section
 
 
-def contents_of(results: Results, standing: Standing, words: Sequence[str]) -> Contents:
-    """Gather a study's facts. `words` name the study in the commands that are suggested."""
-    launches = Launches(results)
+def contents_of(source: Source) -> Contents:
     return Contents(
-        name=results.stored.name,
-        verdict=verdict_section(results, standing, words),
-        reruns=reruns_section(results, standing),
-        leaders=leaders_section(results, standing),
-        recipe=recipe_section(results, standing, words),
-        space=space_section(results, standing, launches),
-        budget=budget_section(results, standing),
-        selection=selection_section(results, launches),
-        versions=versions_section(launches),
+        name=source.results.stored.name,
+        verdict=verdict_section(source),
+        reruns=reruns_section(source),
+        leaders=leaders_section(source),
+        recipe=recipe_section(source),
+        space=space_section(source),
+        budget=budget_section(source),
+        selection=selection_section(source),
+        versions=versions_section(source),
     )

@@ -1,7 +1,6 @@
 """The report's sections on what the search found: the verdict and the reruns."""
 
 import math
-from collections.abc import Sequence
 
 from optuna.trial import TrialState
 
@@ -22,12 +21,12 @@ from trialwatch._commands.report.blocks import (
     Section,
     Table,
 )
+from trialwatch._commands.report.source import Source
 from trialwatch._commands.trial_setup import words_with_a_file
 from trialwatch._commands.verdict import INDENT, by_seed_text, unstable_text, verdict_lines
 from trialwatch._core.text import counted, format_value
-from trialwatch._study.results import Results
 from trialwatch._study.significance import FIRST_CONFIDENCE, PairedTest
-from trialwatch._study.standing import Reruns, Standing
+from trialwatch._study.standing import Reruns
 
 OVERFITTING_CAVEAT = (
     "New seeds do not correct for overfitting the validation set: the reruns were scored on the "
@@ -35,10 +34,12 @@ OVERFITTING_CAVEAT = (
 )
 
 
-def verdict_section(results: Results, standing: Standing, words: Sequence[str]) -> Section:
+def verdict_section(source: Source) -> Section:
     """The lines that `status` prints, and what they rest on."""
+    results = source.results
+    standing = source.standing
     blocks: list[Block] = []
-    if lines := verdict_lines(results, words):
+    if lines := verdict_lines(results, source.words):
         headline, *details = lines
         blocks.append(Headline(headline))
         if details:
@@ -46,7 +47,7 @@ def verdict_section(results: Results, standing: Standing, words: Sequence[str]) 
         if standing.winner is None:
             blocks.append(Paragraph(no_winner_text(results)))
     else:
-        blocks += _leader_blocks(results, words)
+        blocks += _leader_blocks(source)
     if confirmation := standing.confirmation:
         blocks.append(Plot("seeds"))
         if confirmation.test is not None:
@@ -56,20 +57,20 @@ def verdict_section(results: Results, standing: Standing, words: Sequence[str]) 
     return Section("verdict", "The verdict", blocks)
 
 
-def _leader_blocks(results: Results, words: Sequence[str]) -> list[Block]:
+def _leader_blocks(source: Source) -> list[Block]:
     """What leads a study that has no verdict, or why nothing does."""
-    winners = results.winners()
-    if not winners:
+    results = source.results
+    if not source.ranked:
         return [Headline(no_winner_text(results))]
     if results.is_multi_objective:
-        return [Headline(f"The Pareto front has {counted(len(winners), 'trial')}.")]
-    (winner,) = winners
+        return [Headline(f"The Pareto front has {counted(len(source.ranked), 'trial')}.")]
+    winner = source.ranked[0]
     values = metrics_text(results, winner.values)
     blocks: list[Block] = [Headline(f"Trial {winner.number} is the best: {values}.")]
     if params := params_text(winner):
         blocks.append(Code(params))
     blocks.append(Paragraph("The study has no baseline, and this lead is unconfirmed."))
-    if with_a_file := words_with_a_file(results, words):
+    if with_a_file := words_with_a_file(results, source.words):
         blocks.append(Paragraph("To see whether it holds under new seeds:"))
         blocks.append(Code(command_text("rerun", *with_a_file)))
     return blocks
@@ -88,8 +89,10 @@ def _test_text(test: PairedTest, n_seeds: int) -> str:
     return text
 
 
-def reruns_section(results: Results, standing: Standing) -> Section:
+def reruns_section(source: Source) -> Section:
     """Each trial that was trained again under new seeds, with the best mean first."""
+    results = source.results
+    standing = source.standing
     if not standing.reruns:
         return Section("reruns", "Reruns", [])
     metrics = results.metrics

@@ -4,16 +4,15 @@ from argparse import Namespace
 from pathlib import Path
 
 from trialwatch._commands.formatting import study_words
-from trialwatch._commands.report.contents import contents_of
 from trialwatch._commands.report.markdown import appendix_markdown, is_an_unedited_appendix
 from trialwatch._commands.report.page import is_a_page, page_html
+from trialwatch._commands.report.source import Source
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.files import atomic_write
 from trialwatch._core.text import printable
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results
-from trialwatch._study.standing import standing_of
 
 PAGE_SUFFIXES = (".html", ".htm", "")
 MARKDOWN_SUFFIXES = (".md", ".markdown")
@@ -23,12 +22,8 @@ def report(arguments: Namespace) -> int:
     results = Results(locate(arguments.study, arguments.overrides))
     file = arguments.output or _default_file(results)
     _check_file(file)
-    standing = standing_of(results)
-    contents = contents_of(results, standing, study_words(arguments))
-    if _is_markdown(file):
-        text = appendix_markdown(contents)
-    else:
-        text = page_html(results, standing, contents)
+    source = Source(results, study_words(arguments))
+    text = appendix_markdown(source) if _is_markdown(file) else page_html(source)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(file) as stream:

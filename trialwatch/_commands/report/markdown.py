@@ -19,7 +19,8 @@ from trialwatch._commands.report.blocks import (
     Plot,
     Table,
 )
-from trialwatch._commands.report.contents import Contents
+from trialwatch._commands.report.contents import contents_of
+from trialwatch._commands.report.source import Source
 from trialwatch._core.secrets import without_secrets
 from trialwatch._core.text import printable, printable_lines
 
@@ -40,8 +41,9 @@ _LIST_MARKER = re.compile(r"^(\d*)([-+.)])(?= |$)")
 _MIN_FENCE_LENGTH = 3
 
 
-def appendix_markdown(contents: Contents) -> str:
+def appendix_markdown(source: Source) -> str:
     """The whole appendix: how the search was made, and then what it found."""
+    contents = contents_of(source)
     sections = [
         contents.space,
         contents.budget,

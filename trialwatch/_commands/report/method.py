@@ -13,8 +13,8 @@ from trialwatch._commands.formatting import (
     state_text,
 )
 from trialwatch._commands.report.blocks import Facts, Section, Table
-from trialwatch._commands.report.launches import Launches
-from trialwatch._commands.report.trials import leaders_of, numbers_text
+from trialwatch._commands.report.source import Source
+from trialwatch._commands.report.trials import numbers_text
 from trialwatch._core import keys
 from trialwatch._core.curves import SAME_VALUE_TOLERANCE
 from trialwatch._core.text import counted, format_duration
@@ -33,8 +33,9 @@ RETURNED = "what the function returned"
 # The budget.
 
 
-def budget_section(results: Results, standing: Standing) -> Section:
+def budget_section(source: Source) -> Section:
     """The limits of the search, and what it and its reruns have spent."""
+    results = source.results
     budget = results.budget
     facts = {
         "Limit": _limit_text(results),
@@ -42,7 +43,7 @@ def budget_section(results: Results, standing: Standing) -> Section:
         "Budget spent": budget.progress(results.budget_spent()) if budget else None,
         "Epochs": epoch_totals_text(results.epoch_totals()),
         "Time": f"{_time_text(results)} of training, summed over the trials",
-        "Reruns": _reruns_cost_text(results, standing),
+        "Reruns": _reruns_cost_text(results, source.standing),
     }
     return Section("budget", "The budget, and what was spent", [Facts(facts)])
 
@@ -87,8 +88,10 @@ def _reruns_cost_text(results: Results, standing: Standing) -> str | None:
 # How the winner was chosen.
 
 
-def selection_section(results: Results, launches: Launches) -> Section:
+def selection_section(source: Source) -> Section:
     """The rules by which trials were drawn, stopped, scored and ranked."""
+    results = source.results
+    launches = source.launches
 
     def setting(text_of: Callable[[Settings], str | None], absent: str = "none") -> str | None:
         return launches.describe(lambda launch: text_of(launch.get("settings", {})), absent)
@@ -98,7 +101,7 @@ def selection_section(results: Results, launches: Launches) -> Section:
     seed = results.stored.user_attrs.get(keys.SEED)
     facts = {
         "Goal": ", ".join(f"{direction} {metric}" for direction, metric in pairs),
-        "A trial's value": _value_rule_text(results),
+        "A trial's value": _value_rule_text(source),
         "Sampler": setting(_sampler_text, NOT_RECORDED) or NOT_RECORDED,
         "Pruner": setting(_pruner_text, NOT_RECORDED) or NOT_RECORDED,
         "Other stops": setting(_early_stops_text),
@@ -116,7 +119,8 @@ def selection_section(results: Results, launches: Launches) -> Section:
     return Section("selection", title, [Facts(facts)])
 
 
-def _value_rule_text(results: Results) -> str | None:
+def _value_rule_text(source: Source) -> str | None:
+    results = source.results
     settings = results.settings
     if not settings:
         return None
@@ -124,7 +128,7 @@ def _value_rule_text(results: Results) -> str | None:
         return RETURNED
     if results.metrics[0].startswith("final/"):
         return "what it logged after its last epoch"
-    if any(_has_returned_another_value(results, trial) for trial in leaders_of(results)):
+    if any(_has_returned_another_value(results, trial) for trial in source.leaders):
         return RETURNED
 
     rule = settings.get("value", "best")
@@ -222,8 +226,9 @@ def _warm_start_text(results: Results, from_settings: str | None) -> str | None:
 # Versions.
 
 
-def versions_section(launches: Launches) -> Section:
+def versions_section(source: Source) -> Section:
     """The versions of Python and of the packages, at the launches that trained any trial."""
+    launches = source.launches
     packages = dict.fromkeys(
         package for launch in launches.that_trained for package in launch.get("versions", {})
     )

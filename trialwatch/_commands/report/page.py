@@ -24,13 +24,13 @@ from trialwatch._commands.report.blocks import (
     Section,
     Table,
 )
-from trialwatch._commands.report.contents import Contents
+from trialwatch._commands.report.contents import contents_of
 from trialwatch._commands.report.plots import plot_data, trials_to_plot
-from trialwatch._commands.report.trials import failures_section, leaders_of, stopped_section
+from trialwatch._commands.report.source import Source
+from trialwatch._commands.report.trials import failures_section, stopped_section
 from trialwatch._core.secrets import without_secrets
 from trialwatch._core.text import counted, printable_lines
 from trialwatch._study.results import Results
-from trialwatch._study.standing import Standing
 
 # A page is known by the end of its title, which `page.html` has within its first bytes.
 SIGNATURE = " · trialwatch</title>".encode()
@@ -40,12 +40,12 @@ SIGNATURE_WITHIN_BYTES = 4000
 MAX_UNWRAPPED_CELL = 26
 
 
-def page_html(results: Results, standing: Standing, contents: Contents) -> str:
+def page_html(source: Source) -> str:
     """The whole page: what the search found, its plots, and then how it was made."""
-    leaders = leaders_of(results)
-    plotted = trials_to_plot(results, leaders)
-    numbers = plot_data(results, plotted, leaders, standing.confirmation)
-    data = json.dumps(numbers, separators=(",", ":"))
+    results = source.results
+    contents = contents_of(source)
+    plotted = trials_to_plot(source)
+    data = json.dumps(plot_data(source, plotted), separators=(",", ":"))
     package = resources.files(__package__)
     template = Template(package.joinpath("page.html").read_text("utf-8"))
     return template.substitute(
@@ -53,8 +53,8 @@ def page_html(results: Results, standing: Standing, contents: Contents) -> str:
         findings=_sections_html(contents.verdict, contents.reruns, contents.leaders),
         recipe=_sections_html(contents.recipe),
         sample=_sample_html(results, len(plotted)),
-        marks=_legend_html(results),
-        unranked=_sections_html(stopped_section(results), failures_section(results)),
+        marks=_legend_html(source),
+        unranked=_sections_html(stopped_section(source), failures_section(results)),
         method=_sections_html(
             contents.space, contents.budget, contents.selection, contents.versions
         ),
@@ -82,8 +82,9 @@ def _sample_html(results: Results, n_plotted: int) -> str:
     return _block_html(Paragraph(" ".join(remarks))) if remarks else ""
 
 
-def _legend_html(results: Results) -> str:
+def _legend_html(source: Source) -> str:
     """What the marks in the scatter plots mean. Only those that are there are named."""
+    results = source.results
     plottable = results.complete_and_pruned
     marks = ["Blue trials are complete."]
     if any(trial.state == TrialState.PRUNED for trial in plottable):
@@ -92,7 +93,7 @@ def _legend_html(results: Results) -> str:
             "the best value that they had reached" if is_by_best else "the value that they had then"
         )
         marks.append(f"Grey ones were pruned, and stand at {value}.")
-    if results.winners():
+    if source.leaders:
         is_front = results.is_multi_objective
         marks.append("Stars are the front." if is_front else "The star is the winner.")
     if results.infeasible:

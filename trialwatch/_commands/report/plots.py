@@ -8,13 +8,14 @@ from optuna.trial import TrialState
 
 from trialwatch._commands.formatting import finite_or_none, trial_label, value_text
 from trialwatch._commands.report.importances import importances
+from trialwatch._commands.report.source import Source
 from trialwatch._core import keys
 from trialwatch._core.ranking import is_feasible
 from trialwatch._core.text import printable, thinned
 from trialwatch._storage.records import StoredTrial, parse_distribution
 from trialwatch._study.results import Results, searched_params
 from trialwatch._study.scored import values_so_far
-from trialwatch._study.standing import Confirmation, Reruns
+from trialwatch._study.standing import Reruns
 
 # These trade the plots' detail for the page's size, and for the time that a browser takes to draw.
 MAX_TRIALS = 1000
@@ -67,23 +68,19 @@ class PlotData(TypedDict):
     seeds: list[SeedValues]  # the finalist's and its rival's, if they were confirmed
 
 
-def trials_to_plot(results: Results, leaders: list[StoredTrial]) -> list[StoredTrial]:
+def trials_to_plot(source: Source) -> list[StoredTrial]:
     """The leaders, the baseline, and an even sample of the other complete and pruned trials."""
-    done = results.complete_and_pruned
+    done = source.results.complete_and_pruned
     sample = done[:: _stride(len(done), MAX_TRIALS)]
     baselines = [trial for trial in done if keys.is_baseline(trial)]
-    by_number = {trial.number: trial for trial in sample + leaders + baselines}
+    by_number = {trial.number: trial for trial in sample + source.leaders + baselines}
     return sorted(by_number.values(), key=lambda trial: trial.id)
 
 
-def plot_data(
-    results: Results,
-    trials: list[StoredTrial],
-    leaders: list[StoredTrial],
-    confirmation: Confirmation | None,
-) -> PlotData:
+def plot_data(source: Source, trials: list[StoredTrial]) -> PlotData:
     """All that the plots show. Only those of progress and of seeds go beyond the given trials."""
-    ranks = {trial.number: rank for rank, trial in enumerate(leaders)}
+    results = source.results
+    ranks = {trial.number: rank for rank, trial in enumerate(source.leaders)}
     points_per_trial = MAX_POINTS_IN_ALL_CURVES // max(1, len(trials))
     params_by_trial = [searched_params(trial) for trial in trials]
     if results.reports_by_step:
@@ -92,6 +89,7 @@ def plot_data(
     for trial in trials:
         for name, (_, distribution) in trial.drawn.items():
             latest_distributions[name] = distribution
+    confirmation = source.standing.confirmation
     confirmed = [confirmation.of_finalist, confirmation.of_rival] if confirmation else []
     return PlotData(
         metrics=[printable(metric) for metric in results.metrics],

@@ -6,6 +6,7 @@ from pathlib import Path
 from trialwatch._commands.formatting import json_text, no_weights_text, trial_label
 from trialwatch._commands.recipe import training_command, trialwatch_command
 from trialwatch._commands.report.blocks import Block, Code, Facts, Paragraph, Section
+from trialwatch._commands.report.source import Source
 from trialwatch._commands.trial_setup import edited_code, kept_file_of, launch_of, words_with_a_file
 from trialwatch._commands.verdict import chosen_by
 from trialwatch._config.study_file import StudyFile
@@ -14,10 +15,11 @@ from trialwatch._core.secrets import MASK
 from trialwatch._storage.records import LaunchRecord, StoredTrial
 from trialwatch._study.results import Results
 from trialwatch._study.scored import scored_checkpoint
-from trialwatch._study.standing import Standing
 
 
-def recipe_section(results: Results, standing: Standing, words: Sequence[str]) -> Section:
+def recipe_section(source: Source) -> Section:
+    results = source.results
+    standing = source.standing
     title = "Reproducing " + (
         "a trial of the front" if results.is_multi_objective else "the winner"
     )
@@ -37,13 +39,13 @@ def recipe_section(results: Results, standing: Standing, words: Sequence[str]) -
     }
     blocks: list[Block] = [Facts(facts)]
     if launch:  # else plain Optuna ran it, and what it ran is not stored
-        blocks += _command_blocks(results, winner, words)
+        blocks += _command_blocks(results, winner, source.words)
     if winner.params:
         blocks += [Paragraph("Its exact parameters:"), Code(json_text(winner.nested_params))]
     favoured = chosen_by(standing.confirmation) if standing.confirmation else winner
     if favoured is not winner:
         remark = f"The verdict is not for the search's winner, but for {trial_label(favoured)}."
-        blocks += [Paragraph(remark), *_command_blocks(results, favoured, words)]
+        blocks += [Paragraph(remark), *_command_blocks(results, favoured, source.words)]
     return Section("recipe", title, blocks)
 
 

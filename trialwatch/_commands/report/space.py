@@ -8,16 +8,18 @@ from typing import Any
 from trialwatch._commands.formatting import value_text
 from trialwatch._commands.report.blocks import Section, Table
 from trialwatch._commands.report.launches import Launches
+from trialwatch._commands.report.source import Source
 from trialwatch._core.masking import masked
 from trialwatch._storage.records import LaunchRecord, StoredTrial, parse_distribution
 from trialwatch._study.results import Results
-from trialwatch._study.standing import Standing
 
 # A function that calls `suggest_*` may give each trial a range of its own.
 MAX_RANGES_OF_A_PARAMETER = 3
 
 
-def space_section(results: Results, standing: Standing, launches: Launches) -> Section:
+def space_section(source: Source) -> Section:
+    results = source.results
+    standing = source.standing
     compared: dict[str, StoredTrial] = {}
     if standing.baseline is not None:
         compared["baseline"] = standing.baseline
@@ -26,7 +28,7 @@ def space_section(results: Results, standing: Standing, launches: Launches) -> S
     points = [trial.params for trial in compared.values()]
 
     rows = []
-    for name, text in _texts_by_parameter(results, launches).items():
+    for name, text in _texts_by_parameter(results, source.launches).items():
         values = [value_text(point[name]) if name in point else "" for point in points]
         rows.append([name, text, *values])
     table = Table(["parameter", "values", *compared], rows)

@@ -22,6 +22,7 @@ from trialwatch._commands.formatting import (
     value_text,
 )
 from trialwatch._commands.report.blocks import Block, Code, Fold, Paragraph, Section, Table
+from trialwatch._commands.report.source import Source
 from trialwatch._core import keys
 from trialwatch._core.files import log_excerpt
 from trialwatch._core.ranking import is_excluded, is_feasible
@@ -29,21 +30,12 @@ from trialwatch._core.text import counted, format_value
 from trialwatch._run.outcome import describe_breaches
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results, attrs_under, searched_params
-from trialwatch._study.standing import Standing
 
 # These keep the page of a large study short enough to read.
-MAX_LEADERS = 10
-MAX_FRONT = 100
 MAX_LISTED = 200  # trials in one table, or in one sentence
 MAX_UNFOLDED = 30  # a longer table opens on a click
 MAX_CAUSES = 20
 MAX_LOG_CHARACTERS = 3000
-
-
-def leaders_of(results: Results) -> list[StoredTrial]:
-    """The best few trials, or with several objectives the Pareto front."""
-    limit = MAX_FRONT if results.is_multi_objective else MAX_LEADERS
-    return results.ranked()[:limit]
 
 
 def numbers_text(numbers: Iterable[int]) -> str:
@@ -61,10 +53,11 @@ def numbers_text(numbers: Iterable[int]) -> str:
 # The leaders.
 
 
-def leaders_section(results: Results, standing: Standing) -> Section:
+def leaders_section(source: Source) -> Section:
     """The table of the leaders and the baseline, and the hints about the winner's ranges."""
+    results = source.results
     title = "The Pareto front" if results.is_multi_objective else "Best trials"
-    leaders = leaders_of(results)
+    leaders = source.leaders
     if not leaders:
         return Section("leaders", title, [])
 
@@ -73,7 +66,7 @@ def leaders_section(results: Results, standing: Standing) -> Section:
     if baseline is not None and baseline not in leaders:
         trials.append(baseline)
     blocks: list[Block] = [Paragraph(_summary_text(results)), _results_table(results, trials)]
-    blocks += map(Paragraph, _remarks_on_the_table(results, standing, leaders))
+    blocks += map(Paragraph, _remarks_on_the_table(source))
     if not results.is_multi_objective:
         blocks += map(Paragraph, edge_hints(results.space, leaders[0], results))
     return Section("leaders", title, blocks)
@@ -83,12 +76,12 @@ def _summary_text(results: Results) -> str:
     return f"The search has {counted(len(results.trials), 'trial')}: {counts_text(results)}."
 
 
-def _remarks_on_the_table(
-    results: Results, standing: Standing, leaders: list[StoredTrial]
-) -> list[str]:
+def _remarks_on_the_table(source: Source) -> list[str]:
     """What the table alone would leave a reader wrong about."""
-    ranked = results.ranked()
-    baseline = standing.baseline
+    results = source.results
+    leaders = source.leaders
+    ranked = source.ranked
+    baseline = results.baseline
     remarks = []
     if results.is_multi_objective and len(leaders) < len(ranked):
         remarks.append(f"These are the first {len(leaders)} of the front's {len(ranked):,} trials.")
@@ -98,7 +91,7 @@ def _remarks_on_the_table(
         elif not results.is_multi_objective:
             n_ahead = ranked.index(baseline)
             remarks.append(f"The baseline has {counted(n_ahead, 'trial')} ahead of it.")
-    if standing.contradiction is not None:
+    if source.standing.contradiction is not None:
         remarks.append("This is their order in the search. The reruns contradict it.")
     return remarks
 
@@ -147,12 +140,14 @@ def _value_cells(results: Results, trial: StoredTrial) -> list[str]:
 # The other trials.
 
 
-def stopped_section(results: Results) -> Section:
+def stopped_section(source: Source) -> Section:
     """Every trial that neither leads nor has failed, and why each that does not rank does not."""
-    leading = {trial.number for trial in leaders_of(results)}
-    behind = [
-        trial for trial in results.ranking.best_first(results.trials) if trial.number not in leading
-    ]
+    results = source.results
+    best_first = source.ranked
+    if results.is_multi_objective:  # then that has only the front
+        best_first = results.ranking.best_first(results.trials)
+    leading = {trial.number for trial in source.leaders}
+    behind = [trial for trial in best_first if trial.number not in leading]
     unranked = [
         trial
         for trial in results.trials
