@@ -72,7 +72,9 @@ def test_it_says_when_the_code_is_no_longer_the_winners(project):
     project.write(FUNCTIONS, metric=None, trials=1).run()
     assert "may differ" not in appendix_markup(project)
     (project.folder / "train.py").write_text(FUNCTIONS.replace("x + wd", "x"))
-    assert "train.py has changed. So its value may differ" in appendix_markup(project)
+    markup = appendix_markup(project)
+    assert "train.py has changed. So its value may differ" in markup
+    assert_it_repeats_the_winner(project, lines_in(markup)[-1])
 
 
 def test_a_folder_that_was_handed_on_has_a_line_for_its_own_copy(tmp_path):

@@ -70,10 +70,11 @@ def _leader_blocks(source: Source) -> list[Block]:
     if params := params_text(winner):
         blocks.append(Code(params))
     blocks.append(Paragraph("The study has no baseline, and this lead is unconfirmed."))
-    if with_a_file := words_with_a_file(results, source.words):
-        blocks.append(Paragraph("To see whether it holds under new seeds:"))
-        blocks.append(Code(command_text("rerun", *with_a_file)))
-    return blocks
+    if not results.stored.launches:  # plain Optuna ran it
+        return blocks
+    words = words_with_a_file(results, source.words)
+    rerun = command_text("rerun", *words) if words else "trialwatch.rerun(study)"
+    return [*blocks, Paragraph("To see whether it holds under new seeds:"), Code(rerun)]
 
 
 def _test_text(test: PairedTest, n_seeds: int) -> str:

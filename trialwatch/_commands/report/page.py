@@ -88,11 +88,7 @@ def _legend_html(source: Source) -> str:
     plottable = results.complete_and_pruned
     marks = ["Blue trials are complete."]
     if any(trial.state == TrialState.PRUNED for trial in plottable):
-        is_by_best = results.settings.get("value", "best") == "best" and results.stored.launches
-        value = (
-            "the best value that they had reached" if is_by_best else "the value that they had then"
-        )
-        marks.append(f"Grey ones were pruned, and stand at {value}.")
+        marks.append(f"Grey ones were pruned, and stand at {_value_of_pruned_text(results)}.")
     if source.leaders:
         is_front = results.is_multi_objective
         marks.append("Stars are the front." if is_front else "The star is the winner.")
@@ -101,6 +97,13 @@ def _legend_html(source: Source) -> str:
     if results.baseline in plottable:
         marks.append("The diamond is the baseline.")
     return " ".join(marks)
+
+
+def _value_of_pruned_text(results: Results) -> str:
+    is_of_plain_optuna = not results.stored.launches  # which stores a pruned trial's last report
+    if is_of_plain_optuna or results.settings.get("value", "best") != "best":
+        return "the value that they had then"
+    return "the best value that they had reached"
 
 
 def _sections_html(*sections: Section) -> str:

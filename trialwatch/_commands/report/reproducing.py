@@ -20,9 +20,8 @@ from trialwatch._study.scored import scored_checkpoint
 def recipe_section(source: Source) -> Section:
     results = source.results
     standing = source.standing
-    title = "Reproducing " + (
-        "a trial of the front" if results.is_multi_objective else "the winner"
-    )
+    which = "a trial of the front" if results.is_multi_objective else "the winner"
+    title = f"Reproducing {which}"
     winner = standing.winner
     if winner is None:
         return Section("recipe", title, [])
@@ -62,7 +61,17 @@ def _command_blocks(results: Results, trial: StoredTrial, words: Sequence[str]) 
     study = results.study
     if isinstance(study, StudyFile) and (edits := edited_code(results, trial, study)):
         blocks.append(Paragraph(f"Since the trial, {'; '.join(edits)}. So its value may differ."))
+        if of_the_copy := _words_of_the_kept_copy(results, trial):
+            line = trialwatch_command(results, trial, of_the_copy)
+            blocks += [Paragraph("To train it with the copy of the code that it ran:"), Code(line)]
     return blocks
+
+
+def _words_of_the_kept_copy(results: Results, trial: StoredTrial) -> list[str] | None:
+    """For a trial whose code has been edited, the words that name the study by its kept copy."""
+    if kept_file_of(results, launch_of(results, trial)) is None:
+        return None
+    return words_with_a_file(results, [str(results.study.output)], trial)
 
 
 def _kept_code_text(results: Results, launch: LaunchRecord) -> str | None:
