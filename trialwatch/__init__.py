@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trialwatch._commands.api import load as load
     from trialwatch._commands.api import rerun as rerun
     from trialwatch._commands.api import search as search
+    from trialwatch._commands.study_results import results as results
     from trialwatch._core.errors import InputError as InputError
     from trialwatch._core.errors import SearchError as SearchError
     from trialwatch._objectives.watch import watch as watch
@@ -48,6 +49,7 @@ _MODULE_OF = {
     "read_history": "_run.metrics.history_file",
     "regression": "_run.metrics.steps",
     "rerun": "_commands.api",
+    "results": "_commands.study_results",
     "retrieval_recall": "_run.metrics.steps",
     "search": "_commands.api",
     "watch": "_objectives.watch",

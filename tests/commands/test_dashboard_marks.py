@@ -165,6 +165,56 @@ def test_the_verdict_replaces_only_itself_in_the_studys_note(project):
     assert study["note"]["body"] == "Unclear, I think.\n\nMine." and not attrs(study)
 
 
+def test_the_baseline_is_marked_and_has_its_true_values(project):
+    code = "def train(run, x): return x + run.seed % 7 / 1000"
+    space = {"x": {"low": 0.1, "high": 1.0, "log": True}}
+
+    def search(x):
+        project.write(code, metric=None, space=space, sampler="random", baseline={"x": x}).run()
+        study = ask(ours(project))
+        return study, [trial["note"]["body"] for trial in study["trials"]]
+
+    study, (first, *others) = search(0)
+    assert first.startswith("**Baseline:**") and "trained with `x=0" in first and not any(others)
+    assert float(study["best_trials"][0]["params"][0]["param_external_value"]) == 0
+    assert "baseline" in study["note"]["body"]
+
+    _, (first, *_, new) = search(0.5)
+    assert first.startswith("**Outside the space:**") and new.startswith("**Baseline:**")
+    assert "Outside" not in new
+    project.run("rerun", "study.yaml", "--seeds", 3)
+    headline = attrs(ask(ours(project)))[notes.VERDICT]
+    assert "3 new seeds" in headline and headline in project.run("status", "study.yaml").stdout
+    project.run("exclude", "study.yaml", 0)
+    assert attrs(ask(ours(project)))[notes.VERDICT] != headline
+
+    project.run("exclude", "study.yaml", 0, "--undo")
+    _, (first, *_, former) = search(0)
+    assert first.startswith("**Baseline:**") and former == ""
+
+
+def test_a_failed_baseline_keeps_its_traceback(project):
+    project.write("def train(run, x): 1 / 0", baseline={"x": 0.5}).run(status=1)
+    note = ask(ours(project))["trials"][0]["note"]["body"]
+    assert note.startswith("**Baseline:**") and "**Failed:** Zero" in note and "Traceback" in note
+
+
+def test_a_trial_that_is_pruned_in_its_first_epoch_has_a_curve(project):
+    code = """
+    def train(run, x):
+        for epoch in run.epochs(2):
+            for step in range(20):
+                run.batch("train", 4, loss=x + 1 / (20 * epoch + step + 1))
+    """
+    median = {"name": "median", "n_startup_trials": 1, "n_warmup_steps": 8}
+    settings = {"metric": "train/loss", "report_every": 2, "pruner": median, "trials": 2}
+    project.write(code, enqueue=[{"x": 0.1}, {"x": 0.9}], **settings).run()
+    pruned = ask(ours(project))["trials"][1]
+    (picture,) = (each for each in pruned["artifacts"] if each["filename"] == "curves.svg")
+    svg = (project.folder / "runs/study/artifacts" / picture["artifact_id"]).read_text()
+    assert f"step {pruned['intermediate_values'][-1]['step']}<" in svg and "train/loss" in svg
+
+
 def test_every_pruned_trial_says_why(project):
     code = "import optuna\ndef train(run, x): raise optuna.TrialPruned"
     project.write(code, enqueue=[{"x": 0.25}], trials=1).run(status=1)

@@ -279,3 +279,52 @@ assert (first["params"], len(second["directories"])) == ({"x": 0.1}, 3)
     shown = forked.finish(forked.start_python(script)).stdout
     assert re.search(r"To confirm .*: trialwatch.rerun\(study, \d, 'baseline', seeds=3\)", shown)
     assert "beats your baseline" in shown
+
+
+def test_a_command_with_a_fixed_seed_is_refused_before_anything_is_trained(project):
+    code = """
+    import argparse
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--x", type=float, default=0.5)
+    parser.add_argument("--seed", type=int, default=1)
+    print("val/loss", parser.parse_args().x)
+    """
+    project.write_script(code, read="val/loss {val/loss}", confirm=3, trials=2)
+    assert "--seed {seed}" in project.run(status=2).stderr
+    assert not project.location.exists()
+    project.run("study.yaml", "confirm=0")
+    assert "--seed {seed}" in project.run("rerun", "study.yaml", status=2).stderr
+    assert not (project.folder / "runs/study/reruns").exists()
+    project.run("rerun", "study.yaml", "-n", 1, "--seeds", 1)
+
+
+@pytest.mark.parametrize("study", ["study.yaml", "runs/study"])
+def test_the_suggested_command_brings_the_overrides_of_the_launch(project, study):
+    code = "def train(run, x=2, offset=0):\n  return x + offset + run.seed % 97 / 1e6 * x"
+    space = {"x": [1, 2], "offset": 10}
+    project.write(code, space=space, metric=None, baseline="defaults")
+    project.run("study.yaml", "space.offset=20", "time_per_trial=1h")
+    assert "value 21 against 22" in paste(
+        project, project.run("status", study).stdout, "To confirm"
+    )
+    assert status(project)["baseline"]["verdict"] == "better"
+
+
+def test_the_hint_to_widen_a_range_and_that_for_a_waiting_trial_train_when_pasted(project):
+    code = "def train(run, x):\n  return x"
+    shown = project.write(code, metric=None, enqueue=[{"x": 1.0}, {"x": 0.5}], trials=1)
+    shown = shown.run("study.yaml", "direction=max", "space.x.high=1.01").stdout
+    project.run(
+        "study.yaml", "direction=max", *shlex.split(re.search("To go on, add (.*)", shown)[1])
+    )
+    assert project.states() == {"COMPLETE": 2}
+    project.run("study.yaml", "direction=max", *shlex.split(re.search("widen it: (.*)", shown)[1]))
+    assert project.states() == {"COMPLETE": 6}
+
+
+def test_a_winner_without_weights_hands_over_those_of_a_rerun(project):
+    write(project, BASELINE, BETTER, confirm=3).run()
+    (project.directory(project.trials()[1]) / "best.pt").unlink()
+    last_line = project.run("status", "study.yaml").stdout.splitlines()[-1]
+    assert last_line.startswith("  The weights of a rerun, with val/acc 0.9: runs/study/reruns/")
+    assert (project.folder / last_line.split()[-1]).is_file()

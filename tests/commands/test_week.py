@@ -1,6 +1,7 @@
 """A study's second week, on the digits example."""
 
 import json
+import re
 import shutil
 
 from tests.support import ROOT, wait_for
@@ -12,6 +13,7 @@ def test_the_week(forked):
     code = code.replace("batch_size=32", "batch_size=512")  # fewer steps, for speed
     broken = code.replace("    model = make", "    assert width < 250\n    model = make")
     text = (ROOT / "studies/digits.yaml").read_text().replace("../examples/digits", "train")
+    text = re.sub("(baseline|confirm): .*\n", "", text)
     text = text.replace("trials: 40", "trials: 8\nenqueue: [{width: 256}]\nkeep_best: 2")
     (forked.folder / "study.yaml").write_text(text + "  epochs: 6\n")
     (forked.folder / "train.py").write_text(broken)

@@ -7,7 +7,6 @@ import pytest
 from optuna.trial import TrialState
 
 from trialwatch._core import keys
-from trialwatch._core.curves import VALUE_WINDOW
 from trialwatch.pruning import OutlookPruner
 
 NOISY = """
@@ -22,7 +21,7 @@ def train(run, x):
 def is_pruned(curve, others, window):
     """Whether the outlook rule stops a curve of 20 steps. `others` are curves with their values."""
     study = optuna.create_study(pruner=OutlookPruner())
-    attrs = {keys.LAST_STEP: 19} | ({VALUE_WINDOW: window} if window else {})
+    attrs = {keys.LAST_STEP: 19} | ({keys.VALUE_WINDOW: window} if window else {})
     for reports, value in [*others, (curve, None)]:
         state = TrialState.RUNNING if value is None else TrialState.COMPLETE
         steps = dict(enumerate(reports))

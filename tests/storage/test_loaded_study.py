@@ -2,9 +2,7 @@ import pickle
 
 import pytest
 
-from trialwatch._storage.database import Database
-from trialwatch._storage.loaded_study import LoadedStudy
-from trialwatch._storage.storage import Storage
+import trialwatch
 
 CODE = """
 def train(run, x):
@@ -14,7 +12,7 @@ def train(run, x):
 
 
 def loaded(project):
-    return LoadedStudy("study", Storage(Database(project.location)))
+    return trialwatch.load(project.folder / "study.yaml")
 
 
 @pytest.mark.parametrize("metric", ["loss", ["loss", "size"]], ids=str)

@@ -12,6 +12,7 @@ The commands:
                 the command of that name, which only reads a stored study
     check       `check`, which imports the objective and trains nothing
     dashboard   `dashboard`, which serves optuna-dashboard, where a study can be edited too
+                (`dashboard_app` gives it our ranking, and `verdict_note` the verdict)
     api         `trialwatch.search` and `trialwatch.load`, for use from Python
 
 What they share:

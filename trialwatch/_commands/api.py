@@ -11,15 +11,16 @@ import optuna
 
 from trialwatch._commands.formatting import finite_or_none
 from trialwatch._commands.rerun import RerunSummary, choose_reruns
-from trialwatch._commands.run import choose_progress_view, search_and_confirm
+from trialwatch._commands.run import choose_progress_view, launch_and_note, search_and_confirm
 from trialwatch._commands.verdict import verdict_lines
 from trialwatch._config import imports
 from trialwatch._config.settings import MAX_SEEDS
 from trialwatch._config.study_file import StudyFile, StudyLocation
 from trialwatch._core.errors import InputError, SearchError
 from trialwatch._core.masking import masked
-from trialwatch._launch.launch import LaunchPhase, launch
+from trialwatch._launch.launch import LaunchPhase
 from trialwatch._storage.database import Database
+from trialwatch._storage.loaded_study import LoadedStudy
 from trialwatch._storage.storage import Storage
 from trialwatch._study import locate
 from trialwatch._study.reruns import open_reruns
@@ -71,7 +72,7 @@ def rerun(
 
 def _launch(study: StudyFile, phases: Iterable[LaunchPhase]) -> list[Plan]:
     """Run a launch to its end, and return the plan of each phase."""
-    result = launch(study, choose_progress_view(study), phases)
+    result = launch_and_note(study, choose_progress_view(study), phases, words=())
     if result.signal is not None:
         _pass_on(result.signal)
     if result.error is not None:
@@ -98,4 +99,4 @@ def _pass_on(signal_number: int) -> NoReturn:
 
 
 def _as_optuna_study(study: StudyLocation) -> optuna.Study:
-    return optuna.load_study(study_name=study.name, storage=Storage(Database(study.location)))
+    return LoadedStudy(study.name, Storage(Database(study.location)))

@@ -93,12 +93,6 @@ def closing_lines(results: Results, words: Sequence[str]) -> list[str]:
     return [f"Trial {winner.number} {place}: {metrics_text(results, winner.values)}.", *details]
 
 
-def other_best_keys(results: Results, trial: StoredTrial) -> list[str]:
-    """The first few keys, besides the study's metrics, of which a trial has a best value."""
-    others = [key for key in attrs_under(trial, "best/") if key not in results.metrics]
-    return others[:MAX_OTHER_KEYS]
-
-
 def other_scored_keys(results: Results, trial: StoredTrial) -> list[str]:
     """A few keys, besides the study's metrics, that a trial had when it scored its value.
 
@@ -127,12 +121,12 @@ def _best_table(results: Results, trials: list[StoredTrial]) -> str:
     return table(rows)
 
 
-def edge_hints(space: Space, winner: StoredTrial, results: Results | None = None) -> list[str]:
+def edge_hints(space: Space, winner: StoredTrial, results: Results) -> list[str]:
     """A hint for each of the winner's parameters that is at an edge which can be moved out.
 
     If the `results` are at the study's limit, a hint raises that too, or it would train nothing.
     """
-    more = overrides_to_go_on(results) if results else []
+    more = overrides_to_go_on(results)
     hints = []
     for name, value in winner.params.items():
         parameter = space.parameters.get(name)

@@ -19,7 +19,7 @@ from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
 
 if TYPE_CHECKING:
-    import pandas  # type: ignore[import-untyped]
+    import pandas
 
 LARGEST_INT64 = 2**63 - 1
 LARGEST_EXACT_INT_IN_A_FLOAT = 2**53

@@ -1,19 +1,34 @@
 """The lines with which a user leaves: the command that trains a trial, and its weights."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
-from trialwatch._commands.formatting import no_weights_text, path_text
-from trialwatch._commands.recipe import training_command
-from trialwatch._config.study_file import is_stored
-from trialwatch._storage.records import StoredTrial
+from trialwatch._commands.formatting import metrics_text, no_weights_text, path_text
+from trialwatch._commands.recipe import USUAL_STUDY_FILE, training_command
+from trialwatch._commands.trial_overrides import constant_override, setting_overrides
+from trialwatch._commands.trial_setup import words_with_a_file
+from trialwatch._config.study_file import StudyFile
+from trialwatch._core.errors import InputError
+from trialwatch._core.ownership import holds_weights
+from trialwatch._core.secrets import MASK
+from trialwatch._core.serialization import as_stored, normalize_stored
+from trialwatch._storage.records import LaunchRecord, StoredTrial
+from trialwatch._study.locate import load
 from trialwatch._study.results import Results
-from trialwatch._study.scored import scored_checkpoint
+from trialwatch._study.scored import scored_checkpoint, scored_weights
 
 
-def handover_lines(results: Results, trial: StoredTrial) -> list[str]:
-    """A program's own command for a trial, and where the trial's weights are or why it has none."""
-    lines = [training_command(results, trial), weights_text(results, trial)]
+def handover_lines(
+    results: Results, trial: StoredTrial, reruns: Iterable[StoredTrial] = ()
+) -> list[str]:
+    """A program's own command for a trial, and where the trial's weights are or why it has none.
+
+    If it has none, as when it was pruned, those of one of its `reruns` are named.
+    """
+    weights = weights_text(results, trial)
+    if not results.has_weights(trial):
+        weights = _weights_of_a_rerun_text(results, reruns) or weights
+    lines = [training_command(results, trial), weights]
     return [line for line in lines if line]
 
 
@@ -29,8 +44,36 @@ def weights_text(results: Results, trial: StoredTrial) -> str | None:
     return f"Its weights: {path_text(weights)}"
 
 
-def words_with_a_file(results: Results, words: Sequence[str]) -> list[str]:
-    """The words that name a study, with a study file in place of a folder or a database."""
-    if words and is_stored(Path(words[0])):
-        return ["study.yaml"]
-    return list(words)
+def _weights_of_a_rerun_text(results: Results, reruns: Iterable[StoredTrial]) -> str | None:
+    for rerun in reruns:
+        folder = results.study.output / "reruns" / rerun.uid
+        weights = scored_weights(rerun, folder, is_program="command" in results.settings)
+        if results.ranking.ranks(rerun) and weights and holds_weights(weights):
+            value = metrics_text(results, rerun.values)
+            return f"The weights of a rerun, with {value}: {path_text(weights)}"
+    return None
+
+
+def words_to_rerun(results: Results, words: Sequence[str]) -> list[str]:
+    """The study file and the overrides with which reruns train as the latest launch did.
+
+    `words` name the study. With none, as from Python, there are none to return.
+    """
+    launches = results.stored.launches
+    if not words or not launches:
+        return list(words)
+    file, *overrides = words_with_a_file(results, words) or [USUAL_STUDY_FILE]
+    with suppress(InputError):  # the file is gone, or is complete only with overrides
+        overrides += _overrides_of_launch(launches[-1], load(file, overrides))
+    return [file, *overrides]
+
+
+def _overrides_of_launch(launch: LaunchRecord, study: StudyFile) -> list[str]:
+    """The overrides that give a study file the settings and the constants of a stored launch."""
+    forms = as_stored(study.space.written())
+    overrides = setting_overrides(normalize_stored(launch["settings"]), study)
+    for name, form in normalize_stored(launch["space"]).items():
+        is_a_secret = MASK in str(form)  # which only the file can give
+        if "value" in form and not is_a_secret and forms.get(name) != form:
+            overrides.append(constant_override(name, form["value"]))
+    return overrides

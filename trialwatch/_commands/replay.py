@@ -18,7 +18,6 @@ from optuna.trial import TrialState
 from trialwatch._commands.formatting import json_text
 from trialwatch._commands.tables import table
 from trialwatch._core import keys, optuna_private
-from trialwatch._core.curves import VALUE_WINDOW
 from trialwatch._core.errors import InputError
 from trialwatch._core.text import counted
 from trialwatch._objectives.components import PRUNERS, default_options
@@ -139,7 +138,7 @@ def _replay_trial(study: optuna.Study, recorded: StoredTrial, n_spared: int) -> 
     Returns the number of reports after which the pruner stopped the trial, or None if it did not.
     """
     trial = study.ask()
-    for key in recorded.system_attrs.keys() & {keys.LAST_STEP, VALUE_WINDOW}:
+    for key in recorded.system_attrs.keys() & {keys.LAST_STEP, keys.VALUE_WINDOW}:
         optuna_private.set_system_attr(trial, key, recorded.system_attrs[key])
     for name, excess in recorded.constraints.items():
         trial.set_constraint(name, excess)

@@ -63,7 +63,7 @@ def rerun(arguments: Namespace) -> int:
     search = Results(study)
     request = choose_reruns(search, arguments.trials, arguments.seeds, arguments.n)
     phases = [partial(open_reruns, request)]
-    ended = launch_with_progress(study.for_single_trials(), phases, arguments.verbose)
+    ended = launch_with_progress(study.for_single_trials(), phases, arguments)
     if isinstance(ended, Signalled):
         return ended.exit_status
 

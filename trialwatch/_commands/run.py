@@ -6,7 +6,7 @@ The work is done in `_launch`. This module chooses how its progress is shown, an
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
@@ -20,9 +20,10 @@ from trialwatch._commands.formatting import (
 from trialwatch._commands.limits import waiting_text
 from trialwatch._commands.progress import LineProgress, ProgressView
 from trialwatch._commands.steer import cleanable_weights, disk_usage_text
+from trialwatch._commands.verdict_note import note_verdict
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import SearchError
-from trialwatch._launch.launch import LaunchPhase, launch
+from trialwatch._launch.launch import LaunchPhase, LaunchResult, launch
 from trialwatch._study.finalists import request_for_confirm
 from trialwatch._study.locate import load
 from trialwatch._study.open import open_study
@@ -45,7 +46,7 @@ class Signalled(NamedTuple):
 
 def run(arguments: Namespace) -> int:
     study = load(arguments.study, arguments.overrides)
-    ended = launch_with_progress(study, search_and_confirm(study), arguments.verbose)
+    ended = launch_with_progress(study, search_and_confirm(study), arguments)
     if isinstance(ended, Signalled):
         return ended.exit_status
 
@@ -74,12 +75,24 @@ def search_and_confirm(study: StudyFile) -> Iterator[LaunchPhase]:
             yield partial(open_reruns, request)
 
 
-def launch_with_progress(
-    study: StudyFile, phases: Iterable[LaunchPhase], verbose: bool
-) -> Finished | Signalled:
-    """Run a launch, and show its progress. Raises `SearchError` if it fails."""
-    view = choose_progress_view(study, verbose)
+def launch_and_note(
+    study: StudyFile, view: ProgressView, phases: Iterable[LaunchPhase], words: Sequence[str]
+) -> LaunchResult:
+    """Run a launch. If it ends by itself, bring the verdict in the dashboard up to date."""
     result = launch(study, view, phases)
+    if result.signal is None and result.error is None:
+        results = Results(study)
+        with closing(results.database):
+            note_verdict(results, words)
+    return result
+
+
+def launch_with_progress(
+    study: StudyFile, phases: Iterable[LaunchPhase], arguments: Namespace
+) -> Finished | Signalled:
+    """Run a command's launch, and show its progress. Raises `SearchError` if it fails."""
+    view = choose_progress_view(study, arguments.verbose)
+    result = launch_and_note(study, view, phases, words_of_launch(arguments))
     if result.signal is not None:
         view.note("Interrupted. Run the same command to go on.")
         return Signalled(exit_status=128 + result.signal)

@@ -40,7 +40,7 @@ from trialwatch._study import locate
 from trialwatch._study.results import Results
 
 if TYPE_CHECKING:
-    import pandas  # type: ignore[import-untyped]
+    import pandas
 
 MAX_LEADERS_SHOWN = 10  # a Pareto front may have hundreds of trials
 

@@ -93,7 +93,7 @@ def _trial_row(trial: StoredTrial, identity: Row, values: list[str], marks: list
     if trial.duration is not None:
         row["seconds"] = trial.duration.total_seconds()
     for key, value in trial.user_attrs.items():
-        if key == keys.BASELINE and keys.is_baseline(trial):
+        if key == keys.EXCLUDED or (key == keys.BASELINE and keys.is_baseline(trial)):
             continue  # it is our own mark, which the row has
         is_reserved = key in RESERVED_COLUMNS or key in marks or key.startswith(RESERVED_PREFIXES)
         column = keys.USERS_PREFIX + key if is_reserved else key

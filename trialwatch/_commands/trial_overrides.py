@@ -43,13 +43,21 @@ def overrides_for(results: Results, trial: StoredTrial, words: Sequence[str]) ->
             key for key in TRAINING_SETTINGS if settings.get(key) not in (None, _default(key))
         ]
         return [*(_override(key, settings[key]) for key in written), _whole_space(trial)]
-    changed = changed_settings(settings, study)
-    overrides = [_override(key, settings.get(key)) for key in changed]
-    overrides += _space_overrides(trial, launch, study)
+    overrides = setting_overrides(settings, study) + _space_overrides(trial, launch, study)
     replaces_the_space = any(word.partition("=")[0] == "space" for word in overrides)
     if replaces_the_space and study.settings.baseline:  # it would no longer fit
         overrides.append("baseline=null")
     return overrides
+
+
+def setting_overrides(settings: Mapping[str, Any], study: StudyFile) -> list[str]:
+    """The overrides that give a study the TRAINING_SETTINGS of a launch's stored settings."""
+    return [_override(key, settings.get(key)) for key in changed_settings(settings, study)]
+
+
+def constant_override(name: str, value: Any) -> str:
+    """The override that sets a parameter to one value."""
+    return f"space.{name}={_as_yaml(_as_constant(value))}"
 
 
 def changed_settings(settings: Mapping[str, Any], study: StudyFile) -> list[str]:
@@ -108,7 +116,7 @@ def _space_overrides(trial: StoredTrial, launch: LaunchRecord, study: StudyFile)
     groups = trial.system_attrs.get(keys.GROUPS, {})
     if any("." in name and name not in groups for name in missing):  # a path would make a group
         return [_whole_space(trial)]
-    return [f"space.{name}={_as_yaml(_as_constant(params[name]))}" for name in missing]
+    return [constant_override(name, params[name]) for name in missing]
 
 
 def _whole_space(trial: StoredTrial) -> str:

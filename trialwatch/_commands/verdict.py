@@ -16,7 +16,7 @@ from typing import Any
 from optuna.trial import TrialState
 
 from trialwatch._commands.formatting import command_text, state_text, value_text
-from trialwatch._commands.handover import handover_lines, words_with_a_file
+from trialwatch._commands.handover import handover_lines, words_to_rerun
 from trialwatch._core import keys
 from trialwatch._core.ranking import is_feasible
 from trialwatch._core.serialization import as_text
@@ -40,7 +40,9 @@ SEEDS_CHANGED_NOTHING = (
 def verdict_lines(results: Results, words: Sequence[str]) -> list[str]:
     """The lines that end a search. There are none for a study with no baseline and no reruns."""
     standing = standing_of(results)
-    words = words_with_a_file(results, words)
+    if standing.baseline is None and not standing.reruns:
+        return []
+    words = words_to_rerun(results, words)
     chosen: StoredTrial | None
     if standing.confirmation is not None:
         headline, *details = confirmation_lines(results, standing.confirmation, words)
@@ -86,7 +88,9 @@ def _lines_on(
         lines += filter(None, [differences_text(standing.baseline, subject)])
     if not is_named:
         lines.append(f"So keep {_name_of(chosen)}.")
-    return lines + handover_lines(results, chosen)
+    of_chosen = [each for each in standing.reruns if each.original is chosen]
+    reruns = of_chosen[0].by_seed.values() if of_chosen else ()
+    return lines + handover_lines(results, chosen, reruns)
 
 
 def chosen_by(confirmation: Confirmation) -> StoredTrial:
@@ -149,13 +153,16 @@ def _no_baseline_value_text(baseline: StoredTrial) -> str:
 def _unbeaten_text(results: Results, baseline: StoredTrial) -> str:
     if results.is_multi_objective:
         return f"No trial beats your baseline, trial {baseline.number}: it is on the Pareto front."
-    metric = results.metrics[0]
     nearest = next((trial for trial in results.ranked() if trial is not baseline), None)
     if nearest is None:
-        value = format_value(baseline.values[0])
-        return f"No trial beats your baseline: {metric} {value}, and no other is complete."
-    figures = _against(baseline.values[0], nearest.values[0])
-    return f"No trial beats your baseline: {metric} {figures} for the next, trial {nearest.number}."
+        figures = f"{format_value(baseline.values[0])}, and no other is complete"
+    else:
+        values = _against(baseline.values[0], nearest.values[0])
+        figures = f"{values} for the next, trial {nearest.number}"
+    text = f"No trial beats your baseline: {results.metrics[0]} {figures}."
+    if n_pruned := results.counts[TrialState.PRUNED]:
+        text += f" Of the others, {n_pruned:,} did not train to the end."
+    return text
 
 
 def _how_to_confirm(results: Results, standing: Standing, words: Sequence[str]) -> list[str]:

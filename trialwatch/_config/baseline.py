@@ -60,7 +60,8 @@ def read_baseline(
             f"no default was found for {', '.join(missing)}. Write the value that you use today: "
             f"`baseline: {{{example}}}`.",
         )
-    if not values:
+    is_pinned = any(document.is_overridden(("space", name)) for name in space.parameters)
+    if not values and not is_pinned:  # a rerun's overrides may leave nothing to search
         document.refuse(
             ("baseline",), "the space has no parameter. Name each value that suggest_* is to give."
         )

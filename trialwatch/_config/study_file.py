@@ -95,7 +95,12 @@ class StudyFile(StudyLocation):
 
         They may pin a parameter to a value that rules out what is enqueued.
         """
-        changes = {"enqueue": [], "warm_start": [], "trials": self.settings.trials or 1}
+        changes = {
+            "enqueue": [],
+            "warm_start": [],
+            "confirm": 0,
+            "trials": self.settings.trials or 1,
+        }
         return replace(self, settings=self.settings.model_copy(update=changes))
 
     def remember_secrets(self) -> None:

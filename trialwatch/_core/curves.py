@@ -17,14 +17,6 @@ from trialwatch._core.ranking import AnyTrial
 # Relative. It allows for a value that has been through float32, or was summed in another order.
 SAME_VALUE_TOLERANCE = 1e-4
 
-# A trial's system attribute: the step of its latest report that `prune_after` kept from the pruner.
-# Written by `_run.sparing`.
-SPARED_UNTIL = "trialwatch:spared_until"
-
-# A trial's system attribute: the N of `value: {last: N}`, or 1 under `value: last`. It is absent
-# under `value: best`. Written by the `Pruning` observer.
-VALUE_WINDOW = "trialwatch:value_window"
-
 
 def reports_of(trial: AnyTrial) -> Mapping[int, Any]:
     """A trial's reports by step: each a float, or with several objectives a list of them.
@@ -98,7 +90,7 @@ class ValueRules:
 
     def read_setting(self, trial: AnyTrial) -> None:
         """Learn the study's `value` from one of its trials. A failed one may have had another."""
-        if VALUE_WINDOW in trial.system_attrs and trial.state != TrialState.FAIL:
+        if keys.VALUE_WINDOW in trial.system_attrs and trial.state != TrialState.FAIL:
             self._study_says_last = True
 
     def __contains__(self, rule: ValueRule) -> bool:

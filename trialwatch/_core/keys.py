@@ -33,6 +33,7 @@ LAUNCH = "trialwatch:launch:"
 
 # The numbers of the trials that `trialwatch exclude` has taken out. Written by `_study.steering`.
 # On reading, `_storage.reads` gives each such trial a system attribute of this name, in memory.
+# The trial's user attribute of this name is only for people to read. Written by `_study.notes`.
 EXCLUDED = ranking.EXCLUDED
 
 # The code that trains the study: {version, digests, entry, settings, folder}. The version goes up
@@ -48,8 +49,12 @@ SET_ASIDE = "trialwatch:set_aside"
 WARM_FROM = "trialwatch:warm_from"
 
 # A `LookRecord` for each time that reruns were asked for a verdict, oldest first. Written by
-# `_study.reruns`.
+# `_study.looks`.
 LOOKS = "trialwatch:looks"
+
+# Three more are named beside the only code that reads them: `_study.kept.KEPT` lists the copies of
+# the study file, `_study.notes.VERDICT` is the verdict's first line, and under
+# `_storage.notes.MARK` is a copy of each text that we have put into one of the dashboard's notes.
 
 # --- A trial's system attributes -----------------------------------------------------------------
 
@@ -85,11 +90,18 @@ CURVE = "trialwatch:curve:"
 RERUN = "trialwatch:rerun"
 
 # On a trial that is or was the baseline, and on its reruns: the baseline's values, which may lie
-# outside the space. Written by `_study.scheduling.starting_points` and `_study.reruns`.
+# outside the space. Written by `_study.scheduling.baseline` and `_study.reruns`.
 BASELINE_POINT = "trialwatch:baseline"
 
-# Which epochs gave a complete trial its value. Written by `_run.ending`.
+# The figures that go with a complete trial's value. Written by `_run.origin`.
 SCORED = "trialwatch:scored"
+
+# The N of `value: {last: N}`, or 1 under `value: last`. It is absent under `value: best`. Written
+# by the `Pruning` observer.
+VALUE_WINDOW = "trialwatch:value_window"
+
+# The step of the latest report that `prune_after` kept from the pruner. Written by `_run.sparing`.
+SPARED_UNTIL = "trialwatch:spared_until"
 
 # What a program was started with, so that `show --command` can print it. Written by
 # `_objectives.program.objective`.
@@ -166,9 +178,9 @@ RUNG = "completed_rung_"
 # + an artifact's id. The name and type of a file for the dashboard. Written by `_study.artifacts`.
 ARTIFACT = "artifacts:"
 
-# On the study: the version and the text of the dashboard's note on a trial, whose id goes in place
-# of the braces. Written by `_storage.writes`.
-NOTE = ("dashboard:{}:note_ver", "dashboard:{}:note_str:0")
+# On the study: the version of the dashboard's note on a trial, whose id goes in place of the
+# braces. `_storage.notes` writes notes, and `_storage.best_notice` a figure for the dashboard.
+NOTE_VERSION = "dashboard:{}:note_ver"
 
 
 def constraints_in(system_attrs: Mapping[str, Any]) -> dict[str, float]:

@@ -17,7 +17,7 @@ Groups = Mapping[str, Sequence[str]]
 _EXPORTS = {
     "trialwatch": (
         "Evaluation InputError Observer Run SearchError classification evaluate load "
-        "read_history regression retrieval_recall search watch"
+        "read_history regression rerun results retrieval_recall search watch"
     ),
     "trialwatch.observers": "Best History Parameters Progress Pruning TensorBoard Throughput",
     "trialwatch.pruning": "ForecastPruner ForecastSampler OutlookPruner OutlookSampler",

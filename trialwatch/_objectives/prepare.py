@@ -67,6 +67,9 @@ def prepare(study: StudyFile) -> Prepared:
     space = loaded.objective.space
     _check_search_ends(study, space)
     baseline = _baseline_of(study, loaded.objective)
+    ignores_seed = loaded.objective.why_seed_is_ignored()
+    if settings.confirm and ignores_seed:
+        study.document.refuse(("confirm",), f"new seeds would change nothing: {ignores_seed}")
     definition = Definition(
         metrics=loaded.metrics,
         space=as_stored(space.written()),
@@ -77,7 +80,7 @@ def prepare(study: StudyFile) -> Prepared:
         example=loaded.example_command,
         defaults=loaded.defaults,
         baseline=as_stored(baseline),
-        ignores_seed=loaded.objective.why_seed_is_ignored(),
+        ignores_seed=ignores_seed,
     )
     is_grid = settings.sampler.name == "grid"
     strategy = Strategy(space, samplers, pruner, is_grid, baseline)

@@ -14,7 +14,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys
-from trialwatch._core.curves import VALUE_WINDOW, mean_of
+from trialwatch._core.curves import mean_of
 from trialwatch._core.secrets import without_secrets
 from trialwatch._core.text import format_value
 
@@ -145,7 +145,7 @@ def value_when_pruned(trial: FrozenTrial) -> float | None:
     """A pruned trial's value: its last report, or under `value: {last: N}` the mean of N."""
     reports = trial.intermediate_values
     last = last_report(reports)
-    window = trial.system_attrs.get(VALUE_WINDOW)
+    window = trial.system_attrs.get(keys.VALUE_WINDOW)
     if last is None or not window:
         return last
     return mean_of([reports[step] for step in sorted(reports)[-window:]])

@@ -18,7 +18,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
 
-from trialwatch._core.keys import new_uid
+from trialwatch._core import optuna_private
+from trialwatch._core.keys import BASELINE_POINT, new_uid
 from trialwatch._core.masking import remember_secrets
 from trialwatch._core.names import Groups, nested
 from trialwatch._run import ending
@@ -157,6 +158,8 @@ class Run:
         """The parameters as written in the space, and those drawn through `run.trial`."""
         state = self._state
         all_drawn = self.trial.params if self.trial else {}
+        if self.trial:  # a baseline's own values may lie outside the ranges that Optuna stores
+            all_drawn |= optuna_private.frozen(self.trial).system_attrs.get(BASELINE_POINT, {})
         drawn = {name: value for name, value in all_drawn.items() if name not in state.params}
         if state.groups:
             return drawn | nested(state.params, state.groups)

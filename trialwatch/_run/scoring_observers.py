@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 import optuna
 
 from trialwatch._core import keys
-from trialwatch._core.curves import VALUE_WINDOW
 from trialwatch._run.metrics.rows import Row, bare_key, is_nan
 from trialwatch._run.observer import ReportReader
 from trialwatch._run.outcome import GO_ON, Decision, prune, stop
@@ -205,7 +204,7 @@ class Pruning(ReportReader):
     def _report_to_optuna(self, trial: optuna.Trial, report: Report) -> None:
         window = self._run_state.goal.value_window
         if window and self._reporter.last_reported_step is None:
-            self._run_state.record.set_system_attr(VALUE_WINDOW, window)
+            self._run_state.record.set_system_attr(keys.VALUE_WINDOW, window)
         self._reporter.last_reported_step = report.step
         if len(report.values) == 1:
             self._last_reported = report.values

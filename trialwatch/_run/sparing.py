@@ -15,7 +15,6 @@ import optuna
 from optuna.pruners import HyperbandPruner, SuccessiveHalvingPruner
 
 from trialwatch._core import keys, optuna_private
-from trialwatch._core.curves import SPARED_UNTIL
 from trialwatch._run.state import RunState
 
 
@@ -35,7 +34,7 @@ def pass_over(state: RunState, step: int, would_prune: Callable[[], bool]) -> No
     trial = state.record.trial
     assert trial is not None
     if not is_baseline(state):
-        state.record.set_system_attr(SPARED_UNTIL, step)
+        state.record.set_system_attr(keys.SPARED_UNTIL, step)
     fill_rungs(trial, would_prune)
 
 

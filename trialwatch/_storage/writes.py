@@ -202,8 +202,7 @@ def _unused_trial_id(sql: Sql, study_id: int) -> int:
     tables = ["trials", *_TABLES_OF_A_TRIAL]
     highest = ", ".join(f"(SELECT coalesce(max(trial_id), 0) FROM {table})" for table in tables)
     trial_id: int = sql.value(f"SELECT max({highest}) + 1")
-    version_key, _ = keys.NOTE
-    while reads.study_attr(sql, study_id, "system", version_key.format(trial_id)) is not None:
+    while reads.study_attr(sql, study_id, "system", keys.NOTE_VERSION.format(trial_id)) is not None:
         trial_id += 1
     return trial_id
 

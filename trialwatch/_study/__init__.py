@@ -17,6 +17,7 @@ While it runs:
     scheduling/    Decides which trial a worker runs next, and whether a trial is pruned.
     finish         Stores a trial's outcome, and removes our files that are no longer needed.
     artifacts      Makes the chart, the files and the note that the dashboard shows of a trial.
+    notes          Words the dashboard's notes: why a trial ended, its marks, and the verdict.
 
 At any time:
 

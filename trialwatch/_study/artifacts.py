@@ -60,9 +60,7 @@ class _Artifact(NamedTuple):
     text: str | None = None  # None for the file of that name in the trial's folder
 
 
-def publish(
-    plan: Plan, uid: str, outcome: Outcome, trial: FrozenTrial | None = None
-) -> dict[str, str]:
+def publish(plan: Plan, uid: str, outcome: Outcome, trial: FrozenTrial) -> dict[str, str]:
     """Store a trial's artifacts, and return the system attributes that describe them.
 
     One that cannot be stored is left out, because a picture must not cost a trial.
@@ -87,16 +85,14 @@ def publish(
 
 
 def _artifacts_of(
-    folder: Path, outcome: Outcome, metrics: Sequence[str], trial: FrozenTrial | None
+    folder: Path, outcome: Outcome, metrics: Sequence[str], trial: FrozenTrial
 ) -> list[_Artifact]:
     """A trial's chart if it has a curve, its history, and its log if it has failed."""
     rows = outcome.rows
     if rows is None:
         with suppress(OSError, ValueError):
             rows = read_history(folder)
-    svg = chart(rows or (), metrics)
-    if svg is None and trial is not None:
-        svg = _chart_of_reports(trial, metrics)
+    svg = chart(rows or (), metrics) or _chart_of_reports(trial, metrics)
     artifacts = []
     if svg:
         artifacts.append(_Artifact("curves.svg", "image/svg+xml", svg))
@@ -138,10 +134,8 @@ def _link_or_copy(source: Path, target: str) -> None:
         shutil.copy(source, target)
 
 
-def note(
-    plan: Plan, uid: str, outcome: Outcome, detail: str, trial: FrozenTrial | None = None
-) -> Note:
-    """A trial's note: why it ended, its traceback, and with `trial`, whether it is the baseline."""
+def note(plan: Plan, uid: str, outcome: Outcome, detail: str, trial: FrozenTrial) -> Note:
+    """A trial's note: why it ended, its traceback, and whether it is the baseline."""
     has_failed = outcome.state == TrialState.FAIL
     log = log_excerpt(plan.trial_folder(uid), MAX_NOTE_LENGTH) if has_failed else ""
     return notes.of_ending(outcome, detail, log, trial)

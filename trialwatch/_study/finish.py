@@ -24,7 +24,7 @@ from trialwatch._core.files import BEST, CHECKPOINT, GIVEN_CONFIG, READINGS, SEC
 from trialwatch._core.ownership import PREFIX, is_our_partial, remove_if_ours, root_for_trial
 from trialwatch._core.ranking import Ranking, is_excluded
 from trialwatch._run.checkpoint.checkpoints import remove_readings
-from trialwatch._run.outcome import Outcome, last_report
+from trialwatch._run.outcome import Outcome, value_when_pruned
 from trialwatch._storage.database import Database
 from trialwatch._storage.reads import TrialFeed
 from trialwatch._storage.records import StoredTrial
@@ -51,21 +51,21 @@ def finish(
     ending_attrs = outcome.ending_attrs(held.trial)
     for key, value in ending_attrs.items():
         held.set_user_attr(key, value)
-    for key, meta in artifacts.publish(plan, held.uid, outcome).items():
+    for key, meta in artifacts.publish(plan, held.uid, outcome, held.trial).items():
         held.set_system_attr(key, meta)
     rivals: Sequence[FrozenTrial] = ()
     if _has_weights(plan, held.uid):
         held.set_system_attr(keys.HAD_WEIGHTS, True)
         rivals = complete()
-    note = artifacts.note(plan, held.uid, outcome, ending_attrs.get("detail", ""))
+    note = artifacts.note(plan, held.uid, outcome, ending_attrs.get("detail", ""), held.trial)
     held.end(outcome.state, final_values(held.trial, outcome), note)
     _tidy_after(held.trial, rivals, plan)
 
 
 def final_values(trial: FrozenTrial, outcome: Outcome) -> list[float] | None:
-    """The values to store for a trial. As in Optuna, a pruned trial's is its last report."""
+    """The values to store for a trial. A pruned trial's is where its curve had come to."""
     if outcome.state == TrialState.PRUNED:
-        last = last_report(trial.intermediate_values)
+        last = value_when_pruned(trial)
         if last is not None:
             return [last]
     return outcome.values

@@ -37,14 +37,10 @@ _PLAIN_WORD = re.compile(r"(?!.*(//|www))[A-Za-z0-9,.;:()/%+'→-]+", re.IGNOREC
 _LIST_MARKER = re.compile(r"[+:-]+|\d+[.)]")  # or, at the start of a line, a rule or a heading
 
 
-def of_ending(outcome: Outcome, detail: str, log: str, trial: FrozenTrial | None) -> notes.Note:
+def of_ending(outcome: Outcome, detail: str, log: str, trial: FrozenTrial) -> notes.Note:
     """The note of a trial that ends so. `log` is an excerpt, which is shown if it has failed."""
-    paragraphs = [_why_it_ended(outcome, detail)]
-    marks = {}
-    if trial is not None:
-        if keys.is_baseline(trial):
-            marks["baseline"] = _BASELINE_MARK
-        paragraphs.append(_parameters_not_shown(trial))
+    marks = {"baseline": _BASELINE_MARK} if keys.is_baseline(trial) else {}
+    paragraphs = [_why_it_ended(outcome, detail), _parameters_not_shown(trial)]
     if log:
         paragraphs.append(_as_code_block(_wrapped(log)))
     return notes.Note("\n\n".join(filter(None, paragraphs)), marks)

@@ -33,9 +33,9 @@ from trialwatch._study.open import check_locations, make_folders, new_plan
 from trialwatch._study.repeating import (
     answer_suggestions,
     changed_constants,
+    params_of_rerun,
     removed_parameters,
 )
-from trialwatch._study.repeating import params_of_rerun as params_of_rerun
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler, Strategy, TrialStart
 from trialwatch.pruning._context import SearchContext
 
@@ -59,11 +59,6 @@ def open_reruns(
     """
     study = current.study
     check_locations(study, database)
-    if current.definition.ignores_seed and request.n_seeds > 1:
-        raise InputError(
-            f"New seeds would change nothing: {current.definition.ignores_seed} To train each "
-            "trial once even so, add --seeds 1."
-        )
     name = study.name + keys.RERUNS_SUFFIX
 
     def transaction(sql: Sql) -> tuple[Plan, list[str]]:
@@ -96,6 +91,11 @@ def open_reruns(
 
         n_done = sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in stored)
         n_to_train = sum(not trial.state.is_finished() for trial in asked)
+        if n_to_train and request.n_seeds > 1 and current.definition.ignores_seed:
+            raise InputError(  # which undoes all of this transaction
+                f"New seeds would change nothing: {current.definition.ignores_seed} To train each "
+                "trial once even so, add --seeds 1."
+            )
         plan = replace(
             new_plan(RerunScheduler, current, search, study.output / "reruns"),
             study_id=study_id,

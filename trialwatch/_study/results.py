@@ -28,12 +28,11 @@ from trialwatch._core.files import HISTORY
 from trialwatch._core.ownership import holds_weights, path_to_read
 from trialwatch._core.ranking import Ranking, is_excluded, is_feasible
 from trialwatch._run.metrics.history_file import read_cells
-from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage import reads
 from trialwatch._storage.database import Database, has_schema
 from trialwatch._storage.records import StoredStudy, StoredTrial
 from trialwatch._study.scheduling.budget import TrainingCounter
-from trialwatch._study.scored import scored_row, scored_weights
+from trialwatch._study.scored import scored_row, scored_weights, values_so_far
 
 # The states of the trials that count towards a study's `trials`.
 DONE_STATES = (TrialState.COMPLETE, TrialState.PRUNED)
@@ -89,6 +88,7 @@ class Results:
         self.counts: Counter[TrialState] = Counter()
         self.excluded: frozenset[int] = frozenset()  # the trials' numbers
         self._infeasible: set[int] = set()  # likewise
+        self._ranked: list[StoredTrial] | None = None  # sorted at most once for each refresh
         self._last_steps: dict[int, int] = {}  # by a finished trial's id
         self._feed = reads.TrialFeed(self.stored.id, reports=states_with_reports)
         self._counter = TrainingCounter[StoredTrial](self.reports_by_step, self._last_step_of)
@@ -98,6 +98,7 @@ class Results:
     def refresh(self) -> list[StoredTrial]:
         """Read the trials that may have changed since the last call, and return them."""
         changed = self.database.read(self._feed.read)
+        self._ranked = None
         for trial in changed:
             self._remember(trial)
         # A second pass, so that one query gets the last steps of all these trials.
@@ -119,7 +120,7 @@ class Results:
             self._infeasible.add(trial.number)
 
     def _default_folder(self) -> Path:
-        first = self.by_number.get(0)
+        first = next(iter(self.by_number.values()), None)
         if first is not None and keys.RERUN in first.system_attrs:
             return self.study.output / "reruns"
         return self.study.trials_folder
@@ -203,7 +204,9 @@ class Results:
 
     def ranked(self) -> list[StoredTrial]:
         """The trials that can win, best first. With several objectives, the Pareto front."""
-        return self.ranking.winners(self.by_number.values())
+        if self._ranked is None:
+            self._ranked = self.ranking.winners(self.by_number.values())
+        return list(self._ranked)
 
     def winners(self) -> list[StoredTrial]:
         """The best trial alone, or with several objectives the Pareto front. It may be empty."""
@@ -239,7 +242,7 @@ class Results:
             if trial is not None and word in (digits, trial.uid):
                 return trial
         if self.by_number:
-            hint = f"Write a number from 0 to {len(self.by_number) - 1}, a uid, best or baseline."
+            hint = f"Write a number from 0 to {max(self.by_number)}, a uid, best or baseline."
         else:
             hint = "It has none yet."
         raise InputError(f"'{name}' has no trial '{word}'. {hint}")
@@ -324,15 +327,10 @@ class Results:
         return HistoryCells(["step" if self.reports_by_step else "epoch", *self.metrics], rows)
 
     def values_reached(self, trial: StoredTrial) -> list[float]:
-        """A complete trial's values, or any other's at its best epoch where those are stored."""
+        """A complete trial's values, or those that any other would have had if it had ended."""
         if trial.state == TrialState.COMPLETE:
             return trial.values
-        first, *others = [bare_key(metric) for metric in self.metrics]
-        names = [f"best/{first}", *(f"at_best/{metric}" for metric in others)]
-        at_best: list[Any] = [trial.own_attrs.get(name) for name in names]
-        if all(isinstance(value, (int, float)) for value in at_best):
-            return at_best
-        return trial.values
+        return values_so_far(trial, self.metrics) or trial.values
 
     def as_json(self, trial: StoredTrial) -> dict[str, Any]:
         """A trial as an entry of `best --json`."""

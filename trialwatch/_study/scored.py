@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from trialwatch._core import keys
-from trialwatch._core.curves import VALUE_WINDOW
 from trialwatch._core.files import BEST
 from trialwatch._core.ownership import path_to_read
 from trialwatch._run.metrics.rows import bare_key
@@ -48,7 +47,7 @@ def _row_of_an_earlier_release(trial: StoredTrial) -> dict[str, Any] | None:
 def values_so_far(trial: StoredTrial, metrics: Sequence[str]) -> list[float] | None:
     """The values that an incomplete trial has reached, by the study's `value`, if stored."""
     first, *others = map(bare_key, metrics)
-    prefix = "at_best/" if VALUE_WINDOW in trial.system_attrs else "best/"
+    prefix = "at_best/" if keys.VALUE_WINDOW in trial.system_attrs else "best/"
     names = [prefix + first, *(f"at_best/{metric}" for metric in others)]
     values: list[Any] = [trial.own_attrs.get(name) for name in names]
     return values if all(isinstance(value, (int, float)) for value in values) else None

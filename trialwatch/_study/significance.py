@@ -21,9 +21,9 @@ STRICTEST_CONFIDENCE = 0.999
 # Once the chances of a false `better` would add up to more than this, looks get the strictest
 # confidence. That leaves them the rest of 1 in 20.
 RISK_ALLOWANCE = 0.047
-# A look that only adds seeds shares most of them with the one before. It adds this much of a
-# separate look's risk, times the root of its share of new seeds. Fitted to the simulation.
-ADDED_SEEDS_RISK = 0.8
+# A look that only adds seeds shares the others with the one before. It adds a separate look's risk
+# times this, times its share of new seeds. The factor is fitted to the simulation.
+ADDED_SEEDS_RISK = 2.4
 
 # Relative. Values this close differ only by the rounding that threads bring to any sum.
 ROUNDING_TOLERANCE = 1e-7
@@ -86,7 +86,7 @@ def confidence_of_next(earlier: Sequence[LookSize], look: LookSize) -> float:
         added_risk = _risk_of_false_better(LATER_CONFIDENCE)
         if series in most_seeds:
             share_of_new_seeds = abs(n_seeds - most_seeds[series]) / n_seeds
-            added_risk *= ADDED_SEEDS_RISK * math.sqrt(share_of_new_seeds)
+            added_risk *= min(1.0, ADDED_SEEDS_RISK * share_of_new_seeds)
         risk += added_risk
         most_seeds[series] = max(n_seeds, most_seeds.get(series, 0))
     return LATER_CONFIDENCE if risk <= RISK_ALLOWANCE else STRICTEST_CONFIDENCE

@@ -10,7 +10,7 @@ from typing import Any
 from optuna.trial import FrozenTrial
 
 from trialwatch._core import keys
-from trialwatch._core.curves import VALUE_WINDOW, mean_of, reports_of, values_in
+from trialwatch._core.curves import mean_of, reports_of, values_in
 from trialwatch._core.ranking import Losses, as_losses
 
 MOST_RECENT_REPORTS = 16  # that count as recent, so that no cost grows with the curve
@@ -46,7 +46,7 @@ class Curve:
     def update(self, trial: FrozenTrial) -> None:
         """Read the reports that the trial has made since the last call."""
         self.planned_last_step = trial.system_attrs.get(keys.LAST_STEP)
-        window = trial.system_attrs.get(VALUE_WINDOW)
+        window = trial.system_attrs.get(keys.VALUE_WINDOW)
         if window != self.window:  # it is stored with the first report
             self.window = window
             self._clear()

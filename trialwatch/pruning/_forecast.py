@@ -14,7 +14,6 @@ from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys, optuna_private
-from trialwatch._core.curves import SPARED_UNTIL
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
 from trialwatch._core.unit_cube import Axis
@@ -172,6 +171,6 @@ def _is_due(trial: FrozenTrial, usual_length: int) -> bool:
     latest_first = reversed(trial.intermediate_values)
     step = next(latest_first)
     step_before = next(latest_first, -1)
-    if step_before == trial.system_attrs.get(SPARED_UNTIL):
+    if step_before == trial.system_attrs.get(keys.SPARED_UNTIL):
         step_before = -1
     return any(step_before < step_at(fraction, length) <= step for fraction in JUDGED_AT)

@@ -12,6 +12,7 @@ is close to a standard normal. The constants were tuned on the tasks of `benchma
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -19,13 +20,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from optuna.trial import FrozenTrial
 
+from trialwatch._core import keys
 from trialwatch._core.curves import ValueRule
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.text import format_value
 from trialwatch._core.unit_cube import UnitCube, size_of
 from trialwatch.pruning._acquisition import Acquisition, Cost, Risk, RiskAndCost
 from trialwatch.pruning._context import SearchContext
-from trialwatch.pruning._evidence import Evidence, ForecastNote, TrialSummary
+from trialwatch.pruning._evidence import Evidence, ForecastNote, TrialSummary, step_at
 from trialwatch.pruning._gaussian_process import Array, Basis, Prediction
 from trialwatch.pruning._initial_design import INITIAL_DESIGN_SIZE, WARM_INITIAL_DESIGN_SIZE
 from trialwatch.pruning._model import Model, warm_start_basis
@@ -216,6 +218,11 @@ class Forecaster:
             return None
         index = len(model.trials) - 1
         forecast = model.process.predict_trial(index)
+        # Until some trial has beaten the baseline, any gain is the answer that the user is after.
+        if keys.is_baseline(rival.trial):
+            is_ahead = loss_so_far < self._loss_of_at(rival, fraction_trained)
+            if is_ahead or forecast.mean[0] < model.score_of(rival.loss):
+                return None
 
         # 3. Compare its acquisition with a new point's, each divided by the training that it needs.
         random = np.random.default_rng([trial.number, len(trial.curve.steps)])
@@ -227,6 +234,16 @@ class Forecaster:
 
         # 4. Tell the user, in the metric's own unit.
         return self._explain(loss_so_far, forecast, rival, model)
+
+    def _loss_of_at(self, trial: TrialSummary, fraction: float) -> float:
+        """How a trial stood at this fraction of its length, by the study's rule for a value."""
+        curve = trial.curve
+        if not curve.steps:
+            return trial.loss
+        step = step_at(fraction, trial.length(self.evidence.usual_length))
+        index = min(bisect_left(curve.steps, step), len(curve.steps) - 1)
+        losses = curve.best_so_far if self.evidence.value_is_best else curve.losses
+        return losses[index][0]
 
     def _explain(
         self, loss_so_far: float, forecast: Prediction, rival: TrialSummary, model: Model

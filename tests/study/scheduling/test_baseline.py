@@ -126,6 +126,8 @@ def test_a_plain_optuna_objective_gets_the_baseline_from_its_suggest_calls(proje
     project.run("study.yaml", "baseline.kind=sgd")
     baseline = project.trials()[1]
     assert (baseline.value, baseline.params) == (3, {"decay": 1e-6})
+    stored = json.loads((project.directory(baseline) / "params.json").read_text())
+    assert stored["params"] == {"decay": 0, "kind": "sgd"}
     rerun = project.run("rerun", "study.yaml", "baseline", "--seeds", 1, "--json").stdout
     (entry,) = json.loads(rerun)
     assert (entry["values"], entry["params"]) == ([3], {"decay": 0, "kind": "sgd"})
@@ -146,3 +148,16 @@ def test_mistakes_are_refused_before_anything_is_written(project, settings, mess
     project.write(SIMPLE, **settings)
     assert message in project.run("check", "study.yaml", status=2).stderr
     assert not (project.folder / "runs").exists()
+
+
+def test_the_default_pruner_lets_a_trial_go_on_that_is_ahead_of_a_leading_baseline(project):
+    code = """
+    import random
+    def train(run, lr):
+        noise = random.Random(run.seed)
+        for epoch in run.epochs(5):
+            run.log("val", loss=abs(lr - 0.01) + 1 / (epoch + 1) + noise.gauss(0, 0.001))
+    """
+    space = {"lr": {"low": 1e-4, "high": 0.1, "log": True}}
+    project.write(code, space=space, baseline={"lr": 0.05}, pruner="auto", trials=6).run()
+    assert project.study().best_trial.number > 0

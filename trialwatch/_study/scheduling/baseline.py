@@ -25,6 +25,7 @@ from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.worker_storage import HeldTrial
 from trialwatch._storage.writes import Changes, to_json
+from trialwatch._study.notes import mark_baseline, set_verdict_note, unmark_baseline
 from trialwatch._study.repeating import value_behind
 from trialwatch._study.scheduling.scheduler import Plan, Strategy
 
@@ -48,17 +49,28 @@ def enqueue_baseline(sql: Sql, study_id: int, definition: Definition) -> None:
     present = usable[0] if usable else None
     for trial in stored:
         if trial is not present and keys.is_baseline(trial):
-            _unmark(sql, trial)
+            unmark_baseline(sql, trial)
+            set_verdict_note(sql, study_id, [])  # which was of that baseline
     if not definition.baseline or (present and keys.is_baseline(present)):
         return
 
-    changes = Changes(user_attrs={keys.BASELINE: to_json(True)})
-    if present is None:
-        changes.system_attrs[keys.BASELINE_POINT] = to_json(definition.baseline)
-        changes.system_attrs[keys.FIXED_PARAMS] = to_json(_as_a_point_of_the_space(definition))
-        present = next(filter(_has_never_begun, stored), None)  # whose old values nobody wants
-    trial_id = present.id if present else writes.insert_trial(sql, study_id, TrialState.WAITING)
-    writes.apply(sql, trial_id, changes)
+    trial_id = present.id if present else _queue(sql, study_id, definition, stored)
+    mark_baseline(sql, study_id, trial_id)
+
+
+def _queue(sql: Sql, study_id: int, definition: Definition, former: list[StoredTrial]) -> int:
+    """Give a waiting trial the baseline's values, and return its id.
+
+    A former baseline that never began is reused, as nobody wants its old values trained.
+    """
+    unused = next(filter(_has_never_begun, former), None)
+    trial_id = unused.id if unused else writes.insert_trial(sql, study_id, TrialState.WAITING)
+    system_attrs: dict[str, str | None] = {
+        keys.BASELINE_POINT: to_json(definition.baseline),
+        keys.FIXED_PARAMS: to_json(_as_a_point_of_the_space(definition)),
+    }
+    writes.apply(sql, trial_id, Changes(system_attrs=system_attrs))
+    return trial_id
 
 
 def _text_of(values: Mapping[str, Any]) -> str:
@@ -68,10 +80,6 @@ def _text_of(values: Mapping[str, Any]) -> str:
 def _has_never_begun(trial: StoredTrial) -> bool:
     is_claimed_or_asked_for = keys.LEASE in trial.system_attrs or keys.RETRY in trial.system_attrs
     return trial.state == TrialState.WAITING and not is_claimed_or_asked_for
-
-
-def _unmark(sql: Sql, trial: StoredTrial) -> None:
-    writes.apply(sql, trial.id, Changes(user_attrs={keys.BASELINE: None}))
 
 
 def _as_a_point_of_the_space(definition: Definition) -> dict[str, Any]:
