@@ -17,5 +17,5 @@ page.py         writes the page
 page.html       the page's template and styles
 plots.py        the numbers behind the plots, which go into the page as JSON
 plots.js        draws the plots in the browser, with the copy of Plotly that the page carries
-importances.py  each parameter's share of the variation in a metric
+importances.py  each parameter's share of the variation in a metric; the other modules serve it
 """
