@@ -15,5 +15,8 @@ What that gives:
 The user's code, later:
 
     imports       Imports what `file.py:name` names, and builds an object from its options.
+    baseline      Completes the `baseline` with that code's defaults.
     packing       Collects the user's source files for workers on other hosts.
+
+`document_writer` goes the other way, and writes settings as YAML.
 """

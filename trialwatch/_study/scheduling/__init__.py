@@ -3,6 +3,7 @@
     scheduler         the interface that a worker calls, and the `Plan` of a launch
     search            the scheduler of a search (that of reruns is in `_study/reruns.py`)
     starting_points   the points that come first: `retry`, `enqueue` and those of a warm start
+    baseline          the very first of those, whose values may lie outside the space
     budget            what trials have spent, and what is left
     samplers          makes and seeds the Optuna sampler for each trial
     untried           corrects a sampler that repeats a point, or keeps running out of memory
