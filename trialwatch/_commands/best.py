@@ -73,8 +73,8 @@ def best_text(results: Results, trials: list[StoredTrial]) -> str:
         f"{title} of {printable(results.stored.name)} ({counts_text(results)}):",
         _best_table(results, trials),
     ]
-    hints = [] if results.is_multi_objective else edge_hints(results.space, trials[0], results)
-    if hints:
+    hints = edge_hints(results.space, trials[0], overrides_to_go_on(results))
+    if hints and not results.is_multi_objective:
         lines += ["", *hints]
     return "\n".join(lines)
 
@@ -121,12 +121,11 @@ def _best_table(results: Results, trials: list[StoredTrial]) -> str:
     return table(rows)
 
 
-def edge_hints(space: Space, winner: StoredTrial, results: Results) -> list[str]:
+def edge_hints(space: Space, winner: StoredTrial, more: Sequence[str] = ()) -> list[str]:
     """A hint for each of the winner's parameters that is at an edge which can be moved out.
 
-    If the `results` are at the study's limit, a hint raises that too, or it would train nothing.
+    `more` are the `overrides_to_go_on`, without which a pasted hint would train nothing.
     """
-    more = overrides_to_go_on(results)
     hints = []
     for name, value in winner.params.items():
         parameter = space.parameters.get(name)

@@ -172,7 +172,7 @@ GROUPS = {
     },
     "Keep": {
         "report": Command(
-            "report.html:report",
+            "report.command:report",
             Operands.STUDY,
             "write an HTML page, or a Markdown appendix",
             [

@@ -32,7 +32,7 @@ from trialwatch._storage import reads
 from trialwatch._storage.database import Database, has_schema
 from trialwatch._storage.records import StoredStudy, StoredTrial
 from trialwatch._study.scheduling.budget import TrainingCounter
-from trialwatch._study.scored import scored_row, scored_weights, values_so_far
+from trialwatch._study.scored import scored_row, scored_weights
 
 # The states of the trials that count towards a study's `trials`.
 DONE_STATES = (TrialState.COMPLETE, TrialState.PRUNED)
@@ -325,12 +325,6 @@ class Results:
         if not rows:
             return HistoryCells([], [])
         return HistoryCells(["step" if self.reports_by_step else "epoch", *self.metrics], rows)
-
-    def values_reached(self, trial: StoredTrial) -> list[float]:
-        """A complete trial's values, or those that any other would have had if it had ended."""
-        if trial.state == TrialState.COMPLETE:
-            return trial.values
-        return values_so_far(trial, self.metrics) or trial.values
 
     def as_json(self, trial: StoredTrial) -> dict[str, Any]:
         """A trial as an entry of `best --json`."""

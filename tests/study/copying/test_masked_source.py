@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from trialwatch._core.masking import remember_secrets
 from trialwatch._study.copying.masked_source import masked_files
 
 
@@ -82,3 +83,9 @@ def test_a_mask_is_valid_in_its_language(name, text, expected):
 def test_a_secret_of_one_file_is_masked_in_the_others():
     files = {Path("a.py"): b'login("s3cr3t-xy")', Path("b.yaml"): b"api_key: s3cr3t-xy"}
     assert masked_files(files)[Path("a.py")] == b'login("***")'
+
+
+def test_a_secret_that_begins_with_another_is_masked_whole():
+    remember_secrets("k3y-of-mine", "password")
+    source = b'login("k3y-of-mine-42")\ntoken = "k3y-of-mine-42"'
+    assert masked_files({Path("a.py"): source}) == {Path("a.py"): b'login("***")\ntoken = "***"'}

@@ -37,7 +37,7 @@ def test_optunas_grid_sampler_visits_every_point(project):
     grid = {"name": "optuna.samplers:GridSampler", "search_space": dict.fromkeys("ab", [1, 2, 3])}
     project.write(code, metric=None, space=None, sampler=grid, trials=9).run()
     assert len(set(zip(drawn(project, "a"), drawn(project, "b"), strict=True))) == 9
-    assert project.run("rerun", "study.yaml").stdout.count("5/5") == 3
+    assert project.run("rerun", "study.yaml").stdout.count(" ± 0 ") == 3
 
 
 OWN_DRAWS = """

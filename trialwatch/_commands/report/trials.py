@@ -21,6 +21,7 @@ from trialwatch._commands.formatting import (
     trial_label,
     value_text,
 )
+from trialwatch._commands.limits import overrides_to_go_on
 from trialwatch._commands.report.blocks import Block, Code, Fold, Paragraph, Section, Table
 from trialwatch._commands.report.source import Source
 from trialwatch._core import keys
@@ -68,7 +69,7 @@ def leaders_section(source: Source) -> Section:
     blocks: list[Block] = [Paragraph(_summary_text(results)), _results_table(results, trials)]
     blocks += map(Paragraph, _remarks_on_the_table(source))
     if not results.is_multi_objective:
-        blocks += map(Paragraph, edge_hints(results.space, leaders[0], results))
+        blocks += map(Paragraph, edge_hints(results.space, leaders[0], overrides_to_go_on(results)))
     return Section("leaders", title, blocks)
 
 

@@ -58,7 +58,7 @@ def masked_files(contents: Mapping[Path, bytes]) -> dict[Path, bytes]:
     """The content of each file, with its secrets masked. A path tells the file's language."""
     secrets: set[str] = set()
     masked = {path: _Masker(secrets).file(path, raw) for path, raw in contents.items()}
-    for path, raw in masked.items():
+    for path, raw in contents.items():
         if any(secret.encode(errors="replace") in raw for secret in secrets):
             masked[path] = _Masker(secrets).file(path, raw)
     return masked
@@ -105,7 +105,12 @@ class _Masker:
 
     def _value(self, value: Any, name: str = "") -> Any:
         """A text, a number or nested data that stands under a name, masked."""
-        return self._without_known(replace_secrets(value, name, self._mask))
+        masked = replace_secrets(value, name, self._mask)  # which may find new secrets
+        without_known = self._without_known(value)
+        if without_known == value:
+            return masked
+        # By value first: a shorter secret within one of these would leave the rest of it bare.
+        return replace_secrets(without_known, name, self._mask)
 
     def _without_known(self, value: Any) -> Any:
         if isinstance(value, dict):
