@@ -164,6 +164,13 @@ TUNING = {
     ),
     "plain Optuna": Function(KINDS, lambda p: p.a + 0.4 * (p.kind == "q"), is_plain_optuna=True),
     "cliff": Function(ABC, lambda p: 1 / (1 + math.exp(25 * (0.75 - p.a))) + 0.4 * p.b, fanning),
+    "slow start, two causes": Function(
+        NETWORK,
+        lambda p: 0.2 * p.junk + 0.15 * (p.act == "tanh"),
+        lambda p, end, t: end + (1 + size(p)) * math.exp(-(0.4 + speed(p)) * t),
+        epochs=16,
+    ),
+    "diverging corner": Function(ABC, lambda p: math.nan if p.a + p.b > 1.3 else 0.5 * p.c),
 }
 
 HELD_OUT = {
@@ -199,11 +206,11 @@ HELD_OUT = {
     "noise in seeds": Function({"a": UNIT, "lr": LR}, None, seed_noise=0.2),
     "noise, unequal speeds": Function(NETWORK, None, _slow_start, epochs=24, seed_noise=0.05),
     "loud noise": Function(ABC, lambda p: p.c + 0.4 * p.a, seed_noise=0.1, epoch_noise=0.08),
-    "slow start, two causes": Function(
-        NETWORK,
-        lambda p: 0.2 * p.junk + 0.15 * (p.act == "tanh"),
-        lambda p, end, t: end + (1 + size(p)) * math.exp(-(0.4 + speed(p)) * t),
-        epochs=16,
+    "slow start, other result": Function(
+        ABC,
+        lambda p: 0.3 * p.a + 0.8 * (p.b - 0.5) ** 2,
+        lambda p, end, t: end + 1.5 / (1 + (0.2 + 2 * p.c) * t) ** 3,
+        epochs=20,
     ),
     "noisy descent": Function(
         NETWORK, lambda p: 0.6 - 0.4 * size(p), _noisy_descent, epochs=16, epoch_noise=0.01
@@ -222,7 +229,9 @@ HELD_OUT = {
         lambda p: 1 - 0.5 * size(p),
         lambda p, end, t: math.nan if speed(p) > 0.75 and t > 0 else fanning(p, end, t),
     ),
-    "diverging corner": Function(ABC, lambda p: math.nan if p.a + p.b > 1.3 else 0.5 * p.c),
+    "divergence of large models": Function(
+        NETWORK, lambda p: math.nan if speed(p) + 0.4 * size(p) > 1 else 1 - 0.5 * speed(p), fanning
+    ),
     "explosion": Function(
         NETWORK, lambda p: 10 ** (12 * speed(p)) if speed(p) > 0.7 else 0.4 + 0.2 * p.junk
     ),

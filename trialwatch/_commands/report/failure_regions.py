@@ -18,6 +18,9 @@ N_CANDIDATES = 12_000
 RATE_INSIDE = (3.0, 0.5)
 RATE_OUTSIDE = (0.2, 4.0)
 
+# Among fewer failures, an exception to a region may well mean that the region has another shape.
+LEAST_FAILURES_WITH_EXCEPTIONS = 6
+
 # How a region's score follows from those of two parameters, and the prior of each way.
 ONE, BOTH, EITHER, SUM, BAND = range(5)
 SHAPE_PRIOR = (0.55, 0.15, 0.1, 0.17, 0.03)
@@ -36,7 +39,7 @@ class Regions(NamedTuple):
     shuffles: Array  # for each of the two, the numbers that give its choices a random order
     balance: Array  # between the two, from 0 to 1
     threshold: Array
-    rate: Array  # the share of the trials in it that failed
+    rate: Array  # the share of the trials in it that failed, or NaN if it is in doubt
 
     def pick(self, rows: Array) -> "Regions":
         return Regions(*(field[rows] for field in self))
@@ -97,6 +100,8 @@ def draw_regions(
     log_weights += log_evidence(has_failed.sum() - n_failed, len(points) - n_inside, RATE_OUTSIDE)
     log_weights[0] += np.log(N_CANDIDATES * accident_prior / (1 - accident_prior))
     rates = n_failed / np.maximum(n_inside, 1)
+    has_exceptions = (n_failed < n_inside) | (n_failed < has_failed.sum())
+    rates[has_exceptions & (n_failed > 0) & (n_failed < LEAST_FAILURES_WITH_EXCEPTIONS)] = np.nan
     drawn = random.choice(N_CANDIDATES, count, p=softmax(log_weights))
     return candidates._replace(rate=rates).pick(drawn)
 

@@ -113,6 +113,16 @@ class SearchedSpace:
             points[rows, column] = self.dimensions[column].levels_of(values)
         return points
 
+    def covered_by(self, points: Array) -> Array:
+        """For each parameter, whether the points cover it, as `Dimension.is_covered_by` says."""
+        pairs = zip(self.dimensions, points.T, strict=True)
+        return np.array([dimension.is_covered_by(levels) for dimension, levels in pairs])
+
+    def rare_choices(self, points: Array) -> Array:
+        """For each parameter, the part of its choices that few distinct points have."""
+        pairs = zip(self.dimensions, np.unique(points, axis=0).T, strict=True)
+        return np.array([dimension.rarely_tried(levels) for dimension, levels in pairs])
+
     def draw(self, count: int, random: np.random.Generator) -> Array:
         """A Latin hypercube, with a level for every parameter, be it active or not."""
         columns = []

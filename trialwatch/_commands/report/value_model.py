@@ -69,6 +69,7 @@ class DrawnFunction(NamedTuple):
     linear: Array
     quadratic: Array  # symmetric
     noise_variance: float  # of a trial's final loss about it
+    passing_variances: Array  # how much of h, at its largest, is each parameter's doing
 
     def at(self, features: Array, changed: Sequence[tuple[Array, Array]]) -> Array:
         """f at some points, as row 0, and at each changed copy of them.
@@ -91,7 +92,7 @@ class Features:
     def __init__(self, dimensions: Sequence[Dimension]) -> None:
         self._tables = [_feature_table(dimension) for dimension in dimensions]
         sizes = [table.shape[1] for table in self._tables]
-        of_parameter = np.repeat(np.eye(len(sizes)), sizes, axis=0)
+        self.of_parameter = np.repeat(np.eye(len(sizes)), sizes, axis=0)
 
         log_degrees, offsets = [], []
         for dimension, size in zip(dimensions, sizes, strict=True):
@@ -101,8 +102,8 @@ class Features:
             offsets.append(np.full(size, -np.log(np.count_nonzero(degrees <= 2))))
 
         # log w = design · (each parameter's log weight, then its decay) + offset, less a constant.
-        by_decay = -of_parameter * np.concatenate(log_degrees)[:, None]
-        self.design = np.hstack([of_parameter, by_decay])
+        by_decay = -self.of_parameter * np.concatenate(log_degrees)[:, None]
+        self.design = np.hstack([self.of_parameter, by_decay])
         self.offset = np.concatenate(offsets)
         self.prior = [LOG_WEIGHT] * len(sizes) + [DECAY] * len(sizes)
 
@@ -262,6 +263,10 @@ class ValueModel:
 
         linear_variance = kernel.alpha * kernel.weights
         quadratic_variance = kernel.beta * np.outer(kernel.weights, kernel.weights)
+        noise_variance = kernel.nu + terms.noise_variance
+        passing = terms.passing
+        passing_variance = (passing.alpha + passing.beta) * terms.passing_by_stages.max()
+        passing_variances = passing_variance * passing.weights @ self._features.of_parameter
         functions = []
         for _ in range(count):
             linear = random.normal(0, np.sqrt(linear_variance))
@@ -272,7 +277,7 @@ class ValueModel:
             linear += linear_variance * (pull @ phi)
             quadratic += quadratic_variance * ((phi.T * pull) @ phi)
             symmetric = (quadratic + quadratic.T) / 2
-            functions.append(DrawnFunction(linear, symmetric, kernel.nu + terms.noise_variance))
+            functions.append(DrawnFunction(linear, symmetric, noise_variance, passing_variances))
         return functions
 
     def _terms(self, theta: Array) -> _Terms:
