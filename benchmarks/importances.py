@@ -144,7 +144,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tuning", action="store_true", help="not the held-out functions")
     parser.add_argument("--trials", type=int, nargs="+", default=[10, 20, 40])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[20, 21, 22])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[30, 31, 32])
     arguments = parser.parse_args()
     functions = TUNING if arguments.tuning else HELD_OUT
     answers = list(sweep(functions, arguments.trials, arguments.seeds, arguments.folder.resolve()))

@@ -55,7 +55,7 @@ def test_what_misleads_gives_no_wrong_answer(tmp_path, name, seed):
     assert grade(tmp_path, name, 20, seed) != "wrong"
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_noise_cannot_be_told(tmp_path):
     assert grade(tmp_path, "noise", 15) == "cannot tell"
 
@@ -101,6 +101,7 @@ def test_a_condition_on_a_choice_that_is_a_list(project):
     assert shares == pytest.approx({"a": 0, "sizes": 1 / 3, "b": 2 / 3}, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_range_that_was_widened(tmp_path):
     trials = random_trials(lambda a, b: a + b, count=10)
     distributions = {"a": RANGE, "b": FloatDistribution(0, 3)}
@@ -142,6 +143,7 @@ def test_it_says_when_it_cannot_tell(tmp_path, trials):
     assert shares_of(tmp_path, trials) is None
 
 
+@pytest.mark.slow
 def test_a_large_study_is_fitted_to_few_of_its_trials(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "MOST_TRIALS", 25)
     shares = shares_of(tmp_path, random_trials(lambda a, b: 2 * a + b, count=50))

@@ -33,6 +33,8 @@ LEAST_SIGNAL_TO_NOISE = 2  # in variance
 MOST_ASSUMED = 0.2  # the part of a function's effects that may rest on what was hardly tried
 # A parameter sets the speed if its passing effect is this part of its final one, in variance.
 LEAST_PASSING_EFFECT = 0.5
+# A few functions say so even of parallel curves, which in the median function have less than this.
+PARALLEL_BELOW = 0.02
 
 # The prior that failures have nothing to do with the parameters.
 ACCIDENT_PRIOR_OF_A_CRASH = 0.5
@@ -95,6 +97,8 @@ def _assumed_effects(
 
     # If a parameter sets the speed, only trials that went far show what it does to the result.
     sets_the_speed = functions.passing_variances > LEAST_PASSING_EFFECT * effects
+    usual_passing = np.median(functions.passing_variances, axis=0)
+    sets_the_speed &= usual_passing > PARALLEL_BELOW * np.median(effects, axis=0)
     of_slow_starts = effects * (sets_the_speed & ~space.covered_by(trained_far))
     return np.asarray(np.maximum(under_rare_choices, of_slow_starts).max(axis=1))
 
