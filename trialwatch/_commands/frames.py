@@ -3,19 +3,15 @@
 pandas is no dependency of trialwatch, so it is imported only when a frame is asked for.
 """
 
-from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from trialwatch._commands.study_tables import (
-    Row,
     Table,
     epoch_columns,
     identities_table,
     trials_table,
 )
-from trialwatch._run.metrics.history_file import read_history
-from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
 
 if TYPE_CHECKING:
@@ -48,7 +44,7 @@ def epochs_frame(results: Results) -> "pandas.DataFrame":
     trial_of_row: list[int] = []  # as a position among the identities
     cells: dict[str, list[Any]] = {}  # by logged key, which takes far less memory than by row
     for position, trial in enumerate(results.trials):
-        rows = _history_rows(results, trial)
+        rows = results.history(trial)
         for key in dict.fromkeys(key for row in rows for key in row):
             column = _pad(cells.setdefault(key, []), len(trial_of_row))
             column.extend([row.get(key) for row in rows])
@@ -60,19 +56,6 @@ def epochs_frame(results: Results) -> "pandas.DataFrame":
     }
     repeated = _frame(identities).take(trial_of_row).reset_index(drop=True)
     return pd.concat([repeated, pd.DataFrame(logged)], axis="columns")
-
-
-def _history_rows(results: Results, trial: StoredTrial) -> list[Row]:
-    """The rows of a trial's `history.csv`. If that is not here, a row for each of its reports."""
-    directory = results.directory(trial)
-    if directory is not None:
-        with suppress(OSError):
-            return read_history(directory)
-    reports = results.history_cells(trial)
-    return [
-        dict(zip(reports.columns, [int(step), *map(float, values)], strict=True))
-        for step, *values in reports.rows
-    ]
 
 
 def _pad(cells: list[Any], length: int) -> list[Any]:

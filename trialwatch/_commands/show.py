@@ -43,7 +43,6 @@ from trialwatch._core.text import (
     printable,
     without_colours,
 )
-from trialwatch._run.metrics.history_file import read_history
 from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
@@ -92,26 +91,13 @@ def _trial_json(results: Results, trial: StoredTrial) -> dict[str, Any]:
     return results.as_json(trial) | {
         "reason": _reason(trial),
         "detail": trial.own_attrs.get("detail"),
-        "history": _history(results, trial),
+        "history": results.history(trial),
     }
 
 
 def _reason(trial: StoredTrial) -> str | None:
     """Why a trial ended before its last epoch, if it did."""
     return failure_cause(trial) if trial.state == TrialState.FAIL else trial.own_attrs.get("reason")
-
-
-def _history(results: Results, trial: StoredTrial) -> list[dict[str, Any]]:
-    """The rows of a trial's `history.csv`. If that is not here, a row for each of its reports."""
-    directory = results.directory(trial)
-    if directory:
-        with suppress(OSError):
-            return read_history(directory)
-    reports = results.history_cells(trial)
-    return [
-        dict(zip(reports.columns, [int(step), *map(float, values)], strict=True))
-        for step, *values in reports.rows
-    ]
 
 
 def _trial_text(results: Results, trial: StoredTrial, words: Sequence[str]) -> str:

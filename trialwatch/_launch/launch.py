@@ -57,13 +57,7 @@ class LaunchPhase(Protocol):
     `open_study` is a phase, and so is `open_reruns` once its request is bound.
 
     `launch` takes the next phase from its iterable only when the one before is complete. So a
-    generator can choose a phase, or none, by the results so far:
-
-        def search_and_rerun_the_best():
-            yield open_study
-            results = Results(study)
-            if best := results.ranked()[:2]:
-                yield partial(open_reruns, RerunRequest(results.stored.id, best, n_seeds=3))
+    generator can choose a phase, or none, by the results so far, as `search_and_confirm` does.
     """
 
     def __call__(self, setup: CurrentSetup, database: Database, /) -> tuple[Plan, list[str]]:

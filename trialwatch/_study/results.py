@@ -27,7 +27,7 @@ from trialwatch._core.errors import InputError
 from trialwatch._core.files import HISTORY
 from trialwatch._core.ownership import holds_weights, path_to_read
 from trialwatch._core.ranking import Ranking, is_excluded, is_feasible
-from trialwatch._run.metrics.history_file import read_cells
+from trialwatch._run.metrics.history_file import read_cells, read_history
 from trialwatch._storage import reads
 from trialwatch._storage.database import Database, has_schema
 from trialwatch._storage.records import StoredStudy, StoredTrial
@@ -313,6 +313,18 @@ class Results:
         if trial.state != TrialState.COMPLETE:
             return None
         return scored_row(trial, self.directory(trial))
+
+    def history(self, trial: StoredTrial) -> list[dict[str, Any]]:
+        """The rows of a trial's `history.csv`. If that is not here, a row for each report."""
+        directory = self.directory(trial)
+        if directory is not None:
+            with suppress(OSError):
+                return read_history(directory)
+        reports = self.history_cells(trial)
+        return [
+            dict(zip(reports.columns, [int(step), *map(float, values)], strict=True))
+            for step, *values in reports.rows
+        ]
 
     def history_cells(self, trial: StoredTrial) -> HistoryCells:
         """A trial's `history.csv`. If that is not here, the trial's reports in the same form."""

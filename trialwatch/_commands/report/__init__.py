@@ -2,7 +2,7 @@
 
 The facts are gathered once, as sections of plain text, and each format writes those.
 
-html.py         the command, which chooses the file and the format
+command.py      the command, which chooses the file and the format
 source.py       the study as it is read: its ranking, its verdict and its launches
 blocks.py       what a section is made of: paragraphs, tables and the like
 contents.py     the sections that both formats have, from the next five modules
@@ -17,5 +17,5 @@ page.py         writes the page
 page.html       the page's template and styles
 plots.py        the numbers behind the plots, which go into the page as JSON
 plots.js        draws the plots in the browser, with the copy of Plotly that the page carries
-importances.py  each parameter's share of the variation in a metric; the other modules serve it
+importances.py  each parameter's share of the variation in a metric; it lists its own modules
 """

@@ -8,13 +8,12 @@ parameters set. What differs between JSON and YAML is in `config_formats.py`.
 import json
 import os
 import re
-import stat
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from trialwatch._core.errors import InputError
-from trialwatch._core.files import GIVEN_CONFIG, SECRET_CONFIG
+from trialwatch._core.files import GIVEN_CONFIG, PRIVATE_MODE, SECRET_CONFIG, mode_of_a_copy
 from trialwatch._core.masking import masked
 from trialwatch._core.names import Groups, nested
 from trialwatch._core.text import closest_match, did_you_mean
@@ -25,8 +24,6 @@ MOST_KEYS_LISTED = 20
 MOST_KEYS_SUGGESTED = 3
 
 # The modes of a copy, before the umask.
-_PRIVATE = 0o600
-_READABLE_BY_ALL = 0o644
 _DEFAULT_MODE = 0o666  # as `open` would give
 
 _CONFIG_FILE_NAME = re.compile(r".{1,300}\.(ya?ml|json5?|toml|py|gin|cfg|ini)", re.IGNORECASE)
@@ -135,7 +132,7 @@ class GivenConfig:
         suffix = original.path.suffix if original else ".json"
         self._masked_name = f"{GIVEN_CONFIG}{suffix}"
         self._secret_name = f"{SECRET_CONFIG}{suffix}"
-        self._mode = _mode_of_a_copy(original.path) if original else _DEFAULT_MODE
+        self._mode = mode_of_a_copy(original.path) if original else _DEFAULT_MODE
 
     def path(self, directory: Path, params: dict[str, Any]) -> Path:
         """The copy that the program is to read."""
@@ -147,7 +144,7 @@ class GivenConfig:
         _create_file(directory / self._masked_name, masked_text, self._mode)
         if self._has_secrets(params):
             secret_text = self._text(params, mask_secrets=False)
-            _create_file(directory / self._secret_name, secret_text, _PRIVATE)
+            _create_file(directory / self._secret_name, secret_text, PRIVATE_MODE)
 
     def remove_secret_copy(self, directory: Path) -> None:
         (directory / self._secret_name).unlink(missing_ok=True)
@@ -165,15 +162,6 @@ class GivenConfig:
         if self._original:
             return self._original.with_params(params, mask_secrets)
         return json.dumps(nested(params, self._groups), indent=2, default=str) + "\n"
-
-
-def _mode_of_a_copy(original: Path) -> int:
-    """The mode for a copy: others may read it only if everyone can reach and read the original."""
-    real = original.resolve()
-    is_reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in real.parents)
-    read_by_others = stat.S_IRGRP | stat.S_IROTH
-    is_readable = real.stat().st_mode & read_by_others == read_by_others
-    return _READABLE_BY_ALL if is_reachable and is_readable else _PRIVATE
 
 
 def _create_file(path: Path, text: str, mode: int) -> None:
