@@ -10,7 +10,8 @@ import pytest
 from scipy import stats
 
 import trialwatch
-from tests.support import wait_for
+from tests.support import in_process, wait_for
+from trialwatch._launch import launch
 
 # table.json has each x's value in the search, and then under each new seed.
 FROM_A_TABLE = """
@@ -224,7 +225,8 @@ def test_a_baseline_that_breaks_a_constraint_is_still_compared(project):
     limits = {"space": {"x": [1, 2]}, "constraints": {"size": {"max": 5}}}
     project.write(code, baseline="defaults", confirm=3, **limits).run()
     assert status(project)["baseline"]["verdict"] == "worse"
-    assert "So keep" not in project.run("status", "study.yaml").stdout
+    shown = project.run("best", "study.yaml").stdout
+    assert "(baseline), infeasible" in shown and "So keep" not in shown
 
 
 def test_with_several_objectives_the_gain_is_a_list(project):
@@ -239,11 +241,12 @@ def test_with_several_objectives_the_gain_is_a_list(project):
 def test_confirm_resumes_after_a_kill_on_the_studys_workers(forked):
     write(forked, BASELINE, BETTER, confirm=3, workers=2)
     (forked.folder / "slow").touch()
-    launch = forked.start()
+    killed = forked.start()
     wait_for(lambda: len(forked.lines("trained")) == 4 and (forked.folder / "began").exists())
     assert status(forked)["baseline"]["verdict"] is None
-    launch.send_signal(signal.SIGKILL)
-    forked.finish(launch, -signal.SIGKILL)
+    assert "Reruns: 6 running or waiting" in forked.run("status", "study.yaml").stdout
+    killed.send_signal(signal.SIGKILL)
+    forked.finish(killed, -signal.SIGKILL)
     (forked.folder / "slow").unlink()
 
     assert "95%: 0.075 to 0.12" in forked.launch().stdout
@@ -272,8 +275,10 @@ import random, trialwatch
 def train(run, x=0.9):
     return x + random.random() / 100
 study = dict(name="study", objective=train, direction="min", space={"x": [0.1, 0.5]}, trials=3)
-trialwatch.search(study, baseline="defaults")
-first, second = trialwatch.rerun(study, "best", "baseline", seeds=3)
+searched = trialwatch.search(study, baseline="defaults", time_per_trial="1h")
+first, second = trialwatch.rerun(searched, "best", "baseline", seeds=3)
+assert trialwatch.results(study).baseline["verdict"] == "better"
+assert trialwatch.rerun(study, "best", seeds=3, time_per_trial="1h") == [first]
 assert (first["params"], len(second["directories"])) == ({"x": 0.1}, 3)
 """
     shown = forked.finish(forked.start_python(script)).stdout
@@ -328,3 +333,47 @@ def test_a_winner_without_weights_hands_over_those_of_a_rerun(project):
     last_line = project.run("status", "study.yaml").stdout.splitlines()[-1]
     assert last_line.startswith("  The weights of a rerun, with val/acc 0.9: runs/study/reruns/")
     assert (project.folder / last_line.split()[-1]).is_file()
+
+
+@pytest.mark.parametrize(
+    "other",
+    [[0.7, 0.81, 0.8, 0.81], [0.9, 0.81, 0.78, 0.78], [0.95, 0.94, 0.6, 0.95]],
+    ids=["lost the search", "trails", "unstable"],
+)
+def test_an_unclear_verdict_does_not_hand_over_a_doubtful_trial(project, other):
+    write(project, BASELINE, other).run()
+    lines = project.run("rerun", "study.yaml", "--seeds", 3).stdout.splitlines()
+    assert status(project)["baseline"]["verdict"] == "unclear"
+    assert lines[-2] == "  So keep your baseline for now."
+    assert project.trials()[0].user_attrs["uid"] in lines[-1]
+
+
+def test_a_parameter_that_the_search_has_since_pinned_stays_each_trials_own(project):
+    code = "def train(run, x=5, y=1):\n  return (x + y) * (1 + run.seed % 97 / 1e5)"
+    settings = {"metric": None, "baseline": {"x": 5}, "sampler": "grid", "trials": None}
+    project.write(code, space={"x": [1, 2], "y": [1]}, **settings).run()
+    project.write(code, space={"x": 3, "y": [1, 2]}, confirm=3, **settings).run()
+    confirmation = status(project)["confirmation"]
+    assert confirmation["finalist_values"] == pytest.approx([2] * 3, rel=1e-2)
+    assert confirmation["rival_values"] == pytest.approx([6] * 3, rel=1e-2)
+
+
+def test_an_edited_baseline_gets_no_new_first_look(project):
+    write(project, BASELINE, BETTER, [0.7, *ALIKE[1:]], confirm=3).run()
+    project.run("study.yaml", "baseline={x: 2}")
+    assert status(project)["confirmation"]["confidence"] == 0.99
+
+
+def test_a_narrow_interval_is_not_rounded_away(project):
+    shown = write(project, [100, 100, 100, 100], [125, 124.5, 124.6, 124.4], confirm=3).run().stdout
+    assert "(+24.5; 95%: 24.3 to 24.7)" in shown
+
+
+def test_choices_that_are_stored_alike_are_two_configs(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr(launch, "backend_for", in_process)
+    worse, better = (lambda: 2), (lambda: 1)
+    study = {"name": "study", "direction": "min", "trials": 2, "space": {"g": [worse, better]}}
+    study["objective"] = lambda run, g: g() * (1 + run.seed % 97 / 1e4)
+    trialwatch.search(study, baseline={"g": worse}, confirm=3)
+    assert trialwatch.results(study).baseline["verdict"] == "better"

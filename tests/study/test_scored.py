@@ -46,7 +46,7 @@ def trained(project, ending, named="", **settings):
 def test_the_row_is_of_the_epoch_that_gave_the_value(project, named, ending, epoch, acc):
     trial, directory = trained(project, ending, named)
     shutil.rmtree(directory)
-    row = scored_row(trial, directory)
+    row = scored_row(trial)
     assert (row["epoch"], row["val/acc"]) == (epoch, acc)
 
 
@@ -60,7 +60,7 @@ def test_the_row_is_of_the_epoch_that_gave_the_value(project, named, ending, epo
     ],
 )
 def test_a_value_of_no_epoch_has_no_epochs_figures(project, ending, metric, row):
-    assert scored_row(*trained(project, ending, metric=metric)) == row
+    assert scored_row(trained(project, ending, metric=metric)[0]) == row
 
 
 def test_a_report_in_mid_epoch_has_only_its_own_figure(project):
@@ -71,7 +71,7 @@ def test_a_report_in_mid_epoch_has_only_its_own_figure(project):
         run.log("val", acc=0.5)
     """
     project.write(code, trials=1, metric="train/loss", report_every=1).run()
-    assert scored_row(*only_trial(project)) == {"epoch": 0, "train/loss": 0.2}
+    assert scored_row(only_trial(project)[0]) == {"epoch": 0, "train/loss": 0.2}
 
 
 @pytest.mark.parametrize(
@@ -79,9 +79,9 @@ def test_a_report_in_mid_epoch_has_only_its_own_figure(project):
     [("pass", {"epoch": 1, "val/loss": 0.2123, "val/acc": 0.72}), ("return best", None)],
 )
 def test_an_earlier_releases_best_epoch_counts_only_if_it_has_the_value(project, ending, row):
-    trial, directory = trained(project, ending, best={"val/acc": "max"})
+    trial, _ = trained(project, ending, best={"val/acc": "max"})
     del trial.system_attrs[keys.SCORED]
-    assert scored_row(trial, directory) == row
+    assert scored_row(trial) == row
 
 
 def trainer_state(step, epoch, loss):

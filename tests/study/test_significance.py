@@ -76,6 +76,9 @@ def test_noise_is_seldom_a_collapse_and_a_collapse_is_seldom_missed():
         ([0.93, 0.5, 0.92, 0.51], [0.9, 0.5, 0.91], True),  # and so does its rival
         ([0.975, 0.975, 0.978, 0.975], [0.97, 0.97, 0.97], False),  # one sample more
         ([0.9, 0.8, 0.85, 0.88], [0.1, 0.1001, 0.1], False),  # its rival never learns
+        ([0.9, 0.9, 0.5, 0.5], [0.8, 0.8, 0.8], True),
+        ([0.8, 0.8, 0.74, 0.8], [0.76, 0.76, 0.78], False),  # a metric in steps of 0.02
+        ([0.424, 0.4252, 0.39], [], False),  # two seeds say little of the noise
         ([16, 9, 11, 7], [8, 10, 6], False),  # luck in the search
     ],
 )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import optuna
 
@@ -27,8 +28,13 @@ from trialwatch._study.reruns import open_reruns
 from trialwatch._study.results import Results
 from trialwatch._study.scheduling.scheduler import Plan
 
+Source = str | os.PathLike[str] | Mapping[str, Any]
 
-def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) -> optuna.Study:
+# What `search` was given, by the study that it returned, so that `rerun` can take that study.
+_SEARCHED: WeakKeyDictionary[optuna.Study, tuple[Source, dict[str, Any]]] = WeakKeyDictionary()
+
+
+def search(study: Source, **overrides: Any) -> optuna.Study:
     """Run a study to its end, or go on with it, as `trialwatch study.yaml` does.
 
     `study` is the path of a study file, or a mapping with the same keys. `overrides` replace some
@@ -42,23 +48,32 @@ def search(study: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) 
     with closing(results.database):
         for line in verdict_lines(results, ()):
             print(line)
-    return _as_optuna_study(study_file)
+    optuna_study = _as_optuna_study(study_file)
+    overrides.pop("changed", None)  # it answered a question that was asked once
+    source = dict(study) if isinstance(study, Mapping) else os.path.abspath(study)
+    _SEARCHED[optuna_study] = (source, overrides)
+    return optuna_study
 
 
 def rerun(
-    study: str | os.PathLike[str] | Mapping[str, Any],
+    study: Source | optuna.Study,
     *trials: int | str,
     seeds: int = 5,
     **overrides: Any,
 ) -> list[dict[str, Any]]:
     """Train trials again under new seeds, print the verdict, and return what `rerun --json` does.
 
-    `study` and `overrides` are as for `search`. A trial is a number, a uid, "best" or "baseline".
-    With none, the three best and the baseline are trained.
+    `study` and `overrides` are as for `search`, or `study` is what that returned. A trial is a
+    number, a uid, "best" or "baseline". With none, the three best and the baseline are trained.
     """
     imports.stop_if_importing()
     if type(seeds) is not int or not 1 <= seeds <= MAX_SEEDS:
         raise InputError(f"seeds must be a whole number from 1 to {MAX_SEEDS}, not {seeds!r}.")
+    if isinstance(study, optuna.Study):
+        if study not in _SEARCHED:
+            raise InputError("rerun needs the objective. Give it the study file, or the mapping.")
+        study, overrides_of_search = _SEARCHED[study]
+        overrides = overrides_of_search | overrides
     study_file = locate.load(study, overrides)
     results = Results(study_file)
     with closing(results.database):

@@ -26,6 +26,7 @@ from trialwatch._commands.tables import table
 from trialwatch._commands.verdict import INDENT, verdict_lines
 from trialwatch._config.parameters import Range
 from trialwatch._config.space import Space
+from trialwatch._core.ranking import is_feasible
 from trialwatch._core.text import format_value, printable
 from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage.records import StoredTrial
@@ -117,7 +118,8 @@ def _best_table(results: Results, trials: list[StoredTrial]) -> str:
     for trial in trials:
         scored = results.scored(trial) or {}
         values = map(format_value, [*trial.values, *(scored.get(key, "") for key in other_keys)])
-        rows.append([trial_label(trial), *values, params_text(trial)])
+        label = trial_label(trial) if is_feasible(trial) else f"{trial_label(trial)}, infeasible"
+        rows.append([label, *values, params_text(trial)])
     return table(rows)
 
 

@@ -28,6 +28,7 @@ from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.open import first_trial_since_change
 from trialwatch._study.results import Results, attrs_under, failure_cause
+from trialwatch._study.standing import standing_of
 
 MAX_CAUSES = 10  # so that the status fits a screen
 
@@ -139,6 +140,8 @@ def _summary_lines(results: Results) -> list[str]:
         lines.append(printable(f"Best: {trial_label(best)}  {values}  {params_text(best)}"))
     elif (results.infeasible or results.excluded) and not results.ranked():
         lines.append(no_winner_text(results))
+    if n_reruns := standing_of(results).n_unfinished_reruns:
+        lines.append(f"Reruns: {n_reruns:,} running or waiting")
     if waiting := waiting_text(results):
         lines.append(waiting)
 

@@ -22,6 +22,7 @@ from trialwatch._core.ranking import is_feasible
 from trialwatch._core.serialization import as_text
 from trialwatch._core.text import counted, format_value, printable
 from trialwatch._storage.records import StoredTrial
+from trialwatch._study.repeating import point_of
 from trialwatch._study.results import Results, failure_cause
 from trialwatch._study.significance import PairedTest
 from trialwatch._study.standing import Confirmation, Reruns, Standing, has_value, standing_of
@@ -29,6 +30,7 @@ from trialwatch._study.standing import Confirmation, Reruns, Standing, has_value
 INDENT = "  "
 SUGGESTED_SEEDS = 3
 GAIN_DIGITS = 2  # significant. A few seeds do not bear out more.
+MAX_GAIN_DIGITS = 6
 MAX_DIGITS = 17  # with these, two floats that differ look different
 
 SEEDS_CHANGED_NOTHING = (
@@ -87,19 +89,28 @@ def _lines_on(
     if standing.baseline and subject and has_value(standing.baseline):
         lines += filter(None, [differences_text(standing.baseline, subject)])
     if not is_named:
-        lines.append(f"So keep {_name_of(chosen)}.")
+        test = standing.confirmation.test if standing.confirmation else None
+        is_settled = test is not None and test.verdict == "worse"
+        lines.append(f"So keep {_name_of(chosen)}{'' if is_settled else ' for now'}.")
     of_chosen = [each for each in standing.reruns if each.original is chosen]
     reruns = of_chosen[0].by_seed.values() if of_chosen else ()
     return lines + handover_lines(results, chosen, reruns)
 
 
 def chosen_by(confirmation: Confirmation) -> StoredTrial:
-    """The finalist, unless it has proved worse than a rival that meets the constraints."""
+    """Which of the two trials the user should leave with.
+
+    Short of a `better`, that is the finalist only if nothing speaks against it: it led the search,
+    it does not trail in the reruns, and it is no less stable than its rival.
+    """
+    finalist = confirmation.finalist
+    rival = confirmation.rival
     test = confirmation.test
-    is_worse = test is not None and test.verdict == "worse"
-    if is_worse and is_feasible(confirmation.rival):
-        return confirmation.rival
-    return confirmation.finalist
+    if not is_feasible(rival) or (test is not None and test.verdict == "better"):
+        return finalist
+    trails = test is not None and test.gain < 0
+    is_less_stable = confirmation.unstable == [finalist]
+    return finalist if confirmation.led_the_search and not trails and not is_less_stable else rival
 
 
 def differences_text(baseline: StoredTrial, trial: StoredTrial) -> str:
@@ -153,7 +164,8 @@ def _no_baseline_value_text(baseline: StoredTrial) -> str:
 def _unbeaten_text(results: Results, baseline: StoredTrial) -> str:
     if results.is_multi_objective:
         return f"No trial beats your baseline, trial {baseline.number}: it is on the Pareto front."
-    nearest = next((trial for trial in results.ranked() if trial is not baseline), None)
+    others = (trial for trial in results.ranked() if point_of(trial) != point_of(baseline))
+    nearest = next(others, None)
     if nearest is None:
         figures = f"{format_value(baseline.values[0])}, and no other is complete"
     else:
@@ -216,20 +228,14 @@ def _headline(results: Results, confirmation: Confirmation) -> str:
         how = "" if is_against_baseline else " by more than the noise"
         return f"{finalist} beats {rival}{how}: {figures}"
     if test.verdict == "worse":
-        lead = ", though it led the search" if _led_the_search(results, confirmation) else ""
+        lead = ", though it led the search" if confirmation.led_the_search else ""
         return f"{finalist} is worse than {rival}{lead}: {figures}"
     question = f"It is unclear whether {finalist.lower()} beats {rival}"
-    if test.gain < 0 and _led_the_search(results, confirmation):
+    if test.gain < 0 and confirmation.led_the_search:
         return f"{question}. It led the search, but trails in the reruns: {figures}"
     if is_against_baseline or confirmation.unstable:
         return f"{question}: {figures}"
     return f"{question}, as they are within the noise: {figures}"
-
-
-def _led_the_search(results: Results, confirmation: Confirmation) -> bool:
-    pair = [confirmation.finalist, confirmation.rival]
-    in_order = results.ranking.best_first(pair)
-    return len(in_order) == len(pair) and in_order[0] is confirmation.finalist
 
 
 def _no_verdict_text(confirmation: Confirmation) -> str:
@@ -340,24 +346,30 @@ def rerun_text(words: Sequence[str], trials: Sequence[StoredTrial], n_seeds: int
     """The command, or with no `words` the call, that reruns these trials."""
     names = ["baseline" if keys.is_baseline(trial) else trial.number for trial in trials]
     if not words:
-        return f"trialwatch.rerun(study, {', '.join(map(repr, names))}, seeds={n_seeds})"
+        call = f"trialwatch.rerun(study, {', '.join(map(repr, names))}, seeds={n_seeds})"
+        return f"{call}  # study is what search returned"
     file, *overrides = words
     return command_text("rerun", file, *names, *overrides, "--seeds", n_seeds)
 
 
-def gain_text(gain: float) -> str:
+def gain_text(gain: float, digits: int = GAIN_DIGITS) -> str:
     """A gain with its sign, which is + where it is an improvement."""
-    return _rounded(gain) if gain < 0 else f"+{_rounded(gain)}"
+    return ("" if gain < 0 else "+") + _rounded(gain, digits)
 
 
 def _interval_text(test: PairedTest) -> str:
-    low, high = map(_rounded, test.interval)
-    return f"{gain_text(test.gain)}; {100 * test.confidence:g}%: {low} to {high}"
+    """The gain and its interval, with enough digits to tell the gain from the interval's ends."""
+    numbers = [test.gain, *test.interval]
+    digits = GAIN_DIGITS
+    while digits < MAX_GAIN_DIGITS and len({_rounded(number, digits) for number in numbers}) < 3:
+        digits += 1
+    low, high = (_rounded(end, digits) for end in test.interval)
+    return f"{gain_text(test.gain, digits)}; {100 * test.confidence:g}%: {low} to {high}"
 
 
-def _rounded(number: float) -> str:
-    digits = max(GAIN_DIGITS, len(f"{abs(number):.0f}"))  # the whole part is kept whole
-    return format_value(float(f"{number:.{digits}g}") + 0.0)  # the sum makes -0.0 into 0.0
+def _rounded(number: float, digits: int = GAIN_DIGITS) -> str:
+    digits = max(digits, len(f"{abs(number):.0f}"))  # the whole part is kept whole
+    return f"{number + 0.0:.{digits}g}"  # the sum makes -0.0 into 0.0
 
 
 def _against(own: float, theirs: float) -> str:

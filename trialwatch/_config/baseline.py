@@ -18,6 +18,8 @@ from trialwatch._config.space import Space
 from trialwatch._config.space_reader import with_flat_names
 from trialwatch._core.text import did_you_mean
 
+NOTHING_NEAR = object()  # not None, which may be a choice
+
 
 def read_baseline(
     written: str | Mapping[str, Any],
@@ -96,18 +98,17 @@ def _as_the_space_spells_it(value: Any, parameter: Parameter) -> Any:
     return value
 
 
-def nearest_in(parameter: Range | Choices, value: Any) -> list[Any]:
-    """What Optuna stores for a baseline's value, as a list of one. Empty if nothing is near it.
+def nearest_in(parameter: Range | Choices, value: Any) -> Any:
+    """What Optuna stores for a baseline's value, or `NOTHING_NEAR` for an unlisted choice.
 
-    A number outside its range is moved to the nearest end or step. An unlisted choice has no
-    nearest one. The result is a list because None may be a choice.
+    A number outside its range is moved to the nearest end or step.
     """
     if isinstance(parameter, Choices):
-        return [] if parameter.index(value) is None else [parameter.stored(value)]
+        return NOTHING_NEAR if parameter.index(value) is None else parameter.stored(value)
     if not _is_finite_number(value):
-        return []
+        return NOTHING_NEAR
     within_bounds = min(max(value, parameter.low), parameter.high)
-    return [parameter.stored(parameter.on_a_step(within_bounds))]
+    return parameter.stored(parameter.on_a_step(within_bounds))
 
 
 def _is_finite_number(value: Any) -> bool:

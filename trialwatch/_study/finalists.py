@@ -9,6 +9,7 @@ from trialwatch._core.errors import InputError
 from trialwatch._core.ranking import is_feasible
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.looks import Pair, looks_of
+from trialwatch._study.repeating import point_of
 from trialwatch._study.reruns import RerunRequest
 from trialwatch._study.results import Results
 from trialwatch._study.significance import MIN_SEEDS
@@ -42,7 +43,7 @@ def request_for_confirm(search: Results, n_seeds: int) -> RerunRequest | None:
     if winner is None:
         return None
     rival = standing.baseline or _earlier_rival(search, winner) or _second(search)
-    if rival is None or not has_value(rival) or _point_of(rival) == _point_of(winner):
+    if rival is None or not has_value(rival) or point_of(rival) == point_of(winner):
         return None
 
     confirmation = standing.confirmation
@@ -101,11 +102,7 @@ def _distinct(trials: list[StoredTrial], baseline: StoredTrial | None) -> list[S
     by_point: dict[str, StoredTrial] = {}
     for trial in trials:
         if trial is baseline:
-            by_point[_point_of(trial)] = trial
+            by_point[point_of(trial)] = trial
         else:
-            by_point.setdefault(_point_of(trial), trial)
+            by_point.setdefault(point_of(trial), trial)
     return list(by_point.values())
-
-
-def _point_of(trial: StoredTrial) -> str:
-    return repr(sorted(trial.params.items()))

@@ -22,8 +22,8 @@ class LookRecord(TypedDict):
     rival: str
     winner: str | None  # of the search, at that time
     rival_is_baseline: bool
-    kinds: list[str]  # the `keys.kind_of_rerun` of the finalist's reruns, and of the rival's
-    first_seed: int  # the `repeat` of its first rerun
+    kinds: list[str]  # `keys.kind_of_rerun`: under what conditions each of the two is trained
+    first_seed: int  # an index among the new seeds, as a rerun's `repeat` is
     seeds: int
     confidence: float
 
@@ -65,24 +65,30 @@ def record_look(
     `reruns` are all that the study has so far. The search must be locked.
     """
     looks = looks_of(search)
+    series = (pair.finalist.uid, pair.rival.uid, *kinds)
+    same_series = [look for look in looks if series_of(look) == series]
+    for look in same_series:
+        if look["seeds"] == n_seeds:
+            return look
+
+    rival_is_baseline = keys.is_baseline(pair.rival)
+    # Those at a former baseline count too, or an edit of it would give noise a new first chance.
+    earlier = [
+        LookSize(series_of(look), look["seeds"])
+        for look in looks
+        if look["rival_is_baseline"] == rival_is_baseline
+    ]
+    first_seed = same_series[0]["first_seed"] if same_series else _first_unseen_seed(pair, reruns)
     look = LookRecord(
         finalist=pair.finalist.uid,
         rival=pair.rival.uid,
         winner=pair.winner.uid if pair.winner else None,
-        rival_is_baseline=keys.is_baseline(pair.rival),
+        rival_is_baseline=rival_is_baseline,
         kinds=kinds,
-        first_seed=_first_unseen_seed(pair, reruns),
+        first_seed=first_seed,
         seeds=n_seeds,
-        confidence=0.0,
+        confidence=confidence_of_next(earlier, LookSize(series, n_seeds)),
     )
-    for earlier in looks:
-        if series_of(earlier) == series_of(look):
-            if earlier["seeds"] == n_seeds:
-                return earlier
-            look["first_seed"] = earlier["first_seed"]
-
-    same_question = [earlier for earlier in looks if _question(earlier) == _question(look)]
-    look["confidence"] = confidence_of_next(list(map(_size, same_question)), _size(look))
     writes.set_study_attrs(sql, search.id, "user", {keys.LOOKS: [*looks, look]})
     return look
 
@@ -95,12 +101,3 @@ def _first_unseen_seed(pair: Pair, reruns: Sequence[StoredTrial]) -> int:
         return 0
     both = (pair.finalist.uid, pair.rival.uid)
     return 1 + max(int(record["repeat"]) for record in records if record["uid"] in both)
-
-
-def _question(look: LookRecord) -> str | None:
-    """The baseline that a look asks about. An edited baseline is a new question."""
-    return look["rival"] if look["rival_is_baseline"] else None
-
-
-def _size(look: LookRecord) -> LookSize:
-    return LookSize(series_of(look), look["seeds"])

@@ -11,7 +11,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
-from trialwatch._config.baseline import nearest_in
+from trialwatch._config.baseline import NOTHING_NEAR, nearest_in
 from trialwatch._config.parameters import Choices, Constant, Parameter, Range, suggested
 from trialwatch._config.space import Space
 from trialwatch._core import keys, optuna_private
@@ -20,25 +20,40 @@ from trialwatch._core.masking import masked
 from trialwatch._core.ranking import AnyTrial
 from trialwatch._core.secrets import MASK
 from trialwatch._core.serialization import as_text, normalize_stored
+from trialwatch._storage.cache import freeze
 from trialwatch._storage.records import StoredStudy, StoredTrial
 
 
-def changed_constants(trial: StoredTrial, space: Mapping[str, Any]) -> dict[str, Any]:
-    """The constants of a space, given in its stored form, that the trial did not have.
+def changed_constants(
+    trial: StoredTrial, space: Mapping[str, Any], search: StoredStudy
+) -> dict[str, Any]:
+    """The constants of a space, given in its stored form, that are to replace the trial's values.
 
-    A baseline that sets a constant to a value of its own keeps that.
+    What the trial drew, or has as a baseline, is what sets it apart. That is replaced only by a
+    constant which is meant for the rerun, and so is not in the latest launch of the `search`.
     """
     old_texts = {name: as_text(normalize_stored(value)) for name, value in trial.params.items()}
-    of_baseline = trial.system_attrs.get(keys.BASELINE_POINT, {}).keys() - trial.drawn.keys()
+    own_names = trial.drawn.keys() | trial.system_attrs.get(keys.BASELINE_POINT, {}).keys()
+    launches = search.launches
+    as_launched = normalize_stored(launches[-1]["space"]) if launches else {}
     changed = {}
     for name, form in space.items():
-        if "value" not in form or name in of_baseline:
+        if "value" not in form:
+            continue
+        if name in own_names and normalize_stored(form) == as_launched.get(name):
             continue
         if "when" in form and name not in old_texts:
             continue  # its condition did not hold for this trial
         if old_texts.get(name) != as_text(normalize_stored(form["value"])):
             changed[name] = form["value"]
     return changed
+
+
+def point_of(trial: StoredTrial) -> str:
+    """A text that is equal for two trials if they trained the same config."""
+    # Two choices may be stored alike, as two lambdas are. Only Optuna's labels tell them apart.
+    labels = {name: label for name, label in freeze(trial).params.items() if type(label) is str}
+    return repr(sorted((trial.params | labels).items()))
 
 
 def removed_parameters(
@@ -124,8 +139,9 @@ def _suggest_for_baseline(
             f"The function draws '{name}' with suggest_*, and the baseline has no value for it. "
             f"{mend} value to `baseline`."
         )
-    for nearest in nearest_in(_as_parameter(name, distribution), values[name]):
-        suggested(trial, name, distribution, lambda *_, value=nearest: value)
+    nearest = nearest_in(_as_parameter(name, distribution), values[name])
+    if nearest is not NOTHING_NEAR:
+        suggested(trial, name, distribution, lambda *_: nearest)
     return values[name]
 
 

@@ -80,8 +80,8 @@ def open_reruns(
             kinds = [keys.kind_of_rerun(records[each.uid]) for each in (pair.finalist, pair.rival)]
             seeds = seeds_of(record_look(sql, search, pair, kinds, request.n_seeds, stored))
 
-        standing = [trial for trial in stored if not deserves_another_try(trial)]
-        by_identity = {_identity(trial.system_attrs[keys.RERUN]): trial for trial in standing}
+        to_keep = [trial for trial in stored if not deserves_another_try(trial)]
+        by_identity = {_identity(trial.system_attrs[keys.RERUN]): trial for trial in to_keep}
         asked = []
         for seed, original in product(seeds, request.originals):
             record = records[original.uid].copy()
@@ -126,7 +126,7 @@ def _record_for(
     record = RerunRecord(
         uid=original.uid,
         repeat=0,
-        constants=changed_constants(original, space),
+        constants=changed_constants(original, space, search),
         seconds=current.study.settings.time_per_trial,
         params=original.params,
     )

@@ -312,7 +312,7 @@ class Results:
         """The row of the epoch that gave a complete trial its value, if one did."""
         if trial.state != TrialState.COMPLETE:
             return None
-        return scored_row(trial, self.directory(trial))
+        return scored_row(trial)
 
     def history(self, trial: StoredTrial) -> list[dict[str, Any]]:
         """The rows of a trial's `history.csv`. If that is not here, a row for each report."""

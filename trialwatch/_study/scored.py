@@ -16,7 +16,7 @@ from trialwatch._storage.records import StoredTrial
 from trialwatch._study.program_checkpoints import checkpoint_of
 
 
-def scored_row(trial: StoredTrial, directory: Path | None) -> dict[str, Any] | None:
+def scored_row(trial: StoredTrial) -> dict[str, Any] | None:
     """The row of the epoch that gave a trial its value, or None if no epoch is known to have.
 
     Its figures are those of the trial's weights, so under `value: {last: N}` it is the last epoch's

@@ -30,12 +30,16 @@ ROUNDING_TOLERANCE = 1e-7
 
 # A collapse is a drop from a trial's best value to its worst that is all three of these:
 COLLAPSE_IN_STDS = 10  # far more than the usual noise,
-COLLAPSE_OF_VALUE = 0.05  # more than a step of a coarse metric, whose noise may look like none,
+COLLAPSE_OF_VALUE = 0.05  # large enough to matter,
 COLLAPSE_OF_LEAD = 0.5  # and large beside the distance to the other trials.
 # The usual noise is read from the closer pairs of values, which a collapse leaves alone. Of normal
 # values, this share of the pairs is closer than this many standard deviations.
 CLOSE_PAIRS_SHARE = 0.3
 CLOSE_PAIRS_STDS = 0.545
+# With fewer pairs than those of three seeds, the noise may well be larger than it looks.
+ENOUGH_PAIRS = 9
+# Equal values show a coarse metric, and not a lack of noise. They count as this far apart.
+TIE_OF_VALUE = 0.01
 
 
 class PairedTest(NamedTuple):
@@ -76,7 +80,7 @@ def paired_test(
 
 
 def confidence_of_next(earlier: Sequence[LookSize], look: LookSize) -> float:
-    """The confidence of a look, given the earlier looks at the same baseline."""
+    """The confidence of a look, given the study's earlier ones."""
     if not earlier:
         return FIRST_CONFIDENCE
     first, *later = [*earlier, look]
@@ -122,9 +126,13 @@ def has_collapsed(losses: Sequence[float], of_others: Sequence[Sequence[float]])
 def _usual_std(groups: Sequence[Sequence[float]]) -> float:
     """The standard deviation within the groups, by an estimate that ignores outliers.
 
-    It is Rousseeuw and Croux's Qn, with the pairs of all groups pooled.
+    It is Rousseeuw and Croux's Qn, with the pairs of all groups pooled. Where there is little to go
+    by, it errs on the large side.
     """
     distances = sorted(
-        abs(one - other) for group in groups for one, other in combinations(group, 2)
+        abs(one - other) or TIE_OF_VALUE * abs(one)
+        for group in groups
+        for one, other in combinations(group, 2)
     )
-    return distances[int(CLOSE_PAIRS_SHARE * len(distances))] / CLOSE_PAIRS_STDS
+    std = distances[int(CLOSE_PAIRS_SHARE * len(distances))] / CLOSE_PAIRS_STDS
+    return std * max(1.0, ENOUGH_PAIRS / len(distances))

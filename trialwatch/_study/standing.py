@@ -22,7 +22,7 @@ from trialwatch._storage import reads
 from trialwatch._storage.database import Sql
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.looks import LookRecord, looks_of, seeds_of, series_of
-from trialwatch._study.repeating import changed_constants
+from trialwatch._study.repeating import changed_constants, point_of
 from trialwatch._study.reruns import deserves_another_try
 from trialwatch._study.results import Results
 from trialwatch._study.significance import PairedTest, are_all_equal, has_collapsed, paired_test
@@ -136,6 +136,12 @@ class Confirmation:
         return list(filter(deserves_another_try, self.without_a_value))
 
     @property
+    def led_the_search(self) -> bool:
+        """Whether both trials rank, and the finalist had the better value in the search."""
+        in_order = self.of_finalist.ranking.best_first([self.finalist, self.rival])
+        return len(in_order) == 2 and in_order[0] is self.finalist
+
+    @property
     def unstable(self) -> list[StoredTrial]:
         """Those of the two trials that diverged or collapsed under some seed."""
         both = [self.of_finalist, self.of_rival]
@@ -159,6 +165,7 @@ class Standing:
     baseline: StoredTrial | None  # in any state
     reruns: list[Reruns]  # of each trial that has any, with the best mean first
     confirmation: Confirmation | None
+    n_unfinished_reruns: int = 0
 
     @property
     def gains(self) -> list[float] | None:
@@ -218,7 +225,7 @@ def standing_of(results: Results) -> Standing:
     space = launches[-1]["space"] if launches else {}
 
     def kind_as_searched(original: StoredTrial) -> str:
-        constants = changed_constants(original, space)
+        constants = changed_constants(original, space, results.stored)
         seconds = results.settings.get("time_per_trial")
         return keys.kind_of_rerun({"constants": constants, "seconds": seconds})
 
@@ -249,7 +256,8 @@ def standing_of(results: Results) -> Standing:
         winner,
         baseline,
         reruns=sorted((each for each in gathered.values() if each.by_seed), key=_place),
-        confirmation=_the_one_to_show(confirmations, winner, baseline),
+        confirmation=_confirmation_to_show(confirmations, winner, baseline),
+        n_unfinished_reruns=sum(not trial.state.is_finished() for trial in reruns),
     )
 
 
@@ -258,21 +266,21 @@ def _place(reruns: Reruns) -> tuple[int, Losses]:
 
 
 def _winner_of(results: Results, baseline: StoredTrial | None) -> StoredTrial | None:
-    """The best trial. In a tie that is the baseline, as nothing has beaten it."""
+    """The best trial. That is the baseline if it ties, or if the other only repeats its config."""
     ranked = results.ranked()
     if not ranked:
         return None
     if baseline is None or not has_value(baseline):
         return ranked[0]
     losses = results.ranking.losses
-    better = [
+    better = (
         trial
-        for trial in results.winners()
-        if weakly_dominates(losses(trial), losses(baseline)) and losses(trial) != losses(baseline)
-    ]
-    if better:
-        return better[0]
-    return baseline if results.ranking.ranks(baseline) else ranked[0]
+        for trial in ranked
+        if weakly_dominates(losses(trial), losses(baseline))
+        and losses(trial) != losses(baseline)
+        and point_of(trial) != point_of(baseline)
+    )
+    return next(better, baseline if results.ranking.ranks(baseline) else ranked[0])
 
 
 def read_looks_and_reruns(results: Results) -> tuple[list[LookRecord], list[StoredTrial]]:
@@ -315,10 +323,14 @@ def latest_confirmations(
     return list(by_series.values())
 
 
-def _the_one_to_show(
+def _confirmation_to_show(
     confirmations: list[Confirmation], winner: StoredTrial | None, baseline: StoredTrial | None
 ) -> Confirmation | None:
-    """Against a baseline, the most promising finalist's. With none, the winner's hardest test."""
+    """Which verdict is the study's, if several pairs of trials have one.
+
+    With no baseline, it is the winner's against the rival that came closest. Against a baseline, it
+    is a `better` one if there is any, and among those or the rest, the one with the largest gain.
+    """
 
     def promise(confirmation: Confirmation) -> tuple[bool, float]:
         test = confirmation.test

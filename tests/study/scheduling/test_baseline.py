@@ -161,3 +161,29 @@ def test_the_default_pruner_lets_a_trial_go_on_that_is_ahead_of_a_leading_baseli
     space = {"lr": {"low": 1e-4, "high": 0.1, "log": True}}
     project.write(code, space=space, baseline={"lr": 0.05}, pruner="auto", trials=6).run()
     assert project.study().best_trial.number > 0
+
+
+def test_a_parameter_that_joins_or_leaves_at_its_default_makes_no_new_baseline(project):
+    lr_only = {"lr": SPACE["lr"]}
+    project.write(RECORDING, space=lr_only, baseline="defaults").run()
+    project.write(RECORDING, space=lr_only | {"decay": SPACE["decay"]}, baseline="defaults")
+    project.run("study.yaml", "trials=4")
+    assert json.loads(project.run("show", "study.yaml", 0, "--json").stdout)["params"]["decay"] == 0
+    project.run("study.yaml", "baseline={decay: 0}")
+    project.write(RECORDING, space=lr_only, baseline="defaults").run()
+    assert (len(project.trials()), marked(project)) == (4, [0])
+
+
+def test_a_retried_baseline_has_its_own_values_and_does_not_beat_itself(project):
+    code = "def train(run, x):\n  return -x - run.trial.number"
+    project.write(code, metric=None, baseline={"x": 9}, trials=1).run()
+    project.run("retry", "study.yaml", "baseline")
+    assert "No trial beats your baseline" in project.run().stdout
+    assert [trial.value for trial in project.trials()] == [-9, -10]
+
+
+def test_a_fresh_start_does_not_take_the_old_baseline_for_a_warm_point(project):
+    project.write(SIMPLE, baseline={"x": 0.3}).run()
+    project.write(SIMPLE.replace("epochs(3)", "epochs(2)"), baseline={"x": 0.3})
+    project.run("study.yaml", "changed=fresh")
+    assert [trial.params["x"] for trial in project.trials()].count(0.3) == 1

@@ -11,8 +11,8 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from trialwatch._config.baseline import nearest_in
-from trialwatch._config.parameters import Choices, Constant, Range, keep_proposal
+from trialwatch._config.baseline import NOTHING_NEAR, nearest_in
+from trialwatch._config.parameters import Choices, Constant, Range, is_equal, keep_proposal
 from trialwatch._config.study_file import Definition
 from trialwatch._core import keys
 from trialwatch._core.errors import SearchError
@@ -39,23 +39,60 @@ def enqueue_baseline(sql: Sql, study_id: int, definition: Definition) -> None:
     ids = reads.system_attr_by_trial_id(sql, study_id, keys.BASELINE_POINT)
     stored = [reads.read_trial(sql, trial_id) for trial_id in sorted(ids)]
     excluded = reads.excluded_numbers(sql, study_id)
+    written = reads.read_study(sql, study_id).settings.get("baseline")
     usable = [
         trial
         for trial in stored
-        if _text_of(trial.system_attrs[keys.BASELINE_POINT]) == _text_of(definition.baseline)
+        if definition.baseline
+        and _trains_the_baseline(trial, definition, written)
         and trial.state not in (TrialState.FAIL, TrialState.PRUNED)
         and trial.number not in excluded
     ]
+    usable.sort(key=keys.is_baseline, reverse=True)  # if that is still the baseline, it stays so
     present = usable[0] if usable else None
     for trial in stored:
         if trial is not present and keys.is_baseline(trial):
             unmark_baseline(sql, trial)
             set_verdict_note(sql, study_id, [])  # which was of that baseline
-    if not definition.baseline or (present and keys.is_baseline(present)):
+    if not definition.baseline:
         return
 
-    trial_id = present.id if present else _queue(sql, study_id, definition, stored)
-    mark_baseline(sql, study_id, trial_id)
+    if present is None:
+        mark_baseline(sql, study_id, _queue(sql, study_id, definition, stored))
+        return
+    values = present.system_attrs[keys.BASELINE_POINT] | definition.baseline  # with any new names
+    writes.apply(sql, present.id, Changes(system_attrs={keys.BASELINE_POINT: to_json(values)}))
+    if not keys.is_baseline(present):
+        mark_baseline(sql, study_id, present.id)
+
+
+def _trains_the_baseline(trial: StoredTrial, definition: Definition, written: Any) -> bool:
+    """Whether a former or present baseline trains today's config, although the space may differ.
+
+    A parameter that is not in the space has its default. So it is no new baseline if a parameter
+    joins or leaves the space at that value. `written` is the study file's `baseline`.
+    """
+    had = trial.params
+    constants = {name: form["value"] for name, form in definition.space.items() if "value" in form}
+    named = written if isinstance(written, dict) else {}
+    for name, value in definition.baseline.items():
+        is_left_to_its_default = name not in named and name.partition(".")[0] not in named
+        if name not in had and is_left_to_its_default:
+            continue
+        if not _has(definition.defaults | had, name, value):
+            return False
+    today = definition.defaults | constants | definition.baseline
+    old_values = trial.system_attrs[keys.BASELINE_POINT]
+    return all(_has(today, name, value) for name, value in old_values.items())
+
+
+def _has(values: Mapping[str, Any], name: str, value: Any) -> bool:
+    """Whether a name has this value. 0 and 0.0 are the same, but 0 and false are not."""
+    if name not in values:
+        return False
+    return as_text(values[name]) == as_text(value) or (
+        not isinstance(value, bool) and is_equal(values[name], value)
+    )
 
 
 def _queue(sql: Sql, study_id: int, definition: Definition, former: list[StoredTrial]) -> int:
@@ -73,10 +110,6 @@ def _queue(sql: Sql, study_id: int, definition: Definition, former: list[StoredT
     return trial_id
 
 
-def _text_of(values: Mapping[str, Any]) -> str:
-    return as_text(sorted(values.items()))
-
-
 def _has_never_begun(trial: StoredTrial) -> bool:
     is_claimed_or_asked_for = keys.LEASE in trial.system_attrs or keys.RETRY in trial.system_attrs
     return trial.state == TrialState.WAITING and not is_claimed_or_asked_for
@@ -89,7 +122,7 @@ def _as_a_point_of_the_space(definition: Definition) -> dict[str, Any]:
         form = definition.space.get(name, {})
         if "choices" in form and (index := Choices(form["choices"]).index(value)) is not None:
             point[name] = definition.labels[name][index]
-        elif "low" in form and nearest_in(_range_of(form), value) == [value]:
+        elif "low" in form and nearest_in(_range_of(form), value) == value:
             point[name] = value
         else:
             return {}
@@ -103,7 +136,10 @@ def _range_of(form: Mapping[str, Any]) -> Range:
 
 
 def is_outside_the_space(trial: AnyTrial) -> bool:
-    """Whether a trial is a baseline that only stands near the point which Optuna has for it."""
+    """Whether a trial is a baseline that only stands near the point which Optuna has for it.
+
+    Such a baseline is queued with no fixed parameters, so that it uses up no point of the space.
+    """
     attrs = trial.system_attrs
     return keys.BASELINE_POINT in attrs and not attrs.get(keys.FIXED_PARAMS)
 
@@ -120,10 +156,12 @@ def params_of_baseline(held: HeldTrial, trial: optuna.Trial, strategy: Strategy)
                 params[name] = parameter.draw(trial, name, keep_proposal)
             continue
         params[name] = value_behind(name, values[name], parameter, strategy.baseline)
-        if is_active and not isinstance(parameter, Constant):
+        if not is_active or isinstance(parameter, Constant):
+            continue
+        nearest = nearest_in(parameter, params[name])
+        if nearest is not NOTHING_NEAR:
             distribution = parameter.distribution()
-            for nearest in nearest_in(parameter, params[name]):
-                held.set_param(name, distribution.to_internal_repr(nearest), distribution)
+            held.set_param(name, distribution.to_internal_repr(nearest), distribution)
     return params
 
 

@@ -51,7 +51,8 @@ class SearchScheduler(Scheduler):
         cache, searched = storage.cache, strategy.space.searched
         self._declared_points = DeclaredPoints(self.study, cache, strategy, plan)
         self._draw_tree = DrawTree(cache, set(searched), plan)
-        self._warm_points = WarmPoints(() if strategy.is_grid else plan.earlier, cache)
+        earlier = () if strategy.is_grid else plan.earlier
+        self._warm_points = WarmPoints(earlier, cache, strategy.baseline)
         self._budget: BudgetTracker | None = None
         if plan.budget:
             self._budget = BudgetTracker(plan.budget, cache, plan.reports_by_step)

@@ -25,6 +25,7 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._config.study_file import Definition
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
+from trialwatch._core.serialization import as_stored
 from trialwatch._core.unit_cube import from_unit, to_unit
 from trialwatch._storage import reads, writes
 from trialwatch._storage.cache import TrialCache, freeze
@@ -105,9 +106,20 @@ class WarmPoints:
     It replaces a proposal and is no part of a sampler, so it works under any.
     """
 
-    def __init__(self, earlier: Sequence[EarlierStudy], cache: TrialCache) -> None:
+    def __init__(
+        self, earlier: Sequence[EarlierStudy], cache: TrialCache, baseline: Mapping[str, Any]
+    ) -> None:
+        """`baseline` has the values of the study's baseline, which is not to be trained twice."""
         self._cache = cache
-        rankings = [study.ranking.best_first(study.trials) for study in earlier]
+        stored_baseline = as_stored(baseline)
+
+        def is_another_point(trial: FrozenTrial) -> bool:
+            own_values = trial.system_attrs.get(keys.BASELINE_POINT, trial.params)
+            return not baseline or own_values != stored_baseline
+
+        rankings = [
+            study.ranking.best_first(filter(is_another_point, study.trials)) for study in earlier
+        ]
         # Every study's best comes before any study's second.
         points = [
             trials[rank].params
@@ -153,8 +165,9 @@ def _queue(
         changes.system_attrs[keys.RETRY] = to_json(retry_of.number)
         changes.user_attrs["retry_of"] = to_json(retry_of.uid)
         if keys.BASELINE_POINT in retry_of.system_attrs:  # whose values `point` may only be near
+            all_attrs = reads.read_trial(sql, retry_of.id).system_attrs  # a view reads only some
             for key in (keys.BASELINE_POINT, keys.FIXED_PARAMS):
-                changes.system_attrs[key] = to_json(retry_of.system_attrs[key])
+                changes.system_attrs[key] = to_json(all_attrs[key])
     trial_id = writes.insert_trial(sql, study_id, TrialState.WAITING)
     writes.apply(sql, trial_id, changes)
 
