@@ -196,6 +196,15 @@ def test_copies_are_not_code_and_are_not_sent_to_a_cluster(project):
     assert set(packing.pack(study).files) == set(fingerprint(study).contents) == expected
 
 
+def test_the_closing_remark_names_a_study_file_that_had_a_secret(project):
+    project.write(trials=1)
+    with (project.folder / "study.yaml").open("a") as file:
+        file.write("\n# api_key=k3y-in-a-comment\n")
+    project.run()
+    text = (project.folder / "runs/study/kept-code/1/study.yaml").read_text()
+    assert text.endswith("# Secrets are masked as *** in study.yaml.\n")
+
+
 def test_launches_at_once_write_each_copy_once_and_a_kill_leaves_none(tmp_path):
     def write_copy(text):
         files = {Path(f"{n}.py"): kept.KeptFile(text, 0o600) for n in range(20)}
@@ -314,6 +323,40 @@ def test_a_notebooks_data_is_asked_for_and_an_edit_is_noticed(project, hand_on):
     assert_trains_the_winner(other, copy)
     code.write_text(code.read_text().replace("x + ", "x - "))
     assert "changed=same" in other.run("rerun", copy, status=2).stderr
+
+
+def test_text_that_is_in_no_source_is_asked_for(project, hand_on, monkeypatch):
+    script = """
+    import argparse, functools, json, os, pathlib, trialwatch
+    def train(run, x, hub, mode):
+        used = WB, CFG, KEY2, AS_BYTES, AS_PATH, args, KNOWN, alias, client
+        return x
+    if __name__ == "__main__":
+        WB = json.loads(pathlib.Path("private.json").read_text())["wandb"]
+        CFG = {"comet": [os.environ["OUTSIDE"]]}
+        raw = os.environ["OUTSIDE"]; KEY2 = raw.strip()
+        AS_BYTES, AS_PATH = raw.encode(), pathlib.Path("out", raw)
+        args = argparse.Namespace(comet=raw, epochs=3)
+        KNOWN = dict(net="resnet", at=pathlib.Path("out") / "a/b", on="CUDA:0".lower())
+        api_key = os.getenv("UNSET", "wr1tten-down"); alias = api_key
+        client = iter([api_key, "wr1tten-down"])
+        objective = functools.partial(train, hub=raw, mode="fast")
+        study = dict(name="study", direction="min", trials=1, space={"x": [1]})
+        trialwatch.search(study, objective=objective)
+    """
+    monkeypatch.setenv("OUTSIDE", "madeup")
+    write(project.folder, {"private.json": '{"wandb": "madeup too"}'})
+    run_as_main(project, script=script)
+    other, copy = hand_on()
+    code = copy.with_name("study_code.py").read_text()
+    assert "madeup" not in code + copy.read_text() and "wr1tten" not in code
+    assert "partial(train, hub=hub_argument, mode='fast')" in code
+    assert "Namespace(comet=comet_argument, epochs=3)" in code
+    assert "{'net': 'resnet', 'at': PosixPath('out/a/b'), 'on': 'cuda:0'}" in code
+    assert re.search(r"masked as \*\*\* in .*study_code.py", copy.read_text())
+    asked_for = re.search("from study_data import (.*)  #", code)[1].split(", ")
+    copy.with_name("study_data.py").write_text(" = ".join([*asked_for, "'theirs'"]))
+    assert_trains_the_winner(other, copy)
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,9 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from trialwatch._study.code.objects import globals_from_command_line
-from trialwatch._study.code.syntax import is_main_guard, last_name, try_parse
+from trialwatch._study.code.syntax import is_main_guard, try_parse
 
 PARSED_TEXTS = 1024  # that are remembered: each cell may be searched for each variable
-_READERS = (
-    *("getpass", "input", "environ", "getenv", "userdata", "get_secret"),
-    *("read", "readline", "read_text"),
-)
 
 Namespace = dict[str, Any]  # the globals of a module or a notebook
 
@@ -79,7 +75,7 @@ def of_class(cls: type, namespace: Namespace) -> Definition | None:
         for node in _classes_named(cls.__name__, cell):
             if node.lineno <= line <= (node.end_lineno or line):
                 return Definition(node, cell)
-    for cell in reversed(_cells_of(namespace)):
+    for cell in reversed(cells_of(namespace)):
         if nodes := _classes_named(cls.__name__, cell):
             return Definition(nodes[-1], cell)
     return None
@@ -87,20 +83,13 @@ def of_class(cls: type, namespace: Namespace) -> Definition | None:
 
 def of_variable(name: str, namespace: Namespace) -> Definition | None:
     """The latest assignment or import that gave a global variable its value."""
-    for cell in reversed(_cells_of(namespace)):
+    for cell in reversed(cells_of(namespace)):
         tree = _parse(cell) if name in cell else None
         for node in reversed(list(_module_level_nodes(tree)) if tree else []):
             is_binding = isinstance(node, (ast.Assign, ast.AnnAssign, ast.ImportFrom))
             if is_binding and name in _names_bound_in(node):
                 return Definition(node, cell)
     return None
-
-
-def is_read_from_outside(name: str, namespace: Namespace) -> bool:
-    """Whether a variable was set from a prompt, a file or the environment."""
-    definition = of_variable(name, namespace)
-    nodes = ast.walk(definition.node) if definition else ()
-    return any(last_name(node) in _READERS for node in nodes)
 
 
 def is_the_same_when_imported(script: Namespace, function_name: str) -> bool:
@@ -122,7 +111,7 @@ def is_the_same_when_imported(script: Namespace, function_name: str) -> bool:
     return set_by_main_block.isdisjoint(read_by_the_rest)
 
 
-def _cells_of(namespace: Namespace) -> list[str]:
+def cells_of(namespace: Namespace) -> list[str]:
     """A script's text, or that of each cell that a notebook has run, in order."""
     if isinstance(namespace.get("In"), list):
         return [cell for cell in namespace["In"] if isinstance(cell, str)]

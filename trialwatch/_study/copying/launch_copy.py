@@ -94,10 +94,15 @@ class LaunchCopy:
 
     def _masked(self, originals: dict[Path, KeptFile]) -> dict[Path, KeptFile]:
         """The files without their secrets. The study file gains remarks on what the copy lacks."""
-        contents = masked_files({place: file.content for place, file in originals.items()})
+        unmasked = {place: file.content for place, file in originals.items()}
+        secrets: set[str] = set()
+        has_masks = self._masked_beforehand(secrets)
+        contents = masked_files(unmasked, secrets)
         remarks = list(self._data.remarks)
         with_secrets = [
-            place.name for place, file in originals.items() if contents[place] != file.content
+            place.name
+            for place in originals
+            if place in has_masks or contents[place] != unmasked[place]
         ]
         if with_secrets:
             remarks.append(f"Secrets are masked as *** in {', '.join(with_secrets)}.")
@@ -107,6 +112,16 @@ class LaunchCopy:
         if remarks:
             contents[self._study_file] += ("\n" + as_comment("\n".join(remarks))).encode()
         return {place: KeptFile(contents[place], file.mode) for place, file in originals.items()}
+
+    def _masked_beforehand(self, secrets: set[str]) -> set[Path]:
+        """The files that were written with masks. `secrets` gains those of the study file."""
+        places = set()
+        original = {Path("study.yaml"): (self._current.study.document.text or "").encode()}
+        if masked_files(original, secrets) != original:
+            places.add(self._study_file)
+        if self._data.module and self._data.module.has_masks:
+            places.add(self._layout.study_folder / f"{CODE_MODULE}.py")
+        return places
 
     # Where the copy's fingerprint differs from that of what ran
 

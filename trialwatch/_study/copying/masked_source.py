@@ -15,7 +15,7 @@ import re
 import tokenize
 import tomllib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -25,10 +25,12 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
-from trialwatch._core.masking import name_of_word, name_within, replace_secrets
-from trialwatch._core.secrets import MASK, may_hold_a_secret, without_values
+from trialwatch._core.masking import name_within, replace_secrets
+from trialwatch._core.secrets import MASK, is_secret, may_hold_a_secret, without_values
 from trialwatch._study.code.source_file import PYTHON_SHEBANG, YAML_SUFFIXES
-from trialwatch._study.code.syntax import last_name, try_parse
+from trialwatch._study.code.syntax import try_parse
+from trialwatch._study.copying.named_literals import Context, constants_in, named_literals
+from trialwatch._study.copying.secret_words import is_a_term_of_the_code, with_odd_words_masked
 
 # What stands for a secret that is elsewhere: $TOKEN, ${token}, $(cat file), {token} or %s.
 _REFERENCE = re.compile(r"\$[A-Z_\d]+|\$?\{[^{}]+\}|(\$\(|`)[a-z].*|%(\(\w+\))?s")
@@ -39,11 +41,12 @@ _CALL_OR_ITEM = re.compile(r"[A-Za-z_][\w.$]*[(\[].*")  # as in `token = words[i
 _OTHER_LANGUAGES = (".r", ".jl", ".pl", ".rb", ".js")
 _COMMENT = re.compile(r"#[^\r\n]*")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n|$)")  # as Python counts lines; `splitlines` knows more
-# Their first argument is the name of the second, as in `os.getenv("HF_TOKEN", "…")`.
-_NAME_AND_VALUE_FUNCTIONS = (
-    *("get", "getenv", "setdefault", "putenv"),
-    *("set_user_attr", "suggest_categorical"),
+# A variable's default, as in `key=${KEY:-default}` and `${oc.env:KEY,default}`.
+_DEFAULT = re.compile(
+    r"(?:\b(?P<name>\w{1,60})=\"?)?\$\{(?:(?:oc\.)?env:)?(?P<variable>\w+)(?::?[-=]|, *)"
+    r"['\"]?(?P<default>[^${}'\"\n]+)"
 )
+_MASKED_DEFAULT = re.compile(r"[-=]\*\*\*\}\"?")  # what follows the `:` in `${PASSWORD:-***}`
 
 
 class _Literal(NamedTuple):
@@ -54,9 +57,14 @@ class _Literal(NamedTuple):
     replacement: str | None  # None if it holds no secret
 
 
-def masked_files(contents: Mapping[Path, bytes]) -> dict[Path, bytes]:
-    """The content of each file, with its secrets masked. A path tells the file's language."""
-    secrets: set[str] = set()
+def masked_files(
+    contents: Mapping[Path, bytes], secrets: set[str] | None = None
+) -> dict[Path, bytes]:
+    """The content of each file, with its secrets masked. A path tells the file's language.
+
+    The `secrets` of earlier files are masked too, and the set gains those of these files.
+    """
+    secrets = set() if secrets is None else secrets
     masked = {path: _Masker(secrets).file(path, raw) for path, raw in contents.items()}
     for path, raw in contents.items():
         if any(secret.encode(errors="replace") in raw for secret in secrets):
@@ -105,12 +113,24 @@ class _Masker:
 
     def _value(self, value: Any, name: str = "") -> Any:
         """A text, a number or nested data that stands under a name, masked."""
+        if isinstance(value, str):
+            value = self._without_defaults(value, name)
         masked = replace_secrets(value, name, self._mask)  # which may find new secrets
         without_known = self._without_known(value)
         if without_known == value:
             return masked
         # By value first: a shorter secret within one of these would leave the rest of it bare.
         return replace_secrets(without_known, name, self._mask)
+
+    def _without_defaults(self, text: str, name: str) -> str:
+        def replacement(match: re.Match[str]) -> str:
+            default = match["default"]
+            names = (name, match["name"] or "", match["variable"])
+            if any(is_secret(each, default) for each in names):
+                return match[0].removesuffix(default) + self._mask(default)
+            return match[0]
+
+        return _DEFAULT.sub(replacement, text) if "${" in text else text
 
     def _without_known(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -125,6 +145,8 @@ class _Masker:
         is_an_expression = self._is_other_language and _CALL_OR_ITEM.fullmatch(secret)
         if is_a_variable or is_an_expression or _REFERENCE.fullmatch(secret):
             return secret
+        if _MASKED_DEFAULT.fullmatch(secret):
+            return secret
         if _IS_NO_WORD.fullmatch(secret):
             self._secrets.add(secret)
         return MASK
@@ -133,7 +155,7 @@ class _Masker:
         """The text with its literals replaced, and the comments between them masked."""
 
         def code(start: int, end: int | None) -> str:
-            return _COMMENT.sub(lambda match: self._value(match[0]), self._text[start:end])
+            return _COMMENT.sub(lambda match: self._comment(match[0]), self._text[start:end])
 
         pieces = []
         position = 0
@@ -141,6 +163,16 @@ class _Masker:
             pieces += [code(position, start), replacement or self._text[start:end]]
             position = end
         return "".join([*pieces, code(position, None)])
+
+    def _comment(self, comment: str) -> str:
+        """A masked comment, which may be a line of Python that was commented out."""
+        code = comment.lstrip("# ")
+        has_a_literal = "'" in code or '"' in code
+        if has_a_literal and self._may_hold_a_secret(code) and try_parse(code):
+            masked = _Masker(self._secrets).file(Path("comment.py"), code.encode(errors="replace"))
+            if masked != code.encode(errors="replace"):
+                return comment.removesuffix(code) + masked.decode(errors="replace")
+        return str(self._value(comment))
 
     def _json(self) -> str:
         data = json.loads(self._text)
@@ -167,20 +199,20 @@ class _Masker:
             return n_suspect_lines[node.end_lineno or -1] > n_suspect_lines[node.lineno - 1]
 
         literals = []
-        for node, name in _named_literals(tree, is_suspect):
+        for node, context in named_literals(tree, is_suspect):
             start = offset(node.lineno, node.col_offset)
             end = offset(node.end_lineno or node.lineno, node.end_col_offset or 0)
-            replacement = self._python_replacement(node, name, self._text[start:end])
+            replacement = self._python_replacement(node, context, self._text[start:end])
             literals.append(_Literal(start, end, replacement))
         return literals
 
-    def _python_replacement(self, node: ast.expr, name: str, written: str) -> str | None:
+    def _python_replacement(self, node: ast.expr, context: Context, written: str) -> str | None:
         """The masked text of a literal or an f-string, in its own layout if that can be kept."""
         original = getattr(node, "value", None)
         has_secrets = False
-        for part, part_name in _constants_in(node, name):
+        for part, part_context in constants_in(node, context):
             value = part.value.decode("latin-1") if isinstance(part.value, bytes) else part.value
-            masked = self._value(value, part_name)
+            masked = self._python_value(value, part_context)
             if masked != value:
                 has_secrets = True
                 part.value = masked.encode("latin-1") if isinstance(part.value, bytes) else masked
@@ -196,6 +228,13 @@ class _Masker:
                 return str(in_place)
         return ast.unparse(node) if has_secrets else None
 
+    def _python_value(self, value: Any, context: Context) -> Any:
+        name = "" if is_a_term_of_the_code(context.name, value) else context.name
+        masked = self._value(value, name)
+        if not isinstance(masked, str):
+            return masked
+        return with_odd_words_masked(masked, context.clue, self._mask)
+
     # YAML
 
     def _yaml_literals(self) -> list[_Literal]:
@@ -207,7 +246,8 @@ class _Masker:
             end = node.end_mark.index
             is_a_number = not node.style and node.value.isdecimal()
             value = int(node.value) if is_a_number else node.value
-            _, masked = self._value([previous, value], name)
+            plain = self._without_defaults(value, name) if isinstance(value, str) else value
+            _, masked = self._value([previous, plain], name)
             if masked != value:
                 replacement = _yaml_scalar(masked, node, self._text[start:end])
                 by_start[start] = _Literal(start, end, replacement)
@@ -225,82 +265,6 @@ def _decode(raw: bytes, is_python: bool) -> tuple[str, str]:
             encoding = json.detect_encoding(raw)
         return raw.decode(encoding), encoding
     return raw.decode(errors="surrogateescape"), "utf-8"
-
-
-def _named_literals(
-    tree: ast.AST, is_suspect: Callable[[ast.AST], bool]
-) -> Iterator[tuple[ast.expr, str]]:
-    """Each string, f-string and named integer of a module, with the name that it stands under.
-
-    A part of the tree is passed over if it has no name, and is not suspect.
-    """
-    to_visit: list[tuple[ast.AST, str]] = [(tree, "")]
-    while to_visit:
-        node, name = to_visit.pop()
-        if not name and not is_suspect(node):
-            continue
-        if isinstance(node, ast.JoinedStr):
-            yield node, name
-        elif isinstance(node, ast.Constant):
-            if isinstance(node.value, (str, bytes)) or (name and type(node.value) is int):
-                yield node, name
-        elif not isinstance(node, ast.Name):
-            names = _names_of_children(node, name)
-            to_visit += [(child, names.get(child, "")) for child in ast.iter_child_nodes(node)]
-
-
-def _names_of_children(node: ast.AST, name: str) -> dict[ast.AST | None, str]:
-    """The names that a node, which itself stands under `name`, gives to the values in it."""
-    match node:
-        case ast.Assign(targets=[target, *_], value=value) | ast.AnnAssign(target, _, value):
-            return {value: last_name(target)}
-        case ast.keyword(arg=argument, value=value):
-            return {value: name or argument or ""}
-        case ast.Dict(keys=keys, values=values):
-            items = zip(keys, values, strict=True)
-            return {value: name_within(name, last_name(key)) for key, value in items}
-        case ast.List(elts=items) | ast.Tuple(elts=items):
-            pairs = zip([None, *items], items, strict=False)
-            return {
-                item: name_of_word(name, last_name(previous), last_name(item))
-                for previous, item in pairs
-            }
-        case ast.BoolOp(values=values):
-            return dict.fromkeys(values, name)
-        case ast.IfExp(body=body, orelse=other):
-            return {body: name, other: name}
-        case ast.arguments():
-            positional = reversed([*node.posonlyargs, *node.args])
-            defaults = [
-                *zip(reversed(node.defaults), positional, strict=False),
-                *zip(node.kw_defaults, node.kwonlyargs, strict=True),
-            ]
-            return {default: parameter.arg for default, parameter in defaults}
-        case ast.Call():
-            return _names_of_arguments(node)
-    return {}
-
-
-def _names_of_arguments(call: ast.Call) -> dict[ast.AST | None, str]:
-    """The names of the defaults in `getenv("KEY", …)` and `add_argument("--key", default=…)`."""
-    labels = [last_name(argument) for argument in call.args if isinstance(argument, ast.Constant)]
-    if not labels:
-        return {}
-    options = [label for label in labels if label.startswith("--")]
-    label = (options or labels)[0]
-    names: dict[ast.AST | None, str] = {
-        keyword: label for keyword in call.keywords if keyword.arg == "default"
-    }
-    if last_name(call.func) in _NAME_AND_VALUE_FUNCTIONS and len(call.args) == 2:
-        names[call.args[1]] = last_name(call.args[0])
-    return names
-
-
-def _constants_in(literal: ast.expr, name: str) -> list[tuple[ast.Constant, str]]:
-    """A literal with its name; or the parts of an f-string, none of which is the whole value."""
-    if isinstance(literal, ast.Constant):
-        return [(literal, name)]
-    return [(node, "") for node in ast.walk(literal) if isinstance(node, ast.Constant)]
 
 
 def _named_scalars(roots: list[Any]) -> Iterator[tuple[Any, str, str | None]]:

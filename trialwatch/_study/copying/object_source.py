@@ -10,7 +10,8 @@
 
 Functions and classes are written by their own text, and small values by what they are now. Data and
 other objects cannot be had as source: the statement that made one may have been followed by any
-change. So the module imports those from a second one, which its reader has to write.
+change. So the module imports those from a second one, which its reader has to write. It does the
+same for a string that is no `KnownText`.
 """
 
 import ast
@@ -31,6 +32,7 @@ import numpy as np
 
 from trialwatch._study.copying import definitions
 from trialwatch._study.copying.definitions import Definition, Namespace
+from trialwatch._study.copying.known_text import KnownText
 from trialwatch._study.copying.study_text import as_comment
 
 MAX_ITEMS = 1000  # a longer container is taken for data
@@ -40,6 +42,10 @@ MAX_HINT_LENGTH = 300  # characters of the statement that made some data
 
 class _NoSource(Exception):
     """A value cannot be written as source."""
+
+
+class _UnknownText(_NoSource):
+    """A value holds a string that may be a secret."""
 
 
 class ObjectSource:
@@ -52,11 +58,19 @@ class ObjectSource:
         self._statements: list[str] = []
         self._values: dict[str, Any] = {}  # by each name that the module defines
         self._namespace: Namespace = vars(sys.modules["__main__"])  # of what is being written
+        self._known = KnownText()
+        self._known.read(definitions.cells_of(self._namespace))
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether a secret of the cells has been written as a mask."""
+        return self._known.has_masked
 
     def name_for(self, value: Any, name_if_it_has_none: str) -> str:
         """Define a value, and return its name in the module."""
         function = inspect.unwrap(getattr(value, "func", value))
         self._namespace = getattr(function, "__globals__", self._namespace)
+        self._known.read(definitions.cells_of(self._namespace))
         own_names = [name for name, other in self._namespace.items() if other is value]
         public_names = [name for name in own_names if not name.startswith("_")]
         name = getattr(value, "__name__", "")
@@ -68,6 +82,7 @@ class ObjectSource:
 
     def name_with_space(self, objective_name: str, space: Mapping[str, Any]) -> str | None:
         """Define an objective that brings this space with it. None if that has no source."""
+        self._known.allow(dict(space))  # the study stores its names and choices anyway
         try:
             written = self._expression(dict(space))
         except _NoSource:
@@ -213,8 +228,6 @@ class ObjectSource:
                     self._add_import(f"import {first}.{rest}")
 
     def _define_by_value(self, name: str, value: Any) -> None:
-        if type(value) is str and definitions.is_read_from_outside(name, self._namespace):
-            raise _NoSource  # it may be a secret, whatever its name
         written = self._expression(value, may_be_named=False)
         if len(written) > MAX_LITERAL_LENGTH:
             raise _NoSource
@@ -234,7 +247,9 @@ class ObjectSource:
         if description in ("Tensor", "ndarray", "DataFrame"):
             description += f" of the shape {tuple(value.shape)}"
         if definition := definitions.of_variable(name, self._namespace):
-            description += f", from `{ast.unparse(definition.node)[:MAX_HINT_LENGTH]}`"
+            # It is masked here, as in a comment it is no longer read as Python.
+            statement = self._known.masked(ast.unparse(definition.node))
+            description += f", from `{statement[:MAX_HINT_LENGTH]}`"
         return description
 
     # Values
@@ -244,14 +259,16 @@ class ObjectSource:
         cls = type(value)
         if cls is float and not math.isfinite(value):
             return f"float('{value}')"
-        if value is None or cls in (bool, int, float, complex, str, bytes, range):
+        if value is None or cls in (bool, int, float, complex, range):
             return repr(value)
+        if cls in (str, bytes):
+            return self._text(value)
         if cls in (list, tuple, set, frozenset, dict):
             return self._container(value)
         if issubclass(cls, np.generic) and not issubclass(cls, (np.datetime64, np.void)):
-            return self._call(cls, [value.item()])
+            return self._conversion(cls, value.item())
         if issubclass(cls, PurePath):
-            return self._call(cls, [str(value)])
+            return self._conversion(cls, str(value))
         if issubclass(cls, enum.Enum) and value.name in cls.__members__:
             return f"{self._expression(cls)}.{value.name}"
         if cls.__module__ == "torch" and cls.__name__ in ("device", "dtype"):
@@ -267,6 +284,18 @@ class ObjectSource:
             self._define(name, value)
             return name
         raise _NoSource
+
+    def _text(self, text: str | bytes) -> str:
+        if len(text) > MAX_LITERAL_LENGTH:
+            raise _NoSource
+        literal = self._known.literal(text)
+        if literal is None:
+            raise _UnknownText
+        return literal
+
+    def _conversion(self, cls: type, plain_value: Any) -> str:
+        written = self._expression(plain_value)
+        return f"{self._expression(cls)}({written})"
 
     def _container(self, container: Any) -> str:
         if len(container) > MAX_ITEMS:
@@ -287,12 +316,22 @@ class ObjectSource:
     def _call(
         self, function: Any, arguments: Iterable[Any], keywords: Mapping[str, Any] | None = None
     ) -> str:
-        written = [self._expression(argument) for argument in arguments]
+        written = [self._argument(argument, "positional") for argument in arguments]
         for keyword, value in (keywords or {}).items():
             if not keyword.isidentifier():
                 raise _NoSource
-            written.append(f"{keyword}={self._expression(value)}")
+            written.append(f"{keyword}={self._argument(value, keyword)}")
         return f"{self._expression(function)}({', '.join(written)})"
+
+    def _argument(self, value: Any, keyword: str) -> str:
+        """An argument's source. One with unknown text is asked for alone, so the rest is kept."""
+        try:
+            return self._expression(value)
+        except _UnknownText:
+            name = self._free_name(f"{keyword}_argument", value)
+            self._values[name] = value
+            self.data[name] = type(value).__name__
+            return name
 
 
 def _closure_of(function: types.FunctionType) -> dict[str, Any]:
