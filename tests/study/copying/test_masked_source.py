@@ -126,7 +126,7 @@ def test_a_mask_is_valid_in_its_language(name, text, expected):
     ],
 )
 def test_beside_a_less_telling_name_only_a_random_word_is_masked(text):
-    for secret in ("9f86d081884c", "mAdeUpQxZ/kRtWvYbN/pLmHgFdSaQ/zXcVbNm"):
+    for secret in ("9f86d081884c", "mADEUPQxZ/KRtWVYbN/PLmHGFdSAQ/zXCVbNM"):
         assert masked("a.py", text.replace("SECRET", secret)) == text.replace("SECRET", "***")
     assert "resnet50" in masked("a.py", text.replace("SECRET", "resnet50"))
 

@@ -64,8 +64,8 @@ def _is_odd(word: str, clue: Clue) -> bool:
 
 def _looks_random(word: str) -> bool:
     rarer_case = min(sum(map(str.isupper, word)), sum(map(str.islower, word)))
-    if _BASE64.fullmatch(word) and rarer_case > len(word) / 4:  # its slashes may part it often
-        return True
+    if "/" in word and _BASE64.fullmatch(word) and rarer_case > len(word) / 6:
+        return True  # its slashes may part it into short runs
     return bool(_HEXADECIMAL.fullmatch(word)) or any(
         _TWO_NUMBERS.search(run) or (len(run) >= 20 and not _CAMEL_CASE.fullmatch(run))
         for run in _RUN.findall(word)
