@@ -217,3 +217,36 @@ def test_words_and_switches_must_still_fit_some_value(project):
     assert "never has the value 7" in refusal(project)
     study(project, "", "{x: [true, false]}", "baseline: {x: 2}", "switches: x")
     assert "it is a switch" in refusal(project)
+
+
+@pytest.mark.parametrize(
+    ("then", "words", "today"),
+    [
+        ("", "--cfg big.py", UNKNOWN),
+        ("open(f'presets/{args.cfg}.json')", "", UNKNOWN),
+        ("path = Path('presets') / (args.cfg + '.json')", "", UNKNOWN),
+        ("parser.set_defaults(x=0.7); args = parser.parse_args()", "", UNKNOWN),
+        ("args.x = table.get('x', args.x)", "", UNKNOWN),
+        ("for key in table: setattr(args, key, table[key])", "", UNKNOWN),
+        ("vars(args).update(table)", "", UNKNOWN),
+        ("args.x = float(args.x / n); args.cfg = 1; self.x = 2; setattr(model, key, 1)", "", 0.3),
+        ("open(f'{args.cfg}/big.json', 'w'); parser.parse_args([])", "", 0.3),
+    ],
+)
+def test_a_default_that_the_script_may_replace_is_not_taken(project, then, words, today):
+    (project.folder / "big.py").write_text("x = 0.7")
+    (project.folder / "presets").mkdir()
+    (project.folder / "presets/big.json").write_text('{"x": 0.7}')
+    code = f"""
+    import argparse, sys
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--cfg")
+    parser.add_argument("--x", type=float, default=0.3)
+    if __name__ == "__main__":
+        args = parser.parse_args()
+    else:
+        args = parser.parse_args(sys.argv[2:])
+    {then}
+    """
+    study(project, code, f"{{x: {RANGE}}}", command=f"python train.py {words}")
+    assert is_same(todays_x(project), today)

@@ -5,16 +5,20 @@ and the configs. Nothing is run, and installed libraries are not read.
 """
 
 import ast
+import glob
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+from itertools import islice, product
 from pathlib import Path
 
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.libraries import is_library
 from trialwatch._core.serialization import as_text
+from trialwatch._objectives.program.after_the_parse import AfterTheParse, patterns_of_configs
 from trialwatch._objectives.program.arguments import find_program
 from trialwatch._objectives.program.command_line import CommandLine
 from trialwatch._study.code.fingerprint import fingerprint
@@ -22,8 +26,10 @@ from trialwatch._study.code.syntax import try_parse
 
 MAX_PROGRAM_BYTES = 64 << 20  # of a compiled program, which is searched for our variables' names
 MAX_CONFIG_BYTES = 1 << 20  # a larger file is data
+MAX_CONFIGS_OF_A_PATTERN = 1000
 
 _CONFIG_NAME = re.compile(r"[\w./-]{1,200}\.(?:ya?ml|json|toml|cfg|ini)\b")
+_PYTHON_NAME = re.compile(r"[\w./-]{1,200}\.py\b")
 _CHANGES_FOLDER = re.compile(r"chdir|setwd|\bcwd=|(^|[\s;&(\"'])(cd|pushd) |\bhydra\b", re.M)
 
 
@@ -32,7 +38,9 @@ class LocalCode:
 
     def __init__(self, study: StudyFile, line: CommandLine) -> None:
         self.files: dict[str, str] = {}
-        for file in fingerprint(replace(study, folder=line.folder)).files:
+        sources = fingerprint(replace(study, folder=line.folder)).files
+        self.scripts = {file.name for file in sources if file.is_script}  # run, and not imported
+        for file in sources:
             with suppress(OSError):
                 self.files[file.name] = file.path.read_text(errors="replace")
         if line.config:  # on another host, the fingerprint may not have found it
@@ -41,12 +49,14 @@ class LocalCode:
         self.given = as_text([line.command, exact_words, study.space.written()])
         self._program = "" if line.script else _text_of_program(line)
         self._folder = line.folder
+        self._script_word = line.script_word
         self._is_hydra = line.style == "hydra"
 
     def mentions(self, name: str) -> bool:
         """Whether a name, such as an environment variable's, stands anywhere in the code."""
         return any(name in text for text in (self.given, self._program, *self.files.values()))
 
+    @cached_property
     def syntax_trees(self) -> dict[str, ast.AST]:
         """The tree of each Python file that has no syntax error, by the file's name."""
         trees: dict[str, ast.AST] = {}
@@ -56,10 +66,15 @@ class LocalCode:
                 trees[name] = tree
         return trees
 
+    @cached_property
+    def after_the_parse(self) -> AfterTheParse:
+        return AfterTheParse(self.syntax_trees)
+
     def configs_read_after_the_parse(self) -> Iterator[str]:
         """The text of each config that the command or the code names, and so may read at any time.
 
-        Hydra's are left out, as it has read them all when it is asked.
+        A Python file among the script's arguments is one too. Hydra's are left out, as it has read
+        them all when it is asked.
         """
         if self._is_hydra:
             return
@@ -68,8 +83,13 @@ class LocalCode:
             for text in (self.given, *self.files.values())
             for name in _CONFIG_NAME.findall(text)
         }
+        names.update(_PYTHON_NAME.findall(self.given))
         folders = {self._folder, *((self._folder / file).parent for file in self.files)}
-        for path in (folder / name for folder in folders for name in names):
+        paths = {folder / name for folder in folders for name in names}
+        for pattern, folder in product(patterns_of_configs(self.syntax_trees), folders):
+            matches = islice(glob.iglob(pattern, root_dir=folder), MAX_CONFIGS_OF_A_PATTERN)
+            paths.update(folder / match for match in matches)
+        for path in paths - {self._folder / self._script_word}:
             with suppress(OSError):
                 if path.is_file() and path.stat().st_size <= MAX_CONFIG_BYTES:
                     yield path.read_text(errors="replace")

@@ -37,6 +37,7 @@ from trialwatch._objectives.program.reading.forms import forms_of
 from trialwatch._objectives.program.reading.reader import ReadingCallback
 from trialwatch._objectives.program.reading.rows import ProgramRow
 from trialwatch._objectives.program.seeding import why_seed_is_ignored
+from trialwatch._objectives.program.shadowing import refuse_shadowed_parameters
 from trialwatch._objectives.program.todays_values import todays_values
 from trialwatch._run.checkpoint.checkpoints import Checkpoints, make_way
 from trialwatch._run.dispatch import ObserverLike
@@ -65,6 +66,7 @@ class ProgramObjective(Objective):
         self.command_line = replace(line, flags=check_arrival(study, line))
         self._study = study
         self._code = LocalCode(study, line)
+        refuse_shadowed_parameters(study, line, self._code)
         self._variables_read = [name for name in VARIABLES if self._code.mentions(name)]
         self._may_change_folder = self._code.may_change_folder
         self._diagnosis = Diagnosis(self._forms)

@@ -3,9 +3,11 @@
 A program that gets no seed and sets none draws other numbers each time, and its reruns are as good
 as seeded ones. So the seed is called ignored only if the program does not get it, and also
 
-- a fixed seed is evident: in the command, the space, a config, an option's default or the code; or
+- the command or the space gives it a fixed seed; or
+- it surely seeds its training: with a constant, or with the seed of a config or a default; or
 - all of the program's code can be seen, and nothing in it is random.
 
+A refusal has no way round, so whatever is in doubt passes: equal reruns are noticed afterwards.
 This reads the code, and runs none of it.
 """
 
@@ -13,29 +15,32 @@ import ast
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 
 from trialwatch._config.parameters import Range, values_of
 from trialwatch._config.space import Space
+from trialwatch._core.errors import InputError
 from trialwatch._core.serialization import as_text
 from trialwatch._objectives.program.arguments import OPTION, base_name, placeholders_in
 from trialwatch._objectives.program.command_line import CommandLine
+from trialwatch._objectives.program.config_file import ConfigFile
 from trialwatch._objectives.program.local_code import LocalCode
-
-# The seed of the whole training, as `base_name` spells it. One such as `split_seed` may stay fixed.
-_SEED_NAME = re.compile(r"(random|manual|rng|global|torch|train|training|run)?seed(everything)?")
-_SEED_PLACEHOLDER = re.compile(r"(?<![${])\{seed\}")  # `${seed}` is OmegaConf's
-_KEY_AND_NUMBER = re.compile(r"""([\w.-]+)["']?[ \t]*[:=][ \t]*(\d+)\b""")
-
-# The ends of the dotted names of the calls that seed every generator, or the framework's own.
-_SEEDS_THE_TRAINING = re.compile(
-    r"(^|\.)(seed_everything|(set|fix|setup|init)_(random_|all_)?seeds?|seed_all)$"
-    r"|^(torch\.(random\.)?)?manual_seed$"
+from trialwatch._objectives.program.seeding_calls import (
+    SEED_NAME,
+    Seeding,
+    constant_of,
+    is_fixed,
+    seedings,
 )
-_SEEDS_PYTHON_OR_NUMPY = re.compile(r"(^|\.)random\.seed$")
-_FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "tensorflow", "keras", "transformers"}
+from trialwatch._objectives.program.sure_calls import SureCall, sure_calls
+from trialwatch._objectives.program.syntax import called_name
+
+# The groups whose `seed` is that of the whole training. That of `data` may choose the split.
+_GROUP_OF_THE_TRAINING = re.compile(r"train(ing|er)?|run|exp(eriment)?|general|common|global")
+_SEED_PLACEHOLDER = re.compile(r"(?<![${])\{seed\}")  # `${seed}` is OmegaConf's
 
 _LIBRARIES_WITHOUT_CHANCE = {"numpy", "yaml", "ruamel", "hydra", "omegaconf", "tyro", "click"}
 _SIGN_OF_CHANCE = re.compile(
@@ -52,14 +57,16 @@ def why_seed_is_ignored(line: CommandLine, space: Space, code: LocalCode) -> str
     """Why new seeds would change nothing, and the mend. None if reruns may well differ."""
     if _gets_the_seed(line, space, code):
         return None
-    trees = code.syntax_trees()
-    reasons = (
-        *_fixed_in_the_space(space),
-        *_fixed_in_the_command(line),
-        *_fixed_in_a_config(line, code),
-        *_fixed_by_a_default(line, trees),
-        *_fixed_by_a_call(trees),
-    )
+    trees = code.syntax_trees
+    calls = sure_calls(trees, code.scripts)
+    packages = {package for tree in trees.values() for package in _imported_packages(tree)}
+    found = seedings(trees, calls, packages)
+    reasons = [*_fixed_in_the_space(space), *_fixed_in_the_command(line)]
+    if not _is_given_a_seed(line, space):
+        seeds_by_a_setting = any(seeding.constant is None for seeding in found)
+        if seeds_by_a_setting or _seeds_by_its_library(trees, calls):
+            reasons += _fixed_by_a_setting(line, code)
+    reasons += _fixed_by_a_call(found, calls, trees)
     if reasons:
         return reasons[0]
     if _has_no_sign_of_chance(line, code, trees):
@@ -90,7 +97,27 @@ def _gets_the_seed(line: CommandLine, space: Space, code: LocalCode) -> bool:
 
 
 def _is_seed(name: str) -> bool:
-    return _SEED_NAME.fullmatch(base_name(name.lstrip("+"))) is not None
+    """Whether an option or a dotted key is the seed of the whole training."""
+    *groups, last = name.lstrip("+-").lower().split(".")
+    is_of_the_training = all(map(_GROUP_OF_THE_TRAINING.fullmatch, groups))
+    return is_of_the_training and SEED_NAME.fullmatch(base_name(last)) is not None
+
+
+def _is_given_a_seed(line: CommandLine, space: Space) -> bool:
+    """Whether the study sets the seed, perhaps to -1, so that no default or config counts."""
+    keys = [word.partition("=")[0] for word in line.command]
+    return any(map(_is_seed, [*keys, *space.parameters]))
+
+
+def _seeds_by_its_library(trees: dict[str, ast.AST], calls: list[SureCall]) -> bool:
+    """Whether the script's seed option is Transformers' or Lightning's, which use it themselves."""
+    has_lightning_cli = any(called_name(call.node) == "LightningCLI" for call in calls)
+    return has_lightning_cli or _parses_training_arguments(trees)
+
+
+def _parses_training_arguments(trees: dict[str, ast.AST]) -> bool:
+    names = {name for tree in trees.values() for name in _imported_names(tree)}
+    return "HfArgumentParser" in names and any(name.endswith("TrainingArguments") for name in names)
 
 
 def _passing(option: str, line: CommandLine) -> str:
@@ -100,13 +127,8 @@ def _passing(option: str, line: CommandLine) -> str:
 
 def _fixed_in_the_space(space: Space) -> Iterator[str]:
     for name, parameter in space.parameters.items():
-        if _is_seed(name) and (isinstance(parameter, Range) or _is_fixed(parameter.at(0))):
+        if _is_seed(name) and (isinstance(parameter, Range) or is_fixed(parameter.at(0))):
             yield f'the space sets {name}, so a rerun gets the same. Write `{name}: "{{seed}}"`.'
-
-
-def _is_fixed(seed: Any) -> bool:
-    """Whether a value is a seed. By custom, null and -1 ask for a random one."""
-    return type(seed) is int and seed >= 0
 
 
 def _fixed_in_the_command(line: CommandLine) -> Iterator[str]:
@@ -118,26 +140,44 @@ def _fixed_in_the_command(line: CommandLine) -> Iterator[str]:
             yield f"the command has {before} {word}. Write {before} {{seed}} in its place."
 
 
-def _fixed_in_a_config(line: CommandLine, code: LocalCode) -> Iterator[str]:
+def _fixed_by_a_setting(line: CommandLine, code: LocalCode) -> Iterator[str]:
+    """For a script that seeds with a setting: the config or the default that fixes that."""
+    others = [file for file in code.files if file not in code.syntax_trees]
+    mentioning = [file for file in others if "seed" in code.files[file].lower()]
+    seeds = {file: _seeds_in_config(file, line) for file in mentioning}
     if line.config:
-        values = line.config.values_of(filter(_is_seed, line.config.paths()))
-        for name, value in values.items():
-            if _is_fixed(value):
+        seeds.pop(line.config.path.name, None)
+        for name, value in _seeds_in(line.config).items():
+            if is_fixed(value):
                 yield f'the config has {name}: {value}. Add `{name}: "{{seed}}"` to the space.'
-    for file, text in code.files.items():
-        if file.endswith(".py"):
-            continue
-        for key, value in _KEY_AND_NUMBER.findall(text):
-            if _is_seed(key):
-                mend = f"Add {key}={{seed}} to the command, under that key's whole path."
-                if line.style != "hydra":
-                    mend = "Give the program {seed} in its place, or read TRIALWATCH_SEED there."
-                yield f"{file} sets {key} to {value}. {mend}"
+            return
+    for values in seeds.values():
+        if values is None or not all(map(is_fixed, values.values())):
+            return  # a shell script may pass any seed, and a config may ask for a random one
+    for file, values in seeds.items():
+        for name, value in (values or {}).items():
+            mend = "Give the program {seed} in its place, or read TRIALWATCH_SEED there."
+            if line.style == "hydra":
+                mend = f"Add {name}={{seed}} to the command, under that key's whole path."
+            yield f"{file} sets {name} to {value}. {mend}"
+    yield from _fixed_by_a_default(line, code.syntax_trees)
+
+
+def _seeds_in_config(file: str, line: CommandLine) -> dict[str, Any] | None:
+    """The training's seeds in a file, by their keys. None if it is no YAML or JSON."""
+    if file.endswith((".yaml", ".yml", ".json")):
+        with suppress(InputError):
+            return _seeds_in(ConfigFile(line.folder / file, line.folder))
+    return None
+
+
+def _seeds_in(config: ConfigFile) -> dict[str, Any]:
+    return config.values_of(filter(_is_seed, config.paths()))
 
 
 def _fixed_by_a_default(line: CommandLine, trees: dict[str, ast.AST]) -> Iterator[str]:
     for option, default in _seed_options(trees):
-        if _is_fixed(default):
+        if is_fixed(default):
             yield (
                 f"the command takes no seed, so the script's {option} is always {default}. "
                 f"Add {_passing(option, line)} to it."
@@ -156,13 +196,13 @@ def _seed_options(trees: dict[str, ast.AST]) -> Iterator[tuple[str, Any]]:
             elif isinstance(node, ast.ClassDef) and takes_fields:
                 for field in node.body:
                     if isinstance(field, ast.AnnAssign) and _is_seed(ast.unparse(field.target)):
-                        yield f"--{ast.unparse(field.target)}", _constant(field.value, tree)
+                        yield f"--{ast.unparse(field.target)}", constant_of(field.value, tree)
             elif isinstance(node, ast.FunctionDef) and takes_arguments:
                 with_defaults = zip(node.args.args[::-1], node.args.defaults[::-1], strict=False)
                 for argument, default in with_defaults:
                     if node.name in ("main", "train") and _is_seed(argument.arg):
-                        yield f"--{argument.arg}", _constant(default, tree)
-    if "HfArgumentParser" in names and any(name.endswith("TrainingArguments") for name in names):
+                        yield f"--{argument.arg}", constant_of(default, tree)
+    if _parses_training_arguments(trees):
         yield "--seed", 42
 
 
@@ -175,55 +215,29 @@ def _options_declared_by(call: ast.Call, tree: ast.AST) -> Iterator[tuple[str, A
     if function.endswith(("add_argument", "option")):
         for text in texts:
             if OPTION.fullmatch(text) and _is_seed(text):
-                yield text, _constant(keywords.get("default"), tree)
+                yield text, constant_of(keywords.get("default"), tree)
     elif function.endswith("DEFINE_integer") and len(call.args) > 1 and texts:
         if _is_seed(texts[0]):
-            yield f"--{texts[0]}", _constant(call.args[1], tree)
+            yield f"--{texts[0]}", constant_of(call.args[1], tree)
     elif function.endswith("LightningCLI"):
-        default = _constant(keywords.get("seed_everything_default", ast.Constant(True)), tree)
+        default = constant_of(keywords.get("seed_everything_default", ast.Constant(True)), tree)
         yield "--seed_everything", 0 if default is True else default  # true stands for the seed 0
 
 
-def _fixed_by_a_call(trees: dict[str, ast.AST]) -> Iterator[str]:
-    # With a framework, NumPy's seed may fix only the data, and leave the weights to chance.
-    has_framework = any(_FRAMEWORKS & _imported_names(tree) for tree in trees.values())
-    for file, tree in trees.items():
-        for call in ast.walk(tree):
-            if not isinstance(call, ast.Call):
-                continue
-            function = ast.unparse(call.func)
-            keywords = {keyword.arg: keyword.value for keyword in call.keywords}
-            is_seeding = _SEEDS_THE_TRAINING.search(function) or (
-                _SEEDS_PYTHON_OR_NUMPY.search(function) and not has_framework
-            )
-            place = f"{file}:{call.lineno}"
-            if is_seeding:
-                seed = _constant(call.args[0] if call.args else keywords.get("seed"), tree)
-                if _is_fixed(seed):
-                    yield f"{place} calls {function}({seed}). Give it {_THE_TRIALS_SEED}."
-            elif function.endswith("TrainingArguments") and None not in keywords:  # no **options
-                seed = _constant(keywords.get("seed", ast.Constant(42)), tree)
-                if _is_fixed(seed):
-                    yield f"{function} at {place} has the seed {seed}. Give it {_THE_TRIALS_SEED}."
-
-
-def _constant(node: ast.AST | None, tree: ast.AST) -> Any:
-    """The value of a literal, or of a name that its module assigns once, to a literal."""
-    if isinstance(node, ast.Name):
-        stores = [
-            other
-            for other in ast.walk(tree)
-            if (isinstance(other, ast.Name) and other.id == node.id and _is_stored(other))
-            or (isinstance(other, ast.arg) and other.arg == node.id)
-        ]
-        for statement in getattr(tree, "body", ()):
-            if isinstance(statement, ast.Assign) and statement.targets == stores:
-                node = statement.value
-    return node.value if isinstance(node, ast.Constant) else None
-
-
-def _is_stored(name: ast.Name) -> bool:
-    return isinstance(name.ctx, ast.Store)
+def _fixed_by_a_call(
+    found: list[Seeding], calls: list[SureCall], trees: dict[str, ast.AST]
+) -> Iterator[str]:
+    if all(seeding.constant is not None for seeding in found):  # else a setting may come later
+        for place, function, seed in found:
+            yield f"{place} calls {function}({seed}). Give it {_THE_TRIALS_SEED}."
+    for file, call, _ in calls:
+        function = ast.unparse(call.func)
+        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        if function.endswith("TrainingArguments") and None not in keywords:  # no **options
+            seed = constant_of(keywords.get("seed", ast.Constant(42)), trees[file])
+            if is_fixed(seed):
+                place = f"{file}:{call.lineno}"
+                yield f"{function} at {place} has the seed {seed}. Give it {_THE_TRIALS_SEED}."
 
 
 def _imported_names(tree: ast.AST) -> set[str]:

@@ -74,7 +74,10 @@ def _value_of_passed(
     if parsed is _UNKNOWN:
         return _value_with_no_words(name, parameter, line)
     # Null is passed by leaving the option out, so it is right whatever the script then does.
-    if parsed is not None and _has_other_value_in_a_config(parser.keys_of(name), parsed, code):
+    if parsed is None:
+        return None
+    keys = parser.keys_of(name)
+    if code.after_the_parse.may_replace(keys) or _has_other_value_in_a_config(keys, parsed, code):
         return _UNKNOWN
     return parsed
 
