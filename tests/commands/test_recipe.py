@@ -222,3 +222,29 @@ def test_a_folder_that_was_handed_on_trains_its_kept_code(tmp_path):
     assert pasted(said.stdout, tmp_path) == value and said.stderr == ""
     said = receiver.run("try", "received", "--trial", "0")
     assert said.stdout.endswith(f"complete: {value}; in the search it had {value}\n")
+
+
+def test_a_masked_parameter_is_said_and_is_not_trained(project):
+    code = "def train(run, x, api_key=''): return len(api_key)"
+    project.write(code, trials=1, metric=None).run("study.yaml", "space.api_key=abcd1234efgh")
+    said = project.run("show", "study.yaml", "0", "--command")
+    assert "Secrets are not stored" in said.stderr
+    kept = ["try", "runs/study/kept-code/1/study.yaml", "--trial", "0"]
+    for words in (shlex.split(said.stdout)[1:], kept):
+        assert "space.api_key=…" in project.run(*words, status=2).stderr
+        said = project.run(*words[:2], *words[2:][:-4], "space.api_key=abcd1234efgh", *kept[2:])
+        assert said.stdout.endswith("complete: 12.0; in the search it had 12.0\n")
+
+
+def test_try_names_what_is_masked_in_a_kept_copy(project):
+    code = "import banner\nAPI_KEY = 'abcd1234efgh'\nprint('val/loss =', len(API_KEY))"
+    command = "python train.py {config} --password not-real-9"
+    project.write_script(code, command=command, config="base.yaml", trials=1)
+    (project.folder / "base.yaml").write_text("x: 0\napi_key: not-a-real-key-7")
+    (project.folder / "banner.py").write_text("print('*** Evaluate ***', '*****')")
+    project.run()
+    assert "masked" not in project.run("try", "study.yaml", "--trial", "0").stderr
+    said = project.run("try", "runs/study/kept-code/1/study.yaml", "--trial", "0")
+    for part in ("command", "train.py", "base.yaml"):
+        assert f"{part} has ***" in said.stderr and f"{part} has ***" in said.stdout
+    assert "banner.py" not in said.stderr

@@ -1,19 +1,18 @@
 """The lines with which a user leaves: the command that trains a trial, and its weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from trialwatch._commands.formatting import metrics_text, no_weights_text, path_text
 from trialwatch._commands.recipe import USUAL_STUDY_FILE, training_command
 from trialwatch._commands.trial_overrides import constant_override, setting_overrides
-from trialwatch._commands.trial_setup import words_with_a_file
+from trialwatch._commands.trial_setup import load_if_possible, words_with_a_file
 from trialwatch._config.study_file import StudyFile
-from trialwatch._core.errors import InputError
 from trialwatch._core.ownership import holds_weights
 from trialwatch._core.secrets import MASK
 from trialwatch._core.serialization import as_stored, normalize_stored
 from trialwatch._storage.records import LaunchRecord, StoredTrial
-from trialwatch._study.locate import load
 from trialwatch._study.results import Results
 from trialwatch._study.scored import scored_checkpoint, scored_weights
 
@@ -25,23 +24,36 @@ def handover_lines(
 
     If it has none, as when it was pruned, those of one of its `reruns` are named.
     """
-    weights = weights_text(results, trial)
-    if not results.has_weights(trial):
-        weights = _weights_of_a_rerun_text(results, reruns) or weights
+    weights = weights_text(results, trial, lambda path: f"Its weights: {path_text(path)}")
+    with suppress(OSError):  # a folder is closed to this user
+        if not results.has_weights(trial):
+            weights = _weights_of_a_rerun_text(results, reruns) or weights
     lines = [training_command(results, trial), weights]
     return [line for line in lines if line]
 
 
-def weights_text(results: Results, trial: StoredTrial) -> str | None:
-    """Where the weights that scored a trial's value are, or why there are none."""
-    if missing := no_weights_text(results, trial):
-        return missing
-    weights = results.weights(trial)
-    if weights is None:
+def weights_text(
+    results: Results, trial: StoredTrial, describe: Callable[[Path], str]
+) -> str | None:
+    """Where a trial's weights are, in the words of `describe`, or why there are none."""
+    weights = find_weights(results, trial)
+    return describe(weights) if isinstance(weights, Path) else weights
+
+
+def find_weights(results: Results, trial: StoredTrial) -> Path | str | None:
+    """The path of the weights that scored a trial's value, or a sentence on why there are none.
+
+    None if the trial's folder is not here, or is closed to this user.
+    """
+    try:
+        if missing := no_weights_text(results, trial):
+            return missing
+        weights = results.weights(trial)
+        if weights is not None and weights.is_dir():
+            return scored_checkpoint(trial, weights) or weights
+    except OSError:
         return None
-    if weights.is_dir():
-        weights = scored_checkpoint(trial, weights) or weights
-    return f"Its weights: {path_text(weights)}"
+    return weights
 
 
 def _weights_of_a_rerun_text(results: Results, reruns: Iterable[StoredTrial]) -> str | None:
@@ -63,8 +75,8 @@ def words_to_rerun(results: Results, words: Sequence[str]) -> list[str]:
     if not words or not launches:
         return list(words)
     file, *overrides = words_with_a_file(results, words) or [USUAL_STUDY_FILE]
-    with suppress(InputError):  # the file is gone, or is complete only with overrides
-        overrides += _overrides_of_launch(launches[-1], load(file, overrides))
+    if study := load_if_possible(file, overrides):
+        overrides += _overrides_of_launch(launches[-1], study)
     return [file, *overrides]
 
 

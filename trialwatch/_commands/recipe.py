@@ -21,7 +21,12 @@ from typing import NamedTuple
 
 from trialwatch._commands.shell import shell_line, shell_word, short_path
 from trialwatch._commands.trial_overrides import overrides_for
-from trialwatch._commands.trial_setup import folder_of_code, launch_of, words_with_a_file
+from trialwatch._commands.trial_setup import (
+    folder_of_code,
+    launch_of,
+    value_of_stored_key,
+    words_with_a_file,
+)
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.files import GIVEN_CONFIG
@@ -47,6 +52,22 @@ class Recipe(NamedTuple):
 
     line: str
     has_masked_secrets: bool  # in the line, or in the config that it copies
+
+
+class GivenConfigCopy(NamedTuple):
+    """The filled copy of `{config}` in a trial's folder."""
+
+    path: Path
+    text: str
+    is_private: bool
+
+
+class _NewTraining(NamedTuple):
+    """Where a recipe trains, and under which uid."""
+
+    folder: Path  # absolute, within the folder of the code
+    directory: str  # that folder, as the program gets it
+    uid: str
 
 
 def training_command(results: Results, trial: StoredTrial) -> str | None:
@@ -89,14 +110,24 @@ def new_folder_name(trial: StoredTrial, parent: Path) -> str:
     return next(name for name in names if not os.path.lexists(parent / name))
 
 
-def given_config(results: Results, trial: StoredTrial) -> Path | None:
-    """The filled copy of `{config}` in a trial's folder, if it is there."""
+def given_config(results: Results, trial: StoredTrial) -> GivenConfigCopy | None:
+    """The config in a trial's folder, if it is there. Raise `InputError` if it is unreadable."""
     directory = results.directory(trial)
     if directory is None:
         return None
     suffix = Path(launch_of(results, trial).get("settings", {}).get("config", "none.json")).suffix
-    path = directory / f"{GIVEN_CONFIG}{suffix}"
-    return path if path.is_file() else next(directory.glob(f"{GIVEN_CONFIG}*"), None)
+    usual = directory / f"{GIVEN_CONFIG}{suffix}"
+    try:
+        path = usual if usual.is_file() else next(directory.glob(f"{GIVEN_CONFIG}*"), None)
+        if path is None:
+            return None
+        is_private = not path.stat().st_mode & stat.S_IROTH
+        return GivenConfigCopy(path, path.read_text(errors="replace"), is_private)
+    except OSError as error:
+        raise InputError(
+            f"The config of trial {trial.uid} cannot be read: {error.strerror}. Ask its owner for "
+            f"{usual}. `trialwatch show` with --json prints the trial's parameters."
+        ) from None
 
 
 def recipe_of(results: Results, trial: StoredTrial) -> Recipe:
@@ -105,43 +136,75 @@ def recipe_of(results: Results, trial: StoredTrial) -> Recipe:
     record: CommandRecord = trial.system_attrs.get(keys.COMMAND) or _record_from_settings(
         results, trial, folder
     )
-    name = new_folder_name(trial, folder)
-    directory = str(folder / name) if record.get("absolute") else name
-    uid = f"{trial.uid}-again"  # the program may name files after it
-
+    new = _new_training(trial, record, folder)
+    config = _config_to_copy(results, trial, record)
     style = launch_of(results, trial)["settings"].get("arguments")
-    program, *arguments = [_filled_in(word, directory, uid, style) for word in record["words"]]
-    seed = str(trial.system_attrs.get(keys.RUN_SEED))
-    values = dict(zip(VARIABLES, (seed, directory, uid), strict=True))
-    variables = record.get("variables", [])
-    assignments = [f"{variable}={shell_word(values[variable])}" for variable in variables]
-    training = shell_line([_program_word(program, folder), *arguments])
 
     steps = []
-    make_folder = ["mkdir", name]  # without -p, so that a second paste overwrites nothing
-    config_text = ""
-    if any(_GIVEN_CONFIG in word for word in record["words"]):
-        config = given_config(results, trial)
-        if config is None:
-            raise InputError(
-                f"The config of trial {trial.uid} was in its folder, and is not there any more. "
-                f"`trialwatch try` with --trial {trial.number} makes it again."
-            )
-        config_text = config.read_text(errors="replace")
-        if not config.stat().st_mode & stat.S_IROTH:
-            make_folder[1:1] = ["-m", "700"]
+    if _needs_a_folder(record):
+        steps.append(_mkdir_step(new, is_private=config is not None and config.is_private))
+    if config is not None:
         # A path in a config may be read as relative to that config, so this one is absolute.
-        replacements = {record["directory"]: str(folder / name), trial.uid: uid}
-        source = short_path(config, folder)
-        steps.append(_copy_step(config_text, source, f"{name}/{config.name}", replacements))
-    if any(DIRECTORY in word for word in record["words"]) or "TRIALWATCH_DIRECTORY" in variables:
-        steps.insert(0, shell_line(make_folder))
-    steps.append(" ".join([*assignments, training]))
+        replacements = {record["directory"]: str(new.folder), trial.uid: new.uid}
+        steps.append(_copy_step(config, new, replacements))
+    steps.append(_training_step(trial, record, new, style))
 
-    line = " && ".join(steps)
-    if folder.resolve() != Path.cwd().resolve():
-        line = f"(cd {shell_word(short_path(folder, Path.cwd()))} && {line})"
-    return Recipe(line, has_masked_secrets=MASK in line or MASK in config_text)
+    line = _run_within(folder, " && ".join(steps))
+    has_masked_config = config is not None and MASK in config.text
+    return Recipe(line, has_masked_secrets=MASK in line or has_masked_config)
+
+
+def _new_training(trial: StoredTrial, record: CommandRecord, parent: Path) -> _NewTraining:
+    folder = parent / new_folder_name(trial, parent)
+    directory = str(folder) if record.get("absolute") else folder.name
+    return _NewTraining(folder, directory, f"{trial.uid}-again")  # files may be named by the uid
+
+
+def _config_to_copy(
+    results: Results, trial: StoredTrial, record: CommandRecord
+) -> GivenConfigCopy | None:
+    """The trial's config, or None if its command names none."""
+    if not any(_GIVEN_CONFIG in word for word in record["words"]):
+        return None
+    config = given_config(results, trial)
+    if config is None:
+        raise InputError(
+            f"The config of trial {trial.uid} was in its folder, and is not there any more. "
+            f"`trialwatch try` with --trial {trial.number} makes it again."
+        )
+    return config
+
+
+def _needs_a_folder(record: CommandRecord) -> bool:
+    is_in_a_word = any(DIRECTORY in word for word in record["words"])
+    return is_in_a_word or "TRIALWATCH_DIRECTORY" in record.get("variables", [])
+
+
+def _mkdir_step(new: _NewTraining, is_private: bool) -> str:
+    """The command that makes the folder. It has no -p, so a second paste overwrites nothing."""
+    mode = ["-m", "700"] if is_private else []
+    return shell_line(["mkdir", *mode, new.folder.name])
+
+
+def _training_step(
+    trial: StoredTrial, record: CommandRecord, new: _NewTraining, style: str | None
+) -> str:
+    """The program's command, behind the variables that it reads."""
+    seed = str(trial.system_attrs.get(keys.RUN_SEED))
+    values = dict(zip(VARIABLES, (seed, new.directory, new.uid), strict=True))
+    assignments = [f"{name}={shell_word(values[name])}" for name in record.get("variables", [])]
+    program, *arguments = [
+        _filled_in(word, new.directory, new.uid, style) for word in record["words"]
+    ]
+    command = shell_line([_program_word(program, new.folder.parent), *arguments])
+    return " ".join([*assignments, command])
+
+
+def _run_within(folder: Path, line: str) -> str:
+    """A line that runs in a folder, and leaves the user's shell where it is."""
+    if folder.resolve() == Path.cwd().resolve():
+        return line
+    return f"(cd {shell_word(short_path(folder, Path.cwd()))} && {line})"
 
 
 def _record_from_settings(results: Results, trial: StoredTrial, folder: Path) -> CommandRecord:
@@ -158,8 +221,8 @@ def _record_from_settings(results: Results, trial: StoredTrial, folder: Path) ->
         style=settings.get("arguments", "equals"),
         switches=settings.get("switches", ()),
         exact_words={
-            name: {_key_of_stored_value(value): words for value, words in by_value.items()}
-            for name, by_value in settings.get("words", {}).items()
+            name: {value_key(value_of_stored_key(key)): words for key, words in by_key.items()}
+            for name, by_key in settings.get("words", {}).items()
         },
     )
     directory = Path(settings["output"], results.folder.name, trial.uid)
@@ -172,14 +235,6 @@ def _record_from_settings(results: Results, trial: StoredTrial, folder: Path) ->
         for word in record["words"]
     ]
     return record
-
-
-def _key_of_stored_value(text: str) -> str:
-    """The `value_key` of a value in `words`, which storing has turned into text."""
-    try:
-        return value_key(json.loads(text))
-    except ValueError:
-        return value_key(text)
 
 
 def _filled_in(word: str, directory: str, uid: str, style: str | None) -> str:
@@ -197,13 +252,13 @@ def _program_word(program: str, folder: Path) -> str:
     environment = Path(sys.executable).parent  # a trial finds programs there, and a shell may not
     path = Path(program)
     if path.is_absolute() and re.fullmatch(r"python[\d.]*", path.name):
-        if not path.exists():  # it was another host's
+        if not os.path.exists(path):  # it was another host's, or is closed to this user
             return "python"
         on_the_path = shutil.which("python")
         is_the_same = on_the_path and Path(on_the_path).parent.samefile(path.parent)
         if is_the_same and path.samefile(str(on_the_path)):
             return "python"
-    elif "/" not in program and not shutil.which(program) and (environment / program).exists():
+    elif "/" not in program and not shutil.which(program) and os.path.exists(environment / program):
         path = environment / program
     else:
         return program
@@ -211,14 +266,17 @@ def _program_word(program: str, folder: Path) -> str:
     return shortest if "/" in shortest else f"./{shortest}"
 
 
-def _copy_step(text: str, source: str, target: str, replacements: dict[str, str]) -> str:
+def _copy_step(config: GivenConfigCopy, new: _NewTraining, replacements: dict[str, str]) -> str:
     """The command that copies a config, with what named the trial itself replaced."""
+    source = short_path(config.path, new.folder.parent)
+    target = f"{new.folder.name}/{config.path.name}"
+    text = config.text
     edits = []
-    for old, new in replacements.items():
+    for before, after in replacements.items():
         # In a config, text is spelt as in JSON: with its own letters, or with escapes for them.
         for only_ascii in (False, True):
-            old_text = json.dumps(old, ensure_ascii=only_ascii)[1:-1]
-            new_text = json.dumps(new, ensure_ascii=only_ascii)[1:-1]
+            old_text = json.dumps(before, ensure_ascii=only_ascii)[1:-1]
+            new_text = json.dumps(after, ensure_ascii=only_ascii)[1:-1]
             if old_text in text:
                 text = text.replace(old_text, "")
                 pattern = re.sub(r"[\\|.*^$\[]", r"\\\g<0>", old_text)

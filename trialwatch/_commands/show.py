@@ -22,12 +22,12 @@ from trialwatch._commands.formatting import (
     PAGE_WIDTH,
     json_text,
     metrics_text,
-    no_weights_text,
     state_text,
     study_words,
     trial_label,
     value_text,
 )
+from trialwatch._commands.handover import find_weights
 from trialwatch._commands.shell import shell_word, short_path
 from trialwatch._commands.show_recipe import print_command, print_config
 from trialwatch._commands.text_plot import plot_lines
@@ -47,7 +47,6 @@ from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results, attrs_under, failure_cause
-from trialwatch._study.scored import scored_checkpoint
 from trialwatch._study.standing import Standing, gains_over, has_value, standing_of
 
 # These keep a trial to about one screen.
@@ -111,7 +110,7 @@ def _trial_text(results: Results, trial: StoredTrial, words: Sequence[str]) -> s
         _add_comparison(page, results, standing.baseline, trial)
     _add_plots(page, results, trial)
     directory = results.directory(trial)
-    if directory and directory.is_dir():
+    if directory and os.path.isdir(directory):
         _add_files(page, directory)
         _add_log(page, directory)
     return "\n".join(page.lines)
@@ -204,13 +203,11 @@ def _best_so_far(trial: StoredTrial) -> dict[str, str]:
 def _add_weights(page: _Page, results: Results, trial: StoredTrial) -> None:
     if trial.state != TrialState.COMPLETE:
         return
-    weights = results.weights(trial)
-    if missing := no_weights_text(results, trial):
-        page.add_fact("weights", missing)
-    elif weights is not None and weights.is_dir():
-        page.add_path("weights", scored_checkpoint(trial, weights) or weights)
-    elif weights is not None:
+    weights = find_weights(results, trial)
+    if isinstance(weights, Path):
         page.add_path("weights", weights)
+    elif weights is not None:
+        page.add_fact("weights", weights)
 
 
 def _add_verdict(

@@ -6,13 +6,13 @@ the result differ from the trial's is said on standard error.
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from optuna.trial import TrialState
 
 from trialwatch._commands.formatting import json_text, path_text
+from trialwatch._commands.masks import SECRETS_ARE_MASKED
 from trialwatch._commands.recipe import (
     given_config,
     is_of_a_program,
@@ -25,6 +25,7 @@ from trialwatch._commands.trial_setup import (
     folder_of_code,
     kept_file_of,
     launch_of,
+    load_if_possible,
     words_with_a_file,
 )
 from trialwatch._config.study_file import StudyFile
@@ -32,10 +33,7 @@ from trialwatch._core.errors import InputError
 from trialwatch._core.secrets import MASK, without_secrets
 from trialwatch._core.text import counted, escaped, printable
 from trialwatch._storage.records import StoredTrial
-from trialwatch._study.locate import load
 from trialwatch._study.results import Results
-
-_SECRETS_ARE_MASKED = f"Secrets are not stored. Write each in place of its {MASK}"
 
 
 def print_command(results: Results, trial: StoredTrial, words: Sequence[str]) -> None:
@@ -56,14 +54,16 @@ def print_command(results: Results, trial: StoredTrial, words: Sequence[str]) ->
 def _line_of_a_program(results: Results, trial: StoredTrial) -> str:
     recipe = recipe_of(results, trial)
     if recipe.has_masked_secrets:
-        _note(f"{_SECRETS_ARE_MASKED}, in the line or in the config that it copies.")
+        _note(f"{SECRETS_ARE_MASKED}, in the line or in the config that it copies.")
     if trial.state == TrialState.COMPLETE and "reason" in trial.own_attrs:
         _note(f"The trial was ended after {counted(trial.epochs, 'epoch')}. This trains on.")
     if isinstance(results.study, StudyFile):
         _note_edits(results, trial, results.study)
-    elif (kept := kept_file_of(results, launch_of(results, trial))) is not None:
-        with suppress(InputError):  # the copy's settings, on the code that the line will run
-            _note_edits(results, trial, replace(load(kept), folder=folder_of_code(results, trial)))
+    elif (kept := kept_file_of(results, launch_of(results, trial))) and (
+        copy := load_if_possible(kept)
+    ):
+        # The copy's settings, on the code that the line will run.
+        _note_edits(results, trial, replace(copy, folder=folder_of_code(results, trial)))
     return recipe.line
 
 
@@ -76,10 +76,13 @@ def _line_of_a_function(results: Results, trial: StoredTrial, words: Sequence[st
             "FOLDER. From Python, use trialwatch.rerun."
         )
     _note("A function is called by trialwatch, so this line needs it.")
-    with suppress(InputError):  # the file may be complete only with the line's overrides
-        _note_edits(results, trial, load(with_a_file[0], with_a_file[1:]))
+    if study := load_if_possible(with_a_file[0], with_a_file[1:]):
+        _note_edits(results, trial, study)
     folder = new_folder_name(trial, Path.cwd())
-    return trialwatch_command(results, trial, with_a_file, "--keep", folder)
+    line = trialwatch_command(results, trial, with_a_file, "--keep", folder)
+    if MASK in line:
+        _note(f"{SECRETS_ARE_MASKED}.")
+    return line
 
 
 def _note_edits(results: Results, trial: StoredTrial, study: StudyFile) -> None:
@@ -95,7 +98,7 @@ def print_config(results: Results, trial: StoredTrial) -> None:
     settings = launch_of(results, trial).get("settings", {})
     config = given_config(results, trial) if "command" in settings else None
     if config is not None:
-        text = escaped(without_secrets(config.read_text(errors="replace")), keep="\n\t")
+        text = escaped(without_secrets(config.text), keep="\n\t")
     elif "config" in settings:
         raise InputError(
             f"The folder of trial {trial.uid} has no copy of {settings['config']}. "
@@ -104,7 +107,7 @@ def print_config(results: Results, trial: StoredTrial) -> None:
     else:
         text = json_text(trial.nested_params)
     if MASK in text:
-        _note(f"{_SECRETS_ARE_MASKED}.")
+        _note(f"{SECRETS_ARE_MASKED}.")
     if config is not None and trial.uid in text:
         _note("It names the trial's own folder. --command trains with a copy that names a new one.")
     print(text.rstrip("\n"))

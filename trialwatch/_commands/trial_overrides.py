@@ -7,15 +7,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trialwatch._commands.trial_setup import launch_of
+from trialwatch._commands.trial_setup import launch_of, load_if_possible, value_of_stored_key
 from trialwatch._config.settings import Settings
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core import keys
-from trialwatch._core.errors import InputError
 from trialwatch._core.names import nested
 from trialwatch._core.serialization import as_text, normalize_stored
 from trialwatch._storage.records import LaunchRecord, StoredTrial
-from trialwatch._study.locate import load
 from trialwatch._study.results import Results
 
 MAX_VALUE_LENGTH = 100  # characters of a setting or a parameter, in a sentence
@@ -36,9 +34,8 @@ def overrides_for(results: Results, trial: StoredTrial, words: Sequence[str]) ->
         return []
     path, *moving = words
     settings = normalize_stored(launch["settings"])
-    try:
-        study = load(path, moving)
-    except InputError:  # the file is complete only with overrides, so the line brings them all
+    study = load_if_possible(path, moving)
+    if study is None:  # it may be complete only with overrides, so the line brings them all
         written = [
             key for key in TRAINING_SETTINGS if settings.get(key) not in (None, _default(key))
         ]
@@ -78,23 +75,18 @@ def _override(key: str, value: Any) -> str:
     if key in ("objective", "command", "config") and not isinstance(value, (list, type(None))):
         return f"{key}={value}"
     if key == "words" and value:
-        return f"words={_with_bare_keys(value)}"
+        return f"words={_words_as_yaml(value)}"
     return f"{key}={_as_yaml(value)}"
 
 
-def _with_bare_keys(words: Mapping[str, Mapping[str, Any]]) -> str:
-    """`words` as YAML. Storing has turned each true, null and number among its keys into text."""
-
-    def as_key(text: str) -> str:
-        try:
-            is_scalar = not isinstance(json.loads(text), (list, dict, str))
-        except ValueError:
-            is_scalar = False
-        return text if is_scalar else _as_yaml(text)
-
+def _words_as_yaml(words: Mapping[str, Mapping[str, Any]]) -> str:
+    """A launch's `words`. JSON would put quotes around a key that is true, null or a number."""
     entries = []
-    for name, by_value in words.items():
-        pairs = ", ".join(f"{as_key(value)}: {_as_yaml(each)}" for value, each in by_value.items())
+    for name, by_key in words.items():
+        pairs = ", ".join(
+            f"{_as_yaml(value_of_stored_key(key))}: {_as_yaml(each)}"
+            for key, each in by_key.items()
+        )
         entries.append(f"{_as_yaml(name)}: {{{pairs}}}")
     return "{" + ", ".join(entries) + "}"
 

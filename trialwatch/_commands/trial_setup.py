@@ -1,13 +1,16 @@
 """Finds what trained a stored trial: its launch, the folder of its code, and its study file.
 
 The project may have been moved or edited since, and the study's folder may have been handed on.
+Its reader may be another user, to whom the project and some of the study's files are closed.
 """
 
+import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from trialwatch._commands.shell import short_path
 from trialwatch._config.study_file import StudyFile, StudyLocation, is_stored
@@ -16,7 +19,7 @@ from trialwatch._core.errors import InputError
 from trialwatch._storage import reads
 from trialwatch._storage.records import CodeRecord, LaunchRecord, StoredStudy, StoredTrial
 from trialwatch._study.code.fingerprint import OBJECTIVE, fingerprint
-from trialwatch._study.kept import kept_record
+from trialwatch._study.kept import kept_record, study_file_of_launch
 from trialwatch._study.locate import load
 from trialwatch._study.results import Results
 
@@ -55,10 +58,24 @@ def kept_file_of(results: Results, launch: LaunchRecord) -> Path | None:
     stored = _search_of(results)
     if launch not in stored.launches:
         return None
-    relative = kept_record(stored)["study_files"].get(str(stored.launches.index(launch)))
-    if relative is None or not (results.study.output / relative).is_file():
+    return study_file_of_launch(stored, stored.launches.index(launch), results.study.output)
+
+
+def load_if_possible(file: str | Path, overrides: Sequence[str] = ()) -> StudyFile | None:
+    """A study file. None if it is gone, is closed to this user, or needs other overrides."""
+    try:
+        return load(file, overrides)
+    except (InputError, OSError):
         return None
-    return results.study.output / relative
+
+
+def value_of_stored_key(key: str) -> Any:
+    """The value that a key of a launch's `words` names. Storing has turned each key into text."""
+    with suppress(ValueError):
+        value = json.loads(key)
+        if not isinstance(value, (list, dict, str)):  # those were text in the study file too
+            return value
+    return key
 
 
 def words_with_a_file(
@@ -100,10 +117,14 @@ def edited_code(results: Results, trial: StoredTrial | None, study: StudyFile) -
             kept = kept_file_of(results, launch_of(results, trial))
             is_its_own_copy = kept is not None and kept.parent == study.folder
             return [] if is_its_own_copy else ["the code or a constant has changed"]
+    try:
+        digests = fingerprint(study).digests
+    except OSError:  # the code is closed to this user
+        return []
     of_the_copy = kept_record(stored)["digests"]  # which may differ by a masked secret
     return [
         f"{name} has changed"
-        for name, digest in fingerprint(study).digests.items()
+        for name, digest in digests.items()
         if name != OBJECTIVE
         and digest not in (record["digests"].get(name, digest), *of_the_copy.get(name, ()))
     ]
@@ -141,8 +162,8 @@ def _own_study_file(
         [kept.name] if kept else [f"{study_name}.{suffix}" for suffix in ("yaml", "yml", "json")]
     )
     for folder, name in product(_folders_of_the_project(results, launch), names):
-        with suppress(InputError):
-            return folder / name, load(folder / name)
+        if study := load_if_possible(folder / name):
+            return folder / name, study
     return None
 
 
@@ -151,9 +172,8 @@ def _pointing_at(stored: StudyLocation, file: Path) -> list[str] | None:
     words = [short_path(file, Path.cwd())]
     wanted = {"name": stored.name, "output": stored.output, "storage": stored.location}
     for key, value in wanted.items():
-        try:
-            study = load(file, words[1:])
-        except InputError:
+        study = load_if_possible(file, words[1:])
+        if study is None:
             return None
         found = {"name": study.name, "output": study.output, "storage": study.location}
         if found[key] != value:

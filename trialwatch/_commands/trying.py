@@ -17,6 +17,7 @@ from trialwatch._commands.formatting import (
     path_text,
     trial_label,
 )
+from trialwatch._commands.masks import SECRETS_ARE_MASKED, masked_parts, refuse_masked_parameters
 from trialwatch._commands.recipe import trialwatch_command
 from trialwatch._commands.show import DERIVED_KEY_SUFFIXES
 from trialwatch._commands.tables import GAP, column_width, plain_table
@@ -27,6 +28,7 @@ from trialwatch._core import keys
 from trialwatch._core.errors import InputError, SearchError, users_traceback
 from trialwatch._core.files import BEST
 from trialwatch._core.ownership import holds_weights, is_ours, path_to_read
+from trialwatch._core.secrets import MASK
 from trialwatch._core.serialization import as_stored
 from trialwatch._core.text import format_value, printable, printable_lines, thinned
 from trialwatch._launch.foreground import Repeated, train_in_foreground
@@ -50,10 +52,15 @@ def try_(arguments: Namespace) -> int:
         _note("This runs on one rank, so its numbers differ from those of a search.")
 
     def note_start(params: dict[str, Any], seed: int, definition: Definition) -> None:
+        refuse_masked_parameters(params)
         which = f"trial {trial_label(repeat.trial)}" if repeat else "a draw"
         _note(f"Trying {which}, with the seed {seed}: {pairs_text(as_stored(params))}")
         if repeat:
             repeat.note_differences(params, definition)
+        if masks := [f"{part} has {MASK}" for part in masked_parts(study, params)]:
+            _note(f"This trains with masked values: {'; '.join(masks)}. {SECRETS_ARE_MASKED}.")
+            if repeat:
+                repeat.differences += masks
 
     repeated = Repeated(repeat.trial, repeat.results.stored) if repeat else None
     outcome = train_in_foreground(
@@ -104,7 +111,10 @@ class _Repeat:
         # Given the study's folder, the line has the code that the trial ran, if that is kept.
         words = [str(results.study.output)] if of_code else self._words
         if not of_code or kept_file_of(results, launch):
-            _note(f"To repeat it exactly: {trialwatch_command(results, self.trial, words)}")
+            line = trialwatch_command(results, self.trial, words)
+            _note(f"To repeat it exactly: {line}")
+            if MASK in line:
+                _note(f"{SECRETS_ARE_MASKED}.")
 
 
 def _empty_folder(folder: Path) -> Path:

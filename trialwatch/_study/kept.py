@@ -91,10 +91,15 @@ def kept_study_file(location: StudyLocation) -> Path | None:
         stored = database.read(lambda sql: reads.find_study(sql, location.name))
     if stored is None:
         return None
-    relative = kept_record(stored)["study_files"].get(str(len(stored.launches) - 1))
-    if relative is None or not (location.output / relative).is_file():
+    return study_file_of_launch(stored, len(stored.launches) - 1, location.output)
+
+
+def study_file_of_launch(stored: StoredStudy, number: int, output: Path) -> Path | None:
+    """The kept copy of one launch's study file, if the study's folder `output` has it."""
+    relative = kept_record(stored)["study_files"].get(str(number))
+    if relative is None or not os.path.isfile(output / relative):
         return None
-    return location.output / relative
+    return output / relative
 
 
 def folder_of_copies(output: Path) -> Path:

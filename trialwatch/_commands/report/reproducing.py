@@ -1,9 +1,12 @@
 """The report's section on the winner: what trained it, and the lines that train it again."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from trialwatch._commands.formatting import json_text, no_weights_text, trial_label
+from trialwatch._commands.formatting import json_text, trial_label
+from trialwatch._commands.handover import weights_text
+from trialwatch._commands.masks import SECRETS_ARE_MASKED
 from trialwatch._commands.recipe import training_command, trialwatch_command
 from trialwatch._commands.report.blocks import Block, Code, Facts, Paragraph, Section
 from trialwatch._commands.report.source import Source
@@ -14,7 +17,6 @@ from trialwatch._core import keys
 from trialwatch._core.secrets import MASK
 from trialwatch._storage.records import LaunchRecord, StoredTrial
 from trialwatch._study.results import Results
-from trialwatch._study.scored import scored_checkpoint
 
 
 def recipe_section(source: Source) -> Section:
@@ -34,7 +36,7 @@ def recipe_section(source: Source) -> Section:
         "Function": launch.get("settings", {}).get("objective"),
         "Its code": _kept_code_text(results, launch),
         "Git commit": launch.get("git_commit"),
-        "Weights": _weights_text(results, winner),
+        "Weights": weights_text(results, winner, partial(_place_text, results)),
     }
     blocks: list[Block] = [Facts(facts)]
     if launch:  # else plain Optuna ran it, and what it ran is not stored
@@ -52,18 +54,16 @@ def _command_blocks(results: Results, trial: StoredTrial, words: Sequence[str]) 
     """The lines that train a trial again: a program's own, and trialwatch's."""
     blocks: list[Block] = []
     if line := training_command(results, trial):
-        blocks += [Paragraph("To train it again without trialwatch:"), Code(line)]
-        if MASK in line:
-            blocks.append(Paragraph(f"Secrets are not stored. Write each in place of its {MASK}"))
+        blocks += _line_blocks("To train it again without trialwatch:", line)
     if with_a_file := words_with_a_file(results, words, trial):
         line = trialwatch_command(results, trial, with_a_file)
-        blocks += [Paragraph("To train it again, and compare the two values:"), Code(line)]
+        blocks += _line_blocks("To train it again, and compare the two values:", line)
     study = results.study
     if isinstance(study, StudyFile) and (edits := edited_code(results, trial, study)):
         blocks.append(Paragraph(f"Since the trial, {'; '.join(edits)}. So its value may differ."))
         if of_the_copy := _words_of_the_kept_copy(results, trial):
             line = trialwatch_command(results, trial, of_the_copy)
-            blocks += [Paragraph("To train it with the copy of the code that it ran:"), Code(line)]
+            blocks += _line_blocks("To train it with the copy of the code that it ran:", line)
     return blocks
 
 
@@ -80,16 +80,9 @@ def _kept_code_text(results: Results, launch: LaunchRecord) -> str | None:
     return _place_text(results, copy.parent) if copy else None
 
 
-def _weights_text(results: Results, trial: StoredTrial) -> str | None:
-    """Where in the study's folder the weights are that scored a trial, or why there are none."""
-    if missing := no_weights_text(results, trial):
-        return missing
-    weights = results.weights(trial)
-    if weights is None:
-        return None
-    if weights.is_dir():
-        weights = scored_checkpoint(trial, weights) or weights
-    return _place_text(results, weights)
+def _line_blocks(purpose: str, line: str) -> list[Block]:
+    blocks: list[Block] = [Paragraph(purpose), Code(line)]
+    return [*blocks, Paragraph(SECRETS_ARE_MASKED)] if MASK in line else blocks
 
 
 def _place_text(results: Results, path: Path) -> str:

@@ -1,0 +1,53 @@
+"""Finds the masks that stand for secrets in what is about to be trained, and says so.
+
+A stored value, a printed line and a kept copy of the code all have `***` in place of a secret.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from trialwatch._config.study_file import StudyFile
+from trialwatch._core.errors import InputError
+from trialwatch._core.files import KEPT_CODE
+from trialwatch._core.secrets import MASK
+from trialwatch._study.code.fingerprint import fingerprint
+
+SECRETS_ARE_MASKED = f"Secrets are not stored. Write each in place of its {MASK}"
+
+_DECORATION = re.compile(r"\*{4,}|(?<![=:] )\*{3} \w[^*\n\"']* \*{3}")  # as in "*** Evaluate ***"
+
+
+def refuse_masked_parameters(params: Mapping[str, Any]) -> None:
+    names = [name for name, value in params.items() if MASK in _texts_in(value)]
+    if names:
+        overrides = " ".join(f"space.{name}=…" for name in names)
+        raise InputError(
+            f"{', '.join(names)} would be trained as {MASK}, which stands for a secret that is not "
+            f"stored. Give the real value: {overrides}"
+        )
+
+
+def masked_parts(study: StudyFile, params: Mapping[str, Any]) -> list[str]:
+    """The names of the parameters and settings that hold a mask, and of a kept copy's files."""
+    values = {key: getattr(study.settings, key) for key in ("command", "words")}
+    texts = [(name, _texts_in(value)) for name, value in [*params.items(), *values.items()]]
+    # In the user's own files, nothing was masked.
+    if any(part.endswith(KEPT_CODE) for part in study.folder.absolute().parts):
+        code = fingerprint(study)
+        for file in code.files:
+            texts.append((file.name, [code.contents[file.path].decode(errors="replace")]))
+    return [name for name, each in texts if any(map(_has_a_mask, each))]
+
+
+def _has_a_mask(text: str) -> bool:
+    return MASK in _DECORATION.sub("", text)
+
+
+def _texts_in(value: Any) -> list[str]:
+    """The strings in a value, at any depth."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return [text for item in value for text in _texts_in(item)]
+    return [value] if isinstance(value, str) else []
