@@ -68,8 +68,8 @@ def hand_on(tmp_path, tmp_path_factory):
     return move
 
 
-def assert_trains_the_winner(project, copy):
-    said = project.run("try", copy, "--trial", "best").stdout
+def assert_trains_the_winner(project, copy, *secrets):
+    said = project.run("try", copy, *secrets, "--trial", "best").stdout
     now, then = re.search(r"complete: (\S+); in the search it had ([\d.e+-]+)", said).groups()
     assert now == then
     (reruns,) = json.loads(project.run("rerun", copy, "best", "--seeds", 1, "--json").stdout)
@@ -95,7 +95,7 @@ def test_a_functions_study_is_handed_on(project, hand_on):
 
     assert other.run("best", copy).stdout == other.run("best", "given").stdout
     assert str(copy.relative_to(other.folder)) in other.run("check", "given", status=2).stderr
-    assert_trains_the_winner(other, copy)
+    assert_trains_the_winner(other, copy, "space.api_key=k3y-of-theirs")
     assert "so far" in other.run(copy, "trials=3").stderr
     (top / "src/data.py").write_text("FLOOR = 2")
     assert "data.py has changed" in other.run("rerun", copy, status=2).stderr
