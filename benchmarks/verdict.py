@@ -15,6 +15,7 @@ import numpy as np
 from trialwatch._study.significance import (
     FIRST_CONFIDENCE,
     LookSize,
+    are_all_equal,
     confidence_of_next,
     has_collapsed,
     paired_test,
@@ -61,6 +62,23 @@ def share_ever_better(looks: Sequence[LookSize], n_studies: int, gain: float = 0
     return n_better / n_studies
 
 
+def share_better_when_rounded(n_studies: int) -> float:
+    """The share of first looks at 3 seeds that say `better`, with values that are printed coarsely.
+
+    The step is twice the noise. The true values lie anywhere between two steps, and the finalist
+    has no gain. Seeds that change nothing give no verdict, as in a study.
+    """
+    random = np.random.default_rng(SEED)
+    n_better = 0
+    for _ in range(n_studies):
+        true_value = TYPICAL_LOSS + random.uniform(0, 2)
+        finalist, baseline = (2 * np.round(random.normal(true_value, size=(2, 3)) / 2)).tolist()
+        has_verdict = not (are_all_equal(finalist) and are_all_equal(baseline))
+        test = paired_test(finalist, baseline, FIRST_CONFIDENCE)
+        n_better += has_verdict and test.verdict == "better"
+    return n_better / n_studies
+
+
 def coverage(n_seeds: int, n_studies: int, gain: float = 1.0) -> float:
     """The share of first looks whose interval holds the true gain."""
     random = np.random.default_rng(SEED)
@@ -89,6 +107,9 @@ def main(n_studies: int) -> None:
     print(f"Of {n_studies:,} simulated studies:\n\nA false `better`, with nothing to gain")
     for name, looks in WAYS_TO_ASK.items():
         print(f"  {name:44}{share_ever_better(looks, n_studies):6.1%}", flush=True)
+    print(
+        f"  {'one look at 3 seeds, coarsely rounded':44}{share_better_when_rounded(n_studies):6.1%}"
+    )
     for n_seeds in (3, 5, 10):
         print(f"\nWith {n_seeds} seeds")
         figures = {"the interval holds the true gain": coverage(n_seeds, n_studies)}

@@ -64,7 +64,7 @@ def test_a_search_ends_with_the_verdict_the_differences_and_the_weights(project)
     assert lines[-4:] == [
         "Trial 1 beats your baseline: val/acc 0.9 against 0.8 over 3 new seeds "
         "(+0.1; 95%: 0.075 to 0.12).",
-        "  By seed: 0.9, 0.92, 0.88 against 0.8, 0.81, 0.79",
+        "  By seed: 0.9, 0.92, 0.88 against 0.8, 0.81, 0.79 (in the search, 0.95 against 0.8)",
         "  x 0 → 1",
         f"  Its weights: runs/study/trials/{uid}/best.pt",
     ]
@@ -113,8 +113,8 @@ def test_an_unclear_verdict_says_what_is_possible_and_later_looks_are_stricter(p
 
 def test_a_winner_that_proves_worse_hands_over_the_baseline(project):
     shown = write(project, BASELINE, WORSE, confirm=3).run().stdout
-    assert "Trial 1 is worse than your baseline, though it led the search" in shown
-    assert "So keep your baseline." in shown
+    assert "Trial 1 is worse than your baseline, though it was ahead in the search" in shown
+    assert "Trial 1 tried x 0 → 1\n  So keep your baseline." in shown
     assert project.trials()[0].user_attrs["uid"] in shown.splitlines()[-1]
     assert (status(project)["baseline"]["verdict"], status(project)["contradicted_by"]) == (
         "worse",

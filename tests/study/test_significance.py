@@ -28,6 +28,12 @@ def test_rounding_is_no_gain():
     assert paired_test([loss - 1e-12 for loss in rival], rival, 0.95).verdict == "unclear"
 
 
+def test_one_step_of_a_coarse_metric_under_each_seed_is_no_certain_gain():
+    assert paired_test([5.90, 5.91, 5.90], [5.91, 5.92, 5.91], 0.95).verdict == "unclear"
+    assert paired_test([5.80, 5.81, 5.80], [5.91, 5.92, 5.91], 0.95).verdict == "better"
+    assert simulation.share_better_when_rounded(2000) <= 0.025
+
+
 def test_later_looks_are_at_99_percent_until_one_in_twenty_is_nearly_spent():
     def confidences(looks):
         return [confidence_of_next(looks[:index], look) for index, look in enumerate(looks)]

@@ -23,7 +23,7 @@ from trialwatch._commands.formatting import (
 from trialwatch._commands.handover import handover_lines
 from trialwatch._commands.limits import overrides_to_go_on
 from trialwatch._commands.tables import table
-from trialwatch._commands.verdict import INDENT, verdict_lines
+from trialwatch._commands.verdict import INDENT, chosen_by, verdict_lines
 from trialwatch._config.parameters import Range
 from trialwatch._config.space import Space
 from trialwatch._core.ranking import is_feasible
@@ -32,7 +32,7 @@ from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results, attrs_under
-from trialwatch._study.standing import has_value
+from trialwatch._study.standing import has_value, standing_of
 
 DEFAULT_TRIALS = 5
 MAX_OTHER_KEYS = 3  # more columns would push the parameters off the screen
@@ -74,8 +74,7 @@ def best_text(results: Results, trials: list[StoredTrial]) -> str:
         f"{title} of {printable(results.stored.name)} ({counts_text(results)}):",
         _best_table(results, trials),
     ]
-    hints = edge_hints(results.space, trials[0], overrides_to_go_on(results))
-    if hints and not results.is_multi_objective:
+    if hints := hints_on_the_winner(results):
         lines += ["", *hints]
     return "\n".join(lines)
 
@@ -121,6 +120,17 @@ def _best_table(results: Results, trials: list[StoredTrial]) -> str:
         label = trial_label(trial) if is_feasible(trial) else f"{trial_label(trial)}, infeasible"
         rows.append([label, *values, params_text(trial)])
     return table(rows)
+
+
+def hints_on_the_winner(results: Results) -> list[str]:
+    """The `edge_hints` of the one best trial, unless its reruns have spoken against it."""
+    winners = results.winners()
+    if not winners or results.is_multi_objective:
+        return []
+    confirmation = standing_of(results).confirmation
+    if confirmation is not None and chosen_by(confirmation) is not winners[0]:
+        return []
+    return edge_hints(results.space, winners[0], overrides_to_go_on(results))
 
 
 def edge_hints(space: Space, winner: StoredTrial, more: Sequence[str] = ()) -> list[str]:

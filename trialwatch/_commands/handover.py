@@ -25,10 +25,13 @@ def handover_lines(
     If it has none, as when it was pruned, those of one of its `reruns` are named.
     """
     weights = weights_text(results, trial, lambda path: f"Its weights: {path_text(path)}")
+    caveat = None
     with suppress(OSError):  # a folder is closed to this user
         if not results.has_weights(trial):
             weights = _weights_of_a_rerun_text(results, reruns) or weights
-    lines = [training_command(results, trial), weights]
+        elif find_weights(results, trial) == results.directory(trial):
+            caveat = "Check that the program saved the epoch that scored: its files do not tell."
+    lines = [training_command(results, trial), caveat, weights]
     return [line for line in lines if line]
 
 

@@ -28,12 +28,23 @@ def refuse_masked_parameters(params: Mapping[str, Any]) -> None:
         )
 
 
+def refuse_a_copy_with_masked_constants(study: StudyFile) -> None:
+    """Refuse to train from a kept copy of a study file, until its secrets have been given again."""
+    if _is_a_kept_copy(study):
+        forms = study.space.written()
+        refuse_masked_parameters({name: form.get("value") for name, form in forms.items()})
+
+
+def _is_a_kept_copy(study: StudyFile) -> bool:
+    return any(part.endswith(KEPT_CODE) for part in study.folder.absolute().parts)
+
+
 def masked_parts(study: StudyFile, params: Mapping[str, Any]) -> list[str]:
     """The names of the parameters and settings that hold a mask, and of a kept copy's files."""
     values = {key: getattr(study.settings, key) for key in ("command", "words")}
     texts = [(name, _texts_in(value)) for name, value in [*params.items(), *values.items()]]
     # In the user's own files, nothing was masked.
-    if any(part.endswith(KEPT_CODE) for part in study.folder.absolute().parts):
+    if _is_a_kept_copy(study):
         code = fingerprint(study)
         for file in code.files:
             texts.append((file.name, [code.contents[file.path].decode(errors="replace")]))

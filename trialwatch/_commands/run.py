@@ -18,6 +18,7 @@ from trialwatch._commands.formatting import (
     words_of_launch,
 )
 from trialwatch._commands.limits import waiting_text
+from trialwatch._commands.masks import refuse_a_copy_with_masked_constants
 from trialwatch._commands.progress import LineProgress, ProgressView
 from trialwatch._commands.steer import cleanable_weights, disk_usage_text
 from trialwatch._commands.verdict_note import note_verdict
@@ -79,6 +80,7 @@ def launch_and_note(
     study: StudyFile, view: ProgressView, phases: Iterable[LaunchPhase], words: Sequence[str]
 ) -> LaunchResult:
     """Run a launch. If it ends by itself, bring the verdict in the dashboard up to date."""
+    refuse_a_copy_with_masked_constants(study)
     result = launch(study, view, phases)
     if result.signal is None and result.error is None:
         results = Results(study)

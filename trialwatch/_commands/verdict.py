@@ -1,7 +1,7 @@
 """Puts a study's verdict into words and into JSON, so that every view gives the same one.
 
     Trial 7 beats your baseline: val/acc 0.912 against 0.887 over 3 new seeds (+0.025; 95%: …).
-      By seed: 0.915, 0.909, 0.912 against 0.884, 0.89, 0.887
+      By seed: 0.915, 0.909, 0.912 against 0.884, 0.89, 0.887 (in the search, 0.92 against 0.885)
       lr 0.0003 → 0.00081, warmup_ratio 0 → 0.06
       python train.py --epochs 3 --lr=0.00081 --warmup_ratio=0.06
       Its weights: runs/study/trials/0007-4d4e195f/checkpoint-750
@@ -87,7 +87,9 @@ def _lines_on(
     lines: list[str] = []
     subject = _subject_of(standing)
     if standing.baseline and subject and has_value(standing.baseline):
-        lines += filter(None, [differences_text(standing.baseline, subject)])
+        differences = differences_text(standing.baseline, subject)
+        if differences:
+            lines.append(differences if is_named else f"Trial {subject.number} tried {differences}")
     if not is_named:
         test = standing.confirmation.test if standing.confirmation else None
         is_settled = test is not None and test.verdict == "worse"
@@ -202,7 +204,10 @@ def confirmation_lines(
     if not is_feasible(confirmation.rival):
         lines.append(f"{_name_of(confirmation.rival).capitalize()} breaks a constraint.")
     by_seed = [by_seed_text(each) for each in (confirmation.of_finalist, confirmation.of_rival)]
-    lines.append(f"By seed: {' against '.join(by_seed)}")
+    line = f"By seed: {' against '.join(by_seed)}"
+    if all(map(has_value, pair)):  # which are the values of their weights
+        line += f" (in the search, {_against(pair[0].values[0], pair[1].values[0])})"
+    lines.append(line)
 
     if test is not None and test.verdict == "unclear" and test.interval[1] > 0:
         low, high = test.interval
@@ -228,11 +233,11 @@ def _headline(results: Results, confirmation: Confirmation) -> str:
         how = "" if is_against_baseline else " by more than the noise"
         return f"{finalist} beats {rival}{how}: {figures}"
     if test.verdict == "worse":
-        lead = ", though it led the search" if confirmation.led_the_search else ""
+        lead = ", though it was ahead in the search" if confirmation.led_the_search else ""
         return f"{finalist} is worse than {rival}{lead}: {figures}"
     question = f"It is unclear whether {finalist.lower()} beats {rival}"
     if test.gain < 0 and confirmation.led_the_search:
-        return f"{question}. It led the search, but trails in the reruns: {figures}"
+        return f"{question}. It was ahead in the search, but trails in the reruns: {figures}"
     if is_against_baseline or confirmation.unstable:
         return f"{question}: {figures}"
     return f"{question}, as they are within the noise: {figures}"
@@ -253,7 +258,7 @@ def _no_verdict_text(confirmation: Confirmation) -> str:
 
 def unstable_text(trial: StoredTrial) -> str:
     name = _name_of(trial).capitalize()
-    return f"{name} is unstable: under some seeds it collapses, whatever its mean."
+    return f"{name} is unstable: it does far worse under some seeds than under others."
 
 
 def by_seed_text(reruns: Reruns) -> str:

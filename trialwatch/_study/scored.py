@@ -3,6 +3,7 @@
 `_run/origin.py` has stored the figures with the trial, so only the weights need its folder.
 """
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,7 @@ def scored_weights(trial: StoredTrial, directory: Path | None, is_program: bool)
     if directory is None:
         return None
     path = directory if is_program else path_to_read(directory / BEST)
-    return path if path.exists() else None
+    return path if os.path.exists(path) else None
 
 
 def scored_checkpoint(trial: StoredTrial, directory: Path | None) -> Path | None:

@@ -7,7 +7,7 @@ makes the later ones stricter. `benchmarks/verdict.py` measures all of this by s
 
 import math
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, pairwise
 from statistics import fmean, median, stdev
 from typing import Literal, NamedTuple
 
@@ -74,9 +74,20 @@ def paired_test(
     gains = [0.0 if are_all_equal(pair) else pair[1] - pair[0] for pair in pairs]
     degrees_of_freedom = len(gains) - 1
     critical_value = float(stdtrit(degrees_of_freedom, (1 + confidence) / 2))
-    margin = critical_value * stdev(gains) / math.sqrt(len(gains))
+    # Rounded values may differ by the very same step under each seed, which proves no lack of noise.
+    std_of_rounding = _step_of([*finalist_losses, *rival_losses]) / math.sqrt(6)
+    margin = critical_value * max(stdev(gains), std_of_rounding) / math.sqrt(len(gains))
     gain = fmean(gains)
     return PairedTest(gain, (gain - margin, gain + margin), confidence)
+
+
+def _step_of(values: Sequence[float]) -> float:
+    """The step of a coarse metric, such as 0.01 for one that is printed with two decimals, or 0."""
+    ordered = sorted(values)
+    gaps = [high - low for low, high in pairwise(ordered) if not are_all_equal([low, high])]
+    if len(gaps) < len(values) - 1:  # two values are equal, as those of a fine metric never are
+        return min(gaps, default=0.0)
+    return 0.0
 
 
 def confidence_of_next(earlier: Sequence[LookSize], look: LookSize) -> float:

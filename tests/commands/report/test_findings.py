@@ -57,7 +57,7 @@ def test_the_verdict_is_that_of_status_before_and_after_it_is_confirmed(project,
 def test_it_says_when_the_reruns_contradict_the_ranking(project):
     project.write(NOISY, space={"x": [1]}, sampler="grid", baseline={"x": 5}, confirm=3).run()
     page = page_markup(project)
-    assert "worse than your baseline, though it led the search" in verdict_in(page)[0]
+    assert "worse than your baseline, though it was ahead in the search" in verdict_in(page)[0]
     assert "The reruns contradict it" in section(page, "Best trials")
     assert "trialwatch try study.yaml --trial 0" in texts(section(page, "Reproducing"), "pre")
 

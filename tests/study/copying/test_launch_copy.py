@@ -95,8 +95,10 @@ def test_a_functions_study_is_handed_on(project, hand_on):
 
     assert other.run("best", copy).stdout == other.run("best", "given").stdout
     assert str(copy.relative_to(other.folder)) in other.run("check", "given", status=2).stderr
-    assert_trains_the_winner(other, copy, "space.api_key=k3y-of-theirs")
-    assert "so far" in other.run(copy, "trials=3").stderr
+    assert "space.api_key=…" in other.run("rerun", copy, status=2).stderr
+    their_key = "space.api_key=k3y-of-theirs"
+    assert_trains_the_winner(other, copy, their_key)
+    assert "so far" in other.run(copy, "trials=3", their_key).stderr
     (top / "src/data.py").write_text("FLOOR = 2")
     assert "data.py has changed" in other.run("rerun", copy, status=2).stderr
 

@@ -45,7 +45,7 @@ def recipe_section(source: Source) -> Section:
         blocks += [Paragraph("Its exact parameters:"), Code(json_text(winner.nested_params))]
     favoured = chosen_by(standing.confirmation) if standing.confirmation else winner
     if favoured is not winner:
-        remark = f"The verdict is not for the search's winner, but for {trial_label(favoured)}."
+        remark = f"After the reruns, the trial to use is not this one, but {trial_label(favoured)}."
         blocks += [Paragraph(remark), *_command_blocks(results, favoured, source.words)]
     return Section("recipe", title, blocks)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from optuna.trial import TrialState
 
-from trialwatch._commands.best import MAX_OTHER_KEYS, edge_hints, other_scored_keys
+from trialwatch._commands.best import MAX_OTHER_KEYS, hints_on_the_winner, other_scored_keys
 from trialwatch._commands.formatting import (
     STATE_NAMES,
     counts_text,
@@ -21,7 +21,6 @@ from trialwatch._commands.formatting import (
     trial_label,
     value_text,
 )
-from trialwatch._commands.limits import overrides_to_go_on
 from trialwatch._commands.report.blocks import Block, Code, Fold, Paragraph, Section, Table
 from trialwatch._commands.report.source import Source
 from trialwatch._core import keys
@@ -68,8 +67,7 @@ def leaders_section(source: Source) -> Section:
         trials.append(baseline)
     blocks: list[Block] = [Paragraph(_summary_text(results)), _results_table(results, trials)]
     blocks += map(Paragraph, _remarks_on_the_table(source))
-    if not results.is_multi_objective:
-        blocks += map(Paragraph, edge_hints(results.space, leaders[0], overrides_to_go_on(results)))
+    blocks += map(Paragraph, hints_on_the_winner(results))
     return Section("leaders", title, blocks)
 
 
