@@ -107,9 +107,8 @@ def main(n_studies: int) -> None:
     print(f"Of {n_studies:,} simulated studies:\n\nA false `better`, with nothing to gain")
     for name, looks in WAYS_TO_ASK.items():
         print(f"  {name:44}{share_ever_better(looks, n_studies):6.1%}", flush=True)
-    print(
-        f"  {'one look at 3 seeds, coarsely rounded':44}{share_better_when_rounded(n_studies):6.1%}"
-    )
+    when_rounded = share_better_when_rounded(n_studies)
+    print(f"  {'one look at 3 seeds, coarsely rounded':44}{when_rounded:6.1%}")
     for n_seeds in (3, 5, 10):
         print(f"\nWith {n_seeds} seeds")
         figures = {"the interval holds the true gain": coverage(n_seeds, n_studies)}

@@ -69,6 +69,7 @@ def test_two_ranks_resume(forked, code):
     assert killed.intermediate_values == calm.intermediate_values
 
 
+@pytest.mark.slow
 def test_lightning_may_not_start_processes_of_its_own(forked):
     said = forked.write(LIGHTNING).launch(status=1).stderr
     assert "devices=1" in said and "`ranks`" in said and forked.states() == {"FAIL": 1}

@@ -23,6 +23,7 @@ print(trialwatch.search(study).best_value)
 
 
 @pytest.mark.parametrize("objective", ["train", "'script.py:train'"])
+@pytest.mark.slow
 def test_a_scripts_dataset_reaches_spawned_loaders(tmp_path, objective):
     (tmp_path / "script.py").write_text(SCRIPT % objective)
     done = subprocess.run(

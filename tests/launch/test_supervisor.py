@@ -118,6 +118,7 @@ def test_a_slow_reader_does_not_stop_a_search(forked):
     assert forked.states() == {"COMPLETE": 6}
 
 
+@pytest.mark.slow
 def test_a_postgres_crash_loses_nothing(forked, postgres, postgres_server):
     process = forked.write(COUNTED, storage=postgres, trials=30, workers=2).start()
     wait_for(lambda: len(forked.lines("ran")) > 5)

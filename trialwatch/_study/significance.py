@@ -74,7 +74,8 @@ def paired_test(
     gains = [0.0 if are_all_equal(pair) else pair[1] - pair[0] for pair in pairs]
     degrees_of_freedom = len(gains) - 1
     critical_value = float(stdtrit(degrees_of_freedom, (1 + confidence) / 2))
-    # Rounded values may differ by the very same step under each seed, which proves no lack of noise.
+    # Rounded values may differ by the same step under each seed, however noisy they are. Each has
+    # an error that is uniform over a step, so that of a difference has a variance of step² / 6.
     std_of_rounding = _step_of([*finalist_losses, *rival_losses]) / math.sqrt(6)
     margin = critical_value * max(stdev(gains), std_of_rounding) / math.sqrt(len(gains))
     gain = fmean(gains)

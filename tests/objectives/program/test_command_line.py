@@ -209,6 +209,7 @@ def test_words_that_a_script_would_refuse(project, lines, params, words):
     assert words_of(project, [*lines, "space: {a: [1, 2], b: [1, 2]}"], **params) == words
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_parameter_may_begin_like_one_of_its_options(project):
     code = "import sys; assert sys.argv[1:] == ['--r=1', '--n=2', '--log=3']; print('val/loss=1')"
     command = "torchrun --nproc-per-node=1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 train.py"

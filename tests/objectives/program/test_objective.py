@@ -209,6 +209,7 @@ def test_workers_rerun_and_dask(project):
     assert len({trial.value for trial in project.trials("study.rerun")}) == 2
 
 
+@pytest.mark.slow
 def test_much_output_costs_no_memory(project):
     code = """
     for n in range(15_000):

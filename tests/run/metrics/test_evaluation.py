@@ -146,6 +146,7 @@ def test_retrieval_recall_agrees_with_a_full_sort(monkeypatch):
     assert run.best.keys() == {"val/i2t_recall", "val/t2i_recall"}
 
 
+@pytest.mark.slow
 def test_fifty_thousand_pairs_fit_in_a_gigabyte():
     code = (
         "import torch, trialwatch; x = torch.randn(50_000, 8);"

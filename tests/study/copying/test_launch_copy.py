@@ -72,7 +72,9 @@ def assert_trains_the_winner(project, copy, *secrets):
     said = project.run("try", copy, *secrets, "--trial", "best").stdout
     now, then = re.search(r"complete: (\S+); in the search it had ([\d.e+-]+)", said).groups()
     assert now == then
-    (reruns,) = json.loads(project.run("rerun", copy, "best", "--seeds", 1, "--json").stdout)
+    (reruns,) = json.loads(
+        project.run("rerun", copy, "best", *secrets, "--seeds", 1, "--json").stdout
+    )
     assert reruns["values"][0] is not None
     assert os.listdir(project.folder / "given/kept-code") == ["1"]
 
@@ -100,7 +102,7 @@ def test_a_functions_study_is_handed_on(project, hand_on):
     assert_trains_the_winner(other, copy, their_key)
     assert "so far" in other.run(copy, "trials=3", their_key).stderr
     (top / "src/data.py").write_text("FLOOR = 2")
-    assert "data.py has changed" in other.run("rerun", copy, status=2).stderr
+    assert "data.py has changed" in other.run("rerun", copy, their_key, status=2).stderr
 
 
 @pytest.mark.lengthy

@@ -64,6 +64,7 @@ def masked(name, text):
     ],
 )
 def test_only_the_secret_is_masked(name, text):
+    remember_secrets("s3cr3t", "password")  # a shorter one must not leave the rest of it bare
     assert masked(name, text.replace("SECRET", "s3cr3t-xy")) == text.replace("SECRET", "***")
 
 

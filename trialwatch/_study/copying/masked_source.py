@@ -230,10 +230,9 @@ class _Masker:
 
     def _python_value(self, value: Any, context: Context) -> Any:
         name = "" if is_a_term_of_the_code(context.name, value) else context.name
-        masked = self._value(value, name)
-        if not isinstance(masked, str):
-            return masked
-        return with_odd_words_masked(masked, context.clue, self._mask)
+        if isinstance(value, str):  # first, while no shorter secret has been cut out of a word
+            value = with_odd_words_masked(value, context.clue, self._mask)
+        return self._value(value, name)
 
     # YAML
 
