@@ -31,7 +31,8 @@ def as_another_user():
 def shared():
     """A folder that everyone can reach, which pytest's own are not."""
     needed(os.geteuid() == 0, "root's rights")
-    with tempfile.TemporaryDirectory() as folder:
+    # The test works from there too, as the checkout may be closed to the other user.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         os.chmod(folder, 0o777)
         yield Path(folder)
 

@@ -30,7 +30,7 @@ from trialwatch._study.standing import Confirmation, Reruns, Standing, has_value
 INDENT = "  "
 SUGGESTED_SEEDS = 3
 GAIN_DIGITS = 2  # significant. A few seeds do not bear out more.
-MAX_GAIN_DIGITS = 6
+MAX_GAIN_DIGITS = 4
 MAX_DIGITS = 17  # with these, two floats that differ look different
 
 SEEDS_CHANGED_NOTHING = (
