@@ -54,7 +54,8 @@ def test_every_view_opens(shared, is_program):
 
     def read_all():
         for command, *words in VIEWS:
-            output = ["--output", f"{os.geteuid()}.html"] if command == "report" else []
+            # Not the page, whose template is in a checkout that may be private.
+            output = ["--output", f"{os.geteuid()}.md"] if command == "report" else []
             assert reader.run(command, "study", *words, *output).stdout
 
     read_all()  # this imports what the views need, from an interpreter that may be private too
