@@ -24,6 +24,7 @@ What the user leaves with:
     handover    a trial's command and weights, which close the verdict
     recipe      the lines that train a stored trial again, with `trial_setup` (its launch, code and
                 study file), `trial_overrides` (how a file differs from that) and `shell` (quoting)
+    masks       finds the masks that stand for secrets in what is about to be trained
     limits      the overrides that extend a study which has reached its limit
 
 A running launch:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import optuna
 
-from trialwatch._commands.formatting import finite_or_none
+from trialwatch._commands.formatting import as_printed
 from trialwatch._commands.rerun import RerunSummary, choose_reruns
 from trialwatch._commands.run import choose_progress_view, launch_and_note, search_and_confirm
 from trialwatch._commands.verdict import verdict_lines
@@ -18,7 +18,6 @@ from trialwatch._config import imports
 from trialwatch._config.settings import MAX_SEEDS
 from trialwatch._config.study_file import StudyFile, StudyLocation
 from trialwatch._core.errors import InputError, SearchError
-from trialwatch._core.masking import masked
 from trialwatch._launch.launch import LaunchPhase
 from trialwatch._storage.database import Database
 from trialwatch._storage.loaded_study import LoadedStudy
@@ -81,7 +80,7 @@ def rerun(
         plans = _launch(study_file.for_single_trials(), [partial(open_reruns, request)])
         summary = RerunSummary.of(results, request, plans[-1])
         print(summary.as_text(()))
-    entries: list[dict[str, Any]] = finite_or_none(masked(summary.as_json()))
+    entries: list[dict[str, Any]] = as_printed(summary.as_json())
     return entries
 
 

@@ -23,6 +23,7 @@ from trialwatch._commands.formatting import (
 )
 from trialwatch._commands.tables import side_by_side
 from trialwatch._commands.verdict import baseline_json, gain_text, reruns_json, verdict_lines
+from trialwatch._config.study_file import LOCATION_KEYS
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked
@@ -34,7 +35,7 @@ from trialwatch._study.scheduling.budget import seconds_trained
 from trialwatch._study.standing import has_value
 
 # The first section already shows these settings, or they do not bear on the result.
-UNCOMPARED_SETTINGS = ("name", "output", "storage", "metric", "direction", "changed")
+UNCOMPARED_SETTINGS = (*LOCATION_KEYS, "metric", "direction", "changed")
 DIGEST_LENGTH = 10  # enough to tell two hashes or versions apart
 
 # One study's cells in one section of the table, by the label of their row.

@@ -8,6 +8,7 @@ characters.
 import json
 import math
 import shlex
+import sys
 import textwrap
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from typing import Any
 
 from optuna.trial import TrialState
 
+from trialwatch._config.study_file import LOCATION_KEYS
 from trialwatch._core import keys
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import is_excluded, is_feasible, nearest_to_feasible
@@ -165,9 +167,7 @@ def command_text(*words: object) -> str:
 def study_words(arguments: Namespace) -> list[str]:
     """The words that name this command's study to another: its file, and overrides that move it."""
     moving = [
-        override
-        for override in arguments.overrides
-        if override.partition("=")[0] in ("name", "output", "storage")
+        override for override in arguments.overrides if override.partition("=")[0] in LOCATION_KEYS
     ]
     return [arguments.study, *masked(moving)]
 
@@ -190,20 +190,30 @@ def path_text(path: Path) -> str:
 # Layout and JSON.
 
 
-def labelled_lines(label: str, text: str) -> list[str]:
+def labelled_lines(label: str, text: str, width: int = PAGE_WIDTH) -> list[str]:
     """Text wrapped to the page, with a label in its margin. There are no lines for empty text."""
     return textwrap.wrap(
         printable(text),
-        PAGE_WIDTH,
+        width,
         initial_indent=label.ljust(LABEL_WIDTH),
         subsequent_indent=" " * LABEL_WIDTH,
         break_on_hyphens=False,
     )
 
 
+def print_note(text: str) -> None:
+    """Print a remark to stderr, so that stdout holds only the command's result."""
+    print(printable(text), file=sys.stderr)
+
+
 def json_text(data: Any) -> str:
     """What `--json` prints: standard JSON, with secrets masked."""
-    return json.dumps(finite_or_none(masked(data)), indent=2)
+    return json.dumps(as_printed(data), indent=2)
+
+
+def as_printed(data: Any) -> Any:
+    """Nested data as `--json` prints it: with secrets masked, and None for NaN and infinity."""
+    return finite_or_none(masked(data))
 
 
 def finite_or_none(data: Any) -> Any:

@@ -61,7 +61,7 @@ def find_weights(results: Results, trial: StoredTrial) -> Path | str | None:
 
 def _weights_of_a_rerun_text(results: Results, reruns: Iterable[StoredTrial]) -> str | None:
     for rerun in reruns:
-        folder = results.study.output / "reruns" / rerun.uid
+        folder = results.study.reruns_folder / rerun.uid
         weights = scored_weights(rerun, folder, is_program="command" in results.settings)
         if results.ranking.ranks(rerun) and weights and holds_weights(weights):
             value = metrics_text(results, rerun.values)

@@ -144,7 +144,7 @@ def _short_verdict(results: Results) -> list[str]:
     if headline is None or (baseline is not None and not baseline.state.is_finished()):
         return []
     lines = [headline, *contradiction_lines(results, standing, ())[:1]]
-    subject = standing.confirmation.finalist if standing.confirmation else standing.winner
+    subject = standing.subject
     if baseline is not None and subject is not None and has_value(baseline):
         lines.append(differences_text(baseline, subject))
     return [line for line in dict.fromkeys(map(printable, lines)) if line]

@@ -6,7 +6,6 @@ trial's files, and the end of its log.
 
 import os
 import shutil
-import textwrap
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,6 +20,7 @@ from trialwatch._commands.formatting import (
     LABEL_WIDTH,
     PAGE_WIDTH,
     json_text,
+    labelled_lines,
     metrics_text,
     state_text,
     study_words,
@@ -125,13 +125,7 @@ class _Page:
 
     def add_fact(self, label: str, text: str) -> None:
         """Add wrapped text, with a label in the margin. Empty text adds nothing."""
-        self.lines += textwrap.wrap(
-            printable(text),
-            self.width,
-            initial_indent=label.ljust(LABEL_WIDTH),
-            subsequent_indent=" " * LABEL_WIDTH,
-            break_on_hyphens=False,
-        )
+        self.lines += labelled_lines(label, text, self.width)
 
     def add_path(self, label: str, path: Path) -> None:
         """Add a path in one piece, however long it is, and quoted if a shell needs that."""

@@ -4,14 +4,13 @@ Standard output has only the line or the config, so that it can be run or saved.
 the result differ from the trial's is said on standard error.
 """
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from optuna.trial import TrialState
 
-from trialwatch._commands.formatting import json_text, path_text
+from trialwatch._commands.formatting import json_text, path_text, print_note
 from trialwatch._commands.masks import SECRETS_ARE_MASKED
 from trialwatch._commands.recipe import (
     given_config,
@@ -31,7 +30,7 @@ from trialwatch._commands.trial_setup import (
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import InputError
 from trialwatch._core.secrets import MASK, without_secrets
-from trialwatch._core.text import counted, escaped, printable
+from trialwatch._core.text import counted, escaped
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
 
@@ -47,16 +46,16 @@ def print_command(results: Results, trial: StoredTrial, words: Sequence[str]) ->
     else:
         line = _line_of_a_function(results, trial, words)
     if trial.state == TrialState.PRUNED:
-        _note(f"The trial was stopped after {counted(trial.epochs, 'epoch')}. This trains on.")
+        print_note(f"The trial was stopped after {counted(trial.epochs, 'epoch')}. This trains on.")
     print(line)
 
 
 def _line_of_a_program(results: Results, trial: StoredTrial) -> str:
     recipe = recipe_of(results, trial)
     if recipe.has_masked_secrets:
-        _note(f"{SECRETS_ARE_MASKED}, in the line or in the config that it copies.")
+        print_note(f"{SECRETS_ARE_MASKED}, in the line or in the config that it copies.")
     if trial.state == TrialState.COMPLETE and "reason" in trial.own_attrs:
-        _note(f"The trial was ended after {counted(trial.epochs, 'epoch')}. This trains on.")
+        print_note(f"The trial was ended after {counted(trial.epochs, 'epoch')}. This trains on.")
     if isinstance(results.study, StudyFile):
         _note_edits(results, trial, results.study)
     elif (kept := kept_file_of(results, launch_of(results, trial))) and (
@@ -75,13 +74,13 @@ def _line_of_a_function(results: Results, trial: StoredTrial, words: Sequence[st
             f"was found. With that file, use: trialwatch try FILE --trial {trial.number} --keep "
             "FOLDER. From Python, use trialwatch.rerun."
         )
-    _note("A function is called by trialwatch, so this line needs it.")
+    print_note("A function is called by trialwatch, so this line needs it.")
     if study := load_if_possible(with_a_file[0], with_a_file[1:]):
         _note_edits(results, trial, study)
     folder = new_folder_name(trial, Path.cwd())
     line = trialwatch_command(results, trial, with_a_file, "--keep", folder)
     if MASK in line:
-        _note(f"{SECRETS_ARE_MASKED}.")
+        print_note(f"{SECRETS_ARE_MASKED}.")
     return line
 
 
@@ -91,7 +90,7 @@ def _note_edits(results: Results, trial: StoredTrial, study: StudyFile) -> None:
         return
     kept = kept_file_of(results, launch_of(results, trial))
     where = f" The code that it ran is in {path_text(kept.parent)}." if kept else ""
-    _note(f"Since the trial, {'; '.join(edits)}. So its value may differ.{where}")
+    print_note(f"Since the trial, {'; '.join(edits)}. So its value may differ.{where}")
 
 
 def print_config(results: Results, trial: StoredTrial) -> None:
@@ -107,11 +106,9 @@ def print_config(results: Results, trial: StoredTrial) -> None:
     else:
         text = json_text(trial.nested_params)
     if MASK in text:
-        _note(f"{SECRETS_ARE_MASKED}.")
+        print_note(f"{SECRETS_ARE_MASKED}.")
     if config is not None and trial.uid in text:
-        _note("It names the trial's own folder. --command trains with a copy that names a new one.")
+        print_note(
+            "It names the trial's own folder. --command trains with a copy that names a new one."
+        )
     print(text.rstrip("\n"))
-
-
-def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr)

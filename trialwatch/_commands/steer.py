@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from trialwatch._commands.formatting import no_weights_text, study_words
+from trialwatch._commands.formatting import no_weights_text, path_text, study_words
 from trialwatch._commands.verdict import verdict_headline
 from trialwatch._commands.verdict_note import note_verdict
 from trialwatch._config.settings import Settings
@@ -26,7 +26,7 @@ from trialwatch._study.finish import folders_to_clean, numbers_keeping_weights
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results
 from trialwatch._study.scheduling import starting_points
-from trialwatch._study.standing import standing_of
+from trialwatch._study.standing import read_looks_and_reruns, standing_of
 
 DEFAULT_KEEP_BEST = Settings.model_fields["keep_best"].default  # if a study has stored none
 
@@ -98,7 +98,7 @@ def clean(arguments: Namespace) -> int:
 
     files = []
     for file in _weights_in_each(folders, delete=arguments.yes):
-        print(printable(f"{format_size(file.size):>8}  {_relative_if_inside_cwd(file.path)}"))
+        print(f"{format_size(file.size):>8}  {path_text(file.path)}")
         files.append(file)
     verb = "Freed" if arguments.yes else "--yes would free"
     print(f"{verb} {disk_usage_text(files)}. Kept: {kept}.")
@@ -130,20 +130,11 @@ def _plan_cleaning(results: Results) -> _Cleaning:
         kept |= {pair.finalist.number, pair.rival.number}  # the verdict names their weights
     folders = list(folders_to_clean(results.trials, results.folder, kept))
     kept_reruns: set[int] = set()
-    if reruns := _read_reruns(results):
+    _, reruns = read_looks_and_reruns(results)
+    if reruns:
         kept_reruns = numbers_keeping_weights(results.ranking, reruns, keep_best)
-        folders += folders_to_clean(reruns, results.study.output / "reruns", kept_reruns)
+        folders += folders_to_clean(reruns, results.study.reruns_folder, kept_reruns)
     return _Cleaning(folders, len(kept), len(kept_reruns))
-
-
-def _read_reruns(results: Results) -> list[StoredTrial]:
-    """The study's reruns. Another study may only have the name of theirs, and gives none."""
-
-    def read(sql: Sql) -> list[StoredTrial]:
-        study_id = reads.find_study_id(sql, results.stored.name + keys.RERUNS_SUFFIX)
-        return [] if study_id is None else reads.TrialFeed(study_id, reports=()).read(sql)
-
-    return [trial for trial in results.database.read(read) if keys.RERUN in trial.system_attrs]
 
 
 def _keep_best(results: Results) -> int:
@@ -174,7 +165,3 @@ def _kept_text(results: Results, cleaning: _Cleaning) -> str:
 def _weights_in_each(folders: Iterable[Path], delete: bool) -> Iterator[Weights]:
     for folder in folders:
         yield from weights_in(folder, delete)
-
-
-def _relative_if_inside_cwd(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

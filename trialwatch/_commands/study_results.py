@@ -18,8 +18,8 @@ import optuna
 from trialwatch._commands import frames
 from trialwatch._commands.best import best_trials
 from trialwatch._commands.formatting import (
+    as_printed,
     counts_text,
-    finite_or_none,
     no_winner_text,
     params_text,
     state_text,
@@ -32,7 +32,6 @@ from trialwatch._commands.verdict import baseline_json, verdict_lines
 from trialwatch._config.study_file import StudyLocation
 from trialwatch._core import optuna_private
 from trialwatch._core.errors import InputError
-from trialwatch._core.masking import masked
 from trialwatch._core.text import format_value, printable
 from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.storage import Storage
@@ -72,8 +71,8 @@ class StudyResults:
         self._stored = stored
         self._leaders = best_trials(stored)
         self._verdict = verdict_lines(stored, words)
-        self.best: list[dict[str, Any]] = _as_printed(list(map(stored.as_json, self._leaders)))
-        self.baseline: dict[str, Any] | None = _as_printed(baseline_json(stored))
+        self.best: list[dict[str, Any]] = as_printed(list(map(stored.as_json, self._leaders)))
+        self.baseline: dict[str, Any] | None = as_printed(baseline_json(stored))
 
     def trials(self) -> "pandas.DataFrame":
         """The table of `trialwatch export`, with a row for each trial. It needs pandas."""
@@ -130,11 +129,6 @@ class StudyResults:
                 values = [state_text(trial)] * len(metrics)
             rows.append([trial_label(trial), *values, params_text(trial)])
         return rows
-
-
-def _as_printed(data: Any) -> Any:
-    """Data as `--json` prints it: with secrets masked, and None for NaN."""
-    return finite_or_none(masked(data))
 
 
 def _words_for(study: Source, overrides: dict[str, Any]) -> list[str]:

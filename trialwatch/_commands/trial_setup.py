@@ -25,7 +25,7 @@ from trialwatch._study.results import Results
 
 
 def launch_of(results: Results, trial: StoredTrial) -> LaunchRecord:
-    """The last launch that started before a trial ended. Empty, if trialwatch has launched none."""
+    """The launch that trained a trial. Empty, if trialwatch has launched none."""
     launches = _search_of(results).launches
     if not launches:
         return {}

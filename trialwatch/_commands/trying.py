@@ -15,6 +15,7 @@ from trialwatch._commands.formatting import (
     labelled_lines,
     pairs_text,
     path_text,
+    print_note,
     trial_label,
 )
 from trialwatch._commands.masks import SECRETS_ARE_MASKED, masked_parts, refuse_masked_parameters
@@ -23,7 +24,7 @@ from trialwatch._commands.show import DERIVED_KEY_SUFFIXES
 from trialwatch._commands.tables import GAP, column_width, plain_table
 from trialwatch._commands.trial_overrides import differences_of, overrides_for
 from trialwatch._commands.trial_setup import edited_code, kept_file_of, launch_of, words_with_a_file
-from trialwatch._config.study_file import Definition, StudyFile, is_stored
+from trialwatch._config.study_file import LOCATION_KEYS, Definition, StudyFile, is_stored
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError, SearchError, users_traceback
 from trialwatch._core.files import BEST
@@ -39,8 +40,6 @@ from trialwatch._study.results import Results
 MAX_ROWS = 200  # `try` shows an even sample of a longer history
 MAX_QUOTED_CHARACTERS = 60  # of a program's line, beside what was read from it
 
-_MOVING_KEYS = ("name", "output", "storage")  # these overrides say which study is meant
-
 
 def try_(arguments: Namespace) -> int:
     """Run one trial in this process: a new draw, or a stored trial again. Nothing is stored."""
@@ -49,16 +48,16 @@ def try_(arguments: Namespace) -> int:
     study = load(words[0], [*words[1:], *overrides])
     repeat = _Repeat(study, arguments.trial, words) if arguments.trial else None
     if study.settings.ranks > 1:
-        _note("This runs on one rank, so its numbers differ from those of a search.")
+        print_note("This runs on one rank, so its numbers differ from those of a search.")
 
     def note_start(params: dict[str, Any], seed: int, definition: Definition) -> None:
         refuse_masked_parameters(params)
         which = f"trial {trial_label(repeat.trial)}" if repeat else "a draw"
-        _note(f"Trying {which}, with the seed {seed}: {pairs_text(as_stored(params))}")
+        print_note(f"Trying {which}, with the seed {seed}: {pairs_text(as_stored(params))}")
         if repeat:
             repeat.note_differences(params, definition)
         if masks := [f"{part} has {MASK}" for part in masked_parts(study, params)]:
-            _note(f"This trains with masked values: {'; '.join(masks)}. {SECRETS_ARE_MASKED}.")
+            print_note(f"This trains with masked values: {'; '.join(masks)}. {SECRETS_ARE_MASKED}.")
             if repeat:
                 repeat.differences += masks
 
@@ -107,14 +106,14 @@ class _Repeat:
         self.differences = of_settings + of_code
         if not self.differences:
             return
-        _note(f"This is not as in the search: {'; '.join(self.differences)}.")
+        print_note(f"This is not as in the search: {'; '.join(self.differences)}.")
         # Given the study's folder, the line has the code that the trial ran, if that is kept.
         words = [str(results.study.output)] if of_code else self._words
         if not of_code or kept_file_of(results, launch):
             line = trialwatch_command(results, self.trial, words)
-            _note(f"To repeat it exactly: {line}")
+            print_note(f"To repeat it exactly: {line}")
             if MASK in line:
-                _note(f"{SECRETS_ARE_MASKED}.")
+                print_note(f"{SECRETS_ARE_MASKED}.")
 
 
 def _empty_folder(folder: Path) -> Path:
@@ -133,7 +132,7 @@ def _study_words_and_overrides(arguments: Namespace) -> tuple[list[str], list[st
 
     A study that is given by its folder or its database has its file looked for.
     """
-    moving = [word for word in arguments.overrides if word.partition("=")[0] in _MOVING_KEYS]
+    moving = [word for word in arguments.overrides if word.partition("=")[0] in LOCATION_KEYS]
     others = [word for word in arguments.overrides if word not in moving]
     if not is_stored(Path(arguments.study)):
         return [arguments.study, *moving], others
@@ -148,16 +147,12 @@ def _study_words_and_overrides(arguments: Namespace) -> tuple[list[str], list[st
     return words, [*(overrides_for(results, trial, words) if trial else ()), *others]
 
 
-def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
-
-
 def _note_reading(line: str, values: dict[str, float]) -> None:
     """Tell what was read from a program, and from which line if it was a printed one."""
     text = f"  read {pairs_text(values)}"
     if line:
         text += f"  from: {line.strip()[:MAX_QUOTED_CHARACTERS]}"
-    _note(text)
+    print_note(text)
 
 
 def _history_text(rows: Sequence[Mapping[str, Any]], metrics: Sequence[str]) -> str:

@@ -66,7 +66,7 @@ def verdict_lines(results: Results, words: Sequence[str]) -> list[str]:
         return []
 
     if chosen is not None:
-        details += _lines_on(chosen, results, standing, is_named=chosen is _subject_of(standing))
+        details += _lines_on(chosen, results, standing, is_named=chosen is standing.subject)
     return [printable(headline), *(INDENT + printable(line) for line in details)]
 
 
@@ -75,17 +75,12 @@ def verdict_headline(results: Results) -> str | None:
     return next(iter(verdict_lines(results, ())), None)
 
 
-def _subject_of(standing: Standing) -> StoredTrial | None:
-    """The trial that the headline is about."""
-    return standing.confirmation.finalist if standing.confirmation else standing.winner
-
-
 def _lines_on(
     chosen: StoredTrial, results: Results, standing: Standing, is_named: bool
 ) -> list[str]:
     """What differs from the baseline, and the command and weights that the user leaves with."""
     lines: list[str] = []
-    subject = _subject_of(standing)
+    subject = standing.subject
     if standing.baseline and subject and has_value(standing.baseline):
         differences = differences_text(standing.baseline, subject)
         if differences:

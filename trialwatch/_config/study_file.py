@@ -34,8 +34,9 @@ MAX_ERRORS_SHOWN = 10
 MAX_VALUE_SHOWN = 80  # characters of a wrong value, in a message
 
 _KEYS_THAT_NEED_A_COMMAND = ("arguments", "switches", "words", "config", "read", "length", "resume")
+LOCATION_KEYS = ("name", "output", "storage")  # the settings that say which study is meant
 # An override of these is not parsed as YAML, so that it may hold braces or a #.
-_VERBATIM_KEYS = ("name", "output", "storage", "objective")
+_VERBATIM_KEYS = (*LOCATION_KEYS, "objective")
 
 # For a hint: our key for each that other tuning tools use.
 _OUR_KEY_FOR = {
@@ -74,6 +75,10 @@ class StudyLocation:
     @property
     def trials_folder(self) -> Path:
         return self.output / "trials"
+
+    @property
+    def reruns_folder(self) -> Path:
+        return self.output / "reruns"
 
 
 @dataclass

@@ -143,14 +143,18 @@ class FunctionObjective(Objective):
     function: Callable[..., Any]
     takes_params: bool = False  # else it reads them from the run
 
-    def todays_values(self) -> dict[str, Any]:
-        """The function's defaults. A member of a group is looked up in its argument's default."""
+    def defaults(self) -> dict[str, Any]:
+        """The default of each of the function's arguments that has one."""
         arguments = inspect.signature(self.function).parameters
-        defaults = {
+        return {
             name: argument.default
             for name, argument in arguments.items()
             if argument.default is not inspect.Parameter.empty
         }
+
+    def todays_values(self) -> dict[str, Any]:
+        """The function's defaults. A member of a group is looked up in its argument's default."""
+        defaults = self.defaults()
         values = {}
         for name in self.space.parameters:
             with suppress(KeyError, TypeError):  # it has no default, or that is no mapping

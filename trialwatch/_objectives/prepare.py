@@ -23,7 +23,6 @@ from trialwatch._core.serialization import as_stored, as_text
 from trialwatch._objectives.components import build_observers, build_pruner, build_samplers
 from trialwatch._objectives.objective import FunctionObjective, Objective
 from trialwatch._objectives.signature import (
-    defaults_of,
     fit_to_signature,
     remarks_on_whole_numbers,
 )
@@ -268,7 +267,7 @@ def _refuse_a_value_of_no_effect(goal: Goal, document: Document) -> None:
 def _storable_defaults(objective: FunctionObjective) -> dict[str, Any]:
     """The function's defaults as they are stored, without those that cannot be."""
     stored: dict[str, Any] = {}
-    for name, default in defaults_of(objective).items():
+    for name, default in objective.defaults().items():
         with suppress(TypeError, ValueError):  # such as a dict whose keys JSON cannot hold
             stored |= as_stored({name: default})
     return stored

@@ -83,16 +83,6 @@ def remarks_on_whole_numbers(objective: FunctionObjective) -> Iterator[tuple[Key
             yield ("space", name), remark
 
 
-def defaults_of(objective: FunctionObjective) -> dict[str, Any]:
-    """The default of each of the function's arguments that has one."""
-    arguments = inspect.signature(objective.function).parameters
-    return {
-        name: argument.default
-        for name, argument in arguments.items()
-        if argument.default is not Parameter.empty
-    }
-
-
 def _number_type(argument: Parameter) -> str | None:
     """`float` or `int`, by an argument's annotation, or else by its default."""
     types = type_names_in(argument.annotation) or {type(argument.default).__name__}

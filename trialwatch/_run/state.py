@@ -148,9 +148,8 @@ class RunState:
     # A program trains on while we read it, so it may have finished beyond the row that is closing.
     has_finished_training: Callable[[], bool] = lambda: False
     program_position: str = ""  # its own name for the epoch that is closing, such as "epoch 3"
-    program_counts: list[dict[str, float]] = field(
-        default_factory=list
-    )  # its epoch and step, by row
+    # The program's own count of epochs and steps, for each row.
+    program_counts: list[dict[str, float]] = field(default_factory=list)
 
     # Helpers that keep a state of their own.
     folds: Folds = field(init=False)  # finds out whether the rows are folds, and not a curve

@@ -22,7 +22,13 @@ from optuna.trial import TrialState
 
 from trialwatch._config import study_file
 from trialwatch._config.document import Document
-from trialwatch._config.study_file import StudyFile, StudyLocation, is_stored, read_location
+from trialwatch._config.study_file import (
+    LOCATION_KEYS,
+    StudyFile,
+    StudyLocation,
+    is_stored,
+    read_location,
+)
 from trialwatch._core import keys
 from trialwatch._core.errors import DatabaseError, InputError
 from trialwatch._core.ranking import Ranking, is_excluded
@@ -41,7 +47,6 @@ Overrides = Sequence[str] | Mapping[str, Any]  # `key=value` words, or values by
 MAX_BEST_TRIALS = 40
 MAX_OTHER_TRIALS = 60
 
-_LOCATION_SETTINGS = ("name", "storage", "output")
 _STUDY_FILE_SUFFIXES = (".yaml", ".yml", ".json")
 _ENDING_OF_A_SIDE_STUDY = re.compile(rf"(?<=.)(\.\d+)?({re.escape(keys.RERUNS_SUFFIX)})?$")
 
@@ -116,7 +121,7 @@ def _point_to_kept_study_file(written: str | os.PathLike[str], overrides: Overri
     """Refuse a folder or a database in place of a study file, if it can name its kept copy."""
     given = dict(overrides) if isinstance(overrides, Mapping) else _by_key(overrides)
     try:
-        location = locate(written, {key: given[key] for key in _LOCATION_SETTINGS if key in given})
+        location = locate(written, {key: given[key] for key in LOCATION_KEYS if key in given})
         copy = kept_study_file(location)
     except (InputError, DatabaseError):
         return
@@ -167,7 +172,7 @@ def _location_overrides(overrides: Overrides) -> dict[str, str]:
     else:
         given = _by_key(overrides)
     for key in given:
-        if key not in _LOCATION_SETTINGS:
+        if key not in LOCATION_KEYS:
             raise InputError(
                 f"{key}: with no study file, only name=, storage= and output= can be given."
             )

@@ -97,7 +97,7 @@ def open_reruns(
                 "trial once even so, add --seeds 1."
             )
         plan = replace(
-            new_plan(RerunScheduler, current, search, study.output / "reruns"),
+            new_plan(RerunScheduler, current, search, study.reruns_folder),
             study_id=study_id,
             study_name=name,
             total=n_done + n_to_train,

@@ -122,7 +122,7 @@ class Results:
     def _default_folder(self) -> Path:
         first = next(iter(self.by_number.values()), None)
         if first is not None and keys.RERUN in first.system_attrs:
-            return self.study.output / "reruns"
+            return self.study.reruns_folder
         return self.study.trials_folder
 
     # The study's settings.

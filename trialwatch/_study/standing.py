@@ -168,6 +168,11 @@ class Standing:
     n_unfinished_reruns: int = 0
 
     @property
+    def subject(self) -> StoredTrial | None:
+        """The trial that the verdict is about: the finalist of the reruns, or else the winner."""
+        return self.confirmation.finalist if self.confirmation else self.winner
+
+    @property
     def gains(self) -> list[float] | None:
         """By how much the winner was better than the baseline in the search, in each objective."""
         if self.winner is None or self.baseline is None or not has_value(self.baseline):
@@ -251,18 +256,15 @@ def standing_of(results: Results) -> Standing:
         return is_as_searched and (is_at_the_baseline or is_at_two_trials)
 
     confirmations = latest_confirmations(list(filter(is_of_this_search, looks)), gathered)
+    with_ended_reruns = [each for each in gathered.values() if each.by_seed]
     return Standing(
         results.ranking,
         winner,
         baseline,
-        reruns=sorted((each for each in gathered.values() if each.by_seed), key=_place),
+        reruns=sorted(with_ended_reruns, key=lambda each: each.place),
         confirmation=_confirmation_to_show(confirmations, winner, baseline),
         n_unfinished_reruns=sum(not trial.state.is_finished() for trial in reruns),
     )
-
-
-def _place(reruns: Reruns) -> tuple[int, Losses]:
-    return reruns.place
 
 
 def _winner_of(results: Results, baseline: StoredTrial | None) -> StoredTrial | None:

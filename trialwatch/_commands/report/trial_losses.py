@@ -5,7 +5,7 @@ Everything here is a loss: a metric that is maximized is negated, so lower is be
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean, median
 from typing import Any
 
@@ -14,6 +14,7 @@ from optuna.trial import TrialState
 
 from trialwatch._commands.report.searched_space import Array
 from trialwatch._commands.report.value_model import Curves
+from trialwatch._config.settings import window_of
 from trialwatch._core.text import thinned
 from trialwatch._storage.records import StoredTrial
 
@@ -63,9 +64,9 @@ class TrialLosses:
         count = bisect_right(self.steps, step)
         if count == 0 or step > self.last_step:
             return math.nan
-        if self._rule == "best":
+        window = window_of(self._rule)
+        if window is None:
             return self.losses[int(np.argmin(self._deciding[:count]))]
-        window = self._rule["last"] if isinstance(self._rule, Mapping) else 1
         return fmean(self.losses[:count][-window:])
 
     def latest(self) -> float:

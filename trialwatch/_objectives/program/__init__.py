@@ -12,11 +12,19 @@ The second checks the command, once, before the first trial:
 
     checks                  refuses what the study file itself shows to be wrong
     argument_checks         refuses a value, such as false, that the script's parser would misread
+    shadowing               refuses a command that sets a searched parameter itself
     argparse_probe          asks that parser, and caches its answers
     argparse_probe_script   what the probe runs in the script's own interpreter
     local_code              the text of the program's own files, for what the parser cannot tell
     todays_values           finds a baseline's values in the command, the config and the parser
     seeding                 tells whether new seeds would change nothing
+
+Those checks read the script's code with:
+
+    after_the_parse   what may replace the parser's defaults
+    seeding_calls     the call that seeds the training, and where its seed comes from
+    sure_calls        the calls that are made whatever the arguments are
+    syntax            small questions about a syntax tree
 
 The third runs it:
 

@@ -13,7 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from trialwatch._core.errors import InputError
-from trialwatch._core.files import GIVEN_CONFIG, PRIVATE_MODE, SECRET_CONFIG, mode_of_a_copy
+from trialwatch._core.files import (
+    DEFAULT_MODE,
+    GIVEN_CONFIG,
+    PRIVATE_MODE,
+    SECRET_CONFIG,
+    mode_of_a_copy,
+)
 from trialwatch._core.masking import masked
 from trialwatch._core.names import Groups, nested
 from trialwatch._core.text import closest_match, did_you_mean
@@ -22,9 +28,6 @@ from trialwatch._objectives.program.config_formats import ConfigFormat, JsonConf
 # A config may have thousands of keys, and a message must stay readable.
 MOST_KEYS_LISTED = 20
 MOST_KEYS_SUGGESTED = 3
-
-# The modes of a copy, before the umask.
-_DEFAULT_MODE = 0o666  # as `open` would give
 
 _CONFIG_FILE_NAME = re.compile(r".{1,300}\.(ya?ml|json5?|toml|py|gin|cfg|ini)", re.IGNORECASE)
 # A word in a key, such as `_BASE_` or `extends`, whose value names the config that this builds on.
@@ -132,7 +135,7 @@ class GivenConfig:
         suffix = original.path.suffix if original else ".json"
         self._masked_name = f"{GIVEN_CONFIG}{suffix}"
         self._secret_name = f"{SECRET_CONFIG}{suffix}"
-        self._mode = mode_of_a_copy(original.path) if original else _DEFAULT_MODE
+        self._mode = mode_of_a_copy(original.path) if original else DEFAULT_MODE
 
     def path(self, directory: Path, params: dict[str, Any]) -> Path:
         """The copy that the program is to read."""
