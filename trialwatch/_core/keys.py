@@ -133,6 +133,10 @@ SECONDS = "trialwatch:seconds"
 # fit. Written by `ForecastSampler`.
 FORECAST = "trialwatch:forecast"
 
+# [low, high]: the 80% range of the value that a pruned trial would have ended with, in the metric's
+# own unit. Written by `ForecastPruner`.
+FORECAST_RANGE = "trialwatch:forecast_range"
+
 # True if the trial has constraints, which tells the pruner so before their values are known.
 # Written by `_study.scheduling.search` and `_run.value`.
 CONSTRAINED = "trialwatch:constrained"
