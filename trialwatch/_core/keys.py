@@ -157,6 +157,11 @@ CONSTRAINED = "trialwatch:constrained"
 # constraints; `rerun_of` and `retry_of`, each the uid of the trial whose point it trains again; and
 # `baseline`, which is true on the study's present baseline and on its reruns.
 BASELINE = "baseline"
+
+# Under `repeats`: the value of each repeat that has ended, in order. With several objectives each
+# is a list. Written by `_launch.repeats`.
+REPEATS = "repeats"
+
 RESERVED = ("uid", "epochs", "reason")
 RESERVED_PREFIXES = ("best/", "best_epoch/", "at_best/", "final/")
 
