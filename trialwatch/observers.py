@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from trialwatch._core.errors import Notice, optional_import
 from trialwatch._core.masking import masked
+from trialwatch._core.repeats import repeat_folder
 from trialwatch._core.serialization import as_text
 from trialwatch._run.logging_observers import History, Parameters, Progress, Throughput
 from trialwatch._run.metrics.rows import EXTREME_SUFFIXES
@@ -34,7 +35,7 @@ _POLL_SECONDS = 0.05  # while waiting for the clock's next second
 class TensorBoard(BuiltIn):
     """Writes each trial's curves, bests and hyperparameters to `log_dir` in its folder.
 
-    An absolute `log_dir` gets a subfolder for each uid.
+    An absolute `log_dir` gets a subfolder for each uid, and within that for each repeat.
     """
 
     priority = -35
@@ -50,6 +51,8 @@ class TensorBoard(BuiltIn):
         self._folder: Path | None = None
         if os.path.isabs(self.log_dir):
             self._folder = Path(self.log_dir, task.uid)
+            if self._run_state.goal.repeats > 1:
+                self._folder = repeat_folder(self._folder, task.repeat)
         elif task.directory is not None:
             self._folder = task.directory / self.log_dir
         else:

@@ -191,7 +191,8 @@ def _training_step(
 ) -> str:
     """The program's command, behind the variables that it reads."""
     seed = str(trial.system_attrs.get(keys.RUN_SEED))
-    values = dict(zip(VARIABLES, (seed, new.directory, new.uid), strict=True))
+    repeat = str(record.get("repeat", 0))
+    values = dict(zip(VARIABLES, (seed, new.directory, new.uid, repeat), strict=True))
     assignments = [f"{name}={shell_word(values[name])}" for name in record.get("variables", [])]
     program, *arguments = [
         _filled_in(word, new.directory, new.uid, style) for word in record["words"]
@@ -229,7 +230,8 @@ def _record_from_settings(results: Results, trial: StoredTrial, folder: Path) ->
     directory = Path(settings["output"], results.folder.name, trial.uid)
     identity = TrialIdentity(directory, trial.system_attrs[keys.RUN_SEED], trial.uid)
     # What its code reads was not stored, so it gets all that it had.
-    record = command_record(line, trial.params, identity, VARIABLES, absolute=True)
+    variables = [name for name in VARIABLES if name != "TRIALWATCH_REPEAT"]
+    record = command_record(line, trial.params, identity, variables, absolute=True)
     suffix = Path(settings.get("config", "none.json")).suffix
     record["words"] = [
         word.replace(f"{_GIVEN_CONFIG}.json", f"{_GIVEN_CONFIG}{suffix}")

@@ -23,7 +23,7 @@ _NOT_SET = object()
 TRAINING_SETTINGS = (
     *("objective", "command", "config", "arguments", "switches", "words", "read", "length"),
     *("metric", "direction", "value", "constraints", "nan", "observers"),
-    *("report_every", "patience", "time_per_trial"),
+    *("report_every", "patience", "time_per_trial", "repeats"),
 )
 
 

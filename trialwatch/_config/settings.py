@@ -34,6 +34,7 @@ PRUNERS = ("auto", "none", "median", "percentile", "asha", "hyperband", "thresho
 
 MAX_MAGNITUDE = 1e300  # a number this large counts as infinite: sums of such would overflow
 MAX_SEEDS = 1000  # of a confirmation
+MAX_REPEATS = 1000  # of a trial, which keeps the figures of each in one attribute
 MAX_PROCESSES = 4096  # for workers, ranks and GPUs. More is taken for a typing mistake.
 
 # --- Simple values -------------------------------------------------------------------------------
@@ -465,6 +466,8 @@ class Settings(BaseModel):
     """The config that you have today, such as {lr: 3e-4}, or `defaults`. It is trained first."""
     confirm: Annotated[Natural, Field(le=MAX_SEEDS)] = 0
     """After the search, train the winner and the baseline under this many new seeds."""
+    repeats: Annotated[Count, Field(le=MAX_REPEATS)] = 1
+    """Train each point up to this many times, as seeds or folds. A trial's value is their mean."""
     value: _Value = "best"
     """Which epoch gives a trial its value: best, last, or {last: 5} for a mean."""
     sampler: _Sampler = Component("auto", {})

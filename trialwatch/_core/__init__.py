@@ -9,6 +9,7 @@ What is stored:
 Trials and their results:
     ranking         Which trials count, and which of two is better.
     curves          A trial's learning curve, and the report that gave it its value.
+    repeats         What a trial stores of its repeats, and their seeds and folders.
     unit_cube       Maps parameters to the coordinates in which they are sampled and modelled.
     seeds           Derives each trial's seed, and seeds the global generators.
     known_parameters  The usual hyperparameters: their spellings, scales and ranges.

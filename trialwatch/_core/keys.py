@@ -70,7 +70,8 @@ PARAMS = "trialwatch:params"
 # The path of each parameter that is in a group: see `names.Groups`. Written by `Parameters`.
 GROUPS = "trialwatch:groups"
 
-# The trial's `run.seed`. Written by the scheduler when the trial is first claimed.
+# The trial's `run.seed`, or that of its first repeat. Written by the scheduler when the trial is
+# first claimed.
 RUN_SEED = "trialwatch:seed"
 
 # The step at which the current loop plans to end, for the pruner. Written by the `Pruning`
@@ -78,7 +79,7 @@ RUN_SEED = "trialwatch:seed"
 LAST_STEP = "trialwatch:last_step"
 
 # [epochs planned, samples a second], for the live view and the budget. Either may be None.
-# Written by `_launch.trial_runner`.
+# Written by `_launch.leased_record`.
 PACE = "trialwatch:pace"
 
 # + a step. What a trial with several objectives reported at that step, as a list: Optuna takes no
@@ -107,6 +108,14 @@ SPARED_UNTIL = "trialwatch:spared_until"
 # `_objectives.program.objective`.
 COMMAND = "trialwatch:command"
 
+# Under `repeats`, a `RepeatsRecord`: how many have begun, and what each has scored. Written by
+# `_launch.repeats`.
+REPEATS_RECORD = "trialwatch:repeats"
+
+# The repeat that is training, once its observers have had `on_new_trial`. Written by
+# `_launch.repeats`.
+ANNOUNCED = "trialwatch:announced"
+
 # The number of the trial whose parameters this one tries again. Written by
 # `_study.scheduling.starting_points`.
 RETRY = "trialwatch:retry"
@@ -126,7 +135,8 @@ FOLDS = "trialwatch:folds"
 # True once `trialwatch stop` has asked for the trial's end. Written by `_study.steering`.
 STOP = "trialwatch:stop"
 
-# The seconds that the trial has trained, over all its attempts. Written by `_launch.trial_runner`.
+# The seconds that the trial has trained, over all its attempts. Written by
+# `_launch.leased_record`.
 SECONDS = "trialwatch:seconds"
 
 # A `ForecastNote`: the terms on which `ForecastPruner` judges the trial, and the model's latest
@@ -146,7 +156,7 @@ CONSTRAINED = "trialwatch:constrained"
 #
 #   uid               The name of the trial's folder: see `new_uid`. Written at the first claim,
 #                     or under `watch` by `Parameters`.
-#   epochs            How many epochs the trial has closed. Written by `_run.loop`.
+#   epochs            How many epochs the trial has closed in all. Written by `_run.loop`.
 #   reason            Why it was pruned, failed or ended early. Written by whatever ends it.
 #   best/<key>        The best value of a logged key. Written by the `Best` observer, as are:
 #   best_epoch/<key>  the epoch of that value, and
@@ -159,7 +169,8 @@ CONSTRAINED = "trialwatch:constrained"
 BASELINE = "baseline"
 
 # Under `repeats`: the value of each repeat that has ended, in order. With several objectives each
-# is a list. Written by `_launch.repeats`.
+# is a list. Written by `_launch.repeats`. In any other study the name is the user's, so read the
+# values with `_core.repeats.repeat_values`.
 REPEATS = "repeats"
 
 RESERVED = ("uid", "epochs", "reason")
@@ -220,6 +231,11 @@ def is_baseline(trial: ranking.AnyTrial) -> bool:
 def is_reserved(key: str) -> bool:
     """Whether trialwatch itself writes a trial's user attribute of this name."""
     return key in RESERVED or str(key).startswith(RESERVED_PREFIXES)
+
+
+def is_of_a_run(key: str) -> bool:
+    """Whether a trial's user attribute is one that trialwatch writes as a run trains."""
+    return is_reserved(key) and key != "uid"
 
 
 def new_uid(number: int) -> str:

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from trialwatch._core.files import CHECKPOINT, PARTIAL, READINGS
+from trialwatch._core.repeats import is_repeat_folder
 
 PREFIX = "trialwatch-"
 SET_ASIDE_FOLDER = "set-aside"  # the name of the folder into which files are moved out of the way
@@ -151,10 +152,12 @@ class SetAside:
 
 
 def root_for_trial(directory: Path) -> Path:
-    """The root of `SetAside` for the files of the trial whose folder is `directory`.
+    """The root of `SetAside` for the files of the trial or repeat whose folder is `directory`.
 
     It is outside that folder, so that a script which searches it for a checkpoint finds none.
     """
+    if is_repeat_folder(directory.name):
+        return root_for_trial(directory.parent) / directory.name
     study_folder = directory.parent.parent
     return study_folder / SET_ASIDE_FOLDER / directory.name
 

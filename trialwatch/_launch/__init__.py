@@ -17,10 +17,12 @@ In the launch's own process:
     in_process        A backend with one worker and no child process, for tests and benchmarks.
     foreground        `trialwatch try`: one run, with no worker and no database.
 
-In a worker's process, where each module calls the next:
+In a worker's process, from the top down:
 
     worker            The process's `main`, and the loop that claims trials.
     trial_runner      One trial, from its claim to its stored result.
+    repeats           The several runs of a trial under `repeats`, and their one outcome.
+    leased_record     What a run stores on its trial's row, and how that is rewound.
     run_executor      One run of the objective, on every rank.
     isolation         Keeps a trial's output, signals and leaks from reaching the next trial.
 

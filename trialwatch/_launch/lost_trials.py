@@ -22,6 +22,7 @@ from trialwatch._core.errors import LeaseLost
 from trialwatch._core.files import CHECKPOINT, HISTORY, LOG, SPOOLS, append_to_log
 from trialwatch._core.masking import mask_file
 from trialwatch._core.ownership import path_to_read, remove_if_ours
+from trialwatch._core.repeats import epochs_before_latest_run, run_folders
 from trialwatch._run.outcome import Outcome
 from trialwatch._storage.database import Database
 from trialwatch._storage.leases import Lease
@@ -102,17 +103,18 @@ def settle_lost_trial(
 
 def _settle(held: HeldTrial, plan: Plan, cause: Cause) -> Outcome:
     folder = plan.trial_folder(held.uid)
-    for name in (LOG, *SPOOLS):
-        mask_file(folder / name)  # a killed worker has not masked the secrets in its last lines
+    run_folder = run_folders(held.trial, folder)[-1]
+    for file in (folder / LOG, *(run_folder / name for name in SPOOLS)):
+        mask_file(file)  # a killed worker has not masked the secrets in its last lines
 
     outcome = cause.outcome
     if outcome.reason:
         held.write()  # raises `LeaseLost` if the folder is no longer ours to change
-        remove_secret_config(folder)
+        remove_secret_config(run_folder)
         if cause.discard_checkpoint:
-            remove_if_ours(folder / CHECKPOINT)
+            remove_if_ours(run_folder / CHECKPOINT)
         if outcome.state == TrialState.WAITING:
-            deaths = _count_death(held, folder)
+            deaths = _count_death(held, run_folder)
             if deaths >= MOST_DEATHS_WITHOUT_PROGRESS:
                 reason = f"{outcome.reason} {deaths} times without progress ({cause.hint})"
                 outcome = Outcome(TrialState.FAIL, reason)
@@ -148,5 +150,5 @@ def _epochs_closed(held: HeldTrial, folder: Path) -> int:
     epochs: int = held.trial.user_attrs.get("epochs", 0)
     with suppress(OSError):
         lines = path_to_read(folder / HISTORY).read_bytes().count(b"\n")
-        epochs = max(epochs, lines - 1)  # less the header
+        epochs = max(epochs, epochs_before_latest_run(held.trial) + lines - 1)  # less the header
     return epochs

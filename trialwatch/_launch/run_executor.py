@@ -34,6 +34,7 @@ from trialwatch._core.errors import (
 )
 from trialwatch._core.files import LOG
 from trialwatch._core.masking import masking_log
+from trialwatch._core.repeats import repeat_folder
 from trialwatch._core.seeds import seed_everything
 from trialwatch._launch.isolation import SharedProcess, fresh_torch
 from trialwatch._launch.messages import Channel, RankLeft, SupervisorLink, TimeLeft
@@ -62,8 +63,8 @@ class RunRequest:
 
     uid: str  # the trial's
     params: dict[str, Any]  # the trial's
-    folder: str  # the run's own, relative to `Plan.folder`, which may differ between hosts
     seed: int  # the run's own
+    repeat: int = 0
 
 
 class _NoRun(enum.Enum):
@@ -97,7 +98,7 @@ class RunExecutor:
     def rank(self) -> int:
         return self._ranks.rank
 
-    def execute(self, request: RunRequest, record: Record, judge: Judge) -> Outcome:
+    def execute(self, request: RunRequest, record: Record, judge: Judge | None) -> Outcome:
         """On rank 0: execute a run on all the ranks, and return how it has ended."""
         self._ranks.broadcast(request)
         return self._execute_on_this_rank(request, record, judge)
@@ -155,7 +156,9 @@ class RunExecutor:
             self.process.set_timer(seconds_left)
 
     def _folder_of(self, request: RunRequest) -> Path:
-        return self.plan.folder / request.folder
+        """The run's folder. Each rank works it out, as `Plan.folder` may differ between hosts."""
+        folder = self.plan.trial_folder(request.uid)
+        return repeat_folder(folder, request.repeat) if self.plan.repeats > 1 else folder
 
     def _execute_on_this_rank(
         self, request: RunRequest, record: Record, judge: Judge | None
@@ -204,7 +207,9 @@ class RunExecutor:
             record.set_system_attr(keys.CODE, self.plan.code_version)
         seed_everything(request.seed)
         goal = self.objective.goal
-        spec = RunSpec(request.uid, request.seed, folder, goal, record, judge, checkpoints)
+        spec = RunSpec(
+            request.uid, request.seed, folder, goal, record, judge, checkpoints, request.repeat
+        )
         return self.objective.run(spec, request.params, self._raise_swallowed_interruption)
 
     def _raise_swallowed_interruption(self) -> None:

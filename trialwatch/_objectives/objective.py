@@ -62,6 +62,10 @@ class Objective(ABC):
         """Why `run.seed` cannot reach the training, and the mend. None if it may reach it."""
         return None
 
+    def may_read_repeat(self) -> bool:
+        """Whether the training can tell which of a trial's repeats it is."""
+        return True
+
     def prepare_checkpoints(
         self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None
     ) -> Checkpoints | None:
@@ -82,6 +86,10 @@ class Objective(ABC):
             if loaded.endswith(file.name) and Path(loaded).resolve() == file.resolve():
                 return True
         return False
+
+    def holds_in_memory(self, file: Path) -> bool:
+        """Whether a file is loaded for good, so that an edit of it cannot reach a further run."""
+        return self.is_read_before_training(file, list(sys.modules.values()))
 
     def run(
         self,
@@ -190,6 +198,8 @@ class OptunaObjective(FunctionObjective):
 
 def _should_prune(trial: optuna.Trial, run: Run) -> bool:
     """Stand in for `trial.should_prune`, which says no to a spared trial unless it has diverged."""
+    if run.repeat:
+        return False  # the pruner judges only the first
     state = loop_of(run).state
     if is_spared(state, state.epoch) and not has_diverged(trial):
         pass_over(state, state.step, partial(should_prune, trial))
@@ -201,7 +211,8 @@ def _report_and_end_epoch(
     trial: optuna.Trial, run: Run, reported_steps: set[int], value: float, step: int
 ) -> None:
     """Stand in for `trial.report`, so that each report also becomes a row of the history."""
-    optuna.Trial.report(trial, value, step)
+    if not run.repeat:  # the trial's curve is that of its first repeat
+        optuna.Trial.report(trial, value, step)
     step = int(step)
     if step in reported_steps:  # Optuna ignores a step's second report
         return

@@ -69,6 +69,11 @@ def prepare(study: StudyFile) -> Prepared:
     ignores_seed = loaded.objective.why_seed_is_ignored()
     if settings.confirm and ignores_seed:
         study.document.refuse(("confirm",), f"new seeds would change nothing: {ignores_seed}")
+    if settings.repeats > 1 and ignores_seed and not loaded.objective.may_read_repeat():
+        study.document.refuse(
+            ("repeats",),
+            f"they would all be the same: {ignores_seed} For folds, give the command {{repeat}}.",
+        )
     definition = Definition(
         metrics=loaded.metrics,
         space=as_stored(space.written()),
@@ -146,6 +151,7 @@ def _goal_of(settings: Settings, metrics: list[str]) -> Goal:
         time_per_trial=settings.time_per_trial,
         value_window=window_of(settings.value),
         prune_after=settings.prune_after,
+        repeats=settings.repeats,
     )
 
 

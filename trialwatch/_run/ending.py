@@ -193,12 +193,12 @@ def _record_error(state: RunState, error: BaseException) -> Outcome:
     state.record.set_user_attr("reason", str(outcome.reason))
 
     is_pruned = isinstance(error, optuna.TrialPruned)
-    if state.directory is not None:
+    if state.log_folder is not None:
         if not is_pruned:
-            append_to_log(state.directory, users_traceback(error))
+            append_to_log(state.log_folder, users_traceback(error))
         elif state.ranks.rank == 0:
             line = f"{outcome.reason}: {error}".removesuffix(": ")
-            append_to_log(state.directory, line + "\n")
+            append_to_log(state.log_folder, line + "\n")
 
     is_on_every_rank = is_pruned and decision.prunes  # the ranks share their decisions
     return replace(

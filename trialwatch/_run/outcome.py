@@ -15,6 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys
 from trialwatch._core.curves import mean_of
+from trialwatch._core.repeats import ended_repeats, repeat_values
 from trialwatch._core.secrets import without_secrets
 from trialwatch._core.text import format_value
 
@@ -142,7 +143,13 @@ def last_report(reports: Mapping[int, float]) -> float | None:
 
 
 def value_when_pruned(trial: FrozenTrial) -> float | None:
-    """A pruned trial's value: its last report, or under `value: {last: N}` the mean of N."""
+    """A pruned trial's value: its last report, or under `value: {last: N}` the mean of N.
+
+    If any of its repeats have ended, it is their mean.
+    """
+    if ended := ended_repeats(trial):
+        has_one_objective = len(ended[0]["values"]) == 1
+        return mean_of(repeat_values(trial)) if has_one_objective else None
     reports = trial.intermediate_values
     last = last_report(reports)
     window = trial.system_attrs.get(keys.VALUE_WINDOW)

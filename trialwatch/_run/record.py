@@ -30,12 +30,14 @@ class Record:
     resumed = False  # whether an earlier attempt began this trial
     changed: str | None = None  # what has changed since then, so that the trial must start over
     announced = False  # whether that attempt got through the observers' `on_new_trial`
+    reserved_names: tuple[str, ...] = ()  # of user attributes, beyond those of every trial
 
     def __init__(self, trial: optuna.Trial | None = None) -> None:
         self.trial = trial
         self._written: dict[str, Any] = {}
         if trial is not None:
-            optuna_private.override(trial, "set_user_attr", partial(_set_attr_for_user, trial))
+            set_attr = partial(_set_attr_for_user, trial, self.reserved_names)
+            optuna_private.override(trial, "set_user_attr", set_attr)
 
     def set_user_attr(self, key: str, value: Any) -> None:
         """Store one of trialwatch's own user attributes, unless it has this value already."""
@@ -74,9 +76,11 @@ class Record:
         """Undo what the epochs since `snapshot` have stored."""
 
 
-def _set_attr_for_user(trial: optuna.Trial, key: str, value: Any) -> None:
+def _set_attr_for_user(
+    trial: optuna.Trial, reserved_names: tuple[str, ...], key: str, value: Any
+) -> None:
     """Stands in for `trial.set_user_attr`, so that the user's attributes never replace ours."""
-    if keys.is_reserved(key):
+    if keys.is_reserved(key) or key in reserved_names:
         prefixed = keys.USERS_PREFIX + key
         message = f"The attribute '{key}' is trialwatch's, so yours is stored as '{prefixed}'."
         warnings.warn(message, Notice, stacklevel=3)

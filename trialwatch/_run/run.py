@@ -64,6 +64,7 @@ class RunSpec:
     record: Record = field(default_factory=Record)
     judge: Judge | None = None
     checkpoints: Checkpoints | None = None
+    repeat: int = 0
     groups: Groups = field(default_factory=dict)
 
 
@@ -90,7 +91,8 @@ class Run:
     Attributes:
         uid: The trial's name, which is also that of its folder in a study.
         seed: A seed for this trial's random generators.
-        directory: The trial's folder as a `Path`, or None.
+        repeat: Which of the study's `repeats` this is, from 0: use it as the fold. Else 0.
+        directory: The trial's folder as a `Path`, or None. Each repeat has its own, within that.
         trial: The `optuna.Trial`, or None with no study.
         rank, world_size: This process's place under torch.distributed; else 0 and 1.
     """
@@ -115,6 +117,7 @@ class Run:
 
         self.uid = spec.uid
         self.seed = spec.seed
+        self.repeat = spec.repeat
         self.trial = spec.record.trial
         self.rank = ranks.rank
         self.world_size = ranks.size

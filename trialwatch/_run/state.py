@@ -44,6 +44,7 @@ class Goal:
     # The last reports whose mean is the trial's value: 1 under `value: last`, None under `best`.
     value_window: int | None = None
     prune_after: int = 0  # closed epochs, before which no pruner stops the run
+    repeats: int = 1  # how many runs a complete trial has
     function: FunctionFacts = field(default_factory=FunctionFacts)
 
     def meaning_of_reports(self) -> list[object]:
@@ -160,6 +161,13 @@ class RunState:
         self.stateful = Stateful(self.ranks, keeps_latest=bool(self.goal.value_window))
         self.folds = Folds(self.goal.function.package)
         self.set_aside = SetAside((self.directory or Path()) / SET_ASIDE_FOLDER)
+
+    @property
+    def log_folder(self) -> Path | None:
+        """The folder of `output.log`. The repeats of a trial share one, in the trial's folder."""
+        if self.directory is not None and self.goal.repeats > 1:
+            return self.directory.parent
+        return self.directory
 
     @property
     def is_after_a_loop(self) -> bool:

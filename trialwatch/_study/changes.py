@@ -39,7 +39,7 @@ from trialwatch._study.kept import KeptRecord, kept_record
 MAX_CHANGES_LISTED = 8
 MAX_CONSTANT_LENGTH = 200
 
-FRESH_FOR_RERUNS = "trains every repeat with today's code, apart from those of the search's code."
+FRESH_FOR_RERUNS = "trains every rerun with today's code, apart from those of the search's code."
 
 _CODE_SETTINGS = ("objective", "command", "config", "arguments", "switches", "words", "read")
 _NAMED_OBJECTIVE = re.compile(r"[^()]+[:.]\s*\w+")  # as train.py:train, and not partial(…)

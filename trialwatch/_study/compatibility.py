@@ -96,7 +96,7 @@ class Compatibility:
             self._refuse(("metric",), f"the stored study's is {described}")
 
     def _check_reports_and_constraints(self) -> None:
-        """Compare with the latest launch whether reports are by step, `value` and constraints."""
+        """Compare with the latest launch what reports and values mean, and the constraints."""
         old = self.stored.settings
         new = self.study.settings
         were_by_step = bool(old.get("report_every"))
@@ -107,6 +107,9 @@ class Compatibility:
         if value != new.value and self._has_results():
             written = value if isinstance(value, str) else f"{{last: {value['last']}}}"
             self._refuse(("value",), f"the stored study's is {written}")
+        repeats = old.get("repeats", 1)
+        if repeats != new.repeats and self._has_results():
+            self._refuse(("repeats",), f"the stored study's is {repeats}")
         constraints = old.get("constraints", {})
         if constraints != new.constraints and self._has_results():
             self._refuse(("constraints",), f"the stored study's are {as_text(constraints or None)}")

@@ -23,6 +23,7 @@ from trialwatch._core import keys
 from trialwatch._core.files import BEST, CHECKPOINT, GIVEN_CONFIG, READINGS, SECRET_CONFIG
 from trialwatch._core.ownership import PREFIX, is_our_partial, remove_if_ours, root_for_trial
 from trialwatch._core.ranking import Ranking, is_excluded
+from trialwatch._core.repeats import ended_repeats, is_repeat_folder, run_folders
 from trialwatch._run.checkpoint.checkpoints import remove_readings
 from trialwatch._run.outcome import Outcome, value_when_pruned
 from trialwatch._storage.database import Database
@@ -54,7 +55,7 @@ def finish(
     for key, meta in artifacts.publish(plan, held.uid, outcome, held.trial).items():
         held.set_system_attr(key, meta)
     rivals: Sequence[FrozenTrial] = ()
-    if _has_weights(plan, held.uid):
+    if any(map(_has_weights, run_folders(held.trial, plan.trial_folder(held.uid)))):
         held.set_system_attr(keys.HAD_WEIGHTS, True)
         rivals = complete()
     note = artifacts.note(plan, held.uid, outcome, ending_attrs.get("detail", ""), held.trial)
@@ -64,7 +65,8 @@ def finish(
 
 def final_values(trial: FrozenTrial, outcome: Outcome) -> list[float] | None:
     """The values to store for a trial. A pruned trial's is where its curve had come to."""
-    if outcome.state == TrialState.PRUNED:
+    has_diverged_late = outcome.reason == "diverged" and ended_repeats(trial)
+    if outcome.state == TrialState.PRUNED and not has_diverged_late:
         last = value_when_pruned(trial)
         if last is not None:
             return [last]
@@ -89,7 +91,7 @@ def numbers_keeping_weights(ranking: Ranking, trials: Sequence[Trial], most: int
 
 def clean_finished_trials(database: Database, plan: Plan) -> None:
     """Tidy the folders of all finished trials, as their workers would have, had they not died."""
-    untidy = {uid for uid in _list_folder(plan.folder) if _removable_names(plan.trial_folder(uid))}
+    untidy = {uid for uid in _list_folder(plan.folder) if _may_be_untidy(plan.trial_folder(uid))}
     if not untidy:
         return
     trials = database.read(TrialFeed(plan.study_id, reports=()).read)
@@ -124,9 +126,15 @@ def remove_secret_config(directory: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def _has_weights(plan: Plan, uid: str) -> bool:
-    """Whether a trial's folder has a `best.pt`, under that name or with our prefix."""
-    return any(os.path.exists(f"{plan.folder}/{uid}/{prefix}{BEST}") for prefix in ("", PREFIX))
+def remove_resume_files(directory: Path) -> None:
+    """Remove our files from which a run would resume, now that it has ended."""
+    remove_readings(directory)
+    remove_if_ours(directory / CHECKPOINT)
+
+
+def _has_weights(directory: Path) -> bool:
+    """Whether a run's folder has a `best.pt`, under that name or with our prefix."""
+    return any(os.path.exists(f"{directory}/{prefix}{BEST}") for prefix in ("", PREFIX))
 
 
 def _tidy_after(ended: FrozenTrial, rivals: Sequence[FrozenTrial], plan: Plan) -> None:
@@ -143,8 +151,13 @@ def _tidy_after(ended: FrozenTrial, rivals: Sequence[FrozenTrial], plan: Plan) -
 
 def _tidy(trial: Trial, plan: Plan, keeps_weights: bool) -> None:
     """Remove from a finished trial's folder the files of ours that it no longer needs."""
-    directory = plan.folder / str(_folder_name(trial))
-    names = _removable_names(directory)
+    for directory in run_folders(trial, plan.folder / str(_folder_name(trial))):
+        # A failed trial's checkpoint may hold hours of training.
+        _tidy_run(directory, keeps_weights, keeps_checkpoint=trial.state == TrialState.FAIL)
+
+
+def _tidy_run(directory: Path, keeps_weights: bool, keeps_checkpoint: bool) -> None:
+    names = list(filter(_is_removable, _list_folder(directory)))
     if not names:
         return
     for name in names:
@@ -154,7 +167,7 @@ def _tidy(trial: Trial, plan: Plan, keeps_weights: bool) -> None:
     remove_readings(directory)
     if not keeps_weights:
         remove_if_ours(directory / BEST)
-    if trial.state != TrialState.FAIL:  # a failed trial's checkpoint may hold hours of training
+    if not keeps_checkpoint:
         remove_if_ours(directory / CHECKPOINT)
 
 
@@ -164,15 +177,18 @@ def _folder_name(trial: Trial) -> str | None:
     return uid if keys.is_uid(uid, trial.number) else None
 
 
-def _removable_names(directory: Path) -> list[str]:
-    """The files that `_tidy` may remove, to judge by their names. They may yet be the user's."""
-    return [
-        name
-        for name in _list_folder(directory)
-        if name.removeprefix(PREFIX) in (BEST, CHECKPOINT, READINGS)
-        or name.startswith(SECRET_CONFIG)
-        or is_our_partial(name)
-    ]
+def _may_be_untidy(folder: Path) -> bool:
+    """Whether a trial's folder, or that of one of its repeats, has a file that may be removed."""
+    return any(
+        _may_be_untidy(folder / name) if is_repeat_folder(name) else _is_removable(name)
+        for name in _list_folder(folder)
+    )
+
+
+def _is_removable(name: str) -> bool:
+    """Whether `_tidy` may remove a file, to judge by its name. It may yet be the user's."""
+    is_of_ours = name.removeprefix(PREFIX) in (BEST, CHECKPOINT, READINGS)
+    return is_of_ours or name.startswith(SECRET_CONFIG) or is_our_partial(name)
 
 
 def _list_folder(folder: Path) -> list[str]:

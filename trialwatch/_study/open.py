@@ -336,6 +336,7 @@ def new_plan(
         metrics=tuple(stored.metrics or ["value"]),
         ranking=Ranking.of(stored.directions),
         keep_best=settings.keep_best,
+        repeats=settings.repeats,
         code=current.code.files,
     )
 

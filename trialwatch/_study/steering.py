@@ -10,7 +10,7 @@ from optuna.trial import TrialState
 
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
-from trialwatch._run.outcome import STOPPED_BY_HAND, Outcome, last_report
+from trialwatch._run.outcome import STOPPED_BY_HAND, Outcome, value_when_pruned
 from trialwatch._storage import best_notice, leases, reads, writes
 from trialwatch._storage.cache import freeze
 from trialwatch._storage.database import Sql
@@ -55,7 +55,7 @@ def _prune_now(sql: Sql, study_id: int, trial: StoredTrial) -> bool:
         return False
     writes.change_state(sql, trial.id, TrialState.RUNNING, TrialState.PRUNED)
     reason = to_json(STOPPED_BY_HAND.reason)
-    last = last_report(trial.intermediate_values)
+    last = value_when_pruned(freeze(trial))
     values = [] if last is None else [last]
     changes = Changes(user_attrs={"reason": reason, "detail": reason}, values=values)
     writes.apply(sql, trial.id, changes)

@@ -63,7 +63,7 @@ def test_trials_that_train_nothing_still_end_it(project):
 @pytest.mark.slow
 def test_a_time_and_cheap_points_while_it_is_scarce(project, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("trialwatch._launch.trial_runner.perf_counter", lambda: now[0])
+    monkeypatch.setattr("trialwatch._launch.leased_record.perf_counter", lambda: now[0])
     monkeypatch.setattr("time.passes", lambda s: now.__setitem__(0, now[0] + s), raising=False)
     code = """
     import time

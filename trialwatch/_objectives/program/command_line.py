@@ -155,6 +155,7 @@ class CommandLine:
             PATH=self.search_path,
             PWD=str(self.folder),
             TRIALWATCH_DIRECTORY=str(trial.directory),
+            TRIALWATCH_REPEAT=str(trial.repeat),
             TRIALWATCH_SEED=str(trial.seed),
             TRIALWATCH_UID=trial.uid,
         )

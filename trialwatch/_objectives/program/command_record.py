@@ -17,7 +17,7 @@ from trialwatch._objectives.program.command_line import CommandLine, TrialIdenti
 DIRECTORY = "/TRIALWATCH_DIRECTORY"
 UID = "TRIALWATCH-UID"
 
-VARIABLES = ("TRIALWATCH_SEED", "TRIALWATCH_DIRECTORY", "TRIALWATCH_UID")
+VARIABLES = ("TRIALWATCH_SEED", "TRIALWATCH_DIRECTORY", "TRIALWATCH_UID", "TRIALWATCH_REPEAT")
 
 
 class CommandRecord(TypedDict):
@@ -25,6 +25,7 @@ class CommandRecord(TypedDict):
 
     words: list[str]
     directory: str  # the trial's folder, as its config has it
+    repeat: NotRequired[int]  # absent for 0
     variables: NotRequired[list[str]]  # those of VARIABLES that the program's code names
     secrets: NotRequired[list[str]]  # the variables that stand in the words, as `${NAME}`
     absolute: NotRequired[bool]  # true if the program may leave its working folder
@@ -45,6 +46,8 @@ def command_record(
         for word in line.words_to_show(params, anywhere)
     ]
     record = CommandRecord(words=as_stored(words), directory=str(trial.directory))
+    if trial.repeat:
+        record["repeat"] = trial.repeat
     if variables:
         record["variables"] = list(variables)
     if line.variables.names:

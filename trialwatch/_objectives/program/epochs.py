@@ -24,6 +24,7 @@ from optuna.trial import TrialState
 from trialwatch._core import keys
 from trialwatch._core.errors import StartOver
 from trialwatch._core.files import atomic_write
+from trialwatch._core.repeats import attrs_of_ended_runs
 from trialwatch._objectives.program.reading.counts import EPOCH_AND_STEP, Count
 from trialwatch._objectives.program.reading.rows import ProgramRow
 from trialwatch._run.metrics.meters import Meter
@@ -261,10 +262,11 @@ class EpochCloser:
 
 
 def _length_of_complete_trials(study: optuna.Study) -> int | None:
-    """The most rows of a trial that ended by itself. One that was stopped early has a `reason`."""
+    """The most rows of a run that ended by itself. One that was stopped early has a `reason`."""
     lengths = [
-        trial.user_attrs["epochs"]
+        attrs["epochs"]
         for trial in study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
-        if "epochs" in trial.user_attrs and "reason" not in trial.user_attrs
+        for attrs in attrs_of_ended_runs(trial)
+        if "epochs" in attrs and "reason" not in attrs
     ]
     return max(lengths, default=None)

@@ -34,7 +34,7 @@ from trialwatch._objectives.program.process import RunningProgram
 from trialwatch._objectives.program.reading.forms import forms_of
 from trialwatch._objectives.program.reading.reader import ReadingCallback
 from trialwatch._objectives.program.reading.rows import ProgramRow
-from trialwatch._objectives.program.seeding import why_seed_is_ignored
+from trialwatch._objectives.program.seeding import gets_the_repeat, why_seed_is_ignored
 from trialwatch._objectives.program.shadowing import refuse_shadowed_parameters
 from trialwatch._objectives.program.terminal import echo, program_environment
 from trialwatch._objectives.program.todays_values import todays_values
@@ -104,6 +104,9 @@ class ProgramObjective(Objective):
     def why_seed_is_ignored(self) -> str | None:
         return why_seed_is_ignored(self.command_line, self.space, self._code)
 
+    def may_read_repeat(self) -> bool:
+        return gets_the_repeat(self.command_line, self.space, self._code)
+
     def prepare_checkpoints(
         self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None
     ) -> None:
@@ -124,6 +127,9 @@ class ProgramObjective(Objective):
     def is_read_before_training(self, file: Path, modules: Sequence[ModuleType]) -> bool:
         return file.resolve() in self.command_line.files_read_at_once()
 
+    def holds_in_memory(self, file: Path) -> bool:
+        return False  # each run is a new process
+
     def train(self, run: Run, params: dict[str, Any]) -> None:
         """Run the program until it ends or the trial does, and leave no process behind."""
         folder = run.directory or Path()
@@ -131,8 +137,9 @@ class ProgramObjective(Objective):
         on_reading = self._pass_on_reading if self.on_reading else None
         attempt = Attempt(run, self._forms, self._diagnosis, length, on_reading)
         loop_of(run).prepare()
-        with (folder / LOG).open("ab", buffering=0) as log:
-            trial = TrialIdentity(folder, run.seed, run.uid)
+        log_file = (loop_of(run).state.log_folder or Path()) / LOG
+        with log_file.open("ab", buffering=0) as log:
+            trial = TrialIdentity(folder, run.seed, run.uid, run.repeat)
             self._store_command(loop_of(run).state.record, trial, params)
             process = self._start(trial, params, attempt.is_resumed, log)
             try:
@@ -142,7 +149,7 @@ class ProgramObjective(Objective):
                 raise
             finally:
                 process.end()
-                self._remove_secrets(folder)
+                self._remove_secrets(folder, log_file)
 
     def _pass_on_reading(self, line: str, values: dict[str, float]) -> None:
         if self.on_reading:
@@ -160,7 +167,8 @@ class ProgramObjective(Objective):
         line = self.command_line
         line.write_config(params, trial)
         words = line.words(params, trial, resume=is_resumed)
-        append_to_log(trial.directory, f"$ {self._shown_command(params, trial, is_resumed)}\n")
+        shown = self._shown_command(params, trial, is_resumed)
+        append_to_log(Path(log.name).parent, f"$ {shown}\n")
 
         environment = program_environment(line, trial)
         if self.on_reading:
@@ -178,7 +186,7 @@ class ProgramObjective(Objective):
             return write
         return lambda output: write(masked_output(output, self._secrets))
 
-    def _remove_secrets(self, folder: Path) -> None:
+    def _remove_secrets(self, folder: Path, log_file: Path) -> None:
         """Remove the unmasked config, and mask the copies of the program's output."""
         if self.command_line.has_config:
             self.command_line.given_config.remove_secret_copy(folder)
@@ -186,7 +194,7 @@ class ProgramObjective(Objective):
             for name in SPOOLS:
                 mask_file(folder / name, secrets=self._secrets)
         if self._secrets:  # one may have come in two pieces
-            mask_file(folder / LOG, secrets=self._secrets)
+            mask_file(log_file, secrets=self._secrets)
 
 
 def _discard(line: str) -> None:

@@ -40,7 +40,6 @@ from trialwatch._objectives.program.syntax import called_name
 
 # The groups whose `seed` is that of the whole training. That of `data` may choose the split.
 _GROUP_OF_THE_TRAINING = re.compile(r"train(ing|er)?|run|exp(eriment)?|general|common|global")
-_SEED_PLACEHOLDER = re.compile(r"(?<![${])\{seed\}")  # `${seed}` is OmegaConf's
 
 _LIBRARIES_WITHOUT_CHANCE = {"numpy", "yaml", "ruamel", "hydra", "omegaconf", "tyro", "click"}
 _SIGN_OF_CHANCE = re.compile(
@@ -55,7 +54,7 @@ _THE_TRIALS_SEED = (
 
 def why_seed_is_ignored(line: CommandLine, space: Space, code: LocalCode) -> str | None:
     """Why new seeds would change nothing, and the mend. None if reruns may well differ."""
-    if _gets_the_seed(line, space, code):
+    if _is_passed("seed", line, space, code):
         return None
     trees = code.syntax_trees
     calls = sure_calls(trees, code.scripts)
@@ -75,8 +74,14 @@ def why_seed_is_ignored(line: CommandLine, space: Space, code: LocalCode) -> str
     return None
 
 
-def _gets_the_seed(line: CommandLine, space: Space, code: LocalCode) -> bool:
-    if code.mentions("TRIALWATCH_SEED"):
+def gets_the_repeat(line: CommandLine, space: Space, code: LocalCode) -> bool:
+    """Whether the program is told which of a trial's repeats it is."""
+    return _is_passed("repeat", line, space, code)
+
+
+def _is_passed(placeholder: str, line: CommandLine, space: Space, code: LocalCode) -> bool:
+    """Whether the program gets the trial's `seed` or `repeat`, in its words or its environment."""
+    if code.mentions(f"TRIALWATCH_{placeholder.upper()}"):
         return True
     texts = [
         word
@@ -85,15 +90,16 @@ def _gets_the_seed(line: CommandLine, space: Space, code: LocalCode) -> bool:
         for word in each
     ]
     parameters = space.parameters
-    if "seed" in parameters:  # it is what `{seed}` means everywhere but in its own value
+    if placeholder in parameters:  # it is what `{seed}` means everywhere but in its own value
         texts = []
-        parameters = {"seed": parameters["seed"]}
-    elif any("seed" in placeholders_in(word) for word in line.command):
+        parameters = {placeholder: parameters[placeholder]}
+    elif any(placeholder in placeholders_in(word) for word in line.command):
         return True
     texts += [
         as_text([*values_of(each)]) for each in parameters.values() if not isinstance(each, Range)
     ]
-    return any(_SEED_PLACEHOLDER.search(text) for text in texts)
+    in_braces = re.compile(rf"(?<![${{])\{{{placeholder}\}}")  # `${seed}` is OmegaConf's
+    return any(map(in_braces.search, texts))
 
 
 def is_seed(name: str) -> bool:

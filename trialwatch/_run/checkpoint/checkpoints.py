@@ -40,6 +40,7 @@ from trialwatch._core.ownership import (
     remove_if_ours,
     root_for_trial,
 )
+from trialwatch._core.repeats import is_repeat_folder
 from trialwatch._core.serialization import as_text
 from trialwatch._run.checkpoint.savers import Unresumable
 from trialwatch._run.checkpoint.unnamed_state import GraphChanges, UnnamedState
@@ -407,6 +408,8 @@ def make_way(directory: Path, why: str | None, everything: bool) -> None:
             aside.move(path)
 
     message = f"Trial {directory.name} starts over"
+    if is_repeat_folder(directory.name):
+        message = f"Trial {directory.parent.name} starts its {directory.name} over"
     message += f": {why}." if why else "."
     if aside.folder:
         message += f" What it had written is in {aside.folder}."

@@ -14,6 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._config.settings import Budget
 from trialwatch._core import keys
+from trialwatch._core.repeats import ended_repeats, planned_repeats
 from trialwatch._storage.cache import TrialCache
 from trialwatch._storage.records import StoredTrial
 
@@ -51,13 +52,19 @@ class TrainingCounter(Generic[Trial]):
 
     def observe_complete(self, trial: Trial) -> None:
         """Learn how many steps an epoch has, for trials that are pruned within their first."""
-        if self._reports_by_step and (epochs := keys.closed_epochs(trial)):
+        if not self._reports_by_step:
+            return
+        ended = ended_repeats(trial)  # of which only the first has reported
+        epochs = ended[0]["user_attrs"]["epochs"] if ended else keys.closed_epochs(trial)
+        if epochs:
             self._steps_per_epoch.append(self._last_step_of(trial) / epochs)
 
     def epochs(self, trial: Trial) -> float:
         """The epochs that a trial has closed, and the part of one in which it was pruned."""
         closed = keys.closed_epochs(trial)
         if not self._reports_by_step or trial.state != TrialState.PRUNED:
+            return closed
+        if ended_repeats(trial):  # so the pruner has not cut an epoch short
             return closed
         steps_per_epoch = self._steps_per_epoch_of(trial)
         if not steps_per_epoch:
@@ -78,7 +85,7 @@ class TrainingCounter(Generic[Trial]):
         planned_steps = trial.system_attrs.get(keys.LAST_STEP)
         planned_epochs = keys.planned_epochs(trial)
         if planned_steps and planned_epochs:
-            return float(planned_steps / planned_epochs)
+            return float(planned_steps * planned_repeats(trial) / planned_epochs)
         return median(self._steps_per_epoch) if self._steps_per_epoch else 0.0
 
 
@@ -124,5 +131,5 @@ class BudgetTracker:
 
     @property
     def _cost_of_a_training(self) -> float:
-        """0 until a trial has completed."""
+        """That of a complete trial, with all its repeats. 0 until a trial has completed."""
         return median(self._complete_costs) if self._complete_costs else 0.0

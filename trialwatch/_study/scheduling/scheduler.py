@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import optuna
-from optuna.pruners import BasePruner
+from optuna.pruners import BasePruner, NopPruner
 from optuna.trial import FrozenTrial
 
 from trialwatch._config.settings import Budget
@@ -16,13 +17,14 @@ from trialwatch._config.space import Space
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
-from trialwatch._run.outcome import Decision
+from trialwatch._run.outcome import GO_ON, Decision, prune
 from trialwatch._storage.leases import Next, RunningTrials
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.code.source_file import SourceFile
 from trialwatch._study.scheduling.pruners import ask_pruner
 from trialwatch._study.scheduling.samplers import Samplers, SpaceProjection
 from trialwatch.pruning._context import EarlierStudy, SearchContext
+from trialwatch.pruning._repeats import why_behind
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Plan:
     metrics: tuple[str, ...]
     ranking: Ranking
     keep_best: int
+    repeats: int = 1  # how many runs a complete trial has
     # The trials that had failed before this launch. Their points may be tried again.
     failed_before: frozenset[int] = frozenset()
     # The number of the first trial that had today's space and code.
@@ -86,6 +89,7 @@ class Scheduler(ABC):
     2. `next`, inside the transaction that claims a trial.
     3. `start`, once it holds that trial's lease.
     4. `judge`, after each report at which the trial may be pruned.
+    5. `judge_repeats`, under `repeats`, after each one at which the trial may be stopped.
 
     Every worker has a scheduler of its own, which decides from what is stored. So there is no
     central process, and a worker can join or die at any time.
@@ -116,6 +120,14 @@ class Scheduler(ABC):
         with self.pausing_the_timer():
             return ask_pruner(trial, values)
 
+    def judge_repeats(self, trial: optuna.Trial) -> Decision:
+        """The decision on a trial that has ended a repeat, and has more to come."""
+        if isinstance(self.study.pruner, NopPruner):
+            return GO_ON
+        trials = self._storage.get_all_trials(self._plan.study_id, deepcopy=False)
+        why = why_behind(optuna_private.frozen(trial), trials, self._plan.ranking)
+        return prune("pruned", why) if why else GO_ON
+
     def _open_trial(self, held: HeldTrial, context: SearchContext) -> optuna.Trial:
         """The claimed trial as Optuna's `Trial`, under a sampler that is seeded for it."""
         plan = self._plan
@@ -129,6 +141,20 @@ class Scheduler(ABC):
 
         It is stored, since the study's seed may change before the trial resumes.
         """
-        if keys.RUN_SEED not in held.trial.system_attrs:
+        attrs = held.trial.system_attrs
+        if self._plan.repeats > 1 and keys.RERUN not in attrs:
+            held.set_system_attr(keys.RUN_SEED, self._seed_of_all_trials)
+        elif keys.RUN_SEED not in attrs:
             held.set_system_attr(keys.RUN_SEED, derive_seed(self._plan.seed, which))
-        return int(held.trial.system_attrs[keys.RUN_SEED])
+        return int(attrs[keys.RUN_SEED])
+
+    @cached_property
+    def _seed_of_all_trials(self) -> int:
+        """Under `repeats`, a search's trials share a seed, so that they are compared in pairs.
+
+        It is that of the earlier trials, even if the study's seed has changed since.
+        """
+        for trial in self._storage.cache.trials:
+            if keys.REPEATS_RECORD in trial.system_attrs:
+                return int(trial.system_attrs[keys.RUN_SEED])
+        return derive_seed(self._plan.seed, "repeats")
