@@ -5,6 +5,5 @@
         value = training.epoch()  # lower is better; NaN once it has diverged
 
 `training` drives the network of `mlp.c`, which is compiled with `cc` on first use. `tasks` has the
-data and the search spaces. `baseline` has the results of Optuna's default search, which set the
-scale of regret.
+data and the search spaces. `baseline` has each task's scale of regret.
 """

@@ -154,6 +154,31 @@ def parity() -> Dataset:
     return bits + random.normal(0, 0.2, bits.shape), bits[:, :3].sum(1) % 2
 
 
+def stripes() -> Dataset:
+    """Three classes in curved stripes, with a tenth of the labels drawn at random."""
+    random = np.random.default_rng(6)
+    x = random.normal(size=(30000, 5))
+    labels = np.floor(1.2 * x[:, 0] + 0.6 * x[:, 1] ** 2).astype(int) % 3
+    is_random = random.random(30000) < 0.1
+    return x, np.where(is_random, random.integers(3, size=30000), labels)
+
+
+def ridges() -> Dataset:
+    """A sum of bumps along random directions, with heavy-tailed noise."""
+    random = np.random.default_rng(7)
+    x = random.normal(size=(8000, 10))
+    bumps = np.exp(-np.square(x @ random.normal(0, 0.4, (10, 4))))
+    return x, bumps @ [2, -1.5, 1, 1] + 0.15 * random.standard_t(4, 8000)
+
+
+def prototypes() -> Dataset:
+    """Six classes, each of which is five overlapping clouds. There are few enough to overfit."""
+    random = np.random.default_rng(8)
+    centers = random.normal(size=(30, 14))
+    cloud = random.integers(30, size=2000)
+    return centers[cloud] + random.normal(0, 1.0, (2000, 14)), cloud % 6
+
+
 WIDE_ADAM = {"lr": log(1e-5, 1.0), "weight_decay": log(1e-5, 1.0)}
 MOMENTUM = {"one_minus_momentum": log(0.01, 1.0)}
 
@@ -212,5 +237,54 @@ UNSEEN_TASKS = {
         },
         epochs=20,
         fixed={"schedule": "cosine"},
+    ),
+    # These three are short and noisy, as many fine-tunings are.
+    "stripes": Task(
+        stripes,
+        {
+            "lr": log(1e-4, 0.3),
+            "weight_decay": log(1e-4, 1.0),
+            "dropout": linear(0.0, 0.3),
+            "batch": [8, 16, 32, 64],
+        },
+        epochs=3,
+        fixed={"samples": 3072},
+        metric="error",
+        n_val=256,
+    ),
+    "ridges": Task(
+        ridges,
+        {
+            "lr": log(3e-4, 1.0),
+            "weight_decay": log(1e-6, 0.03),
+            "one_minus_momentum": log(0.02, 1.0),
+            "batch": log(8, 128),
+            "clip": log(0.1, 30.0),
+            "init": log(0.2, 3.0),
+            "dropout": linear(0.0, 0.3),
+        },
+        epochs=5,
+        fixed={"samples": 2048, "adam": 0, "schedule": "linear", "warmup": 0.3},
+        n_val=256,
+    ),
+    "prototypes": Task(
+        prototypes,
+        {
+            **WIDE_ADAM,
+            **MOMENTUM,
+            "one_minus_beta2": log(1e-4, 0.3),
+            "dropout": linear(0.0, 0.5),
+            "input_noise": linear(0.0, 1.0),
+            "smoothing": linear(0.0, 0.3),
+            "clip": log(0.1, 30.0),
+            "batch": log(16, 128),
+            "width": log(8, 32),
+            "init": log(0.1, 3.0),
+            "schedule": ["constant", "cosine", "steps"],
+        },
+        epochs=10,
+        fixed={"samples": 1024},
+        metric="error",
+        n_val=256,
     ),
 }
