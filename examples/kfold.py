@@ -1,9 +1,8 @@
 """Five-fold cross-validation of a support-vector machine, with no PyTorch: studies/kfold.yaml.
 
+The study has `repeats: 5`, so this is called once for each fold, and a trial's value is their mean.
 The 8x8 images are the UCI digits (E. Alpaydin and C. Kaynak), which ship with scikit-learn.
 """
-
-from statistics import fmean
 
 from sklearn.datasets import load_digits
 from sklearn.model_selection import StratifiedKFold
@@ -15,9 +14,7 @@ images, labels = load_digits(return_X_y=True)
 folds = list(StratifiedKFold(5, shuffle=True, random_state=0).split(images, labels))
 
 
-def train(run: trialwatch.Run, c: float, gamma: float) -> float:
-    for fold in run.epochs(len(folds)):  # a row a fold
-        fitted, held_out = folds[fold]
-        model = SVC(C=c, gamma=gamma).fit(images[fitted], labels[fitted])
-        run.log("val", acc=model.score(images[held_out], labels[held_out]))
-    return fmean(row["val/acc"] for row in run.history)  # the luckiest fold is not a score
+def train(run: trialwatch.Run, c: float, gamma: float) -> None:
+    fitted, held_out = folds[run.repeat]
+    model = SVC(C=c, gamma=gamma).fit(images[fitted], labels[fitted])
+    run.log("val", acc=model.score(images[held_out], labels[held_out]))

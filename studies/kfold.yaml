@@ -1,7 +1,7 @@
 objective: ../examples/kfold.py:train
 metric: val/acc
 direction: maximize
-pruner: median  # compares fold with fold; auto would train every fold of every trial
+repeats: 5  # one for each fold. A trial that falls behind the leader skips its other folds.
 trials: 25
 seed: 0
 baseline: {c: 1.0, gamma: 1e-3}

@@ -76,7 +76,7 @@ def test_lightning(example):
 
 def test_k_fold(example):
     best = example("kfold", "trials=3").best_trial
-    assert best.value == pytest.approx(sum(best.intermediate_values.values()) / 5)
+    assert best.value == pytest.approx(sum(best.user_attrs["repeats"]) / 5)
     assert best.value > 0.9
 
 

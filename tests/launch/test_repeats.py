@@ -5,10 +5,12 @@ import os
 import signal
 from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 from optuna.trial import TrialState
 
+from benchmarks import repeats as benchmark
 from tests.support import Project, wait_for
 
 FOLDS = """
@@ -357,3 +359,55 @@ def test_each_rank_knows_the_repeat(forked):
     """
     forked.write(code, repeats=2, ranks=2, **points(0.0)).launch()
     assert forked.trials()[0].user_attrs["repeats"] == [0, 1.5]
+
+
+def test_a_killed_program_resumes_within_its_repeat(forked):
+    script = """
+    import os, signal, sys
+    fold, resumes = int(sys.argv[1]), "--resume" in sys.argv
+    for epoch in range(2 * resumes, 3):
+        if (fold, epoch, resumes) == (1, 2, False):
+            os.kill(os.getpid(), signal.SIGKILL)
+        print(f"epoch {epoch} val_loss={fold + epoch}", flush=True)
+        print(fold, epoch, file=open("epochs", "a"))
+    """
+    settings = COMMAND | {"command": "python train.py {repeat}", "resume": "--resume"}
+    forked.write_script(script, repeats=3, trials=1, **settings).launch()
+    (trial,) = forked.trials()
+    assert (trial.user_attrs["repeats"], trial.user_attrs["epochs"]) == ([0, 1, 2], 9)
+    assert trial.intermediate_values == {0: 0, 1: 1, 2: 2}
+    assert len(forked.lines("epochs")) == 9
+
+
+@pytest.mark.slow
+def test_trial_timeout_holds_for_a_later_repeat(forked):
+    more = "run.repeat and __import__('time').sleep(99)"
+    folds(forked, more, trials=1, trial_timeout=3).launch(status=1)
+    attrs = forked.trials()[0].user_attrs
+    assert (attrs["reason"], len(attrs["repeats"])) == ("timeout", 1)
+
+
+def test_reports_by_step_are_those_of_the_first_repeat(project):
+    code = """
+    def train(run, x):
+        for epoch in run.epochs(2):
+            for _ in range(4):
+                run.batch("train", 1, loss=x + run.repeat)
+    """
+    pruner = {"name": "threshold", "upper": 0.5}
+    settings = {"metric": "train/loss", "report_every": 2, "pruner": pruner, **points(0.0, 1.0)}
+    project.write(code, repeats=2, **settings | {"budget": "9 epochs"}).run()
+    assert project.trials()[0].intermediate_values == {2: 0, 4: 0, 6: 0, 8: 0}
+    assert "pruning saved 4 " in project.run("status", "study.yaml").stdout  # of 3.5, rounded
+
+
+def test_the_benchmark_spends_less_than_every_repeat():
+    random = np.random.default_rng(0)
+    true_values = np.arange(6.0)
+    curves = true_values[:, None, None] + random.normal(0, 0.1, (6, benchmark.REPEATS, 2))
+    space = {"x": {"low": 0.0, "high": 5.0}}
+    points = [{"x": float(x)} for x in true_values]
+    candidates = benchmark.Candidates(space, points, curves, true_values)
+    in_full, *others = [method(candidates) for method in benchmark.METHODS.values()]
+    assert in_full == (0, 60)
+    assert all(choice.winner == 0 and choice.epochs < 60 for choice in others)

@@ -14,11 +14,12 @@ from typing import Literal
 from trialwatch._commands.formatting import (
     counts_text,
     json_text,
-    metrics_text,
     no_winner_text,
     params_text,
     study_words,
     trial_label,
+    trial_values_text,
+    value_cells,
 )
 from trialwatch._commands.handover import handover_lines
 from trialwatch._commands.limits import overrides_to_go_on
@@ -90,7 +91,7 @@ def closing_lines(results: Results, words: Sequence[str]) -> list[str]:
     if not details:
         return []
     place = "comes first on the front" if results.is_multi_objective else "is the best"
-    return [f"Trial {winner.number} {place}: {metrics_text(results, winner.values)}.", *details]
+    return [f"Trial {winner.number} {place}: {trial_values_text(results, winner)}.", *details]
 
 
 def other_scored_keys(results: Results, trial: StoredTrial) -> list[str]:
@@ -115,8 +116,8 @@ def _best_table(results: Results, trials: list[StoredTrial]) -> str:
     other_keys = other_scored_keys(results, trials[0])
     rows = [["trial", *results.metrics, *other_keys, "parameters"]]
     for trial in trials:
-        scored = results.scored(trial) or {}
-        values = map(format_value, [*trial.values, *(scored.get(key, "") for key in other_keys)])
+        scored = results.mean_scored(trial)
+        values = [*value_cells(trial), *(format_value(scored.get(key, "")) for key in other_keys)]
         label = trial_label(trial) if is_feasible(trial) else f"{trial_label(trial)}, infeasible"
         rows.append([label, *values, params_text(trial)])
     return table(rows)

@@ -19,6 +19,7 @@ from trialwatch._commands.formatting import (
     state_text,
     study_words,
     trial_label,
+    value_cells,
     value_text,
 )
 from trialwatch._commands.tables import side_by_side
@@ -27,7 +28,7 @@ from trialwatch._config.study_file import LOCATION_KEYS
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.masking import masked
-from trialwatch._core.text import format_duration, format_value, printable
+from trialwatch._core.text import format_duration, printable
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results, searched_params
@@ -110,7 +111,7 @@ def _summary(results: Results, best: StoredTrial | None) -> Column:
     return {
         "study": results.stored.name,
         "goal": _goal_text(results),
-        "best value": ", ".join(map(format_value, best.values)) if best else "-",
+        "best value": ", ".join(value_cells(best)) if best else "-",
         "best trial": trial_label(best) if best else "-",
         "trials": counts_text(results),
         "epochs": f"{results.epoch_totals().spent:,}",
@@ -126,7 +127,7 @@ def _against_the_baseline(results: Results) -> Column:
         return {}
     value = state_text(baseline)
     if has_value(baseline):
-        value = ", ".join(map(format_value, baseline.values))
+        value = ", ".join(value_cells(baseline))
     column = {"its trial": baseline.uid, "its value": value}
     if figures["gain"] is not None:
         gains = figures["gain"] if results.is_multi_objective else [figures["gain"]]

@@ -14,7 +14,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from trialwatch._commands.study_tables import Row, epoch_columns, identities_table, trials_table
+from trialwatch._commands.study_tables import (
+    Row,
+    epoch_columns,
+    identities_table,
+    runs_of_all_trials,
+    trials_table,
+)
 from trialwatch._core.files import HISTORY
 from trialwatch._core.ownership import path_to_read
 from trialwatch._core.text import escaped
@@ -22,6 +28,9 @@ from trialwatch._run.metrics.history_file import csv_line, join_cells, read_cell
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import HistoryCells, Results
+from trialwatch._study.stored_runs import repeat_of
+
+_RunKey = tuple[int, int | None]  # a trial's number, and which of its repeats
 
 
 def export(arguments: Namespace) -> int:
@@ -45,14 +54,15 @@ def epochs_csv(results: Results) -> Iterator[str]:
 
     The cells of each history are passed on as text, because parsing them is the slow part.
     """
-    identities = identities_table(results)
+    runs = runs_of_all_trials(results)
+    identities = identities_table(results, runs)
     histories = _Histories(results)
-    columns = epoch_columns(identities, map(histories.columns, results.trials))
+    columns = epoch_columns(identities, map(histories.columns, runs))
 
     yield csv_line([*identities.columns, *columns.values()])
-    for trial, identity in zip(results.trials, identities.rows, strict=True):
+    for run, identity in zip(runs, identities.rows, strict=True):
         line_start = _row_line(identity, identities.columns).removesuffix("\n")
-        rows = _rows_under(list(columns), histories.cells(trial))
+        rows = _rows_under(list(columns), histories.cells(run))
         yield "".join([f"{line_start},{join_cells(row)}\n" for row in rows])
 
 
@@ -62,25 +72,25 @@ class _Histories:
     def __init__(self, results: Results) -> None:
         self._results = results
         self._columns_by_header: dict[bytes | None, list[str]] = {}
-        self._files: dict[int, Path] = {}  # by the trial's number, those that were found
+        self._files: dict[_RunKey, Path] = {}  # those that were found
         # Likewise. A running trial could gain a column between two readings.
-        self._unfinished: dict[int, HistoryCells] = {}
+        self._unfinished: dict[_RunKey, HistoryCells] = {}
 
     def columns(self, trial: StoredTrial) -> list[str]:
         """A history's columns. Of the finished trials with one header, only the first is read."""
         if not trial.state.is_finished():
-            self._unfinished[trial.number] = self.cells(trial)
-            return self._unfinished[trial.number].columns
+            self._unfinished[_key_of(trial)] = self.cells(trial)
+            return self._unfinished[_key_of(trial)].columns
         header = self._header(trial)
         if not self._columns_by_header.get(header):
             self._columns_by_header[header] = self.cells(trial).columns
         return self._columns_by_header[header]
 
     def cells(self, trial: StoredTrial) -> HistoryCells:
-        if trial.number in self._unfinished:
-            return self._unfinished[trial.number]
-        if trial.number in self._files:
-            return HistoryCells(*read_cells(self._files[trial.number]))
+        if _key_of(trial) in self._unfinished:
+            return self._unfinished[_key_of(trial)]
+        if _key_of(trial) in self._files:
+            return HistoryCells(*read_cells(self._files[_key_of(trial)]))
         # A copy, because a trial keeps the reports that stand in for a missing file.
         return self._results.history_cells(replace(trial, intermediate_values={}))
 
@@ -96,9 +106,13 @@ class _Histories:
                 header += line
                 if header.count(b'"') % 2 == 0:  # else a quoted name goes on in the next line
                     break
-            self._files[trial.number] = file
+            self._files[_key_of(trial)] = file
             return header
         return None
+
+
+def _key_of(run: StoredTrial) -> _RunKey:
+    return run.number, repeat_of(run)
 
 
 def _rows_under(columns: list[str], history: HistoryCells) -> list[list[str]]:

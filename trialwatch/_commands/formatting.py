@@ -21,6 +21,7 @@ from trialwatch._config.study_file import LOCATION_KEYS
 from trialwatch._core import keys
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import is_excluded, is_feasible, nearest_to_feasible
+from trialwatch._core.repeats import record_of, std_of_repeats
 from trialwatch._core.text import counted, format_value, printable
 from trialwatch._run.outcome import describe_breaches
 from trialwatch._storage.records import StoredTrial
@@ -66,6 +67,22 @@ def metrics_text(results: Results, values: Sequence[float]) -> str:
     return "  ".join(f"{printable(metric)} {format_value(value)}" for metric, value in pairs)
 
 
+def trial_values_text(results: Results, trial: StoredTrial) -> str:
+    """As `metrics_text` for a trial's values, with the spread of its repeats if it has any."""
+    pairs = zip(results.metrics, value_cells(trial), strict=False)
+    return "  ".join(f"{printable(metric)} {cell}" for metric, cell in pairs)
+
+
+def value_cells(trial: StoredTrial) -> list[str]:
+    """Each of a trial's values. A mean over repeats has their spread, as in `0.31 (sd 0.02)`."""
+    cells = []
+    for objective, value in enumerate(trial.values):
+        std = std_of_repeats(trial, objective)
+        spread = "" if std is None else f" (sd {format_value(float(f'{std:.2g}'))})"
+        cells.append(format_value(value) + spread)
+    return cells
+
+
 # One trial.
 
 
@@ -87,6 +104,12 @@ def trial_epochs_text(trial: StoredTrial) -> str:
     """A running trial's closed epochs as `3/20`, or as `3` if its length is not known."""
     planned = keys.planned_epochs(trial)
     return f"{trial.epochs}/{planned}" if planned else str(trial.epochs)
+
+
+def repeats_text(trial: StoredTrial) -> str:
+    """How many of a trial's repeats have ended, as `2 of 5 repeats`. Empty if it has none."""
+    record = record_of(trial)
+    return f"{len(record['ended'])} of {record['count']} repeats" if record else ""
 
 
 def no_weights_text(results: Results, trial: StoredTrial) -> str | None:

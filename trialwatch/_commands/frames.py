@@ -10,6 +10,7 @@ from trialwatch._commands.study_tables import (
     Table,
     epoch_columns,
     identities_table,
+    runs_of_all_trials,
     trials_table,
 )
 from trialwatch._study.results import Results
@@ -40,11 +41,12 @@ def trials_frame(results: Results) -> "pandas.DataFrame":
 def epochs_frame(results: Results) -> "pandas.DataFrame":
     """A row for each epoch of each trial."""
     pd = _import_pandas()
-    identities = identities_table(results)
+    runs = runs_of_all_trials(results)
+    identities = identities_table(results, runs)
     trial_of_row: list[int] = []  # as a position among the identities
     cells: dict[str, list[Any]] = {}  # by logged key, which takes far less memory than by row
-    for position, trial in enumerate(results.trials):
-        rows = results.history(trial)
+    for position, run in enumerate(runs):
+        rows = results.history(run)
         for key in dict.fromkeys(key for row in rows for key in row):
             column = _pad(cells.setdefault(key, []), len(trial_of_row))
             column.extend([row.get(key) for row in rows])

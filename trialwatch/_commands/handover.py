@@ -11,12 +11,14 @@ from trialwatch._commands.trial_setup import load_if_possible, words_with_a_file
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import InputError
 from trialwatch._core.ownership import holds_weights
+from trialwatch._core.repeats import record_of
 from trialwatch._core.secrets import MASK
 from trialwatch._core.serialization import as_stored, normalize_stored
 from trialwatch._objectives.program.study_variables import with_variables_filled_in
 from trialwatch._storage.records import LaunchRecord, StoredTrial
-from trialwatch._study.results import Results
+from trialwatch._study.results import Results, directory_in
 from trialwatch._study.scored import scored_checkpoint, scored_weights
+from trialwatch._study.stored_runs import first_run
 
 
 def handover_lines(
@@ -26,12 +28,13 @@ def handover_lines(
 
     If it has none, as when it was pruned, those of one of its `reruns` are named.
     """
-    weights = weights_text(results, trial, lambda path: f"Its weights: {path_text(path)}")
+    whose = "The weights of its first repeat" if record_of(trial) else "Its weights"
+    weights = weights_text(results, trial, lambda path: f"{whose}: {path_text(path)}")
     caveat = None
     with suppress(OSError):  # a folder is closed to this user
         if not results.has_weights(trial):
             weights = _weights_of_a_rerun_text(results, reruns) or weights
-        elif find_weights(results, trial) == results.directory(trial):
+        elif find_weights(results, trial) == results.directory(first_run(trial)):
             caveat = "Check that the program saved the epoch that scored: its files do not tell."
     lines = [training_command(results, trial), caveat, weights]
     return [line for line in lines if line]
@@ -55,7 +58,7 @@ def find_weights(results: Results, trial: StoredTrial) -> Path | str | None:
             return missing
         weights = results.weights(trial)
         if weights is not None and weights.is_dir():
-            return scored_checkpoint(trial, weights) or weights
+            return scored_checkpoint(first_run(trial), weights) or weights
     except OSError:
         return None
     return weights
@@ -63,10 +66,11 @@ def find_weights(results: Results, trial: StoredTrial) -> Path | str | None:
 
 def _weights_of_a_rerun_text(results: Results, reruns: Iterable[StoredTrial]) -> str | None:
     for rerun in reruns:
-        folder = results.study.reruns_folder / rerun.uid
-        weights = scored_weights(rerun, folder, is_program="command" in results.settings)
+        run = first_run(rerun)
+        folder = directory_in(results.study.reruns_folder, run)
+        weights = scored_weights(run, folder, is_program="command" in results.settings)
         if results.ranking.ranks(rerun) and weights and holds_weights(weights):
-            value = metrics_text(results, rerun.values)
+            value = metrics_text(results, run.values)
             return f"The weights of a rerun, with {value}: {path_text(weights)}"
     return None
 

@@ -102,7 +102,7 @@ GROUPS = {
             Operands.FILE,
             "run one trial in the foreground, and store nothing",
             [
-                Option("--trial", help="repeat this one: a number, a uid, best or baseline"),
+                Option("--trial", help="train this one again: a number, a uid, best or baseline"),
                 Option("--keep", type=Path, metavar="FOLDER", help="keep what it trains there"),
             ],
             runs_long=True,

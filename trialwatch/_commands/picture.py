@@ -14,12 +14,19 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from trialwatch._commands.formatting import counts_text, params_text, state_text, trial_epochs_text
+from trialwatch._commands.formatting import (
+    counts_text,
+    params_text,
+    state_text,
+    trial_epochs_text,
+    value_cells,
+)
 from trialwatch._commands.phase_trials import number_label, short_label
 from trialwatch._commands.scoreboard import MAX_LEADERS, Scoreboard
 from trialwatch._commands.tables import live_table, single_line
 from trialwatch._core import keys
 from trialwatch._core.ranking import is_feasible
+from trialwatch._core.repeats import repeat_values
 from trialwatch._core.text import counted, format_duration, format_value, thinned
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results, failure_cause
@@ -138,6 +145,7 @@ def _running_table(results: Results, trials: list[StoredTrial], glyphs: Glyphs) 
     rows = [["Running", "epoch", results.metrics[0][-MAX_METRIC_WIDTH:], "", "samples/s"]]
     for trial in trials:
         curve = [values[0] for values in trial.curve.values()]
+        curve = repeat_values(trial) or curve  # only the first repeat reports
         latest_value = format_value(curve[-1]) if curve else ""
         rows.append(
             [
@@ -171,7 +179,7 @@ def _leaders_section(scoreboard: Scoreboard) -> _Section | None:
     title = "Front" if results.is_multi_objective else "Best"
     rows = [[title, "  ".join(results.metrics), "parameters"]]
     for trial in trials:
-        values = "  ".join(map(format_value, trial.values))
+        values = "  ".join(value_cells(trial))
         rows.append([number_label(trial), values, params_text(trial)])
     return _Section([live_table(rows, "green")], len(rows))
 

@@ -20,9 +20,10 @@ from optuna.trial import TrialState
 from trialwatch._commands.formatting import (
     STATE_NAMES,
     counts_text,
-    metrics_text,
     params_text,
+    repeats_text,
     trial_label,
+    trial_values_text,
 )
 from trialwatch._commands.phase_trials import PhaseTrials, is_rerun, rerun_of_text
 from trialwatch._commands.status import stale_leader_warning
@@ -31,6 +32,7 @@ from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import DatabaseError
 from trialwatch._core.files import LOG
 from trialwatch._core.ranking import is_feasible
+from trialwatch._core.repeats import is_between_repeats
 from trialwatch._core.text import counted, printable, printable_lines
 from trialwatch._launch.launch import View
 from trialwatch._storage.records import StoredTrial
@@ -183,7 +185,8 @@ def _finished_trial_text(results: Results, trial: StoredTrial, baseline: StoredT
     parts = [
         f"{trial.uid}  {rerun_of_text(trial)}" if is_rerun(trial) else trial_label(trial),
         f"{STATE_NAMES[trial.state]:8}",
-        metrics_text(results, trial.values),
+        trial_values_text(results, trial),
+        repeats_text(trial),
         counted(trial.epochs, "epoch"),
         params_text(trial),
     ]
@@ -193,6 +196,8 @@ def _finished_trial_text(results: Results, trial: StoredTrial, baseline: StoredT
     elif not is_feasible(trial):
         detail = trial.own_attrs.get("detail")
         reason = f"infeasible: {detail}" if detail else "infeasible"
+    elif reason == "pruned" and is_between_repeats(trial):  # its mean so far may look the best
+        reason = "behind the leader on these"
     if reason not in (None, "pruned"):
         parts.append(f"({reason})")
     if baseline is not None:

@@ -42,6 +42,7 @@ from trialwatch._objectives.program.command_record import (
 )
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
+from trialwatch._study.stored_runs import first_run, repeat_of
 
 USUAL_STUDY_FILE = "study.yaml"  # it is named where the real one cannot be found
 _GIVEN_CONFIG = f"{DIRECTORY}/{GIVEN_CONFIG}"  # in a record's words, before the config's suffix
@@ -73,12 +74,13 @@ class _NewTraining(NamedTuple):
 def training_command(results: Results, trial: StoredTrial) -> str | None:
     """The line that trains a program's trial without trialwatch, in a new folder.
 
-    None for a function, and where `recipe_of` would refuse.
+    Under `repeats` it trains the first, whose weights stand for the trial. None for a function,
+    and where `recipe_of` would refuse.
     """
     if not is_of_a_program(results, trial):
         return None
     try:
-        return recipe_of(results, trial).line
+        return recipe_of(results, first_run(trial)).line
     except InputError:
         return None
 
@@ -86,7 +88,7 @@ def training_command(results: Results, trial: StoredTrial) -> str | None:
 def trialwatch_command(
     results: Results, trial: StoredTrial, words: Sequence[str], *options: str
 ) -> str:
-    """The `trialwatch try` line that repeats a trial, with the overrides that it needs.
+    """The `trialwatch try` line that trains a trial again, with the overrides that it needs.
 
     `words` name the study, as `study_words` gives them. A study file takes the place of a folder.
     `options` are added at the end.
@@ -106,7 +108,9 @@ def new_folder_name(trial: StoredTrial, parent: Path) -> str:
     """A name such as `trial-7` that nothing in `parent` has."""
     kind = "rerun" if keys.RERUN in trial.system_attrs else "trial"
     endings = (f"-{copy}" if copy > 1 else "" for copy in count(1))
-    names = (f"{kind}-{trial.number}{ending}" for ending in endings)
+    repeat = repeat_of(trial)
+    stem = f"{kind}-{trial.number}" if repeat is None else f"{kind}-{trial.number}-repeat-{repeat}"
+    names = (stem + ending for ending in endings)
     return next(name for name in names if not os.path.lexists(parent / name))
 
 
@@ -131,7 +135,7 @@ def given_config(results: Results, trial: StoredTrial) -> GivenConfigCopy | None
 
 
 def recipe_of(results: Results, trial: StoredTrial) -> Recipe:
-    """The recipe of a program's trial. Raise `InputError` if too little of the trial is left."""
+    """The recipe of a program's run. Raise `InputError` if too little of the trial is left."""
     folder = folder_of_code(results, trial)
     record: CommandRecord = trial.system_attrs.get(keys.COMMAND) or _record_from_settings(
         results, trial, folder
@@ -228,7 +232,8 @@ def _record_from_settings(results: Results, trial: StoredTrial, folder: Path) ->
         },
     )
     directory = Path(settings["output"], results.folder.name, trial.uid)
-    identity = TrialIdentity(directory, trial.system_attrs[keys.RUN_SEED], trial.uid)
+    seed = trial.system_attrs[keys.RUN_SEED]
+    identity = TrialIdentity(directory, seed, trial.uid, repeat_of(trial) or 0)
     # What its code reads was not stored, so it gets all that it had.
     variables = [name for name in VARIABLES if name != "TRIALWATCH_REPEAT"]
     record = command_record(line, trial.params, identity, variables, absolute=True)

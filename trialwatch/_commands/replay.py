@@ -9,7 +9,7 @@ curve is not known. Such a curve is called cut short, and it makes the saving a 
 
 import warnings
 from argparse import Namespace
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import optuna
@@ -19,6 +19,7 @@ from trialwatch._commands.formatting import json_text
 from trialwatch._commands.tables import table
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.errors import InputError
+from trialwatch._core.repeats import planned_repeats, record_of
 from trialwatch._core.text import counted
 from trialwatch._objectives.components import PRUNERS, default_options
 from trialwatch._run.sparing import fill_rungs
@@ -26,6 +27,7 @@ from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results
 from trialwatch._study.scheduling.pruners import ask_pruner
+from trialwatch._study.stored_runs import first_run
 from trialwatch.pruning import OutlookPruner
 
 # `auto` is missing because its model judges only the points that it has drawn itself.
@@ -71,7 +73,18 @@ def _trials_to_replay(results: Results, limit: int) -> list[StoredTrial]:
     results.read_reports(trials)
     if not any(len(trial.curve) > 1 for trial in trials):
         raise InputError("No finished trial has a curve to replay: report a metric each epoch.")
-    return [trial for trial in trials if trial.curve]
+    return [_as_recorded(results, trial) for trial in trials if trial.curve]
+
+
+def _as_recorded(results: Results, trial: StoredTrial) -> StoredTrial:
+    """The trial, or under `repeats` its first repeat, which is all that a pruner judges."""
+    if record_of(trial) is None:
+        return trial
+    run = first_run(trial)
+    if run.values:  # it has ended, whatever became of the trial
+        return replace(run, state=TrialState.COMPLETE)
+    planned = results.epochs_unpruned(trial) // planned_repeats(trial)
+    return replace(run, system_attrs=run.system_attrs | {keys.PACE: [planned, None]})
 
 
 def _replay_pruner(pruner: str, results: Results, trials: list[StoredTrial]) -> Replay:
@@ -184,6 +197,8 @@ def _replay_text(results: Results, replays: list[Replay]) -> str:
             "A curve is cut short where the search pruned a trial that this pruner would have let\n"
             "go on. Its cost lies in the range shown, and nobody knows whether it would have won."
         )
+    if results.repeats > 1:
+        lines.append("These are the epochs of each trial's first repeat, which pruners judge.")
     lines.append("The trials are those that were drawn: another pruner also changes what is drawn.")
     return "\n".join(lines)
 

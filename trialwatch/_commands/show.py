@@ -21,10 +21,11 @@ from trialwatch._commands.formatting import (
     PAGE_WIDTH,
     json_text,
     labelled_lines,
-    metrics_text,
+    repeats_text,
     state_text,
     study_words,
     trial_label,
+    trial_values_text,
     value_text,
 )
 from trialwatch._commands.handover import find_weights
@@ -35,6 +36,7 @@ from trialwatch._commands.verdict import differences_text, gain_text, verdict_li
 from trialwatch._core import keys
 from trialwatch._core.errors import InputError
 from trialwatch._core.files import LOG, last_lines
+from trialwatch._core.repeats import EndedRepeat, ended_repeats, record_of
 from trialwatch._core.text import (
     counted,
     format_duration,
@@ -48,6 +50,7 @@ from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
 from trialwatch._study.results import Results, attrs_under, failure_cause
 from trialwatch._study.standing import Standing, gains_over, has_value, standing_of
+from trialwatch._study.stored_runs import first_run, repeat_of
 
 # These keep a trial to about one screen.
 MAX_FIGURES = 8
@@ -145,6 +148,8 @@ def _facts(results: Results, trial: StoredTrial) -> dict[str, str]:
     state = f"{state_text(trial)}, {counted(trial.epochs, _name_of_a_row(trial))}"
     if trial.duration:
         state += f" in {format_duration(trial.duration.total_seconds())}"
+    if record_of(trial):
+        state += f", {repeats_text(trial)}"
     # The detail may repeat the reason, and the state already says "pruned".
     causes = dict.fromkeys([_reason(trial), trial.own_attrs.get("detail")])
     why = [cause for cause in causes if cause is not None and cause != "pruned"]
@@ -154,12 +159,27 @@ def _facts(results: Results, trial: StoredTrial) -> dict[str, str]:
         "trial": f"{trial_label(trial)} of {results.stored.name}",
         "state": state,
         "why": ": ".join(why),
-        "value" if is_complete else "last": metrics_text(results, trial.values),
+        _label_of_the_value(trial): trial_values_text(results, trial),
+        "repeats": "  ".join(_values_of_a_repeat(each) for each in ended_repeats(trial)),
         "parameters": "  ".join(params),
     }
-    if keys.FOLDS not in trial.system_attrs:  # the best of several folds is only the luckiest
-        facts |= _scored_facts(results, trial) if is_complete else _best_so_far(trial)
+    if keys.FOLDS in trial.system_attrs:
+        pass  # the best of several folds is only the luckiest
+    elif is_complete:
+        facts |= _scored_facts(results, first_run(trial))
+    elif not ended_repeats(trial):
+        facts |= _best_so_far(trial)
     return facts | {"final": "  ".join(finals)}
+
+
+def _label_of_the_value(trial: StoredTrial) -> str:
+    if trial.state == TrialState.COMPLETE:
+        return "value"
+    return "so far" if ended_repeats(trial) else "last"
+
+
+def _values_of_a_repeat(repeat: EndedRepeat) -> str:
+    return "/".join(map(format_value, repeat["values"]))
 
 
 def _name_of_a_row(trial: StoredTrial) -> str:
@@ -178,7 +198,8 @@ def _scored_facts(results: Results, trial: StoredTrial) -> dict[str, str]:
     # A program's own count is the one that the user finds in its log and its checkpoints' names.
     count = trial.system_attrs.get(keys.SCORED, {}).get("count") or {"epoch": row["epoch"]}
     place = ", ".join(f"{unit} {number:.10g}" for unit, number in count.items())
-    return {"scored": f"at {place}: {figures}"}
+    which = "" if repeat_of(trial) is None else f"in repeat {repeat_of(trial)}, "
+    return {"scored": f"{which}at {place}: {figures}"}
 
 
 def _is_derived(key: str) -> bool:
@@ -238,14 +259,15 @@ def _add_plots(page: _Page, results: Results, trial: StoredTrial) -> None:
         curve = {step: values[objective] for step, values in trial.curve.items()}
         if plot := plot_lines(unit, curve, page.width):
             page.lines.append("")
-            page.add_cut(metric)
+            page.add_cut(f"{metric}, in repeat 0" if record_of(trial) else metric)
             page.lines += plot
 
 
 def _add_files(page: _Page, directory: Path) -> None:
     """Add the path of a trial's folder, and its first few files with their sizes."""
     files = []
-    for parent, _, names in os.walk(directory):
+    for parent, folders, names in os.walk(directory):
+        folders.sort()
         for name in sorted(names):
             path = Path(parent, name)
             with suppress(OSError):  # a running trial may have removed it

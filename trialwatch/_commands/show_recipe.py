@@ -29,10 +29,12 @@ from trialwatch._commands.trial_setup import (
 )
 from trialwatch._config.study_file import StudyFile
 from trialwatch._core.errors import InputError
+from trialwatch._core.repeats import record_of
 from trialwatch._core.secrets import MASK, without_secrets
 from trialwatch._core.text import counted, escaped
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
+from trialwatch._study.stored_runs import first_run, runs_of
 
 
 def print_command(results: Results, trial: StoredTrial, words: Sequence[str]) -> None:
@@ -45,14 +47,18 @@ def print_command(results: Results, trial: StoredTrial, words: Sequence[str]) ->
         line = _line_of_a_program(results, trial)
     else:
         line = _line_of_a_function(results, trial, words)
-    if trial.state == TrialState.PRUNED:
+    if trial.state == TrialState.PRUNED and not record_of(trial):
         print_note(f"The trial was stopped after {counted(trial.epochs, 'epoch')}. This trains on.")
     print(line)
 
 
 def _line_of_a_program(results: Results, trial: StoredTrial) -> str:
-    recipe = recipe_of(results, trial)
-    if recipe.has_masked_secrets:
+    recipes = [recipe_of(results, run) for run in runs_of(trial)]
+    if record := record_of(trial):
+        print_note(
+            f"Each line trains one repeat. The trial began {len(recipes)} of {record['count']}."
+        )
+    if any(recipe.has_masked_secrets for recipe in recipes):
         print_note(f"{SECRETS_ARE_MASKED}, in the line or in the config that it copies.")
     if trial.state == TrialState.COMPLETE and "reason" in trial.own_attrs:
         print_note(f"The trial was ended after {counted(trial.epochs, 'epoch')}. This trains on.")
@@ -63,7 +69,7 @@ def _line_of_a_program(results: Results, trial: StoredTrial) -> str:
     ):
         # The copy's settings, on the code that the line will run.
         _note_edits(results, trial, replace(copy, folder=folder_of_code(results, trial)))
-    return recipe.line
+    return "\n".join(recipe.line for recipe in recipes)
 
 
 def _line_of_a_function(results: Results, trial: StoredTrial, words: Sequence[str]) -> str:
@@ -95,7 +101,7 @@ def _note_edits(results: Results, trial: StoredTrial, study: StudyFile) -> None:
 
 def print_config(results: Results, trial: StoredTrial) -> None:
     settings = launch_of(results, trial).get("settings", {})
-    config = given_config(results, trial) if "command" in settings else None
+    config = given_config(results, first_run(trial)) if "command" in settings else None
     if config is not None:
         text = escaped(without_secrets(config.text), keep="\n\t")
     elif "config" in settings:
@@ -105,6 +111,8 @@ def print_config(results: Results, trial: StoredTrial) -> None:
         )
     else:
         text = json_text(trial.nested_params)
+    if config is not None and record_of(trial):
+        print_note("This is the config of its first repeat.")
     if MASK in text:
         print_note(f"{SECRETS_ARE_MASKED}.")
     if config is not None and trial.uid in text:

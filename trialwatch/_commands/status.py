@@ -10,17 +10,19 @@ from trialwatch._commands.formatting import (
     counts_text,
     epoch_totals_text,
     json_text,
-    metrics_text,
     no_winner_text,
     params_text,
+    repeats_text,
     study_words,
     trial_epochs_text,
     trial_label,
+    trial_values_text,
 )
 from trialwatch._commands.limits import waiting_text
 from trialwatch._commands.tables import table
 from trialwatch._commands.verdict import baseline_json, reruns_json, verdict_lines
 from trialwatch._core import keys
+from trialwatch._core.repeats import record_of
 from trialwatch._core.text import counted, format_value, printable
 from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage import leases
@@ -98,7 +100,7 @@ def _status_json(results: Results) -> dict[str, Any]:
 
 
 def _running_json(trial: StoredTrial, is_abandoned: bool) -> dict[str, Any]:
-    return {
+    entry = {
         "number": trial.number,
         "uid": trial.uid,
         "epochs": trial.epochs,
@@ -108,6 +110,9 @@ def _running_json(trial: StoredTrial, is_abandoned: bool) -> dict[str, Any]:
         "host": _host_of(trial) or None,
         "abandoned": is_abandoned,
     }
+    if record_of(trial):
+        entry["repeats"] = trial.user_attrs.get(keys.REPEATS, [])
+    return entry
 
 
 def _status_text(results: Results, words: list[str]) -> str:
@@ -136,7 +141,7 @@ def _summary_lines(results: Results) -> list[str]:
 
     if not results.is_multi_objective and (ranked := results.ranked()):
         best = ranked[0]
-        values = metrics_text(results, best.values)
+        values = trial_values_text(results, best)
         lines.append(printable(f"Best: {trial_label(best)}  {values}  {params_text(best)}"))
     elif (results.infeasible or results.excluded) and not results.ranked():
         lines.append(no_winner_text(results))
@@ -159,7 +164,8 @@ def _running_table(results: Results) -> str:
     for trial in results.in_state(TrialState.RUNNING):
         best = format_value(trial.own_attrs.get(f"best/{metric}", ""))
         host = "gone: the next launch goes on" if trial.id in abandoned_ids else _host_of(trial)
-        rows.append([trial_label(trial), trial_epochs_text(trial), best, host, params_text(trial)])
+        epochs = ", ".join(filter(None, [trial_epochs_text(trial), repeats_text(trial)]))
+        rows.append([trial_label(trial), epochs, best, host, params_text(trial)])
     return table(rows)
 
 

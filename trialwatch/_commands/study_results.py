@@ -25,6 +25,7 @@ from trialwatch._commands.formatting import (
     state_text,
     study_words,
     trial_label,
+    value_cells,
 )
 from trialwatch._commands.notebook_html import results_html
 from trialwatch._commands.tables import plain_table
@@ -32,7 +33,7 @@ from trialwatch._commands.verdict import baseline_json, verdict_lines
 from trialwatch._config.study_file import StudyLocation
 from trialwatch._core import optuna_private
 from trialwatch._core.errors import InputError
-from trialwatch._core.text import format_value, printable
+from trialwatch._core.text import printable
 from trialwatch._storage.records import StoredTrial
 from trialwatch._storage.storage import Storage
 from trialwatch._study import locate
@@ -124,7 +125,7 @@ class StudyResults:
         rows = [["trial", *metrics, "parameters"]]
         for trial in trials:
             if self._stored.ranking.ranks(trial):
-                values = list(map(format_value, trial.values))
+                values = value_cells(trial)
             else:  # only a baseline is shown though it does not rank
                 values = [state_text(trial)] * len(metrics)
             rows.append([trial_label(trial), *values, params_text(trial)])

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from trialwatch._core import keys
 from trialwatch._core.masking import masked
 from trialwatch._core.ranking import is_excluded, is_feasible
+from trialwatch._core.repeats import std_of_repeats
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import Results
+from trialwatch._study.stored_runs import repeat_of, runs_of
 
 FIRST_COLUMNS = ("number", "uid", "state")
 
@@ -31,27 +33,45 @@ class Table(NamedTuple):
 
 def trials_table(results: Results) -> Table:
     """A row for each trial: its parameters, values, times and user attributes."""
-    identities = identities_table(results)
+    identities = identities_table(results, results.trials)
     marks = [column for column in (keys.BASELINE, "excluded") if column in identities.columns]
     values = value_columns(results)
+    stds = ["std" + column.removeprefix("value") for column in values if results.repeats > 1]
     rows = [
-        _trial_row(trial, identity, values, marks)
+        _trial_row(trial, identity | _std_cells(trial, stds), values, [*marks, *stds])
         for trial, identity in zip(results.trials, identities.rows, strict=True)
     ]
     params = [column for column in identities.columns if column.startswith("params/")]
-    leading = [*FIRST_COLUMNS, *marks, *values, *params, "epochs", "reason", "started", "seconds"]
+    leading = [
+        *FIRST_COLUMNS,
+        *marks,
+        *values,
+        *stds,
+        *params,
+        "epochs",
+        "reason",
+        "started",
+        "seconds",
+    ]
     return Table(union([leading, sorted(union(rows))]), rows)
 
 
-def identities_table(results: Results) -> Table:
-    """For each trial, the cells that both tables have: which it is, its state and its parameters.
+def runs_of_all_trials(results: Results) -> list[StoredTrial]:
+    """The trials, or under `repeats` their repeats. Each has a history, for the table of epochs."""
+    return [run for trial in results.trials for run in runs_of(trial)]
 
-    The columns `baseline`, `feasible` and `excluded` are there only if some trial needs them.
+
+def identities_table(results: Results, trials: Iterable[StoredTrial]) -> Table:
+    """For each trial or run, the cells that both tables have: which it is, its state and params.
+
+    The columns `repeat`, `baseline`, `feasible` and `excluded` are there only if a row needs them.
     """
     has_baseline = any(map(keys.is_baseline, results.trials))
     rows = []
-    for trial in results.trials:
+    for trial in trials:
         row: Row = {"number": trial.number, "uid": trial.uid, "state": trial.state.name}
+        if repeat_of(trial) is not None:
+            row["repeat"] = repeat_of(trial)
         if has_baseline:
             row[keys.BASELINE] = keys.is_baseline(trial)
         for name, value in trial.params.items():
@@ -83,6 +103,12 @@ def epoch_columns(identities: Table, histories: Iterable[Iterable[str]]) -> dict
 def union(groups: Iterable[Iterable[str]]) -> list[str]:
     """Every name in the groups, once, in the order in which they first appear."""
     return list(dict.fromkeys(chain.from_iterable(groups)))
+
+
+def _std_cells(trial: StoredTrial, columns: list[str]) -> Row:
+    """The standard deviation of the trial's repeats in each objective, if it has two or more."""
+    stds = {column: std_of_repeats(trial, objective) for objective, column in enumerate(columns)}
+    return {column: std for column, std in stds.items() if std is not None}
 
 
 def _trial_row(trial: StoredTrial, identity: Row, values: list[str], marks: list[str]) -> Row:

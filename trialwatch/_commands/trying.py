@@ -32,7 +32,7 @@ from trialwatch._core.ownership import holds_weights, is_ours, path_to_read
 from trialwatch._core.secrets import MASK
 from trialwatch._core.serialization import as_stored
 from trialwatch._core.text import format_value, printable, printable_lines, thinned
-from trialwatch._launch.foreground import Repeated, train_in_foreground
+from trialwatch._launch.foreground import Original, train_in_foreground
 from trialwatch._objectives.program.study_variables import with_variables_filled_in
 from trialwatch._run.outcome import Outcome
 from trialwatch._study.locate import load, locate
@@ -47,24 +47,30 @@ def try_(arguments: Namespace) -> int:
     keep = _empty_folder(arguments.keep) if arguments.keep else None
     words, overrides = _study_words_and_overrides(arguments)
     study = with_variables_filled_in(load(words[0], [*words[1:], *overrides]))
-    repeat = _Repeat(study, arguments.trial, words) if arguments.trial else None
+    retraining = _Retraining(study, arguments.trial, words) if arguments.trial else None
     if study.settings.ranks > 1:
         print_note("This runs on one rank, so its numbers differ from those of a search.")
 
     def note_start(params: dict[str, Any], seed: int, definition: Definition) -> None:
         refuse_masked_parameters(params)
-        which = f"trial {trial_label(repeat.trial)}" if repeat else "a draw"
+        which = f"trial {trial_label(retraining.trial)}" if retraining else "a draw"
         print_note(f"Trying {which}, with the seed {seed}: {pairs_text(as_stored(params))}")
-        if repeat:
-            repeat.note_differences(params, definition)
+        if retraining:
+            retraining.note_differences(params, definition)
         if masks := [f"{part} has {MASK}" for part in masked_parts(study, params)]:
             print_note(f"This trains with masked values: {'; '.join(masks)}. {SECRETS_ARE_MASKED}.")
-            if repeat:
-                repeat.differences += masks
+            if retraining:
+                retraining.differences += masks
 
-    repeated = Repeated(repeat.trial, repeat.results.stored) if repeat else None
+    def print_repeat(repeat: int, outcome: Outcome) -> None:
+        if outcome.rows:
+            print(_history_text(outcome.rows, study.settings.metric))
+        if outcome.state == TrialState.COMPLETE:
+            print(f"repeat {repeat}: {', '.join(map(repr, outcome.values or ()))}\n")
+
+    original = Original(retraining.trial, retraining.results.stored) if retraining else None
     outcome = train_in_foreground(
-        study.for_single_trials(), repeated, keep, note_start, _note_reading
+        study.for_single_trials(), original, keep, note_start, _note_reading, print_repeat
     )
     error = outcome.error
     if isinstance(error, KeyboardInterrupt):
@@ -79,13 +85,17 @@ def try_(arguments: Namespace) -> int:
         traceback = users_traceback(error)
         if traceback:
             print(printable_lines(traceback.rstrip()), file=sys.stderr)
-    print(_outcome_text(outcome, repeat))
+    print(_outcome_text(outcome, retraining))
     if keep:
-        print(_kept_text(keep, outcome, is_program=bool(study.settings.command)))
+        is_program = bool(study.settings.command)
+        if study.settings.repeats > 1:
+            print(f"What each repeat wrote is in {path_text(keep)}/repeat-<k>.")
+        else:
+            print(_kept_text(keep, outcome, is_program))
     return 1 if has_failed else 0
 
 
-class _Repeat:
+class _Retraining:
     """A stored trial that is trained again, and what is not as it was in the search."""
 
     def __init__(self, study: StudyFile, word: str, words: Sequence[str]) -> None:
@@ -180,16 +190,16 @@ def _history_text(rows: Sequence[Mapping[str, Any]], metrics: Sequence[str]) -> 
     return "\n".join([table, *labelled_lines("also read", ", ".join(left_out))])
 
 
-def _outcome_text(outcome: Outcome, repeat: _Repeat | None) -> str:
+def _outcome_text(outcome: Outcome, retraining: _Retraining | None) -> str:
     """How the training has ended. Values have all their digits, to compare with the search's."""
     values = ", ".join(map(repr, outcome.values or ()))
     parts = [values, outcome.reason, outcome.detail]
     if not outcome.detail:
         parts += [f"infeasible: {breach}" for breach in outcome.breaches.values()]
-    if repeat and repeat.trial.state == TrialState.COMPLETE:
-        earlier = f"in the search it had {', '.join(map(repr, repeat.trial.values))}"
-        if repeat.differences:
-            earlier += f", but {'; '.join(repeat.differences)}"
+    if retraining and retraining.trial.state == TrialState.COMPLETE:
+        earlier = f"in the search it had {', '.join(map(repr, retraining.trial.values))}"
+        if retraining.differences:
+            earlier += f", but {'; '.join(retraining.differences)}"
         parts.append(earlier)
     details = "; ".join(part for part in parts if part)
     return printable(f"{STATE_NAMES[outcome.state]}: {details}")

@@ -112,6 +112,10 @@ COMMAND = "trialwatch:command"
 # `_launch.repeats`.
 REPEATS_RECORD = "trialwatch:repeats"
 
+# Only in memory, on the copy of a trial that stands for one of its repeats: which one that is. Set
+# by `_study.stored_runs`.
+REPEAT = "trialwatch:repeat"
+
 # The repeat that is training, once its observers have had `on_new_trial`. Written by
 # `_launch.repeats`.
 ANNOUNCED = "trialwatch:announced"

@@ -53,6 +53,12 @@ def ended_repeats(trial: AnyTrial) -> list[EndedRepeat]:
     return record["ended"] if record else []
 
 
+def is_between_repeats(trial: AnyTrial) -> bool:
+    """Whether a repeat has ended, and no other has begun since."""
+    record = record_of(trial)
+    return record is not None and 0 < len(record["ended"]) == record["begun"]
+
+
 def repeat_values(trial: AnyTrial, objective: int = 0) -> list[float]:
     """The value of each repeat that has ended, in order."""
     return [repeat["values"][objective] for repeat in ended_repeats(trial)]
@@ -79,6 +85,11 @@ def std_of_repeats(trial: AnyTrial, objective: int = 0) -> float | None:
     """The standard deviation of the repeats' values, or None with fewer than two."""
     values = repeat_values(trial, objective)
     return stdev(values) if len(values) > 1 else None
+
+
+def shared_seed(study_seed: int) -> int:
+    """The seed that all the trials of a search with `repeats` have."""
+    return derive_seed(study_seed, "repeats")
 
 
 def seed_of_repeat(trial_seed: int, repeat: int) -> int:

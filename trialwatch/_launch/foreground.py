@@ -9,13 +9,14 @@ import secrets
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import optuna
+from optuna.trial import TrialState
 
 from trialwatch._config.parameters import Constant, suggested
 from trialwatch._config.study_file import Definition, StudyFile
@@ -23,9 +24,12 @@ from trialwatch._core import keys, optuna_private
 from trialwatch._core.files import READINGS
 from trialwatch._core.masking import MaskedStream
 from trialwatch._core.ownership import remove_if_ours
+from trialwatch._core.repeats import mean_values, repeat_folder, seed_of_repeat, shared_seed
 from trialwatch._core.seeds import derive_seed, seed_everything
 from trialwatch._launch.isolation import fresh_torch
+from trialwatch._launch.repeats import in_repeat, silence_reports
 from trialwatch._launch.resources import join_process_group, rank_environment, worker_environments
+from trialwatch._objectives.objective import Objective
 from trialwatch._objectives.prepare import prepare
 from trialwatch._objectives.program.objective import ProgramObjective
 from trialwatch._objectives.program.reading.reader import ReadingCallback
@@ -40,7 +44,7 @@ from trialwatch._study.repeating import answer_suggestions, params_of_rerun, rem
 OnStart = Callable[[dict[str, Any], int, Definition], None]  # with the parameters and the seed
 
 
-class Repeated(NamedTuple):
+class Original(NamedTuple):
     """A stored trial that is to be trained again."""
 
     trial: StoredTrial
@@ -49,18 +53,19 @@ class Repeated(NamedTuple):
 
 def train_in_foreground(
     study: StudyFile,
-    repeated: Repeated | None,
+    stored: Original | None,
     keep: Path | None,
     on_start: OnStart,
     on_reading: ReadingCallback,
+    on_repeat: Callable[[int, Outcome], None] = lambda repeat, outcome: None,
 ) -> Outcome:
     """Train the point of a stored trial under its seed, or with None a random point.
 
     The run's folder is `keep`, an absolute path, or else a temporary one. `on_start` is called
     before the training. For a program, `on_reading` is called with each line from which numbers are
-    read.
+    read. Under `repeats` they are all trained, and `on_repeat` is called as each ends.
     """
-    original = repeated.trial if repeated else None
+    original = stored.trial if stored else None
     seed = _new_seed(study)
     with (
         tempfile.TemporaryDirectory(prefix="trialwatch-") as scratch,
@@ -74,31 +79,67 @@ def train_in_foreground(
         space = objective.space
         pinned = _overridden_constants(study)
         trial = _trial_in_memory(study, original, seed, pinned)
-        if repeated is None:
+        if stored is None:
             params = space.draw(trial)
         else:
-            original = repeated.trial
+            original = stored.trial
             seed = original.system_attrs.get(keys.RUN_SEED, seed)
             baseline = prepared.strategy.baseline
-            removed = removed_parameters(original, repeated.study, space.parameters)
+            removed = removed_parameters(original, stored.study, space.parameters)
             drawn = freeze(original).params
             params = params_of_rerun(space, drawn, original.params, pinned, baseline, removed)
             answer_suggestions(trial, original, space, baseline)
 
         on_start(params, seed, prepared.definition)
-        seed_everything(seed)
         uid = keys.new_uid(trial.number)
-        folder = keep or Path(scratch, uid)
-        spec = RunSpec(uid, seed, folder, objective.goal, Record(trial))
-        try:
-            with fresh_torch():
-                return objective.run(spec, params)
-        finally:
-            remove_if_ours(folder / READINGS)  # it serves only a trial that resumes
+        spec = RunSpec(uid, seed, keep or Path(scratch, uid), objective.goal, Record(trial))
+        if study.settings.repeats == 1:
+            return _train(objective, spec, params)
+        return _train_repeats(objective, spec, params, on_repeat)
+
+
+def _train(objective: Objective, spec: RunSpec, params: dict[str, Any]) -> Outcome:
+    assert spec.directory is not None
+    seed_everything(spec.seed)
+    try:
+        with fresh_torch():
+            return objective.run(spec, params)
+    finally:
+        remove_if_ours(spec.directory / READINGS)  # it serves only a trial that resumes
+
+
+def _train_repeats(
+    objective: Objective,
+    of_the_trial: RunSpec,
+    params: dict[str, Any],
+    on_repeat: Callable[[int, Outcome], None],
+) -> Outcome:
+    """Train each repeat in a folder and under a seed of its own, until one does not complete."""
+    trial = of_the_trial.record.trial
+    assert trial is not None and of_the_trial.directory is not None
+    outcomes = []
+    for repeat in range(objective.goal.repeats):
+        spec = replace(
+            of_the_trial,
+            seed=seed_of_repeat(of_the_trial.seed, repeat),
+            directory=repeat_folder(of_the_trial.directory, repeat),
+            repeat=repeat,
+        )
+        if repeat:
+            silence_reports(trial)
+        with chdir(os.getcwd()):  # as in a worker, each begins in the same folder
+            outcome = _train(objective, spec, params)
+        on_repeat(repeat, outcome)
+        if outcome.state != TrialState.COMPLETE:
+            return replace(in_repeat(outcome, repeat), rows=None)
+        outcomes.append(outcome)
+    values = mean_values([outcome.values or () for outcome in outcomes])
+    breaches = {key: text for outcome in outcomes for key, text in outcome.breaches.items()}
+    return Outcome(TrialState.COMPLETE, values=values, breaches=breaches)
 
 
 def _without_an_unused_baseline(study: StudyFile, original: StoredTrial | None) -> StudyFile:
-    """The study without its baseline, unless that is repeated. Finding one may run the script."""
+    """The study without its baseline, unless that is tried. Finding one may run the script."""
     if original is not None and keys.BASELINE_POINT in original.system_attrs:
         return study
     return replace(study, settings=study.settings.model_copy(update={"baseline": None}))
@@ -108,6 +149,8 @@ def _new_seed(study: StudyFile) -> int:
     """The seed that trial 0 of a search would get, or a random one if the study has no seed."""
     if study.settings.seed is None:
         return secrets.randbits(SEED_BITS)
+    if study.settings.repeats > 1:
+        return shared_seed(study.settings.seed)
     return derive_seed(study.settings.seed, 0)
 
 
@@ -132,7 +175,7 @@ def _trial_in_memory(
     )
     fixed_params = pinned
     if original is not None:
-        placeholder = optuna.create_trial(state=optuna.trial.TrialState.FAIL)
+        placeholder = optuna.create_trial(state=TrialState.FAIL)
         memory_study.add_trials([placeholder] * original.number)
         fixed_params = freeze(original).params | pinned
     memory_study.enqueue_trial(fixed_params)

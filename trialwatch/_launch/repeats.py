@@ -18,6 +18,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys, optuna_private
@@ -29,6 +30,7 @@ from trialwatch._core.repeats import (
     EndedRepeat,
     RepeatsRecord,
     ended_repeats,
+    is_between_repeats,
     mean_values,
     record_of,
     repeat_folder,
@@ -82,7 +84,7 @@ class RepeatedTrial:
         )
         rows = None
         while len(self._ended) < self._count:
-            if self._is_between_repeats:
+            if is_between_repeats(self._held.trial):
                 decision = self._decide()
                 if decision.prunes:
                     return replace(self._conclude(decision), rows=rows)
@@ -99,18 +101,8 @@ class RepeatedTrial:
         return replace(self._conclude(GO_ON), rows=rows)
 
     @property
-    def _record(self) -> RepeatsRecord:
-        record = record_of(self._held.trial)
-        assert record is not None
-        return record
-
-    @property
     def _ended(self) -> list[EndedRepeat]:
-        return self._record["ended"]
-
-    @property
-    def _is_between_repeats(self) -> bool:
-        return 0 < len(self._ended) == self._record["begun"]
+        return ended_repeats(self._held.trial)
 
     def _store(self, record: RepeatsRecord) -> None:
         """Store the record, and the list of values that people and the search read."""
@@ -203,6 +195,12 @@ def in_repeat(outcome: Outcome, repeat: int) -> Outcome:
     return replace(outcome, detail=", ".join(filter(None, parts)))
 
 
+def silence_reports(trial: optuna.Trial) -> None:
+    """Keep the repeats after the first from adding to the trial's curve, and from the pruner."""
+    optuna_private.override(trial, "report", lambda value, step: None)
+    optuna_private.override(trial, "should_prune", lambda: False)
+
+
 def discard_stale_repeats(held: HeldTrial, start: TrialStart, plan: Plan) -> None:
     """Start a resumed trial over, if its repeats so far would not compare with further ones."""
     record = record_of(held.trial)
@@ -256,8 +254,7 @@ class RepeatRecord(LeasedRecord):
             self.resumed and held.trial.system_attrs.get(keys.ANNOUNCED) == self._repeat
         )
         if self._repeat:
-            optuna_private.override(start.trial, "report", lambda value, step: None)
-            optuna_private.override(start.trial, "should_prune", lambda: False)
+            silence_reports(start.trial)
 
     def clear(self) -> None:
         """Remove from the trial what was the previous repeat's own."""

@@ -24,6 +24,8 @@ from trialwatch._run.stateful.snapshot import checksum_of_tensor, is_plain_tenso
 # that is only partly reused, and would take longer in each trial.
 COMPARED_PARAMETERS = 8
 
+_OR_USE_REPEATS = "Or set `repeats: 5` in the study file, and train only the fold run.repeat."
+
 
 class ReusedModelCheck:
     """Notices a model that still has the weights with which an earlier trial left it."""
@@ -101,7 +103,7 @@ def refuse_folds_as_a_curve(state: RunState, metric: str) -> None:
             flaw = "the end of the last, which may be one fold,"
         raise SearchError(
             f"{len(spans)} loops logged '{metric}', and {flaw} is not a score. Return the trial's "
-            "value, such as the mean over the folds."
+            f"value, such as the mean over the folds. {_OR_USE_REPEATS}"
         )
     if state.folds.rows_are_folds:
         _refuse_the_luckiest_fold(metric)
@@ -110,7 +112,8 @@ def refuse_folds_as_a_curve(state: RunState, metric: str) -> None:
 def _refuse_the_luckiest_fold(metric: str) -> NoReturn:
     raise SearchError(
         "By its names, the loop goes over folds, and the luckiest fold is not a score. Return the "
-        f"trial's value, such as: statistics.mean(row['{metric}'] for row in run.history)"
+        f"trial's value, such as: statistics.mean(row['{metric}'] for row in run.history)\n"
+        f"{_OR_USE_REPEATS}"
     )
 
 

@@ -32,6 +32,7 @@ When trials are trained again, by `confirm` or `rerun`:
 At any time:
 
     results        Reads the study for the commands that show it.
+    stored_runs    Shows each of a trial's repeats as if it were a trial.
     scored         Finds the figures and the weights that gave a trial its value.
     program_checkpoints  Finds which of a program's checkpoints holds those weights.
     steering       Stops and excludes trials.

@@ -23,6 +23,7 @@ from trialwatch._core import keys
 from trialwatch._core.curves import curve_of
 from trialwatch._core.files import HISTORY, LOG, log_excerpt
 from trialwatch._core.ownership import path_to_read
+from trialwatch._core.repeats import record_of, run_folders
 from trialwatch._core.text import printable, thinned
 from trialwatch._run.metrics.history_file import read_history
 from trialwatch._run.metrics.rows import bare_key
@@ -57,7 +58,8 @@ Points = Sequence[tuple[float, float]]  # (epoch, value)
 class _Artifact(NamedTuple):
     filename: str
     mimetype: str
-    text: str | None = None  # None for the file of that name in the trial's folder
+    text: str = ""
+    source: Path | None = None  # a file of ours, in place of the text
 
 
 def publish(plan: Plan, uid: str, outcome: Outcome, trial: FrozenTrial) -> dict[str, str]:
@@ -71,7 +73,7 @@ def publish(plan: Plan, uid: str, outcome: Outcome, trial: FrozenTrial) -> dict[
     for artifact in _artifacts_of(folder, outcome, plan.metrics, trial):
         artifact_id = _artifact_id(uid, artifact.filename)
         try:
-            _store(artifact, folder, f"{store}/{artifact_id}")
+            _store(artifact, f"{store}/{artifact_id}")
         except OSError:
             continue
         meta = {
@@ -87,16 +89,19 @@ def publish(plan: Plan, uid: str, outcome: Outcome, trial: FrozenTrial) -> dict[
 def _artifacts_of(
     folder: Path, outcome: Outcome, metrics: Sequence[str], trial: FrozenTrial
 ) -> list[_Artifact]:
-    """A trial's chart if it has a curve, its history, and its log if it has failed."""
-    rows = outcome.rows
+    """A trial's chart if it has a curve, each run's history, and its log if it has failed."""
+    runs = run_folders(trial, folder)
+    rows = None if record_of(trial) else outcome.rows  # the chart is of the first repeat
     if rows is None:
         with suppress(OSError, ValueError):
-            rows = read_history(folder)
+            rows = read_history(runs[0])
     svg = chart(rows or (), metrics) or _chart_of_reports(trial, metrics)
     artifacts = []
     if svg:
         artifacts.append(_Artifact("curves.svg", "image/svg+xml", svg))
-    artifacts.append(_Artifact(HISTORY, "text/csv"))
+    for run in runs:
+        filename = HISTORY if run == folder else f"{run.name}-{HISTORY}"
+        artifacts.append(_Artifact(filename, "text/csv", source=run / HISTORY))
     if outcome.state == TrialState.FAIL:
         artifacts.append(_Artifact(LOG, "text/plain", log_excerpt(folder, MAX_LOG_LENGTH)))
     return artifacts
@@ -117,9 +122,9 @@ def _artifact_id(uid: str, filename: str) -> str:
     return str(uuid.UUID(bytes=digest[:16]))
 
 
-def _store(artifact: _Artifact, folder: Path, target: str) -> None:
-    if artifact.text is None:
-        _link_or_copy(path_to_read(folder / artifact.filename), target)
+def _store(artifact: _Artifact, target: str) -> None:
+    if artifact.source is not None:
+        _link_or_copy(path_to_read(artifact.source), target)
     else:
         with open(target, "wb") as file:
             file.write(artifact.text.encode())

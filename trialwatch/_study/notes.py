@@ -14,8 +14,10 @@ from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys, optuna_private
+from trialwatch._core.curves import mean_of
 from trialwatch._core.masking import masked
-from trialwatch._core.text import printable
+from trialwatch._core.repeats import ended_repeats, repeat_values, std_of_repeats
+from trialwatch._core.text import format_value, printable
 from trialwatch._run.outcome import Outcome
 from trialwatch._storage import notes, reads, writes
 from trialwatch._storage.database import Sql
@@ -40,7 +42,7 @@ _LIST_MARKER = re.compile(r"[+:-]+|\d+[.)]")  # or, at the start of a line, a ru
 def of_ending(outcome: Outcome, detail: str, log: str, trial: FrozenTrial) -> notes.Note:
     """The note of a trial that ends so. `log` is an excerpt, which is shown if it has failed."""
     marks = {"baseline": _BASELINE_MARK} if keys.is_baseline(trial) else {}
-    paragraphs = [_why_it_ended(outcome, detail), _parameters_not_shown(trial)]
+    paragraphs = [_why_it_ended(outcome, detail), _repeats(trial), _parameters_not_shown(trial)]
     if log:
         paragraphs.append(_as_code_block(_wrapped(log)))
     return notes.Note("\n\n".join(filter(None, paragraphs)), marks)
@@ -55,6 +57,18 @@ def _why_it_ended(outcome: Outcome, detail: str) -> str:
         why = detail or reason or "the training raised TrialPruned, and gave no reason."
         return f"**Pruned:** {_as_prose(why)}"
     return f"**Infeasible:** {_as_prose(detail)}" if detail else ""
+
+
+def _repeats(trial: FrozenTrial) -> str:
+    """The mean and the spread of the trial's repeats in each objective, if two have ended."""
+    ended = ended_repeats(trial)
+    if len(ended) < 2:
+        return ""
+    figures = []
+    for objective in range(len(ended[0]["values"])):
+        mean = format_value(mean_of(repeat_values(trial, objective)))
+        figures.append(f"mean {mean}, sd {format_value(std_of_repeats(trial, objective))}")
+    return f"**{len(ended)} repeats:** {'; '.join(figures)}. The curve is that of the first."
 
 
 def _parameters_not_shown(trial: FrozenTrial) -> str:

@@ -27,12 +27,16 @@ from trialwatch._core.errors import InputError
 from trialwatch._core.files import HISTORY
 from trialwatch._core.ownership import holds_weights, path_to_read
 from trialwatch._core.ranking import Ranking, is_excluded, is_feasible
+from trialwatch._core.repeats import record_of, repeat_folder, repeat_values, std_of_repeats
 from trialwatch._run.metrics.history_file import read_cells, read_history
+from trialwatch._run.metrics.rows import Row
+from trialwatch._run.scored_epochs import mean_row
 from trialwatch._storage import reads
 from trialwatch._storage.database import Database, has_schema
 from trialwatch._storage.records import StoredStudy, StoredTrial
 from trialwatch._study.scheduling.budget import TrainingCounter
 from trialwatch._study.scored import scored_row, scored_weights
+from trialwatch._study.stored_runs import first_run, repeat_of, runs_of
 
 # The states of the trials that count towards a study's `trials`.
 DONE_STATES = (TrialState.COMPLETE, TrialState.PRUNED)
@@ -139,6 +143,11 @@ class Results:
     def reports_by_step(self) -> bool:
         """Whether trials report every so many train batches, instead of once an epoch."""
         return bool(self.settings.get("report_every"))
+
+    @property
+    def repeats(self) -> int:
+        """How many runs a complete trial has."""
+        return int(self.settings.get("repeats", 1))
 
     @property
     def total(self) -> int | None:
@@ -295,27 +304,41 @@ class Results:
         self.database.read(lambda sql: reads.read_reports(sql, trials))
 
     def directory(self, trial: StoredTrial) -> Path | None:
-        """Where a trial's folder is, or would be. None for a trial that plain Optuna ran."""
-        return self.folder / trial.uid if keys.is_uid(trial.uid, trial.number) else None
+        """Where the folder of a trial or a repeat is, or would be. None if plain Optuna ran it."""
+        return directory_in(self.folder, trial)
 
     def has_weights(self, trial: StoredTrial) -> bool:
         directory = self.directory(trial)
         return directory is not None and holds_weights(directory)
 
     def weights(self, trial: StoredTrial) -> Path | None:
-        """The weights that scored a complete trial's value: a file, or a program's folder."""
+        """The weights that scored a complete trial's value: a file, or a program's folder.
+
+        Under `repeats` they are those of its first repeat, and so is what `scored` gives.
+        """
         if trial.state != TrialState.COMPLETE:
             return None
-        return scored_weights(trial, self.directory(trial), is_program="command" in self.settings)
+        run = first_run(trial)
+        return scored_weights(run, self.directory(run), is_program="command" in self.settings)
 
     def scored(self, trial: StoredTrial) -> dict[str, Any] | None:
         """The row of the epoch that gave a complete trial its value, if one did."""
         if trial.state != TrialState.COMPLETE:
             return None
-        return scored_row(trial)
+        return scored_row(first_run(trial))
+
+    def mean_scored(self, trial: StoredTrial) -> dict[str, Any]:
+        """The figures that go with a trial's value: `scored`, as a mean over any repeats."""
+        return dict(mean_row([Row(self.scored(run) or {}) for run in runs_of(trial)]))
 
     def history(self, trial: StoredTrial) -> list[dict[str, Any]]:
-        """The rows of a trial's `history.csv`. If that is not here, a row for each report."""
+        """The rows of a trial's `history.csv`. If that is not here, a row for each report.
+
+        Under `repeats` they are those of all its repeats, each with the key `repeat`.
+        """
+        if record_of(trial):
+            runs = enumerate(runs_of(trial))
+            return [row | {"repeat": repeat} for repeat, run in runs for row in self.history(run)]
         directory = self.directory(trial)
         if directory is not None:
             with suppress(OSError):
@@ -327,11 +350,13 @@ class Results:
         ]
 
     def history_cells(self, trial: StoredTrial) -> HistoryCells:
-        """A trial's `history.csv`. If that is not here, the trial's reports in the same form."""
+        """A run's `history.csv`. If that is not here, its reports in the same form."""
         directory = self.directory(trial)
         if directory is not None:
             with suppress(OSError):
                 return HistoryCells(*read_cells(path_to_read(directory / HISTORY)))
+        if repeat_of(trial):  # only the first has reported
+            return HistoryCells([], [])
         self.read_reports([trial])
         rows = [[repr(step), *map(repr, values)] for step, values in trial.curve.items()]
         if not rows:
@@ -342,18 +367,50 @@ class Results:
         """A trial as an entry of `best --json`."""
         directory = self.directory(trial)
         weights = self.weights(trial)
-        only_value = trial.values[0] if trial.values else None
-        return {
+        entry = {
             "number": trial.number,
             "uid": trial.uid,
             "state": trial.state.name,
-            "value": trial.values if self.is_multi_objective else only_value,
+            "value": self._by_objective(trial.values),
             "params": trial.nested_params,
             "best": attrs_under(trial, "best/"),
             "directory": str(directory) if directory else None,
             "weights": str(weights) if weights else None,
             "scored": self.scored(trial),
         }
+        return entry | self._repeats_as_json(trial) if record_of(trial) else entry
+
+    def _repeats_as_json(self, trial: StoredTrial) -> dict[str, Any]:
+        objectives = range(len(self.maximize))
+        by_repeat = zip(*(repeat_values(trial, each) for each in objectives), strict=True)
+        return {
+            "repeats": [self._by_objective(list(values)) for values in by_repeat],
+            "std": self._by_objective([std_of_repeats(trial, each) for each in objectives]),
+            "runs": list(map(self._run_as_json, runs_of(trial))),
+        }
+
+    def _run_as_json(self, run: StoredTrial) -> dict[str, Any]:
+        entry = self.as_json(run)
+        return {
+            "repeat": repeat_of(run),
+            "seed": run.system_attrs[keys.RUN_SEED],
+            "epochs": run.epochs,
+            **{key: entry[key] for key in ("value", "directory", "weights", "scored")},
+        }
+
+    def _by_objective(self, figures: list[Any]) -> Any:
+        """A figure for each objective as JSON has it: a list only if there are several."""
+        if self.is_multi_objective:
+            return figures
+        return figures[0] if figures else None
+
+
+def directory_in(folder: Path, trial: StoredTrial) -> Path | None:
+    """The folder of a trial or a repeat, within that of all trials. None if it has none."""
+    if not keys.is_uid(trial.uid, trial.number):
+        return None
+    repeat = repeat_of(trial)
+    return folder / trial.uid if repeat is None else repeat_folder(folder / trial.uid, repeat)
 
 
 def searched_params(trial: StoredTrial) -> dict[str, Any]:

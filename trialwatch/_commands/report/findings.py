@@ -6,11 +6,11 @@ from optuna.trial import TrialState
 
 from trialwatch._commands.formatting import (
     command_text,
-    metrics_text,
     no_winner_text,
     params_text,
     state_text,
     trial_label,
+    trial_values_text,
 )
 from trialwatch._commands.report.blocks import (
     Block,
@@ -65,7 +65,7 @@ def _leader_blocks(source: Source) -> list[Block]:
     if results.is_multi_objective:
         return [Headline(f"The Pareto front has {counted(len(source.ranked), 'trial')}.")]
     winner = source.ranked[0]
-    values = metrics_text(results, winner.values)
+    values = trial_values_text(results, winner)
     blocks: list[Block] = [Headline(f"Trial {winner.number} is the best: {values}.")]
     if params := params_text(winner):
         blocks.append(Code(params))

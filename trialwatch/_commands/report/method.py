@@ -23,6 +23,7 @@ from trialwatch._study.results import NoStudy, Results
 from trialwatch._study.scheduling.budget import seconds_trained
 from trialwatch._study.scored import values_so_far
 from trialwatch._study.standing import Standing
+from trialwatch._study.stored_runs import first_run
 
 Settings = Mapping[str, Any]  # a launch's, as they are stored
 
@@ -73,9 +74,10 @@ def _reruns_cost_text(results: Results, standing: Standing) -> str | None:
         return None
     n_begun = sum(1 for trial in reruns.trials if trial.started)
     epochs = counted(reruns.epoch_totals().spent, "epoch")
-    text = (
-        f"{counted(n_begun, 'training')} beyond the search, with {epochs} in {_time_text(reruns)}"
-    )
+    trainings = counted(n_begun, "training")
+    if results.repeats > 1:
+        trainings += f" of {results.repeats} repeats each"
+    text = f"{trainings} beyond the search, with {epochs} in {_time_text(reruns)}"
     n_left_out = n_begun - sum(len(each.by_seed) for each in standing.reruns)
     if n_left_out:
         text += (
@@ -102,6 +104,7 @@ def selection_section(source: Source) -> Section:
     facts = {
         "Goal": ", ".join(f"{direction} {metric}" for direction, metric in pairs),
         "A trial's value": _value_rule_text(source),
+        "Repeats": _repeats_text(results),
         "Sampler": setting(_sampler_text, NOT_RECORDED) or NOT_RECORDED,
         "Pruner": setting(_pruner_text, NOT_RECORDED) or NOT_RECORDED,
         "Other stops": setting(_early_stops_text),
@@ -117,6 +120,18 @@ def selection_section(source: Source) -> Section:
         "How the front was chosen" if results.is_multi_objective else "How the winner was chosen"
     )
     return Section("selection", title, [Facts(facts)])
+
+
+def _repeats_text(results: Results) -> str | None:
+    if results.repeats == 1:
+        return None
+    text = (
+        f"each value is the mean over {results.repeats} repeats, whose seeds are the same in every "
+        "trial; sd is their standard deviation, and a curve is that of the first"
+    )
+    if results.settings.get("pruner") != "none" and not results.is_multi_objective:
+        text += ". A trial was stopped between repeats if it was behind the leader's same ones"
+    return text
 
 
 def _value_rule_text(source: Source) -> str | None:
@@ -146,6 +161,7 @@ def _value_rule_text(source: Source) -> str | None:
 
 def _has_returned_another_value(results: Results, trial: StoredTrial) -> bool:
     """Whether a complete trial's value is not the one that its curve gives by the study's rule."""
+    trial = first_run(trial)
     by_the_rule = values_so_far(trial, results.metrics[:1])
     if by_the_rule is None:
         return bool(trial.own_attrs) and not trial.intermediate_values

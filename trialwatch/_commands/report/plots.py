@@ -11,11 +11,13 @@ from trialwatch._commands.report.importances import importances
 from trialwatch._commands.report.source import Source
 from trialwatch._core import keys
 from trialwatch._core.ranking import is_feasible
+from trialwatch._core.repeats import ended_repeats
 from trialwatch._core.text import printable, thinned
 from trialwatch._storage.records import StoredTrial, parse_distribution
 from trialwatch._study.results import Results, searched_params
 from trialwatch._study.scored import values_so_far
 from trialwatch._study.standing import Reruns
+from trialwatch._study.stored_runs import first_run
 
 # These trade the plots' detail for the page's size, and for the time that a browser takes to draw.
 MAX_TRIALS = 1000
@@ -209,7 +211,7 @@ def _plotted_trial(
 
 def _values_of(results: Results, trial: StoredTrial) -> list[float]:
     """A complete trial's values, or what the study's `value` makes of a pruned one's curve."""
-    if trial.state == TrialState.COMPLETE:
+    if trial.state == TrialState.COMPLETE or (ended_repeats(trial) and trial.values):
         return trial.values
     return values_so_far(trial, results.metrics) or trial.values
 
@@ -222,7 +224,7 @@ def _reports(trial: StoredTrial) -> Reports:
 
 def _curves(results: Results, trial: StoredTrial, max_points: int) -> dict[str, Numbers]:
     """A trial's curve of each logged key, thinned to about `max_points` in all."""
-    history = results.history_cells(trial)
+    history = results.history_cells(first_run(trial))
     if "epoch" not in history.columns:  # there are only reports by step
         return {}
     column_of = {

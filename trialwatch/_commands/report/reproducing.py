@@ -17,6 +17,7 @@ from trialwatch._core import keys
 from trialwatch._core.secrets import MASK
 from trialwatch._storage.records import LaunchRecord, StoredTrial
 from trialwatch._study.results import Results
+from trialwatch._study.stored_runs import runs_of
 
 
 def recipe_section(source: Source) -> Section:
@@ -29,10 +30,10 @@ def recipe_section(source: Source) -> Section:
         return Section("recipe", title, [])
 
     launch = launch_of(results, winner)
-    seed = winner.system_attrs.get(keys.RUN_SEED)
+    seeds = [run.system_attrs.get(keys.RUN_SEED) for run in runs_of(winner)]
     facts = {
         "Trial": trial_label(winner),
-        "Seed": None if seed is None else str(seed),
+        "Seeds" if seeds[1:] else "Seed": None if None in seeds else ", ".join(map(str, seeds)),
         "Function": launch.get("settings", {}).get("objective"),
         "Its code": _kept_code_text(results, launch),
         "Git commit": launch.get("git_commit"),
@@ -54,7 +55,8 @@ def _command_blocks(results: Results, trial: StoredTrial, words: Sequence[str]) 
     """The lines that train a trial again: a program's own, and trialwatch's."""
     blocks: list[Block] = []
     if line := training_command(results, trial):
-        blocks += _line_blocks("To train it again without trialwatch:", line)
+        what = "its first repeat" if results.repeats > 1 else "it"
+        blocks += _line_blocks(f"To train {what} again without trialwatch:", line)
     if with_a_file := words_with_a_file(results, words, trial):
         line = trialwatch_command(results, trial, with_a_file)
         blocks += _line_blocks("To train it again, and compare the two values:", line)

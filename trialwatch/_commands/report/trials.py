@@ -19,6 +19,7 @@ from trialwatch._commands.formatting import (
     state_text,
     trial_epochs_text,
     trial_label,
+    value_cells,
     value_text,
 )
 from trialwatch._commands.report.blocks import Block, Code, Fold, Paragraph, Section, Table
@@ -120,7 +121,7 @@ def _other_keys(results: Results, winner: StoredTrial) -> list[str]:
 
 
 def _figures_of(results: Results, trial: StoredTrial) -> dict[str, Any]:
-    return _final_figures(trial) | (results.scored(trial) or {})
+    return _final_figures(trial) | results.mean_scored(trial)
 
 
 def _final_figures(trial: StoredTrial) -> dict[str, Any]:
@@ -130,7 +131,7 @@ def _final_figures(trial: StoredTrial) -> dict[str, Any]:
 def _value_cells(results: Results, trial: StoredTrial) -> list[str]:
     """A cell for each objective. That of a baseline which does not rank has its state."""
     if results.ranking.ranks(trial):
-        return [format_value(value) for value in trial.values]
+        return value_cells(trial)
     if trial.state == TrialState.COMPLETE and trial.values:
         return [f"{format_value(value)} ({state_text(trial)})" for value in trial.values]
     return [state_text(trial)] * len(results.metrics)
@@ -177,7 +178,7 @@ def _unranked_fold(results: Results, trials: list[StoredTrial]) -> Fold:
 
 def _behind_fold(results: Results, trials: list[StoredTrial]) -> Fold:
     rows = [
-        [trial_label(trial), *map(format_value, trial.values), params_text(trial)]
+        [trial_label(trial), *value_cells(trial), params_text(trial)]
         for trial in trials[:MAX_LISTED]
     ]
     summary = f"{counted(len(trials), 'more complete trial')}, best first"

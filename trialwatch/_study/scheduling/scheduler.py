@@ -16,6 +16,7 @@ from trialwatch._config.settings import Budget
 from trialwatch._config.space import Space
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.ranking import Ranking
+from trialwatch._core.repeats import shared_seed
 from trialwatch._core.seeds import derive_seed
 from trialwatch._run.outcome import GO_ON, Decision, prune
 from trialwatch._storage.leases import Next, RunningTrials
@@ -157,4 +158,4 @@ class Scheduler(ABC):
         for trial in self._storage.cache.trials:
             if keys.REPEATS_RECORD in trial.system_attrs:
                 return int(trial.system_attrs[keys.RUN_SEED])
-        return derive_seed(self._plan.seed, "repeats")
+        return shared_seed(self._plan.seed)

@@ -256,7 +256,10 @@ class MetricFinder:
     def _why_no_curve(self, series: Series) -> str:
         if self._printed.names_a_fold:
             problem = "for each fold, and the luckiest would win"
-            advice = "Have it print their mean under a name of its own, and let it run to its end."
+            advice = (
+                "Have it print their mean under a name of its own, and let it run to its end. Or "
+                "have it train one fold, and then add `repeats` and `{repeat}` to the study file."
+            )
         elif series.is_of_batches or is_line_of_batch(series.sample):
             problem = "only for each batch, and the luckiest would win"
             advice = "Have it print a line such as `val_loss=0.5` after each epoch."

@@ -199,8 +199,8 @@ class Explainer:
             f"'{self._metric}' would win:",
             _quote(conflict.first),
             _quote(conflict.second),
-            "Each fold is one of a trial's `repeats`: have the program print their mean under a "
-            "name of its own, and make that the metric.",
+            "Have it train one fold, and set `repeats: 5` with an option like `--fold {repeat}`. "
+            "Or have it print their mean under a name of its own, and make that the metric.",
         ]
         if conflict.problem is Problem.RESTART:
             lines += self._offer_every_line("If these are stages of one training", conflict.second)

@@ -1,0 +1,225 @@
+"""Measures how often `repeats: 5` picks the true winner, and what it spends.
+
+    python -m benchmarks.repeats [--studies 100] [--first-seed 1000]
+
+Each task has a pool of random points. Every training of a point is done once and cached: some sets
+of five repeats for the studies, and as many others whose mean is the point's true value. A study
+takes 20 of the points and one set of repeats, and every method gets those, in the same order.
+Ours are real launches, whose function replays the cached curves.
+
+The rule between repeats was tuned with `--first-seed 0`, which also has other pools.
+"""
+
+import argparse
+import io
+import math
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import closing, redirect_stderr
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import optuna
+from optuna.distributions import FloatDistribution
+from sklearn.datasets import load_breast_cancer
+from sklearn.model_selection import StratifiedKFold
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+
+from benchmarks.arena.tasks import TASKS, linear, log
+from benchmarks.arena.training import CACHE, Task, Training
+from trialwatch import Run
+from trialwatch._commands.progress import LineProgress
+from trialwatch._config import study_file
+from trialwatch._launch.in_process import InProcess
+from trialwatch._launch.launch import launch_on
+from trialwatch._study.results import Results
+
+REPEATS = 5
+N_POINTS = 60  # in a task's pool
+N_CANDIDATES = 20  # of a study
+N_SETS = 12  # of repeats for the studies. The true values come from as many others.
+FIRST_REPORTED_SEED = 1000
+
+Point = dict[str, float]
+Curves = list[list[float]]  # one for each repeat. Lower is better.
+
+
+class Problem(NamedTuple):
+    space: dict[str, Any]
+    train: Callable[[Point, int], Curves]  # a point, under the seed of a set of repeats
+
+
+def train_under_seeds(task: Task, point: Point, seed: int) -> Curves:
+    trainings = [Training(task, point, (seed, repeat)) for repeat in range(REPEATS)]
+    return [[training.epoch() for _ in range(task.epochs)] for training in trainings]
+
+
+def cross_validate(point: Point, seed: int) -> Curves:
+    """A support-vector machine's error on each fold, which is a training of one epoch."""
+    inputs, labels = load_breast_cancer(return_X_y=True)
+    splitter = StratifiedKFold(REPEATS, shuffle=True, random_state=seed)
+    curves = []
+    for fitted, held_out in splitter.split(inputs, labels):
+        scaled = StandardScaler().fit(inputs[fitted]).transform(inputs)
+        model = SVC(C=point["c"], gamma=point["gamma"]).fit(scaled[fitted], labels[fitted])
+        curves.append([1 - model.score(scaled[held_out], labels[held_out])])
+    return curves
+
+
+# The ranges are near the best points, since it is close rivals that make repeats worth their cost.
+NOISY_DIGITS = replace(
+    TASKS["digits_error"],
+    space={
+        "lr": log(0.01, 0.3),
+        "weight_decay": log(1e-5, 1e-2),
+        "dropout": linear(0.0, 0.3),
+        "input_noise": linear(0.0, 0.8),
+    },
+)
+PROBLEMS = {
+    "5 seeds": Problem(NOISY_DIGITS.space, partial(train_under_seeds, NOISY_DIGITS)),
+    "5 folds": Problem({"c": log(0.1, 1e3), "gamma": log(1e-4, 0.1)}, cross_validate),
+}
+
+
+@dataclass
+class Candidates:
+    """The points of one study."""
+
+    space: dict[str, Any]
+    points: list[Point]
+    curves: np.ndarray  # by point, repeat and epoch
+    true_values: np.ndarray
+
+
+class Pool:
+    """A problem's points, with all their trainings."""
+
+    def __init__(self, name: str, problem: Problem, seed: int) -> None:
+        self._space = problem.space
+        study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
+        distributions = {key: FloatDistribution(**form) for key, form in problem.space.items()}
+        self._points = [study.ask(distributions).params for _ in range(N_POINTS)]
+
+        path = CACHE / f"repeats-{name.replace(' ', '-')}-{seed}-{N_POINTS}x{N_SETS}.npy"
+        if not path.exists():
+            seeds = range(seed, seed + 2 * N_SETS)
+            curves = [[problem.train(point, each) for point in self._points] for each in seeds]
+            CACHE.mkdir(exist_ok=True)
+            np.save(path, curves)
+        self._curves, fresh = np.split(np.load(path), 2)
+        self._true_values = fresh.min(axis=3).mean(axis=(0, 2))
+
+    def candidates(self, seed: int) -> Candidates:
+        random = np.random.default_rng(seed)
+        chosen = random.permutation(N_POINTS)[:N_CANDIDATES]
+        curves = self._curves[seed % N_SETS][chosen][:, random.permutation(REPEATS)]
+        points = [self._points[index] for index in chosen]
+        return Candidates(self._space, points, curves, self._true_values[chosen])
+
+
+class Choice(NamedTuple):
+    winner: int  # among the candidates
+    epochs: int
+
+
+def launch(candidates: Candidates, **settings: Any) -> Choice:
+    """Run a study of the candidates with trialwatch."""
+
+    def replay(run: Run) -> None:
+        assert run.trial is not None
+        curve = candidates.curves[run.trial.number, run.repeat]
+        for epoch in run.epochs(len(curve)):
+            run.log("val", error=curve[epoch])
+
+    with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
+        usual = {"name": "repeats", "output": Path(scratch), "seed": 0, "repeats": REPEATS}
+        goal = {"objective": replay, "metric": "val/error", "direction": "minimize"}
+        points = {"space": candidates.space, "enqueue": candidates.points}
+        study = study_file.load(
+            usual | goal | points | {"trials": len(candidates.points)} | settings
+        )
+        if error := launch_on(InProcess, study, LineProgress(study)).error:
+            raise error
+        results = Results(study)
+        with closing(results.database):
+            return Choice(results.ranked()[0].number, results.epoch_totals().spent)
+
+
+def wilcoxon(candidates: Candidates) -> Choice:
+    """Run plain Optuna, with a report for each repeat, as its pruner's documentation does.
+
+    That returns the mean so far of a trial that it stops. Here such a trial is pruned, so that it
+    cannot win on a few easy folds.
+    """
+    values = candidates.curves.min(axis=2)
+
+    def objective(trial: optuna.Trial) -> float:
+        for repeat, value in enumerate(values[trial.number]):
+            trial.report(value, repeat)
+            if repeat < REPEATS - 1 and trial.should_prune():
+                raise optuna.TrialPruned
+        return float(values[trial.number].mean())
+
+    with warnings.catch_warnings(action="ignore"):
+        study = optuna.create_study(pruner=optuna.pruners.WilcoxonPruner())
+        study.optimize(objective, n_trials=len(values))
+    n_repeats = sum(len(trial.intermediate_values) for trial in study.trials)
+    return Choice(study.best_trial.number, n_repeats * candidates.curves.shape[2])
+
+
+STOPS_NO_CURVE = {"name": "threshold", "upper": 1e9}
+METHODS: dict[str, Callable[[Candidates], Choice]] = {
+    "Every repeat (`pruner: none`)": partial(launch, pruner="none"),
+    "The default": launch,
+    "Only the rule between repeats": partial(launch, pruner=STOPS_NO_CURVE),
+    "Optuna's `WilcoxonPruner`": wilcoxon,
+}
+
+
+def row_of(studies: list[Candidates], choices: list[Choice], in_full: list[Choice]) -> list[str]:
+    """A method's cells. `in_full` is what training every repeat has chosen, and spent."""
+    regrets = np.array(
+        [
+            study.true_values[choice.winner] - study.true_values.min()
+            for study, choice in zip(studies, choices, strict=True)
+        ]
+    )
+    winners, epochs = np.transpose(choices)
+    winners_in_full, epochs_in_full = np.transpose(in_full)
+    standard_error = regrets.std() / math.sqrt(len(regrets))
+    return [
+        f"{np.mean(regrets == 0):.0%}",
+        f"{np.mean(winners == winners_in_full):.0%}",
+        f"{100 * regrets.mean():.3f} ± {100 * standard_error:.3f}",
+        f"{epochs.sum() / epochs_in_full.sum():.0%}",
+    ]
+
+
+def main(words: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--studies", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=FIRST_REPORTED_SEED)
+    arguments = parser.parse_args(words)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+    print("| Task | Method | True winner | Same winner as every repeat | Regret | Epochs |")
+    print("|---|---|---|---|---|---|")
+    for name, problem in PROBLEMS.items():
+        pool = Pool(name, problem, arguments.first_seed)
+        studies = [pool.candidates(arguments.first_seed + n) for n in range(arguments.studies)]
+        in_full: list[Choice] = []
+        for label, method in METHODS.items():
+            choices = [method(study) for study in studies]
+            in_full = in_full or choices
+            cells = [name, label, *row_of(studies, choices, in_full)]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
