@@ -117,7 +117,7 @@ REPEATS_RECORD = "trialwatch:repeats"
 REPEAT = "trialwatch:repeat"
 
 # The repeat that is training, once its observers have had `on_new_trial`. Written by
-# `_launch.repeats`.
+# `_launch.repeat_record`.
 ANNOUNCED = "trialwatch:announced"
 
 # The number of the trial whose parameters this one tries again. Written by
