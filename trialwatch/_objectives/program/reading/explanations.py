@@ -199,7 +199,7 @@ class Explainer:
             f"'{self._metric}' would win:",
             _quote(conflict.first),
             _quote(conflict.second),
-            "Have it train one fold, and set `repeats: 5` with an option like `--fold {repeat}`. "
+            "Set `repeats` to the number of folds, and have it train only the fold {repeat}. "
             "Or have it print their mean under a name of its own, and make that the metric.",
         ]
         if conflict.problem is Problem.RESTART:
