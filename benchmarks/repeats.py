@@ -173,11 +173,15 @@ def wilcoxon(candidates: Candidates) -> Choice:
     return Choice(study.best_trial.number, n_repeats * candidates.curves.shape[2])
 
 
-STOPS_NO_CURVE = {"name": "threshold", "upper": 1e9}
+def launch_sparing_the_first_repeat(candidates: Candidates) -> Choice:
+    """Leave only the rule between repeats to stop a trial."""
+    return launch(candidates, prune_after=candidates.curves.shape[2])
+
+
 METHODS: dict[str, Callable[[Candidates], Choice]] = {
     "Every repeat (`pruner: none`)": partial(launch, pruner="none"),
     "The default": launch,
-    "Only the rule between repeats": partial(launch, pruner=STOPS_NO_CURVE),
+    "`prune_after` one repeat": launch_sparing_the_first_repeat,
     "Optuna's `WilcoxonPruner`": wilcoxon,
 }
 

@@ -188,9 +188,9 @@ def share_search_space(sampler: TPESampler, other: TPESampler) -> None:
     sampler._search_space = other._search_space
 
 
-def set_system_attr_from_sampler(
+def set_system_attr_of_frozen(
     study: optuna.Study, trial: FrozenTrial, key: str, value: Any
 ) -> None:
-    """Store a system attribute of the trial being sampled, and set it on Optuna's copy too."""
+    """Store a system attribute of the trial that a sampler or a pruner is given, copy and all."""
     study._storage.set_trial_system_attr(trial._trial_id, key, value)
     trial.system_attrs[key] = value

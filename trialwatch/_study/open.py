@@ -16,6 +16,7 @@ To set a study aside is to rename it to `<name>.1`. As that is part of the trans
 it done or not begun. No file moves: each trial's folder has a unique name, and stays where it is.
 """
 
+import math
 import os
 import secrets
 import socket
@@ -84,6 +85,7 @@ def open_study(current: CurrentSetup, database: Database) -> tuple[Plan, list[st
             reports_by_step=bool(study.settings.report_every),
             earlier=(*read_predecessor(sql, stored, study), *warm_start),
             first_trial_since_change=first_trial_since_change(sql, stored),
+            first_trial_of_search=_first_trial_of_search(sql, stored),
             former_names=_names_at_previous_launch(stored),
             code_version=code_version,
         )
@@ -356,6 +358,22 @@ def first_trial_since_change(sql: Sql, stored: StoredStudy) -> int:
         if not _is_same_search(earlier, later):
             since = later
     return reads.first_number_since(sql, stored.id, since["started"])
+
+
+def _first_trial_of_search(sql: Sql, stored: StoredStudy) -> int:
+    """The number of the first trial of the earliest launch in which not every trial has failed.
+
+    A search starts there, so a typo does not use up its warm points and its initial design.
+    """
+    not_failed = reads.numbers_in(sql, stored.id, *set(TrialState) - {TrialState.FAIL})
+    first_not_failed = min(not_failed, default=math.inf)
+    first_of_search = 0
+    for launch in stored.launches:
+        first_of_launch = reads.first_number_since(sql, stored.id, launch["started"])
+        if first_of_launch > first_not_failed:
+            break
+        first_of_search = first_of_launch
+    return first_of_search
 
 
 def _is_same_search(earlier: LaunchRecord, later: LaunchRecord) -> bool:

@@ -46,6 +46,8 @@ class Plan:
     failed_before: frozenset[int] = frozenset()
     # The number of the first trial that had today's space and code.
     first_trial_since_change: int = 0
+    # The number of the first trial after any launches in which every trial failed.
+    first_trial_of_search: int = 0
     former_names: frozenset[str] = frozenset()  # the parameters of the launch before
     budget: Budget | None = None
     reports_by_step: bool = False  # whether `report_every` is set
