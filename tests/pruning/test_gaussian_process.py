@@ -69,12 +69,6 @@ def test_the_likelihood_and_its_gradient():
     assert gradient == pytest.approx(by_differences, rel=1e-3, abs=1e-3)
 
 
-def test_leaving_one_out():
-    others = np.arange(12) != 3
-    predicted = K[3, others] @ np.linalg.solve(K[others][:, others], Y[others])
-    assert process().leave_one_out_errors()[3] == pytest.approx(Y[3] - predicted)
-
-
 def test_the_expected_improvement():
     draws = np.random.default_rng(0).normal(1, 2, 400_000)
     found = log_expected_improvement(Prediction(np.array([1, 1e3, -1e3]), np.array([2, 1, 1])), 0)

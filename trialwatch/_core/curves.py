@@ -7,6 +7,7 @@ A curve is what a trial has reported of the study's metrics, by step. A step is 
 import enum
 import math
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from optuna.trial import TrialState
@@ -48,6 +49,13 @@ def mean_of(values: Sequence[float]) -> float:
     """The mean, kept within the values: rounding must not take a constant over its bound."""
     mean = sum(values) / len(values)
     return min(max(mean, min(values)), max(values))
+
+
+def is_same_value(returned: float, reported: float) -> bool:
+    """Whether a returned value is a reported one, perhaps rounded, as by `round(x, 3)`."""
+    last_digit = Decimal(repr(float(returned))).as_tuple().exponent
+    rounding = 0.5 * 10.0**last_digit if isinstance(last_digit, int) else 0.0  # NaN has no digits
+    return math.isclose(returned, reported, rel_tol=SAME_VALUE_TOLERANCE, abs_tol=rounding)
 
 
 class ValueRule(enum.Enum):
@@ -103,7 +111,5 @@ class ValueRules:
     def observe(self, value: float, losses: Sequence[float]) -> None:
         """Rule out what does not give a complete trial's value. Lower is better in both."""
         self._possible = {
-            rule
-            for rule in self._possible
-            if math.isclose(value, rule.apply(losses), rel_tol=SAME_VALUE_TOLERANCE)
+            rule for rule in self._possible if is_same_value(value, rule.apply(losses))
         }

@@ -9,6 +9,7 @@ judgement: docs/known-parameters.md has what was measured of them.
 """
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from trialwatch._core.names import in_snake_case
@@ -366,6 +367,7 @@ _OTHER_MEANINGS = _words(
 _OTHER_GAMMAS = _words("lr scheduler schedule sched loss focal criterion")
 
 
+@lru_cache(maxsize=1024)  # the search asks at each of its decisions
 def known_parameter(name: str, *, is_rl: bool = False) -> KnownParameter | None:
     """The table's entry for a setting's name, which may be dotted and in any case.
 

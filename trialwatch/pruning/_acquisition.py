@@ -5,7 +5,9 @@ In logs, the acquisition of a point x is
     log EI(x) + log P(x neither fails nor breaks a constraint) - cost_weight · log cost(x)
 
 EI is the expected improvement: how far the final score of x is expected to fall below a target.
-The other two terms are `RiskAndCost`. A new point is also marked down near the edges of the cube.
+The other two terms are `RiskAndCost`. A new point is also marked down near the edges of the cube,
+and far from its home, which is the baseline or else the middle. So a parameter that shows no effect
+stays near home.
 """
 
 import math
@@ -15,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from optuna.trial import FrozenTrial
 
+from trialwatch._core.repeats import ended_repeats
 from trialwatch._core.unit_cube import UnitCube
 from trialwatch.pruning._evidence import TrialSummary
 from trialwatch.pruning._gaussian_process import Array, GaussianProcess, Prediction
@@ -31,7 +34,7 @@ CONSTRAINT_GAP = 0.1
 N_RANDOM_CANDIDATES = 40
 N_LEADERS = 5
 N_CANDIDATES_NEAR_LEADERS = 70
-STEP_FROM_LEADERS = 0.2
+STEP_FROM_LEADERS = 0.15
 # Each round of refinement keeps the best few, and moves half their coordinates by a smaller step.
 N_KEPT = 4
 N_CANDIDATES_PER_ROUND = 50
@@ -42,8 +45,10 @@ FIRST_REFINING_STEP = 0.12
 TARGET_WITHIN_STDS = 2.0
 # A model that knows little overrates the ends of a range, since it is least sure there. The
 # penalty is EDGE_WEIGHT · log(1 - EDGE_CURVATURE · (x - 1/2)²), which is 0 in the middle.
-EDGE_WEIGHT = 0.11
+EDGE_WEIGHT = 0.06
 EDGE_CURVATURE = 3.24  # under 4, so that an end is still possible
+# The penalty for the squared distance from home, in each parameter but the learning rate.
+HOME_WEIGHT = 0.3
 REPEAT_PENALTY = 1e6  # a point that was tried wins only if no other is left
 
 
@@ -126,7 +131,8 @@ class Cost:
             fraction = trial.fraction_trained(usual_length)
             if fraction and (cost := cost_of(trial.trial)) > 0:
                 known.append(trial)
-                costs.append(cost / fraction)
+                n_runs = len(ended_repeats(trial.trial)) or fraction
+                costs.append(cost / n_runs)
 
         log_costs = np.log(costs)
         if len(log_costs) >= LEAST_COSTS and log_costs.std() >= LEAST_LOG_COST_STD:
@@ -174,11 +180,13 @@ class Acquisition:
         risk_and_cost: RiskAndCost,
         score_to_beat: float,
         margin: float,
+        home: Array,
         random: np.random.Generator,
     ) -> None:
         self._model = model
         self._cube = model.cube
         self._risk_and_cost = risk_and_cost
+        self._home = home
         self._random = random
         self._conditions = self._cube.infer_conditions(model.encoded_points)
         self._candidates = self._first_candidates()
@@ -241,6 +249,9 @@ class Acquisition:
         from_the_middle = points[:, ~self._cube.is_categorical] - 0.5
         values += EDGE_WEIGHT * np.log(1 - EDGE_CURVATURE * np.square(from_the_middle)).sum(axis=1)
 
-        is_same = np.isclose(points[:, None], process.points, rtol=0, atol=1e-9).all(axis=2)
+        is_held = ~self._cube.is_categorical & ~self._model.beliefs.is_rate
+        values -= HOME_WEIGHT * np.square(points - self._home)[:, is_held].sum(axis=1)
+
+        is_same = (np.abs(points[:, None] - process.points) < 1e-9).all(axis=2)
         values[is_same.any(axis=1)] -= REPEAT_PENALTY
         return values

@@ -26,6 +26,8 @@ class SearchContext:
     distributions: Mapping[str, BaseDistribution] = field(default_factory=dict)
     # The number of the first trial that had today's space and code.
     first_trial_since_change: int = 0
+    # The number of the first trial that counts as a start. Launches that only failed do not.
+    first_trial_of_search: int = 0
     earlier_studies: Sequence[EarlierStudy] = ()
     # How many whole trainings still fit in the budget, counting this trial's.
     trainings_left: float = math.inf

@@ -11,9 +11,17 @@ from optuna.trial import FrozenTrial
 
 from trialwatch._core import keys
 from trialwatch._core.curves import mean_of, reports_of, values_in
-from trialwatch._core.ranking import Losses, as_losses
+from trialwatch._core.ranking import Losses, Ranking, as_losses
+from trialwatch._core.repeats import ended_repeats
 
 MOST_RECENT_REPORTS = 16  # that count as recent, so that no cost grows with the curve
+
+
+def losses_of_first_run(trial: FrozenTrial, ranking: Ranking) -> Losses:
+    """The losses with which a complete trial's curve has ended: its own, or its first repeat's."""
+    if repeats := ended_repeats(trial):
+        return as_losses(repeats[0]["values"], ranking.maximize)
+    return ranking.losses(trial)
 
 
 class Curve:
@@ -26,6 +34,7 @@ class Curve:
 
     def __init__(self, trial: FrozenTrial, maximize: Sequence[bool]) -> None:
         self.trial_number = trial.number
+        self.params: Mapping[str, Any] = {}
         self.planned_last_step: int | None = None
         self.window: int | None = None  # the last reports that give the value; None for the best
         self._maximize = maximize
@@ -36,15 +45,18 @@ class Curve:
         self.steps: list[int] = []
         self.losses: list[Losses] = []
         self.best_so_far: list[Losses] = []  # at each step, for each objective on its own
+        self.index_of_best = [0] * len(self._maximize)  # the first report that reached it
         self.best_report: Losses = ()  # the one at which the first objective was best
         self.diverged = False  # whether the latest report is NaN or infinite
         self._sum_of_spikes = [0.0] * len(self._maximize)
+        self._worst: Losses = ()
         self._in_window: deque[Losses] = deque(maxlen=self.window)
         self._n_read = 0
         self._last_read: tuple[int, Any] | None = None
 
     def update(self, trial: FrozenTrial) -> None:
         """Read the reports that the trial has made since the last call."""
+        self.params = trial.params
         self.planned_last_step = trial.system_attrs.get(keys.LAST_STEP)
         window = trial.system_attrs.get(keys.VALUE_WINDOW)
         if window != self.window:  # it is stored with the first report
@@ -82,7 +94,11 @@ class Curve:
         if not self.best_report or losses[0] < self.best_report[0]:
             self.best_report = losses
         best_before = self.best_so_far[-1] if self.best_so_far else losses
+        for objective, loss in enumerate(losses):
+            if loss < best_before[objective]:
+                self.index_of_best[objective] = len(self.steps)
         self.best_so_far.append(tuple(map(min, losses, best_before)))
+        self._worst = tuple(map(max, losses, self._worst or losses))
         self.steps.append(step)
         self.losses.append(losses)
 
@@ -116,16 +132,26 @@ class Curve:
         """The last step that the trial has planned or reached."""
         return max(self.planned_last_step or 0, self.steps[-1])
 
+    def is_constant(self, objective: int) -> bool:
+        return self._worst[objective] == self.best_so_far[-1][objective]
+
+    def best_at(self, step: float, objective: int) -> float:
+        """The best loss up to `step`. Before the first report, it is that report's."""
+        index = max(0, bisect_right(self.steps, step) - 1)
+        return self.best_so_far[index][objective]
+
     def gain_after(self, step: float, objective: int) -> float:
         """How much the best loss has improved since `step`."""
-        index = max(0, bisect_right(self.steps, step) - 1)
-        return self.best_so_far[index][objective] - self.best_so_far[-1][objective]
+        return self.best_at(step, objective) - self.best_so_far[-1][objective]
+
+    def gain_over(self, n_reports: int, objective: int) -> float:
+        """How much the best loss has improved with the last `n_reports` reports."""
+        return self.best_so_far[-1 - n_reports][objective] - self.best_so_far[-1][objective]
 
     def recent_slope(self, objective: int) -> float:
         """How much the best loss improves in a step, over the last third of the reports."""
-        start = -1 - max(1, len(self.steps) // 3)
-        gain = self.best_so_far[start][objective] - self.best_so_far[-1][objective]
-        return gain / (self.steps[-1] - self.steps[start])
+        n_reports = max(1, len(self.steps) // 3)
+        return self.gain_over(n_reports, objective) / (self.steps[-1] - self.steps[-1 - n_reports])
 
     def mean_spike(self, objective: int) -> float:
         """How much worse a report is than both of its neighbours, on average.

@@ -2,12 +2,17 @@
 
 A trial's length is the number of steps that it would train if nothing stopped it. Trials may differ
 in length, so they are compared at the same fraction of it.
+
+Under `repeats`, only a trial's first repeat has a curve. So every loss here is on the scale of the
+first repeat. A trial's loss is the leader's first, plus its mean difference from the leader over
+the repeats that it has ended.
 """
 
 import math
 from bisect import bisect_left, insort
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple, TypedDict
 
 from optuna.distributions import BaseDistribution
@@ -16,7 +21,9 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._core import keys
 from trialwatch._core.curves import ValueRules
 from trialwatch._core.ranking import Ranking, is_feasible
-from trialwatch.pruning._curves import Curve
+from trialwatch._core.repeats import planned_repeats, repeat_values
+from trialwatch.pruning._curves import Curve, losses_of_first_run
+from trialwatch.pruning._pace import LEVEL_SHARE
 
 # The fractions of its length at which the model reads a curve, besides its latest report.
 # Reports before the first say too little.
@@ -101,10 +108,14 @@ class TrialSummary:
         # A trial that was enqueued, or drawn by another sampler, has no note.
         self.note = ForecastNote.from_json(stored_note) if stored_note else None
 
-        # Its value if it is complete, and else what it has reached. Infinite if it has no result.
+        sign = -1 if ranking.maximize[0] else 1
+        self.repeat_losses = [sign * value for value in repeat_values(trial)]
+        # By which it is ranked. Infinite unless it is complete.
+        self.final_loss = ranking.losses(trial)[0] if self.is_complete else math.inf
+        # What its curve has ended with, or has reached. Infinite if it has no result.
         self.loss = math.inf
-        if self.is_complete:
-            self.loss = ranking.losses(trial)[0]
+        if self.is_complete or self.repeat_losses:
+            self.loss = losses_of_first_run(trial, ranking)[0]
         elif self.curve.steps:
             self.loss = self.curve.reached[0]
         self.is_failure = self._is_failure()
@@ -128,6 +139,16 @@ class TrialSummary:
         gave_up = trial.state == TrialState.PRUNED and not self.curve.steps and is_feasible(trial)
         return gave_up or self.curve.diverged
 
+    def pair_with(self, leader: "TrialSummary") -> None:
+        """Set the loss by how the repeats that have ended compare to the leader's same ones."""
+        if self.repeat_losses and leader.repeat_losses and not self.is_failure:
+            pairs = zip(self.repeat_losses, leader.repeat_losses, strict=False)
+            self.loss = leader.repeat_losses[0] + fmean(own - leaders for own, leaders in pairs)
+
+    @property
+    def curve_has_ended(self) -> bool:
+        return self.is_complete or bool(self.repeat_losses)
+
     @property
     def has_result(self) -> bool:
         return self.loss < math.inf
@@ -141,14 +162,14 @@ class TrialSummary:
         reached = self.curve.steps[-1] + 1 if self.curve.steps else 1
         if self.curve.planned_last_step is not None:
             return max(self.curve.planned_last_step + 1, reached)
-        if self.is_complete:
+        if self.curve_has_ended:
             return reached
         if reached < usual_length:
             return usual_length
         return 2 * reached  # it has passed the usual length, so take it to be half way
 
     def fraction_trained(self, usual_length: int) -> float:
-        if self.is_complete:
+        if self.curve_has_ended:
             return 1.0
         if not self.curve.steps:
             return 0.0
@@ -161,7 +182,7 @@ class TrialSummary:
         """
         steps = self.curve.steps
         losses = self.curve.best_so_far if value_is_best else self.curve.losses
-        latest_loss = self.loss if self.is_complete else losses[-1][0]
+        latest_loss = self.loss if self.curve_has_ended else losses[-1][0]
         points = [CurvePoint(self.fraction_trained(usual_length), latest_loss)]
 
         length = self.length(usual_length)
@@ -178,8 +199,10 @@ class Evidence:
     def __init__(self, ranking: Ranking, first_trial_since_change: int = 0) -> None:
         self.ranking = ranking
         self.leader: TrialSummary | None = None  # the best complete, feasible trial
+        self.baseline: TrialSummary | None = None  # once it has finished
         self.usual_length = 0  # that of the longest complete trial
         self.has_constraints = False
+        self.has_repeats = False
         self.value_rules = ValueRules()
         self.distributions: dict[str, BaseDistribution] = {}  # of all that trials have drawn
         self.n_finished = 0
@@ -200,6 +223,8 @@ class Evidence:
             trial = trials[position]
             if keys.CONSTRAINED in trial.system_attrs or trial.constraints:
                 self.has_constraints = True
+            if planned_repeats(trial) > 1:
+                self.has_repeats = True
             self.value_rules.read_setting(trial)
             if trial.state.is_finished():
                 self._unfinished_positions.remove(position)
@@ -214,7 +239,15 @@ class Evidence:
 
     def running(self) -> list[TrialSummary]:
         """The other unfinished trials that have a point."""
-        return [TrialSummary(trial, self.ranking) for trial in self._running]
+        return [self._summary(trial) for trial in self._running]
+
+    def first_report_tells_nothing(self) -> bool:
+        """Whether all trials start level, as they do if they are evaluated before they train."""
+        firsts = [trial.curve.losses[0][0] for trial in self.recent() if trial.curve.steps]
+        if self.leader is None or not self.leader.curve.steps or len(firsts) < 2:
+            return False
+        leaders_gain = self.leader.curve.gain_after(step=-1, objective=0)
+        return max(firsts) - min(firsts) < LEVEL_SHARE * leaders_gain
 
     def recent(self) -> list[TrialSummary]:
         """The finished trials with the highest numbers."""
@@ -232,17 +265,33 @@ class Evidence:
     def _add_finished(self, frozen: FrozenTrial) -> None:
         if frozen.state == TrialState.FAIL and frozen.number < self._first_trial_since_change:
             return  # what failed under other code may run now
-        trial = TrialSummary(frozen, self.ranking)
+        trial = self._summary(frozen)
+        if keys.is_baseline(frozen):
+            self.baseline = trial
         if trial.params:
             self.n_finished += 1
-            insort(self._by_loss, trial, key=lambda each: (each.loss, each.number))
+            insort(self._by_loss, trial, key=_loss_and_number)
             insort(self._by_number, trial, key=lambda each: each.number)
         self._add_distributions(trial)
-        if trial.can_lead and (self.leader is None or trial.loss < self.leader.loss):
-            self.leader = trial
+        if trial.can_lead and (self.leader is None or trial.final_loss < self.leader.final_loss):
+            self._set_leader(trial)
         if trial.is_complete and not trial.is_failure and trial.curve.steps:
             self.usual_length = max(self.usual_length, trial.curve.steps[-1] + 1)
-            self.value_rules.observe(trial.loss, trial.curve.first_objective())
+            value_of_curve = losses_of_first_run(frozen, self.ranking)[0]
+            self.value_rules.observe(value_of_curve, trial.curve.first_objective())
+
+    def _summary(self, frozen: FrozenTrial) -> TrialSummary:
+        trial = TrialSummary(frozen, self.ranking)
+        if self.leader:
+            trial.pair_with(self.leader)
+        return trial
+
+    def _set_leader(self, leader: TrialSummary) -> None:
+        self.leader = leader
+        if leader.repeat_losses:
+            for trial in [leader, *self._by_loss]:
+                trial.pair_with(leader)
+            self._by_loss.sort(key=_loss_and_number)
 
     def _add_distributions(self, trial: TrialSummary) -> None:
         """The first usable trial after a change starts them anew: some may have left the space."""
@@ -251,3 +300,7 @@ class Evidence:
                 self.distributions = {}
             self._last_usable_number = trial.number
         self.distributions |= trial.trial.distributions
+
+
+def _loss_and_number(trial: TrialSummary) -> tuple[float, int]:
+    return trial.loss, trial.number

@@ -3,8 +3,10 @@
 import math
 import secrets
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,20 +14,26 @@ from optuna import Study
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
+from threadpoolctl import ThreadpoolController
 
 from trialwatch._core import keys, optuna_private
+from trialwatch._core.errors import Notice
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.seeds import derive_seed
 from trialwatch._core.unit_cube import Axis
 from trialwatch.pruning._context import SearchContext
-from trialwatch.pruning._evidence import MODELLED_AT, step_at
+from trialwatch.pruning._evidence import step_at
 from trialwatch.pruning._forecaster import Forecaster
 from trialwatch.pruning._initial_design import INITIAL_DESIGN_SIZE, initial_coordinate
 from trialwatch.pruning._outlook import OutlookPruner, OutlookSampler
+from trialwatch.pruning._rounding import USUAL_DIGITS, rounded
 
 # The fractions of its length at which a trial is judged. Asking the model at every report would
 # cost more than a short epoch. Those above 1 are for a trial of unknown length that runs on.
-JUDGED_AT = (*MODELLED_AT, 0.75, 1.5, 3, 6)
+JUDGED_AT = (0.03, 0.1, 0.17, 0.25, 0.33, 0.41, 0.5, 0.6, 0.7, 0.8, 1.25, 1.5, 2, 2.5, 3, 4, 6)
+
+# For a value that is drawn with no look at the points already tried, and so might repeat one.
+DIGITS_OF_A_BLIND_DRAW = USUAL_DIGITS + 1
 
 SearchSpace = dict[str, BaseDistribution]
 
@@ -45,6 +53,7 @@ class ForecastSampler(BaseSampler):
         self._fallback: BaseSampler = OutlookSampler(seed=self._seed % 2**32)
         self._forecaster: Forecaster | None = None
         self._study_identity: object = None  # of the study that the forecaster has read
+        self._has_told_of_fallback = False
         self._lock = threading.Lock()  # for study.optimize(n_jobs=…)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,9 +73,11 @@ class ForecastSampler(BaseSampler):
     def forecaster(self, study: Study, trial: FrozenTrial) -> Iterator[Forecaster | None]:
         """Lock the study's forecaster and bring it up to date. It is None if it does not apply."""
         if len(study.directions) > 1:
+            self._tell_of_fallback("the study has several objectives")
             yield None
             return
-        with self._lock:
+        # The matrices are small, so more threads only contend with the training for its cores.
+        with self._lock, _thread_pools().limit(limits=1, user_api="blas"):
             identity = optuna_private.study_identity(study)
             if self._forecaster is None or self._study_identity != identity:
                 self._forecaster = Forecaster(Ranking.of(study.directions), self._context)
@@ -75,7 +86,16 @@ class ForecastSampler(BaseSampler):
             forecaster.context = self._context
             trials = optuna_private.whole_study(study).get_trials(deepcopy=False)
             forecaster.evidence.update(trials, besides=trial.number)
-            yield forecaster if forecaster.is_applicable() else None
+            why_not = forecaster.why_not_applicable()
+            if why_not:
+                self._tell_of_fallback(why_not)
+            yield None if why_not else forecaster
+
+    def _tell_of_fallback(self, why: str) -> None:
+        if not self._has_told_of_fallback:
+            self._has_told_of_fallback = True
+            message = f"The default search uses TPE in place of its model, because {why}."
+            warnings.warn(message, Notice, stacklevel=2)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> SearchSpace:
         with self.forecaster(study, trial) as forecaster:
@@ -91,9 +111,13 @@ class ForecastSampler(BaseSampler):
             if forecaster is not None:
                 params, note = forecaster.propose(trial.number, self._random(trial.number))
                 stored = note.to_json()
-                optuna_private.set_system_attr_from_sampler(study, trial, keys.FORECAST, stored)
+                optuna_private.set_system_attr_of_frozen(study, trial, keys.FORECAST, stored)
                 return {name: value for name, value in params.items() if name in search_space}
-        return self._fallback.sample_relative(study, trial, search_space)
+        params = self._fallback.sample_relative(study, trial, search_space)
+        return {
+            name: rounded(value, search_space[name], DIGITS_OF_A_BLIND_DRAW)
+            for name, value in params.items()
+        }
 
     def sample_independent(
         self,
@@ -105,15 +129,17 @@ class ForecastSampler(BaseSampler):
         """Draw a parameter that the proposal lacks: by the initial design, or else at random."""
         with self.forecaster(study, trial) as forecaster:
             if forecaster is None:
-                return self._fallback.sample_independent(
+                value = self._fallback.sample_independent(
                     study, trial, param_name, param_distribution
                 )
+                return rounded(value, param_distribution, DIGITS_OF_A_BLIND_DRAW)
         axis = Axis(param_distribution)
         uniform = self._random(trial.number, param_name).random()
-        if trial.number >= INITIAL_DESIGN_SIZE or self._context.redraws:
-            return axis.decode(uniform)
-        coordinate = initial_coordinate(trial.number, axis, uniform, self._random(param_name))
-        return axis.decode(coordinate)
+        position = trial.number - self._context.first_trial_of_search
+        if not 0 <= position < INITIAL_DESIGN_SIZE or self._context.redraws:
+            return rounded(axis.decode(uniform), param_distribution, DIGITS_OF_A_BLIND_DRAW)
+        coordinate = initial_coordinate(position, axis, uniform, self._random(param_name))
+        return rounded(axis.decode(coordinate), param_distribution)
 
     def before_trial(self, study: Study, trial: FrozenTrial) -> None:
         self._fallback.before_trial(study, trial)
@@ -147,8 +173,23 @@ class ForecastPruner(OutlookPruner):
                 if forecaster is not None and not forecaster.has_small_space():
                     if not _is_due(trial, forecaster.evidence.usual_length):
                         return None
-                    return forecaster.objection(trial)
+                    objection = forecaster.objection(trial)
+                    if objection is None:
+                        return None
+                    range_80 = [objection.low, objection.high]
+                    optuna_private.set_system_attr_of_frozen(
+                        study, trial, keys.FORECAST_RANGE, range_80
+                    )
+                    return str(objection)
         return super().explain(study, trial)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    """The BLAS libraries of numpy and scipy. Finding them is slow, so it is done once."""
+    import scipy.linalg  # noqa: F401 (scipy has its own, which is found only once it is loaded)
+
+    return ThreadpoolController()
 
 
 def _can_be_forecast(trial: FrozenTrial) -> bool:

@@ -2,7 +2,7 @@
 
 Both questions get one answer, from one model. The sampler proposes the point with the highest
 acquisition. The pruner stops a trial when the rest of its training has a much lower acquisition
-than a new point has, for what each would cost.
+than a new point has, for what each would cost. `_pace` may say that the trial is only slow.
 
 Each decision follows from what is stored: the trials, and the `ForecastNote` that each got with its
 point. So all workers agree, and an interrupted search goes on as it would have.
@@ -23,34 +23,36 @@ from optuna.trial import FrozenTrial
 from trialwatch._core import keys
 from trialwatch._core.curves import ValueRule
 from trialwatch._core.ranking import Ranking
-from trialwatch._core.text import format_value
 from trialwatch._core.unit_cube import UnitCube, size_of
 from trialwatch.pruning._acquisition import Acquisition, Cost, Risk, RiskAndCost
 from trialwatch.pruning._context import SearchContext
 from trialwatch.pruning._evidence import Evidence, ForecastNote, TrialSummary, step_at
-from trialwatch.pruning._gaussian_process import Array, Basis, Prediction
+from trialwatch.pruning._gaussian_process import Array, Basis
 from trialwatch.pruning._initial_design import INITIAL_DESIGN_SIZE, WARM_INITIAL_DESIGN_SIZE
 from trialwatch.pruning._model import Model, warm_start_basis
+from trialwatch.pruning._objection import Objection, objection_from
+from trialwatch.pruning._pace import is_in_a_longer_warmup, is_level_with, may_be_a_slow_starter
+from trialwatch.pruning._rounding import rounded_point
 
 MOST_PARAMETERS = 40  # a hundred trials cannot fit more length scales
 SMALL_SPACE = 50  # with so few points, a pruned one has no neighbour to take its place
 
 # By how much a point should beat the leader, in standard deviations of the scores. A wide margin
 # explores, and a narrow one refines. Every third trial refines, as do all at the end of a budget.
-EXPLORING_MARGIN = 0.7
+EXPLORING_MARGIN = 0.5
 REFINING_MARGIN = 0.15
 REFINE_EVERY = 3
 TRAININGS_TO_NARROW_OVER = 3
 
 # The log of a trial's acquisition over a new point's, below which the trial is pruned. Where trials
 # are scarce and epochs are not, pruning saves little, so the search is patient.
-PRUNE_THRESHOLD = -1.5
+PRUNE_THRESHOLD = -1.0
 PATIENT_PRUNE_THRESHOLD = -2.5
 
 # A long trial reaches half its length. Long trials get at least this share of the epochs, since
 # they are how the model learns what an early report says of the last.
 LONG_TRIAL_FRACTION = 0.5
-LONG_TRIAL_SHARE = 0.3
+LONG_TRIAL_SHARE = 0.2
 PATIENT_LONG_TRIAL_SHARE = 0.45
 PROTECTED_FRACTION = 0.6  # of its length, for a trial that is chosen to be long
 
@@ -60,8 +62,6 @@ REFIT_STEPS = 8
 
 PROPOSAL_ROUNDS = 2  # of local search. The pruner, which is asked more often, does with none.
 N_CANDIDATES_WITHOUT_A_MODEL = 100
-EDGE_JITTER = 1e-4  # or workers that draw at the same time could all get a range's very end
-Z_OF_80_PERCENT = 1.28  # a normal value is within this many standard deviations 80% of the time
 
 T = TypeVar("T")
 
@@ -89,11 +89,14 @@ class Forecaster:
         varying = {name: known[name] for name in sorted(known) if not known[name].single()}
         return self._cube.get(varying, lambda: UnitCube(varying))
 
-    def is_applicable(self) -> bool:
-        """Whether the model suits the study: values follow from curves, and it is not too wide."""
+    def why_not_applicable(self) -> str | None:
+        """Why the model does not suit the study, or None if it does."""
         rules = self.evidence.value_rules
-        follows_from_curve = ValueRule.BEST in rules or ValueRule.LAST in rules
-        return follows_from_curve and len(self.cube.axes) <= MOST_PARAMETERS
+        if ValueRule.BEST not in rules and ValueRule.LAST not in rules:
+            return "a trial's value is neither its best report nor its last"
+        if len(self.cube.axes) > MOST_PARAMETERS:
+            return f"the study has more than {MOST_PARAMETERS} parameters"
+        return None
 
     def has_small_space(self) -> bool:
         sizes = [size_of(each) or math.inf for each in self.cube.distributions.values()]
@@ -107,7 +110,7 @@ class Forecaster:
         note = self._note_for(trial_number, running)
 
         # 1. Leave the first points to the initial design.
-        if self._is_in_initial_design(trial_number):
+        if self.is_in_initial_design(trial_number):
             return Proposal({}, note)
 
         # 2. Model the finished and the running trials.
@@ -115,7 +118,7 @@ class Forecaster:
         if model is None:
             return Proposal(self._safest_params(random), note)
         if self.evidence.n_finished >= REFIT_GROWTH * note.n_trials_at_fit + 1:
-            model.process.fit(REFIT_STEPS)
+            model.fit(REFIT_STEPS)
             n_finished = self.evidence.n_finished
             note = replace(note, theta=model.stored_theta(), n_trials_at_fit=n_finished)
 
@@ -128,11 +131,12 @@ class Forecaster:
         # 4. Maximize the acquisition.
         acquisition = self._acquisition(model, score_to_beat, note, random)
         point = acquisition.best_new_point(PROPOSAL_ROUNDS).point
-        return Proposal(self.cube.decode(self._off_the_edge(point, random)), note)
+        return Proposal(self._params_at(point, model.trials), note)
 
-    def _is_in_initial_design(self, trial_number: int) -> bool:
+    def is_in_initial_design(self, trial_number: int) -> bool:
         is_warm = bool(self.context.earlier_studies)
-        return trial_number < (WARM_INITIAL_DESIGN_SIZE if is_warm else INITIAL_DESIGN_SIZE)
+        size = WARM_INITIAL_DESIGN_SIZE if is_warm else INITIAL_DESIGN_SIZE
+        return trial_number < self.context.first_trial_of_search + size
 
     def _note_for(self, trial_number: int, running: list[TrialSummary]) -> ForecastNote:
         """A new trial's note, with the latest fit that an earlier trial's note holds."""
@@ -166,7 +170,7 @@ class Forecaster:
         one_will_complete = any(trial.protected_fraction == 1 for trial in running)
         if self.evidence.leader is None and not one_will_complete:
             return 1.0
-        if self._is_in_initial_design(trial_number):
+        if self.is_in_initial_design(trial_number):
             return 0.0
 
         usual_length = self.evidence.usual_length
@@ -187,15 +191,15 @@ class Forecaster:
             return {}
         candidates = random.random((N_CANDIDATES_WITHOUT_A_MODEL, len(cube.axes)))
         success = risk.log_probability_of_success(cube.as_trained(candidates, conditions=()))
-        return cube.decode(candidates[success.argmax()])
+        return self._params_at(candidates[success.argmax()], self.evidence.recent())
 
-    def _off_the_edge(self, point: Array, random: np.random.Generator) -> Array:
-        gap = EDGE_JITTER * random.random()
-        return np.where(self.cube.is_categorical, point, point.clip(gap, 1 - gap))
+    def _params_at(self, point: Array, others: Sequence[TrialSummary]) -> dict[str, Any]:
+        tried = [other.params for other in others]
+        return rounded_point(self.cube.decode(point), self.cube.distributions, tried)
 
     # The pruner's question.
 
-    def objection(self, frozen: FrozenTrial) -> str | None:
+    def objection(self, frozen: FrozenTrial) -> Objection | None:
         """Why a running trial should be pruned now, or None if it should go on."""
         evidence = self.evidence
         trial = TrialSummary(frozen, evidence.ranking)
@@ -212,19 +216,20 @@ class Forecaster:
         if rival is None or loss_so_far < rival.loss:
             return None
 
-        # 2. Forecast where the trial will end.
+        # 2. Nor one whose reports so far do not show that it is behind.
+        if self._is_too_early_to_tell(trial, rival):
+            return None
+
+        # 3. Nor one that is forecast to lead.
         model = self._model([*running, trial], note)
         if model is None:
             return None
         index = len(model.trials) - 1
         forecast = model.process.predict_trial(index)
-        # Until some trial has beaten the baseline, any gain is the answer that the user is after.
-        if keys.is_baseline(rival.trial):
-            is_ahead = loss_so_far < self._loss_of_at(rival, fraction_trained)
-            if is_ahead or forecast.mean[0] < model.score_of(rival.loss):
-                return None
+        if forecast.mean[0] < model.score_of(rival.loss):
+            return None
 
-        # 3. Compare its acquisition with a new point's, each divided by the training that it needs.
+        # 4. Compare its acquisition with a new point's, each divided by the training that it needs.
         random = np.random.default_rng([trial.number, len(trial.curve.steps)])
         acquisition = self._acquisition(model, model.score_of(rival.loss), note, random)
         of_new_point = acquisition.best_new_point(rounds=0).log_acquisition
@@ -232,8 +237,22 @@ class Forecaster:
         if acquisition.of_trial(index, forecast) >= needed:
             return None
 
-        # 4. Tell the user, in the metric's own unit.
-        return self._explain(loss_so_far, forecast, rival, model)
+        return objection_from(forecast, model, loss_so_far, rival, evidence)
+
+    def _is_too_early_to_tell(self, trial: TrialSummary, rival: TrialSummary) -> bool:
+        evidence, curve = self.evidence, trial.curve
+        length = trial.length(evidence.usual_length)
+        guide = (evidence.leader or rival).curve
+        if is_level_with(curve, guide) or is_in_a_longer_warmup(curve, guide, length):
+            return True
+        if evidence.leader and may_be_a_slow_starter(curve, guide, length):
+            return True
+
+        # Until some trial has beaten the baseline, any gain is the answer that the user is after.
+        if not keys.is_baseline(rival.trial):
+            return False
+        fraction_trained = trial.fraction_trained(evidence.usual_length)
+        return self._loss_of_at(trial, fraction_trained) < self._loss_of_at(rival, fraction_trained)
 
     def _loss_of_at(self, trial: TrialSummary, fraction: float) -> float:
         """How a trial stood at this fraction of its length, by the study's rule for a value."""
@@ -245,35 +264,17 @@ class Forecaster:
         losses = curve.best_so_far if self.evidence.value_is_best else curve.losses
         return losses[index][0]
 
-    def _explain(
-        self, loss_so_far: float, forecast: Prediction, rival: TrialSummary, model: Model
-    ) -> str:
-        """The line that a pruned trial keeps as its `detail`, with the forecast's 80% range."""
-        sign = -1 if self.evidence.ranking.maximize[0] else 1
-
-        def value_at(z: float) -> str:
-            loss = model.loss_of(forecast.mean[0] + sign * z * forecast.std[0])
-            if self.evidence.value_is_best:
-                loss = min(loss, loss_so_far)  # a best report cannot get worse
-            return format_value(sign * loss)
-
-        return (
-            f"it has reached {format_value(sign * loss_so_far)}, and its forecast is {value_at(0)} "
-            f"({value_at(-Z_OF_80_PERCENT)} to {value_at(Z_OF_80_PERCENT)}). A new point is "
-            f"likelier to beat trial {rival.number}'s {format_value(sign * rival.loss)}"
-        )
-
     # What both need.
 
     def _rival(self, running: Sequence[TrialSummary]) -> TrialSummary | None:
         """The trial to beat: the leader, or a better one that is still running.
 
         A running trial counts only if it is sure to end as well as it stands. That is so when its
-        value will be its best report, and no constraint can rule it out.
+        value will be the best report of its one run, and no constraint can rule it out.
         """
         evidence = self.evidence
         candidates = [evidence.leader] if evidence.leader else []
-        if evidence.value_is_best and not evidence.has_constraints:
+        if evidence.value_is_best and not (evidence.has_constraints or evidence.has_repeats):
             candidates += [trial for trial in running if trial.has_result]
         return min(candidates, key=lambda trial: trial.loss, default=None)
 
@@ -290,7 +291,14 @@ class Forecaster:
         self, model: Model, score_to_beat: float, note: ForecastNote, random: np.random.Generator
     ) -> Acquisition:
         risk_and_cost = RiskAndCost(self._fitted_risk(), self._fitted_cost(), note.cost_weight)
-        return Acquisition(model, risk_and_cost, score_to_beat, note.margin, random)
+        return Acquisition(model, risk_and_cost, score_to_beat, note.margin, self._home(), random)
+
+    def _home(self) -> Array:
+        """Where a parameter stays unless it gains by moving: at the baseline, or in the middle."""
+        cube, baseline = self.cube, self.evidence.baseline
+        if baseline is None:
+            return np.full(len(cube.axes), 0.5)
+        return cube.impute(cube.encode(baseline.number, baseline.params)).clip(0, 1)
 
     def _fitted_risk(self) -> Risk:
         evidence, cube = self.evidence, self.cube

@@ -8,7 +8,7 @@ that it reports there, standardized, is modelled as
     m     the mean curve, which all trials share
     f     the effect of the point: similar points have similar curves
     d_i   the trial's own drift from that, as another seed would give
-    h     optional basis functions: what each earlier study predicts for x. w ~ N(0.5, 0.5²)
+    h     optional basis functions: a known trend, or an earlier study's forecast. w ~ N(0.5, 0.5²)
     ε     the noise of one report, with the standard deviation sigma
 
 The terms are independent and normal. So two values have the covariance
@@ -31,8 +31,8 @@ a posteriori under a normal prior, which keeps it sane with a handful of trials.
 Sources:
 
 - Rasmussen and Williams, "Gaussian Processes for Machine Learning", 2006 [RW]: algorithm 2.1 for
-  the prediction and the likelihood, equation 5.9 for its gradient, section 4.2 for the Matérn
-  kernels, and section 5.4.2 for leaving one out.
+  the prediction and the likelihood, equation 5.9 for its gradient, section 2.7 for the basis
+  functions, and section 4.2 for the Matérn kernels.
 - Swersky, Snoek and Adams, "Freeze-Thaw Bayesian Optimization", 2014: one model over points and
   their unfinished curves.
 - Hvarfner, Hellsten and Nardi, "Vanilla Bayesian Optimization Performs Great in High Dimensions",
@@ -66,7 +66,7 @@ class Shape(NamedTuple):
 N_SHAPE = len(Shape._fields)
 
 # The prior of `theta`. These constants were tuned on the tasks of `benchmarks/search.py`.
-SHAPE_MEAN = Shape(0.35, -0.7, 1.0, 0.55, -2.45, 0.4, -2.6)
+SHAPE_MEAN = Shape(0.35, -0.7, 1.0, 0.55, -2.2, 0.4, -2.3)
 SHAPE_STD = Shape(0.5, 0.5, 0.35, 0.35, 0.55, 0.35, 0.55)
 LOG_LENGTH_MEAN = -0.15  # in a space of TYPICAL_DIMENSION parameters
 LOG_LENGTH_STD = 1.1
@@ -77,7 +77,7 @@ MOST_STDS_FROM_PRIOR = 3  # the bounds of the fit
 ADDITIVE_LENGTH = 0.27
 # k_m(1, 1). What it has above 1 lets the mean curve bend.
 FINAL_MEAN_VARIANCE = 1.1
-# An earlier study is half believed at first, and the data can take that to nothing or to all.
+# A basis function is half believed at first, and the data can take that to nothing or to all.
 BASIS_WEIGHT_MEAN = 0.5
 BASIS_WEIGHT_STD = 0.5
 
@@ -99,10 +99,14 @@ class Prediction(NamedTuple):
     std: Array
 
 
-def prior(n_parameters: int) -> tuple[Array, Array]:
-    """The mean and the standard deviation of each entry of `theta`."""
+def prior(n_parameters: int, log_length_offsets: Array | float = 0.0) -> tuple[Array, Array]:
+    """The mean and the standard deviation of each entry of `theta`.
+
+    An offset below 0 says that a parameter is expected to matter more than most.
+    """
     log_length = LOG_LENGTH_MEAN + _log_length_scaling(n_parameters)
-    means = np.array([log_length] * n_parameters + list(SHAPE_MEAN))
+    log_lengths = np.full(n_parameters, log_length) + log_length_offsets
+    means = np.concatenate([log_lengths, SHAPE_MEAN])
     stds = np.array([LOG_LENGTH_STD] * n_parameters + list(SHAPE_STD))
     return means, stds
 
@@ -158,11 +162,11 @@ class GaussianProcess:
         process.fit(steps)
         return process
 
-    def fit(self, steps: int) -> None:
+    def fit(self, steps: int, log_length_offsets: Array | float = 0.0) -> None:
         """Move `theta` towards the maximum a posteriori, by a few steps of L-BFGS-B."""
         from scipy.optimize import minimize
 
-        means, stds = prior(len(self._is_categorical))
+        means, stds = prior(len(self._is_categorical), log_length_offsets)
 
         # In z = (theta - means) / stds the prior is a standard normal, so steps are well scaled.
         def negative_log_posterior(z: Array) -> tuple[float, Array]:
@@ -218,12 +222,6 @@ class GaussianProcess:
         )
         variance = prior_variance - (v**2).sum(axis=0)
         return Prediction(mean, np.sqrt(np.maximum(variance, LEAST_VARIANCE)))
-
-    def leave_one_out_errors(self) -> Array:
-        """How far each observation is from what the others predict for it ([RW], section 5.4.2)."""
-        lower, _ = self._solve()
-        inverse = _inverse_from_cholesky(lower)
-        return np.asarray(inverse @ self._y / np.diag(inverse))
 
     def negative_log_likelihood(self, theta: Array) -> tuple[float, Array]:
         """-log p(y | theta), less a constant, and its gradient in `theta`."""

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trialwatch._core.known_parameters import WARMUP_RATIO, known_parameter
 from trialwatch._core.unit_cube import UnitCube
+from trialwatch.pruning._beliefs import Beliefs
 from trialwatch.pruning._context import EarlierStudy
 from trialwatch.pruning._evidence import CurvePoint, Evidence, StoredTheta, TrialSummary
 from trialwatch.pruning._gaussian_process import (
@@ -50,20 +52,24 @@ class Model:
         evidence: Evidence,
         cube: UnitCube,
         theta: StoredTheta,
-        basis: Basis | None = None,
+        warm_basis: Basis | None = None,
     ) -> None:
         self.trials = trials
         self.cube = cube
+        self.beliefs = Beliefs(cube)
         # With NaN where a trial did not draw a parameter. The process has those imputed.
         self.encoded_points = np.array([cube.encode(each.number, each.params) for each in trials])
-        self._basis = basis
+        self._warm_basis = warm_basis
 
         results = np.array([trial.loss for trial in trials if trial.has_result])
         indexes, fractions, losses = np.array(_curve_points(trials, results, evidence)).T
         self._losses = losses
         self._scores = _scores(losses, fractions, results)
         self._observations = Observations(indexes.astype(int), _progress(fractions), self._scores)
-        self.process = self._make_process(self._observations, _theta_from_stored(theta, cube))
+        self.process = self._make_process(self._observations, self._theta_from(theta))
+
+    def fit(self, steps: int) -> None:
+        self.process.fit(steps, self.beliefs.log_length_offsets)
 
     def stored_theta(self) -> StoredTheta:
         """The process's `theta`, as a trial's note keeps it."""
@@ -104,6 +110,23 @@ class Model:
         points = self.cube.impute(self.encoded_points)
         return GaussianProcess(points, self.cube.is_categorical, observations, theta, self._basis)
 
+    def _basis(self, points: Array) -> Array:
+        trends = self.beliefs.trends(points)
+        if self._warm_basis is None:
+            return trends
+        return np.hstack([trends, self._warm_basis(points)])
+
+    def _theta_from(self, stored: StoredTheta) -> Array:
+        """The stored fit for today's parameters, with the prior's mean for whatever it lacks."""
+        means, _ = prior(len(self.cube.axes), self.beliefs.log_length_offsets)
+        prior_log_lengths, prior_shape = split(means)
+        by_name = dict(zip(self.cube.axes, prior_log_lengths, strict=True))
+        by_name |= stored.get("lengths", {})
+        shape = stored.get("shape", [])
+        if len(shape) != N_SHAPE:
+            shape = list(prior_shape)
+        return np.array([*(by_name[name] for name in self.cube.axes), *shape])
+
 
 def warm_start_basis(studies: Sequence[EarlierStudy], cube: UnitCube) -> Basis | None:
     """What each earlier study predicts for a point, as basis functions for today's process.
@@ -137,9 +160,9 @@ def _fit_earlier_study(study: EarlierStudy, cube: UnitCube) -> GaussianProcess |
     if evidence.distributions.keys().isdisjoint(cube.axes):
         return None
     own_cube = UnitCube(cube.distributions)  # a cube keeps points by their trials' numbers
-    process = Model(evidence.trials_to_model(), evidence, own_cube, StoredTheta()).process
-    process.fit(EARLIER_STUDY_FIT_STEPS)
-    return process
+    model = Model(evidence.trials_to_model(), evidence, own_cube, StoredTheta())
+    model.fit(EARLIER_STUDY_FIT_STEPS)
+    return model.process
 
 
 def _curve_points(
@@ -151,6 +174,7 @@ def _curve_points(
     room under MOST_OBSERVATIONS.
     """
     bad_loss = float(np.quantile(results, FAILURE_QUANTILE, method="higher"))
+    skips_first_report = evidence.first_report_tells_nothing()
     data: list[tuple[int, float, float]] = []
     for index, trial in enumerate(trials):
         points = []
@@ -158,10 +182,31 @@ def _curve_points(
             points = [CurvePoint(1.0, bad_loss)]
         elif trial.has_result:
             points = trial.curve_points(evidence.usual_length, evidence.value_is_best)
+            if skips_first_report and len(points) > 1:
+                first = (trial.curve.steps[0] + 1) / trial.length(evidence.usual_length)
+                points = [point for point in points if point.fraction > first]
         trials_left = len(trials) - index
         room = max(1, MOST_OBSERVATIONS - len(data) - trials_left)
-        data += [(index, point.fraction, point.loss) for point in points[:room]]
+        warmup = _warmup_fraction(trial)
+        data += [(index, _without_warmup(at, warmup), loss) for at, loss in points[:room]]
     return data
+
+
+def _warmup_fraction(trial: TrialSummary) -> float:
+    """The fraction of its length over which a trial raises its rate, if a parameter says so."""
+    for name, value in trial.params.items():
+        if known_parameter(name) is WARMUP_RATIO and isinstance(value, float) and 0 < value < 1:
+            return value
+    return 0.0
+
+
+def _without_warmup(fraction: float, warmup: float) -> float:
+    """The fraction at which a training with no warm-up has had as much of its summed rate.
+
+    So a report within a long warm-up counts as a very early one, and not as a poor one.
+    """
+    summed_rate = fraction**2 / (2 * warmup) if fraction < warmup else fraction - warmup / 2
+    return summed_rate / (1 - warmup / 2)
 
 
 def _progress(fractions: Array) -> Array:
@@ -183,7 +228,7 @@ def _normal_ranks(losses: Array, fractions: Array) -> Array:
     from scipy.special import ndtri
 
     _, ranks = np.unique(losses, return_inverse=True)
-    weight_of_rank = np.bincount(ranks, np.sqrt(fractions))
+    weight_of_rank = np.bincount(ranks, fractions)
     quantiles = (np.cumsum(weight_of_rank) - weight_of_rank / 2) / weight_of_rank.sum()
     return np.asarray(ndtri(quantiles)[ranks])
 
@@ -205,15 +250,3 @@ def _shifted_logs(losses: Array, results: Array) -> Array:
 
 def _standardize(values: Array) -> Array:
     return np.asarray((values - values.mean()) / (values.std() + 1e-9))  # all may be equal
-
-
-def _theta_from_stored(stored: StoredTheta, cube: UnitCube) -> Array:
-    """The stored fit for today's parameters, with the prior's mean for whatever it lacks."""
-    means, _ = prior(len(cube.axes))
-    prior_log_lengths, prior_shape = split(means)
-    known = stored.get("lengths", {})
-    log_lengths = [known.get(name, prior_log_lengths[0]) for name in cube.axes]
-    shape = stored.get("shape", [])
-    if len(shape) != N_SHAPE:
-        shape = list(prior_shape)
-    return np.array([*log_lengths, *shape])

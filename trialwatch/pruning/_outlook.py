@@ -4,9 +4,9 @@ A trial's outlook is a hopeful estimate of the loss at which it will end:
 
     outlook = best so far - max(gain at its own slope, the leader's gain from here on) - noise
 
-The pruner stops a trial when even its outlook would not beat the leader. The rule needs no model,
-so it also serves for several objectives, under any sampler. Its constants were tuned on recorded
-curves.
+The pruner stops a trial when even its outlook would not beat the leader, unless `_pace` says that
+it may only be slow. The rule needs no model, so it also serves for several objectives, under any
+sampler. Its constants were tuned on recorded curves.
 """
 
 import threading
@@ -24,10 +24,12 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.curves import ValueRule, ValueRules
 from trialwatch._core.ranking import Losses, Ranking, as_losses, weakly_dominates
+from trialwatch._core.repeats import planned_repeats
 from trialwatch._core.text import format_value
 from trialwatch._core.unit_cube import to_unit
-from trialwatch.pruning._curves import Curve
+from trialwatch.pruning._curves import Curve, losses_of_first_run
 from trialwatch.pruning._hindsight import Hindsight, HindsightSampler
+from trialwatch.pruning._pace import is_in_a_longer_warmup, may_be_a_slow_starter
 
 # A trial is judged from its second report, and from this fraction of its steps.
 EARLIEST_FRACTION = 0.03
@@ -82,6 +84,7 @@ class _Comparison(NamedTuple):
     trial_number: int  # of the rival
     to_beat: Losses
     guide: Curve  # shows how much a trial may yet gain
+    guide_is_complete: bool
 
 
 class _Leader(NamedTuple):
@@ -89,11 +92,12 @@ class _Leader(NamedTuple):
 
     curve: Curve
     value: Losses
+    value_of_curve: Losses  # the same, but under `repeats` that of the first
 
     @property
     def to_beat(self) -> Losses:
         """A function may return worse than its best report, such as its last. That is the bar."""
-        return tuple(map(max, self.value, self.curve.best_report))
+        return tuple(map(max, self.value_of_curve, self.curve.best_report))
 
 
 class _Rivals:
@@ -107,7 +111,7 @@ class _Rivals:
         self._running: dict[int, Curve] = {}
         self._value_rules = ValueRules()
         self._most_reports = 0
-        self._has_constraints = False
+        self._others_may_end_worse = False  # through a constraint, or their later repeats
         self._unfinished_positions: set[int] = set()
         self._n_seen = 0
 
@@ -122,8 +126,9 @@ class _Rivals:
         self._n_seen = len(trials)
         for position in sorted(self._unfinished_positions):
             trial = trials[position]
-            if keys.CONSTRAINED in trial.system_attrs or trial.constraints:
-                self._has_constraints = True
+            has_constraints = keys.CONSTRAINED in trial.system_attrs or trial.constraints
+            if has_constraints or planned_repeats(trial) > 1:
+                self._others_may_end_worse = True
             self._value_rules.read_setting(trial)
             if trial.number == besides:
                 continue
@@ -148,18 +153,18 @@ class _Rivals:
         """What the running trial with this curve has to beat.
 
         Another running trial counts only if it is sure to end as well as it stands: where there is
-        one objective, a trial's value is its best report, and no constraint can rule it out.
+        one objective, a value is the best report of one run, and no constraint can rule it out.
         """
         complete = [
-            _Comparison(leader.curve.trial_number, leader.to_beat, leader.curve)
+            _Comparison(leader.curve.trial_number, leader.to_beat, leader.curve, True)
             for leader in self._front
         ]
         if len(self.ranking.maximize) > 1 or not self._value_rules.value_is_best:
             return complete
 
-        curves = [curve] if self._has_constraints else self._running.values()
+        curves = [curve] if self._others_may_end_worse else self._running.values()
         running = [
-            _Comparison(each.trial_number, each.best_report, each)
+            _Comparison(each.trial_number, each.best_report, each, False)
             for each in sorted(curves, key=lambda each: each.trial_number)
             if each.steps and not each.diverged
         ]
@@ -167,7 +172,7 @@ class _Rivals:
         if best.guide is curve:
             return []
         if complete:
-            return [best._replace(guide=complete[0].guide)]
+            return [best._replace(guide=complete[0].guide, guide_is_complete=True)]
         # An unfinished curve shows too little of what may be gained, until it is a third through.
         planned = best.guide.planned_last_step
         return [best] if planned and best.guide.steps[-1] >= planned / 3 else []
@@ -179,10 +184,11 @@ class _Rivals:
         value = self.ranking.losses(trial)
         self.longest_last_step = max(self.longest_last_step, curve.steps[-1])
         self._most_reports = max(self._most_reports, len(curve.steps))
-        self._value_rules.observe(value[0], curve.first_objective())
+        value_of_curve = losses_of_first_run(trial, self.ranking)
+        self._value_rules.observe(value_of_curve[0], curve.first_objective())
         if not any(weakly_dominates(leader.value, value) for leader in self._front):
             self._front = [each for each in self._front if not weakly_dominates(value, each.value)]
-            self._front.append(_Leader(curve, value))
+            self._front.append(_Leader(curve, value, value_of_curve))
 
 
 def _objection(curve: Curve, rivals: _Rivals) -> str | None:
@@ -201,6 +207,8 @@ def _objection(curve: Curve, rivals: _Rivals) -> str | None:
             continue
         if step > last_step:
             last_step = 2 * step  # it is longer than any other, so take it to be half way
+        if _may_only_be_slow(curve, rival, length=last_step + 1):
+            continue
         outlook = _outlook(curve, rival.guide, last_step)
         if weakly_dominates(rival.to_beat, outlook):
             best = "recent best" if curve.window else "best"
@@ -210,6 +218,15 @@ def _objection(curve: Curve, rivals: _Rivals) -> str | None:
                 f"{formatted(rival.to_beat)}"
             )
     return None
+
+
+def _may_only_be_slow(curve: Curve, rival: _Comparison, length: int) -> bool:
+    if is_in_a_longer_warmup(curve, rival.guide, length):
+        return True
+    return rival.guide_is_complete and any(
+        may_be_a_slow_starter(curve, rival.guide, length, objective)
+        for objective in range(len(rival.to_beat))
+    )
 
 
 def _outlook(curve: Curve, guide: Curve, last_step: int) -> Losses:

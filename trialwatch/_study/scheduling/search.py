@@ -52,13 +52,16 @@ class SearchScheduler(Scheduler):
         self._declared_points = DeclaredPoints(self.study, cache, strategy, plan)
         self._draw_tree = DrawTree(cache, set(searched), plan)
         earlier = () if strategy.is_grid else plan.earlier
-        self._warm_points = WarmPoints(earlier, cache, strategy.baseline)
+        self._warm_points = WarmPoints(
+            earlier, cache, strategy.baseline, plan.first_trial_of_search
+        )
         self._budget: BudgetTracker | None = None
         if plan.budget:
             self._budget = BudgetTracker(plan.budget, cache, plan.reports_by_step)
         self._base_context = SearchContext(
             distributions={name: parameter.distribution() for name, parameter in searched.items()},
             first_trial_since_change=plan.first_trial_since_change,
+            first_trial_of_search=plan.first_trial_of_search,
             earlier_studies=plan.earlier,
         )
 

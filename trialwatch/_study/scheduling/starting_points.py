@@ -107,10 +107,15 @@ class WarmPoints:
     """
 
     def __init__(
-        self, earlier: Sequence[EarlierStudy], cache: TrialCache, baseline: Mapping[str, Any]
+        self,
+        earlier: Sequence[EarlierStudy],
+        cache: TrialCache,
+        baseline: Mapping[str, Any],
+        first_trial_of_search: int,
     ) -> None:
         """`baseline` has the values of the study's baseline, which is not to be trained twice."""
         self._cache = cache
+        self._first_trial_of_search = first_trial_of_search
         stored_baseline = as_stored(baseline)
 
         def is_another_point(trial: FrozenTrial) -> bool:
@@ -148,8 +153,13 @@ class WarmPoints:
         return float(value)
 
     def _point_for(self, trial: FrozenTrial) -> Mapping[str, Any]:
-        """The n-th trial that was not queued gets the n-th point."""
-        drawn = (t for t in self._cache.trials if keys.FIXED_PARAMS not in t.system_attrs)
+        """The n-th trial of the search that was not queued gets the n-th point."""
+        drawn = (
+            other
+            for other in self._cache.trials
+            if other.number >= self._first_trial_of_search
+            and keys.FIXED_PARAMS not in other.system_attrs
+        )
         for other, point in zip(islice(drawn, len(self._points)), self._points, strict=False):
             if other.number == trial.number:
                 return point

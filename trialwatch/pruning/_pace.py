@@ -1,0 +1,108 @@
+"""Tells a trial that is slow from one that is behind. Both pruners ask before they stop a trial.
+
+Trailing early is a fault only if there is no time to catch up. In a training from scratch the
+leader usually improves until its last epoch, so speed counts. In a fine-tuning it usually peaks
+early and then overfits. A lower rate then has time to reach the same level, and often passes it.
+
+So the leader's own curve says how far to trust the early epochs of the others.
+"""
+
+from trialwatch._core.known_parameters import (
+    WARMUP_EPOCHS,
+    WARMUP_RATIO,
+    WARMUP_STEPS,
+    known_parameter,
+)
+from trialwatch.pruning._curves import Curve
+
+# A leader whose best report came within this fraction of its length had time to spare.
+EARLY_PEAK_FRACTION = 0.6
+
+# A trial has stalled after two reports without a new best, and this fraction of its length.
+STALLED_FRACTION = 0.08
+# A training of so few reports cannot wait for two of them.
+MOST_REPORTS_OF_A_SHORT_TRAINING = 5
+
+# A trial may catch up if it would at this many times its recent pace. It is above 1 because a run
+# that stops by itself, on a plateau, lasts longer when it is slow.
+HOPEFUL_PACE = 2.0
+# A trial whose gain grows by this factor is still warming up, so its pace is not known yet.
+GATHERING_PACE = 1.2
+
+# Two trials are level if their gap is under this share of what the leader has yet to gain.
+LEVEL_SHARE = 0.05
+
+
+def may_be_a_slow_starter(curve: Curve, leader: Curve, length: int, objective: int = 0) -> bool:
+    """Whether a trial that trails the complete `leader` may yet pass it, for all that is known.
+
+    `length` is the number of steps that the trial would train.
+    """
+    if not had_time_to_spare(leader, objective):
+        return False
+    planned_reports = round(length * len(curve.steps) / (curve.steps[-1] + 1))
+    if _has_stalled(curve, planned_reports, objective):
+        return False
+    if _is_gathering_pace(curve, planned_reports, objective):
+        return True
+
+    window = min(max(2, len(curve.steps) // 3), len(curve.steps) - 1)
+    pace = curve.gain_over(window, objective) / window
+    hoped_gain = HOPEFUL_PACE * pace * (planned_reports - len(curve.steps))
+    return curve.best_so_far[-1][objective] - hoped_gain < leader.best_so_far[-1][objective]
+
+
+def had_time_to_spare(leader: Curve, objective: int = 0) -> bool:
+    """Whether a complete trial reached its best well before its end. A constant shows nothing."""
+    if not leader.steps or leader.is_constant(objective):
+        return False
+    step_of_best = leader.steps[leader.index_of_best[objective]]
+    return step_of_best + 1 <= EARLY_PEAK_FRACTION * (leader.last_step + 1)
+
+
+def is_in_a_longer_warmup(curve: Curve, leader: Curve, length: int) -> bool:
+    """Whether a trial has a longer warm-up than the leader, and may not be out of it yet."""
+    is_longer = any(
+        _is_warmup(name) and _is_greater(value, leader.params.get(name))
+        for name, value in curve.params.items()
+    )
+    planned_reports = round(length * len(curve.steps) / (curve.steps[-1] + 1))
+    return is_longer and _is_gathering_pace(curve, planned_reports, objective=0)
+
+
+def is_level_with(curve: Curve, leader: Curve) -> bool:
+    """Whether the latest report fails to tell a trial from the leader, as before any training."""
+    step = curve.steps[-1]
+    if not leader.steps:
+        return False
+    gap = curve.best_so_far[-1][0] - leader.best_at(step, objective=0)
+    return abs(gap) < LEVEL_SHARE * leader.gain_after(step, objective=0)
+
+
+def _has_stalled(curve: Curve, planned_reports: int, objective: int) -> bool:
+    least = 1 if planned_reports <= MOST_REPORTS_OF_A_SHORT_TRAINING else 2
+    reports_since_best = len(curve.steps) - 1 - curve.index_of_best[objective]
+    return reports_since_best >= max(least, round(STALLED_FRACTION * planned_reports))
+
+
+def _is_gathering_pace(curve: Curve, planned_reports: int, objective: int) -> bool:
+    """Whether a trial is too young to have a pace, or gains faster than it did."""
+    n_reports = len(curve.steps)
+    if n_reports == 1:
+        return True
+    if 2 * n_reports >= planned_reports:
+        return False  # no warm-up takes half of a training
+    if n_reports == 2:
+        return True
+    window = n_reports // 3
+    latest_gain = curve.gain_over(window, objective)
+    gain_before = curve.gain_over(2 * window, objective) - latest_gain
+    return latest_gain > GATHERING_PACE * gain_before
+
+
+def _is_warmup(name: str) -> bool:
+    return known_parameter(name) in (WARMUP_RATIO, WARMUP_STEPS, WARMUP_EPOCHS)
+
+
+def _is_greater(one: object, other: object) -> bool:
+    return isinstance(one, (int, float)) and isinstance(other, (int, float)) and one > other
