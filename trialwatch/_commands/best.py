@@ -9,7 +9,8 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import Literal
+from statistics import median_low
+from typing import Any, Literal
 
 from trialwatch._commands.formatting import (
     counts_text,
@@ -39,6 +40,8 @@ DEFAULT_TRIALS = 5
 MAX_OTHER_KEYS = 3  # more columns would push the parameters off the screen
 
 EDGE_SHARE = 0.05  # a value this near to a bound is at the edge: a share of the range, on its scale
+FAR_SHARE = 0.3  # of the range, between two values that are far apart
+NEAR_TIE_SHARE = 0.05  # of the winner's lead over the median trial
 MIN_VALUES_WITH_AN_INSIDE = 3  # in a range of fewer values, every one is at an edge
 STEP_TOLERANCE = 1e-9  # in steps, for the rounding of a division
 
@@ -131,13 +134,28 @@ def hints_on_the_winner(results: Results) -> list[str]:
     confirmation = standing_of(results).confirmation
     if confirmation is not None and chosen_by(confirmation) is not winners[0]:
         return []
-    return edge_hints(results.space, winners[0], overrides_to_go_on(results))
+    return edge_hints(results.space, winners[0], overrides_to_go_on(results), _near_ties(results))
 
 
-def edge_hints(space: Space, winner: StoredTrial, more: Sequence[str] = ()) -> list[str]:
+def _near_ties(results: Results) -> list[StoredTrial]:
+    """The other complete trials that did about as well as the winner."""
+    winner, *others = results.ranked()
+    values = [trial.values[0] for trial in results.complete_and_pruned() if trial.values]
+    usual = median_low([value for value in values if math.isfinite(value)] or winner.values)
+    tolerance = NEAR_TIE_SHARE * abs(usual - winner.values[0])
+    return [trial for trial in others if abs(trial.values[0] - winner.values[0]) <= tolerance]
+
+
+def edge_hints(
+    space: Space,
+    winner: StoredTrial,
+    more: Sequence[str] = (),
+    near_ties: Sequence[StoredTrial] = (),
+) -> list[str]:
     """A hint for each of the winner's parameters that is at an edge which can be moved out.
 
-    `more` are the `overrides_to_go_on`, without which a pasted hint would train nothing.
+    `more` are the `overrides_to_go_on`, without which a pasted hint would train nothing. There is
+    no hint if one of the `near_ties` is far from that edge, since the parameter then does little.
     """
     hints = []
     for name, value in winner.params.items():
@@ -145,7 +163,9 @@ def edge_hints(space: Space, winner: StoredTrial, more: Sequence[str] = ()) -> l
         if not isinstance(parameter, Range) or not parameter.spans(value):
             continue
         edge = _edge_at(parameter, value)
-        if edge is None:
+        if edge is None or any(
+            _is_far(parameter, tie.params.get(name), value) for tie in near_ties
+        ):
             continue
         bound = _wider_bound(parameter, edge)
         if bound == getattr(parameter, edge):
@@ -156,13 +176,24 @@ def edge_hints(space: Space, winner: StoredTrial, more: Sequence[str] = ()) -> l
     return hints
 
 
+def _is_far(parameter: Range, other: Any, value: float) -> bool:
+    if not parameter.spans(other):
+        return False
+    return abs(_position(parameter, other) - _position(parameter, value)) >= FAR_SHARE
+
+
+def _position(parameter: Range, value: float) -> float:
+    """Where a value lies in its range, from 0 to 1, on the range's scale."""
+    scale = math.log if parameter.log else float
+    low = scale(parameter.low)
+    return (scale(value) - low) / (scale(parameter.high) - low)
+
+
 def _edge_at(parameter: Range, value: float) -> Edge | None:
     """The edge of the range that a value is at, if it is at one."""
     if parameter.size is not None and parameter.size < MIN_VALUES_WITH_AN_INSIDE:
         return None
-    scale = math.log if parameter.log else float
-    low = scale(parameter.low)
-    position = (scale(value) - low) / (scale(parameter.high) - low)
+    position = _position(parameter, value)
     if position <= EDGE_SHARE:
         return "low"
     if position >= 1 - EDGE_SHARE:

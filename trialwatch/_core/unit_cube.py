@@ -14,6 +14,7 @@ import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 MOST_LEVELS = 256  # a range with more steps is as good as continuous
+FEW_LEVELS = 5  # a parameter with no more values has no ends to keep away from
 NOT_CHOSEN = -1.0  # the coordinate of a categorical parameter that a trial did not draw
 # A value from an earlier, wider range lies outside the cube. It is kept within one width of it.
 LEAST_COORDINATE, GREATEST_COORDINATE = -1.0, 2.0
@@ -92,6 +93,10 @@ class Axis:
         elif size and size <= MOST_LEVELS:
             values = [value_at(index, distribution) for index in range(size)]
             self.levels = to_unit(values, distribution)
+
+    @property
+    def has_few_values(self) -> bool:
+        return self.levels is not None and len(self.levels) <= FEW_LEVELS
 
     def encode(self, value: Any) -> float:
         """A value's coordinate, or NaN if it has none, as a choice that was removed has not."""

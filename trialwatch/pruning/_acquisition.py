@@ -5,9 +5,7 @@ In logs, the acquisition of a point x is
     log EI(x) + log P(x neither fails nor breaks a constraint) - cost_weight · log cost(x)
 
 EI is the expected improvement: how far the final score of x is expected to fall below a target.
-The other two terms are `RiskAndCost`. A new point is also marked down near the edges of the cube,
-and far from its home, which is the baseline or else the middle. So a parameter that shows no effect
-stays near home.
+The other two terms are `RiskAndCost`. A new point is also marked down near the edges of the cube.
 """
 
 import math
@@ -47,8 +45,10 @@ TARGET_WITHIN_STDS = 2.0
 # penalty is EDGE_WEIGHT · log(1 - EDGE_CURVATURE · (x - 1/2)²), which is 0 in the middle.
 EDGE_WEIGHT = 0.06
 EDGE_CURVATURE = 3.24  # under 4, so that an end is still possible
-# The penalty for the squared distance from home, in each parameter but the learning rate.
-HOME_WEIGHT = 0.3
+# A proposal goes within this share of a range's end only if that is forecast to gain so much of a
+# score. Else it is drawn there by the model's ignorance alone, which is greatest at the corners.
+EDGE_BAND = 0.15
+LEAST_GAIN_OF_A_MOVE = 0.04
 REPEAT_PENALTY = 1e6  # a point that was tried wins only if no other is left
 
 
@@ -180,13 +180,11 @@ class Acquisition:
         risk_and_cost: RiskAndCost,
         score_to_beat: float,
         margin: float,
-        home: Array,
         random: np.random.Generator,
     ) -> None:
         self._model = model
         self._cube = model.cube
         self._risk_and_cost = risk_and_cost
-        self._home = home
         self._random = random
         self._conditions = self._cube.infer_conditions(model.encoded_points)
         self._candidates = self._first_candidates()
@@ -209,6 +207,32 @@ class Acquisition:
             nearby = self._near(best, N_CANDIDATES_PER_ROUND, step, fraction_moved=0.5)
             best, log_acquisition = self._best_of(np.concatenate([best, nearby]))
         return NewPoint(best[0], log_acquisition)
+
+    def without_idle_moves(self, point: Array, home: Array) -> Array:
+        """The point, less each move that the model's ignorance alone has drawn it into.
+
+        Unless a coordinate is forecast to gain where it is, it leaves the EDGE_BAND. If the trials
+        also show little effect of its parameter, it goes back to `home`.
+        """
+        inside = point.clip(np.minimum(EDGE_BAND, home), np.maximum(1 - EDGE_BAND, home))
+        looks_idle = self._model.looks_idle()
+        for column, axis in enumerate(self._cube.axes.values()):
+            if axis.is_categorical or axis.has_few_values:
+                continue
+            point = self._moved_unless_worse(point, column, inside[column])
+            if looks_idle[column]:
+                point = self._moved_unless_worse(point, column, home[column])
+        return point
+
+    def _moved_unless_worse(self, point: Array, column: int, coordinate: float) -> Array:
+        if point[column] == coordinate:
+            return point
+        moved = point.copy()
+        moved[column] = coordinate
+        both = self._cube.as_trained(np.array([point, moved]), self._conditions)
+        as_it_is, as_moved = self._model.process.predict(both).mean
+        is_worse = as_moved - as_it_is >= LEAST_GAIN_OF_A_MOVE
+        return point if is_worse or self._is_tried(both)[1] else moved
 
     def _first_candidates(self) -> Array:
         tried = self._model.process.points
@@ -249,9 +273,9 @@ class Acquisition:
         from_the_middle = points[:, ~self._cube.is_categorical] - 0.5
         values += EDGE_WEIGHT * np.log(1 - EDGE_CURVATURE * np.square(from_the_middle)).sum(axis=1)
 
-        is_held = ~self._cube.is_categorical & ~self._model.beliefs.is_rate
-        values -= HOME_WEIGHT * np.square(points - self._home)[:, is_held].sum(axis=1)
-
-        is_same = (np.abs(points[:, None] - process.points) < 1e-9).all(axis=2)
-        values[is_same.any(axis=1)] -= REPEAT_PENALTY
+        values[self._is_tried(points)] -= REPEAT_PENALTY
         return values
+
+    def _is_tried(self, points: Array) -> Array:
+        gaps = np.abs(points[:, None] - self._model.process.points)
+        return np.asarray((gaps < 1e-9).all(axis=2).any(axis=1))

@@ -31,14 +31,13 @@ class Beliefs:
 
     def __init__(self, cube: UnitCube) -> None:
         entries = [known.known_parameter(name) for name in cube.axes]
-        self.is_rate = np.array([entry is known.LEARNING_RATE for entry in entries])
         self.log_length_offsets = np.array([_log_length_offset(entry) for entry in entries])
         has_trend = np.array([entry in WORSE_WHEN_HIGH for entry in entries])
         self._has_trend = has_trend & ~cube.is_categorical
 
     def trends(self, points: Array) -> Array:
         """Basis functions for the process: a rising line for each of WORSE_WHEN_HIGH."""
-        return TREND * (points[:, self._has_trend] - 0.5)
+        return np.asarray(TREND * (points[:, self._has_trend] - 0.5))
 
 
 def _log_length_offset(entry: known.KnownParameter | None) -> float:

@@ -32,6 +32,7 @@ from trialwatch.pruning._initial_design import INITIAL_DESIGN_SIZE, WARM_INITIAL
 from trialwatch.pruning._model import Model, warm_start_basis
 from trialwatch.pruning._objection import Objection, objection_from
 from trialwatch.pruning._pace import is_in_a_longer_warmup, is_level_with, may_be_a_slow_starter
+from trialwatch.pruning._repeats import bar_for_a_first_repeat
 from trialwatch.pruning._rounding import rounded_point
 
 MOST_PARAMETERS = 40  # a hundred trials cannot fit more length scales
@@ -131,6 +132,7 @@ class Forecaster:
         # 4. Maximize the acquisition.
         acquisition = self._acquisition(model, score_to_beat, note, random)
         point = acquisition.best_new_point(PROPOSAL_ROUNDS).point
+        point = acquisition.without_idle_moves(point, self._home())
         return Proposal(self._params_at(point, model.trials), note)
 
     def is_in_initial_design(self, trial_number: int) -> bool:
@@ -226,7 +228,8 @@ class Forecaster:
             return None
         index = len(model.trials) - 1
         forecast = model.process.predict_trial(index)
-        if forecast.mean[0] < model.score_of(rival.loss):
+        bar = bar_for_a_first_repeat(rival.repeat_losses) if rival.repeat_losses else rival.loss
+        if forecast.mean[0] < model.score_of(bar):
             return None
 
         # 4. Compare its acquisition with a new point's, each divided by the training that it needs.
@@ -291,10 +294,10 @@ class Forecaster:
         self, model: Model, score_to_beat: float, note: ForecastNote, random: np.random.Generator
     ) -> Acquisition:
         risk_and_cost = RiskAndCost(self._fitted_risk(), self._fitted_cost(), note.cost_weight)
-        return Acquisition(model, risk_and_cost, score_to_beat, note.margin, self._home(), random)
+        return Acquisition(model, risk_and_cost, score_to_beat, note.margin, random)
 
     def _home(self) -> Array:
-        """Where a parameter stays unless it gains by moving: at the baseline, or in the middle."""
+        """Where a parameter stays if it shows no effect: at the baseline, or in the middle."""
         cube, baseline = self.cube, self.evidence.baseline
         if baseline is None:
             return np.full(len(cube.axes), 0.5)

@@ -17,8 +17,6 @@ WARM_INITIAL_DESIGN_SIZE = 3
 # The central part of each range that is used. The ends of a range are seldom good.
 WIDTH_FOR_FIRST_TRIAL = 0.1
 WIDTH_FOR_HYPERCUBE = 0.5
-# A parameter with so few values has no central part: each of them gets its turn.
-FEW_VALUES = 5
 
 
 def initial_coordinate(
@@ -34,9 +32,8 @@ def initial_coordinate(
 
     order = parameter_random.permutation(INITIAL_DESIGN_SIZE - 1)
     coordinate = float((order[position - 1] + uniform) / len(order))
-    has_few_values = axis.levels is not None and len(axis.levels) <= FEW_VALUES
-    if axis.is_categorical or has_few_values:
-        return coordinate
+    if axis.is_categorical or axis.has_few_values:
+        return coordinate  # any of its values may have a turn
     return _narrow(coordinate, WIDTH_FOR_HYPERCUBE)
 
 

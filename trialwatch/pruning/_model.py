@@ -35,6 +35,10 @@ LEAST_PROGRESS = -0.5  # for the very first reports of a long training
 # A score is this much a rank, which ignores outliers, and otherwise a log, which keeps distances.
 RANK_WEIGHT = 0.6
 
+# A parameter looks idle once the log of its length scale is this far above its prior's, and above
+# that of the cube's width.
+IDLE_LOG_LENGTH = 0.2
+
 # An earlier study is fitted once, so it can have more steps than a refit. Two trials show nothing.
 EARLIER_STUDY_FIT_STEPS = 30
 LEAST_TRIALS_OF_AN_EARLIER_STUDY = 3
@@ -56,7 +60,7 @@ class Model:
     ) -> None:
         self.trials = trials
         self.cube = cube
-        self.beliefs = Beliefs(cube)
+        self._beliefs = Beliefs(cube)
         # With NaN where a trial did not draw a parameter. The process has those imputed.
         self.encoded_points = np.array([cube.encode(each.number, each.params) for each in trials])
         self._warm_basis = warm_basis
@@ -69,7 +73,14 @@ class Model:
         self.process = self._make_process(self._observations, self._theta_from(theta))
 
     def fit(self, steps: int) -> None:
-        self.process.fit(steps, self.beliefs.log_length_offsets)
+        self.process.fit(steps, self._beliefs.log_length_offsets)
+
+    def looks_idle(self) -> Array:
+        """For each parameter, whether the trials show it to matter less than was believed."""
+        means, _ = prior(len(self.cube.axes), self._beliefs.log_length_offsets)
+        prior_log_lengths, _ = split(means)
+        log_lengths, _ = split(self.process.theta)
+        return np.asarray(log_lengths > np.maximum(prior_log_lengths, 0) + IDLE_LOG_LENGTH)
 
     def stored_theta(self) -> StoredTheta:
         """The process's `theta`, as a trial's note keeps it."""
@@ -111,14 +122,14 @@ class Model:
         return GaussianProcess(points, self.cube.is_categorical, observations, theta, self._basis)
 
     def _basis(self, points: Array) -> Array:
-        trends = self.beliefs.trends(points)
+        trends = self._beliefs.trends(points)
         if self._warm_basis is None:
             return trends
         return np.hstack([trends, self._warm_basis(points)])
 
     def _theta_from(self, stored: StoredTheta) -> Array:
         """The stored fit for today's parameters, with the prior's mean for whatever it lacks."""
-        means, _ = prior(len(self.cube.axes), self.beliefs.log_length_offsets)
+        means, _ = prior(len(self.cube.axes), self._beliefs.log_length_offsets)
         prior_log_lengths, prior_shape = split(means)
         by_name = dict(zip(self.cube.axes, prior_log_lengths, strict=True))
         by_name |= stored.get("lengths", {})

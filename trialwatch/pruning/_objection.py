@@ -8,10 +8,11 @@ from trialwatch.pruning._gaussian_process import Prediction
 from trialwatch.pruning._model import Model
 
 # The 80% range, in the model's standard deviations below and above its forecast of the loss. A
-# normal value would need 1.28 each way. The model takes its own fit for certain and so is too
-# sure, and these are what `benchmarks/forecast_ranges.py` shows to be needed.
+# normal value would need 1.28 each way. But the model takes its own fit for certain, and it learns
+# how curves go on from trials that were let go on, which gain more than most. These were set so
+# that a tenth of stopped trials, trained on, end beyond each.
 STDS_BELOW = 1.9
-STDS_ABOVE = 1.9
+STDS_ABOVE = 3.1
 
 
 @dataclass(frozen=True)

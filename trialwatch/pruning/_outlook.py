@@ -24,12 +24,13 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._core import keys, optuna_private
 from trialwatch._core.curves import ValueRule, ValueRules
 from trialwatch._core.ranking import Losses, Ranking, as_losses, weakly_dominates
-from trialwatch._core.repeats import planned_repeats
+from trialwatch._core.repeats import ended_repeats, planned_repeats
 from trialwatch._core.text import format_value
 from trialwatch._core.unit_cube import to_unit
 from trialwatch.pruning._curves import Curve, losses_of_first_run
 from trialwatch.pruning._hindsight import Hindsight, HindsightSampler
-from trialwatch.pruning._pace import is_in_a_longer_warmup, may_be_a_slow_starter
+from trialwatch.pruning._pace import is_in_a_longer_warmup, is_past_its_peak, may_be_a_slow_starter
+from trialwatch.pruning._repeats import bar_for_a_first_repeat
 
 # A trial is judged from its second report, and from this fraction of its steps.
 EARLIEST_FRACTION = 0.03
@@ -92,12 +93,12 @@ class _Leader(NamedTuple):
 
     curve: Curve
     value: Losses
-    value_of_curve: Losses  # the same, but under `repeats` that of the first
+    bar: Losses  # the same, but under `repeats` what a first repeat is held to
 
     @property
     def to_beat(self) -> Losses:
         """A function may return worse than its best report, such as its last. That is the bar."""
-        return tuple(map(max, self.value_of_curve, self.curve.best_report))
+        return tuple(map(max, self.bar, self.curve.best_report))
 
 
 class _Rivals:
@@ -184,11 +185,19 @@ class _Rivals:
         value = self.ranking.losses(trial)
         self.longest_last_step = max(self.longest_last_step, curve.steps[-1])
         self._most_reports = max(self._most_reports, len(curve.steps))
-        value_of_curve = losses_of_first_run(trial, self.ranking)
-        self._value_rules.observe(value_of_curve[0], curve.first_objective())
+        value_of_curve = losses_of_first_run(trial, self.ranking)[0]
+        self._value_rules.observe(value_of_curve, curve.first_objective())
         if not any(weakly_dominates(leader.value, value) for leader in self._front):
             self._front = [each for each in self._front if not weakly_dominates(value, each.value)]
-            self._front.append(_Leader(curve, value, value_of_curve))
+            self._front.append(_Leader(curve, value, self._bar_set_by(trial)))
+
+    def _bar_set_by(self, trial: FrozenTrial) -> Losses:
+        repeats = [
+            as_losses(each["values"], self.ranking.maximize) for each in ended_repeats(trial)
+        ]
+        if not repeats:
+            return self.ranking.losses(trial)
+        return tuple(bar_for_a_first_repeat(list(each)) for each in zip(*repeats, strict=True))
 
 
 def _objection(curve: Curve, rivals: _Rivals) -> str | None:
@@ -209,7 +218,7 @@ def _objection(curve: Curve, rivals: _Rivals) -> str | None:
             last_step = 2 * step  # it is longer than any other, so take it to be half way
         if _may_only_be_slow(curve, rival, length=last_step + 1):
             continue
-        outlook = _outlook(curve, rival.guide, last_step)
+        outlook = _outlook(curve, rival, last_step)
         if weakly_dominates(rival.to_beat, outlook):
             best = "recent best" if curve.window else "best"
             return (
@@ -229,8 +238,9 @@ def _may_only_be_slow(curve: Curve, rival: _Comparison, length: int) -> bool:
     )
 
 
-def _outlook(curve: Curve, guide: Curve, last_step: int) -> Losses:
+def _outlook(curve: Curve, rival: _Comparison, last_step: int) -> Losses:
     """A hopeful estimate of each objective's best loss by `last_step`."""
+    guide = rival.guide
     step = curve.steps[-1]
     steps_left = last_step - step
     # If the guide's training is shorter, it is read at the same fraction of its length.
@@ -238,6 +248,9 @@ def _outlook(curve: Curve, guide: Curve, last_step: int) -> Losses:
 
     outlook = []
     for objective, best in enumerate(curve.best_that_counts()):
+        if rival.guide_is_complete and is_past_its_peak(curve, guide, last_step + 1, objective):
+            outlook.append(best)
+            continue
         own_gain = SLOPE_WEIGHT * curve.recent_slope(objective) * steps_left
         guides_gain = LEADERS_GAIN_WEIGHT * guide.gain_after(step_of_guide, objective)
         own_noise = JITTER_WEIGHT * curve.jitter(objective)

@@ -40,7 +40,7 @@ def may_be_a_slow_starter(curve: Curve, leader: Curve, length: int, objective: i
     """
     if not had_time_to_spare(leader, objective):
         return False
-    planned_reports = round(length * len(curve.steps) / (curve.steps[-1] + 1))
+    planned_reports = _planned_reports(curve, length)
     if _has_stalled(curve, planned_reports, objective):
         return False
     if _is_gathering_pace(curve, planned_reports, objective):
@@ -50,6 +50,19 @@ def may_be_a_slow_starter(curve: Curve, leader: Curve, length: int, objective: i
     pace = curve.gain_over(window, objective) / window
     hoped_gain = HOPEFUL_PACE * pace * (planned_reports - len(curve.steps))
     return curve.best_so_far[-1][objective] - hoped_gain < leader.best_so_far[-1][objective]
+
+
+def is_past_its_peak(curve: Curve, leader: Curve, length: int, objective: int) -> bool:
+    """Whether a trial has improved and then stalled, in a study whose `leader` did the same early.
+
+    It may instead be on a plateau that it will leave, as before a drop in the rate. So it must have
+    come most of the way, and be past the step of the leader's own best.
+    """
+    if not had_time_to_spare(leader, objective) or leader.gain_after(curve.steps[-1], objective):
+        return False
+    own_gain = curve.gain_after(step=-1, objective=objective)
+    gap = curve.best_so_far[-1][objective] - leader.best_so_far[-1][objective]
+    return gap < own_gain and _has_stalled(curve, _planned_reports(curve, length), objective)
 
 
 def had_time_to_spare(leader: Curve, objective: int = 0) -> bool:
@@ -66,8 +79,7 @@ def is_in_a_longer_warmup(curve: Curve, leader: Curve, length: int) -> bool:
         _is_warmup(name) and _is_greater(value, leader.params.get(name))
         for name, value in curve.params.items()
     )
-    planned_reports = round(length * len(curve.steps) / (curve.steps[-1] + 1))
-    return is_longer and _is_gathering_pace(curve, planned_reports, objective=0)
+    return is_longer and _is_gathering_pace(curve, _planned_reports(curve, length), objective=0)
 
 
 def is_level_with(curve: Curve, leader: Curve) -> bool:
@@ -77,6 +89,11 @@ def is_level_with(curve: Curve, leader: Curve) -> bool:
         return False
     gap = curve.best_so_far[-1][0] - leader.best_at(step, objective=0)
     return abs(gap) < LEVEL_SHARE * leader.gain_after(step, objective=0)
+
+
+def _planned_reports(curve: Curve, length: int) -> int:
+    """How many reports a whole training makes. Under `report_every`, that is not its steps."""
+    return round(length * len(curve.steps) / (curve.steps[-1] + 1))
 
 
 def _has_stalled(curve: Curve, planned_reports: int, objective: int) -> bool:

@@ -21,7 +21,7 @@ is noisy itself shows that in its own differences, which count too.
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, pvariance, variance
+from statistics import fmean, pvariance, stdev, variance
 from typing import NamedTuple
 
 from optuna.trial import FrozenTrial
@@ -35,6 +35,9 @@ LEAST_CHANCE = 0.08  # of ending ahead. A higher one saves more epochs, and lose
 N_NEAREST = 4  # trials, from which the noise and the repeats' difficulties are learnt
 MOST_POOLED_DEGREES = 4  # of freedom. So a trial's own differences soon count as much as the pool.
 LEAST_POOLED_DEGREES = 2  # with fewer, the pool is too likely to be small by chance
+# A first repeat that is forecast within this many of the leader's standard deviations is not cut
+# short. They are many, since they must also cover the error of a forecast from a noisy curve.
+STDS_OF_AN_UNLUCKY_REPEAT = 5.0
 
 Losses = list[float]  # of a trial's repeats, in order
 
@@ -44,6 +47,15 @@ class _Variance(NamedTuple):
 
     value: float
     degrees: int  # of freedom
+
+
+def bar_for_a_first_repeat(leaders_losses: Losses) -> float:
+    """The loss that a first repeat must be sure to miss, for a pruner to cut its curve short.
+
+    Any closer trial finishes that repeat, which costs little, and is left to `why_behind`.
+    """
+    unlucky = fmean(leaders_losses) + STDS_OF_AN_UNLUCKY_REPEAT * stdev(leaders_losses)
+    return max(unlucky, leaders_losses[0])
 
 
 def why_behind(trial: FrozenTrial, trials: Sequence[FrozenTrial], ranking: Ranking) -> str | None:

@@ -222,7 +222,8 @@ class EpochCloser:
             self.replay_earlier_rows()
         is_over = has_ended or self.decision.stops or self.is_at_its_length
         for row in rows:
-            self._close_epoch(row, is_judged=row is rows[-1] and not is_over)
+            is_untrained = row.position.get("step") == 0  # so it says nothing of the parameters
+            self._close_epoch(row, is_judged=row is rows[-1] and not (is_over or is_untrained))
 
     def replay_earlier_rows(self) -> None:
         """Close the epochs of earlier attempts again, for the observers. They have been judged."""
