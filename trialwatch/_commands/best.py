@@ -140,7 +140,7 @@ def hints_on_the_winner(results: Results) -> list[str]:
 def _near_ties(results: Results) -> list[StoredTrial]:
     """The other complete trials that did about as well as the winner."""
     winner, *others = results.ranked()
-    values = [trial.values[0] for trial in results.complete_and_pruned() if trial.values]
+    values = [trial.values[0] for trial in results.complete_and_pruned if trial.values]
     usual = median_low([value for value in values if math.isfinite(value)] or winner.values)
     tolerance = NEAR_TIE_SHARE * abs(usual - winner.values[0])
     return [trial for trial in others if abs(trial.values[0] - winner.values[0]) <= tolerance]
