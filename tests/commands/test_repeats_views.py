@@ -121,3 +121,10 @@ def test_a_programs_repeats_have_a_command_each_and_are_cleaned(project):
     printed(project, "clean", "--yes")
     kept = [len(list(project.directory(trial).rglob("*.pt"))) for trial in project.trials()]
     assert kept == [6, 0]
+
+
+def test_a_logged_key_named_repeat_is_kept(project):
+    code = "def train(run, x): run.log('val', loss=x + run.repeat); run.log(repeat=77)"
+    project.write(code, repeats=2, trials=1).run()
+    rows = json.loads(printed(project, "show", "0", "--json"))["history"]
+    assert [(row["repeat"], row["row/repeat"]) for row in rows] == [(0, 77), (1, 77)]

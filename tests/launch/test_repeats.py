@@ -204,6 +204,62 @@ def test_repeats_that_change_nothing_are_pointed_out(project):
     assert "they would all be the same" in project.run("check", "study.yaml", status=2).stderr
 
 
+def test_repeats_that_differ_in_one_objective_are_not_pointed_out(project):
+    both = {"metric": ["size", "val/loss"], "direction": ["min", "min"], "pruner": "auto"}
+    result = folds(project, "run.log(size=x)", **both | points(0.1, 0.2)).run()
+    assert "only cost time" not in result.stderr
+
+
+def test_a_command_whose_repeats_would_share_a_name_is_refused(project):
+    script = "import sys; print('val_loss=1')"
+    command = "python train.py --seed {seed} --out runs/{uid}"
+    project.write_script(script, repeats=2, command=command, metric="val_loss")
+    assert "Write {uid}-{repeat}" in project.run("check", "study.yaml", status=2).stderr
+    project.write_script(script, repeats=2, command=command + "-{repeat}", metric="val_loss")
+    project.run("check", "study.yaml")
+
+
+@pytest.mark.parametrize("diverging", [0, 2])
+def test_a_figure_that_a_repeat_lacks_has_no_mean(project, diverging):
+    code = f"""
+    def train(run, x):
+        figure = float("inf") if run.repeat == {diverging} else 1
+        for epoch in run.epochs(1):
+            run.log("val", loss=x + run.repeat, error=figure)
+        run.log(test=figure)
+    """
+    project.write(code, repeats=3, trials=1).run()
+    attrs = project.trials()[0].user_attrs
+    assert "best/val/loss" in attrs
+    assert not {"final/test", "at_best/val/error"} & attrs.keys()
+    (best,) = json.loads(project.run("best", "study.yaml", "--json").stdout)
+    assert [run["final"] for run in best["runs"]].count({"test": 1}) == 2
+
+
+def test_try_ends_as_the_search_does(project):
+    settings = {"constraints": {"size": {"max": 1}}, "baseline": {"x": 0.5}, "patience": 1}
+    more = "loss += epoch; run.log(size=2 + run.repeat)"
+    folds(project, more, trials=1, **settings).run(status=1)
+    attrs = project.trials()[0].user_attrs
+    ending = project.run("try", "study.yaml", "--trial", "0").stdout.splitlines()[-1]
+    assert f"{attrs['reason']}; infeasible: {attrs['detail']};" in ending
+
+
+def test_the_repeats_of_a_try_get_the_same_suggestions(project):
+    code = """
+    def train(run, x):
+        names = ["y", "z"][:: -1 if run.repeat else 1]
+        drawn = {name: run.trial.suggest_float(name, 0, 1) for name in names}
+        print(x, drawn["y"], drawn["z"], file=open("points", "a"))
+        run.log("val", loss=run.repeat)
+    """
+    project.write(code, repeats=2, trials=1).run()
+    project.run("try", "study.yaml", "--trial", "0")
+    project.run("try", "study.yaml")
+    lines = project.lines("points")
+    assert len(set(lines[:4])) == len(set(lines[4:])) == 1
+
+
 def test_a_trial_is_stopped_by_hand_between_repeats(project):
     code = """
     from trialwatch._commands.main import main

@@ -234,7 +234,7 @@ def _record_from_settings(results: Results, trial: StoredTrial, folder: Path) ->
     directory = Path(settings["output"], results.folder.name, trial.uid)
     seed = trial.system_attrs[keys.RUN_SEED]
     identity = TrialIdentity(directory, seed, trial.uid, repeat_of(trial) or 0)
-    # What its code reads was not stored, so it gets all that it had.
+    # What its code reads was not stored, so it gets all the variables of that release.
     variables = [name for name in VARIABLES if name != "TRIALWATCH_REPEAT"]
     record = command_record(line, trial.params, identity, variables, absolute=True)
     suffix = Path(settings.get("config", "none.json")).suffix

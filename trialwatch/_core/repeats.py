@@ -6,7 +6,7 @@ A trial of a study without `repeats` has none, whatever attributes the user has 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import stdev
 from typing import Any, TypedDict
@@ -79,6 +79,21 @@ def epochs_before_latest_run(trial: AnyTrial) -> int:
 def mean_values(values_by_repeat: Sequence[Sequence[float]]) -> list[float]:
     """For each objective, the mean over the repeats."""
     return [mean_of(column) for column in zip(*values_by_repeat, strict=True)]
+
+
+def mean_figures(figures_by_run: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The mean of each figure that all the runs have. Of what is no number, the first is taken.
+
+    A figure that is not finite is not stored, so a mean over the remaining runs would flatter.
+    """
+    means = {}
+    for key in figures_by_run[0]:
+        figures: list[Any] = [each.get(key) for each in figures_by_run]
+        if None in figures:
+            continue
+        are_numbers = all(isinstance(figure, (int, float)) for figure in figures)
+        means[key] = mean_of(figures) if are_numbers and len(figures) > 1 else figures[0]
+    return means
 
 
 def std_of_repeats(trial: AnyTrial, objective: int = 0) -> float | None:

@@ -4,6 +4,7 @@ There is no worker and no pruner. The trial belongs to a study in memory, and it
 afterwards unless the user keeps it, so the stored study is left as it is.
 """
 
+import gc
 import os
 import secrets
 import sys
@@ -24,11 +25,10 @@ from trialwatch._core import keys, optuna_private
 from trialwatch._core.files import READINGS
 from trialwatch._core.masking import MaskedStream
 from trialwatch._core.ownership import remove_if_ours
-from trialwatch._core.repeats import mean_values, repeat_folder, seed_of_repeat, shared_seed
+from trialwatch._core.repeats import repeat_folder, seed_of_repeat, shared_seed
 from trialwatch._core.seeds import derive_seed, seed_everything
 from trialwatch._launch.isolation import fresh_torch
-from trialwatch._launch.repeat_record import silence_reports
-from trialwatch._launch.repeats import in_repeat
+from trialwatch._launch.repeats import in_repeat, mean_outcome
 from trialwatch._launch.resources import join_process_group, rank_environment, worker_environments
 from trialwatch._objectives.objective import Objective
 from trialwatch._objectives.prepare import prepare
@@ -96,7 +96,17 @@ def train_in_foreground(
         spec = RunSpec(uid, seed, keep or Path(scratch, uid), objective.goal, Record(trial))
         if study.settings.repeats == 1:
             return _train(objective, spec, params)
-        return _train_repeats(objective, spec, params, on_repeat)
+
+        def next_trial(previous: optuna.Trial) -> optuna.Trial:
+            """A trial at the same point, without the previous repeat's reports and constraints."""
+            fresh = _trial_in_memory(study, original, seed, pinned | previous.params)
+            if original is None:
+                space.draw(fresh)
+            else:
+                answer_suggestions(fresh, original, space, prepared.strategy.baseline)
+            return fresh
+
+        return _train_repeats(objective, spec, params, next_trial, on_repeat)
 
 
 def _train(objective: Objective, spec: RunSpec, params: dict[str, Any]) -> Outcome:
@@ -113,6 +123,7 @@ def _train_repeats(
     objective: Objective,
     of_the_trial: RunSpec,
     params: dict[str, Any],
+    next_trial: Callable[[optuna.Trial], optuna.Trial],
     on_repeat: Callable[[int, Outcome], None],
 ) -> Outcome:
     """Train each repeat in a folder and under a seed of its own, until one does not complete."""
@@ -120,23 +131,23 @@ def _train_repeats(
     assert trial is not None and of_the_trial.directory is not None
     outcomes = []
     for repeat in range(objective.goal.repeats):
+        if repeat:
+            trial = next_trial(trial)
+            gc.collect()  # the previous repeat's model may still hold the GPU's memory
         spec = replace(
             of_the_trial,
             seed=seed_of_repeat(of_the_trial.seed, repeat),
             directory=repeat_folder(of_the_trial.directory, repeat),
+            record=Record(trial),
             repeat=repeat,
         )
-        if repeat:
-            silence_reports(trial)
         with chdir(os.getcwd()):  # as in a worker, each begins in the same folder
             outcome = _train(objective, spec, params)
         on_repeat(repeat, outcome)
         if outcome.state != TrialState.COMPLETE:
             return replace(in_repeat(outcome, repeat), rows=None)
         outcomes.append(outcome)
-    values = mean_values([outcome.values or () for outcome in outcomes])
-    breaches = {key: text for outcome in outcomes for key, text in outcome.breaches.items()}
-    return Outcome(TrialState.COMPLETE, values=values, breaches=breaches)
+    return mean_outcome(outcomes)
 
 
 def _without_an_unused_baseline(study: StudyFile, original: StoredTrial | None) -> StudyFile:

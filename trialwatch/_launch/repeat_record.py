@@ -50,7 +50,7 @@ class RepeatRecord(LeasedRecord):
         self.changed = None  # `discard_stale_repeats` has seen to that
         self.announced = held.trial.system_attrs.get(keys.ANNOUNCED) == self._repeat
         if self._repeat:
-            silence_reports(start.trial)
+            _silence_reports(start.trial)
 
     def clear(self) -> None:
         """Remove from the trial what was the previous repeat's own."""
@@ -114,7 +114,7 @@ class RepeatRecord(LeasedRecord):
         return max(0, keys.closed_epochs(self._held.trial) - self._earlier_epochs)
 
 
-def silence_reports(trial: optuna.Trial) -> None:
+def _silence_reports(trial: optuna.Trial) -> None:
     """Keep the repeats after the first from adding to the trial's curve, and from the pruner."""
     optuna_private.override(trial, "report", lambda value, step: None)
     optuna_private.override(trial, "should_prune", lambda: False)

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
 from trialwatch._core import keys
 from trialwatch._core.errors import Notice
@@ -22,18 +22,16 @@ from trialwatch._core.repeats import (
     RepeatsRecord,
     ended_repeats,
     is_between_repeats,
+    mean_figures,
     mean_values,
     record_of,
     repeat_folder,
-    repeat_values,
     seed_of_repeat,
 )
 from trialwatch._launch.repeat_record import RepeatRecord, system_attrs_of_a_run
 from trialwatch._launch.run_executor import RunExecutor, RunRequest
 from trialwatch._run.checkpoint.checkpoints import make_way
-from trialwatch._run.metrics.rows import Row
 from trialwatch._run.outcome import GO_ON, STOPPED_BY_HAND, Decision, Outcome, prune
-from trialwatch._run.scored_epochs import mean_row
 from trialwatch._storage.worker_storage import HeldTrial, WorkerStorage
 from trialwatch._study.finish import remove_resume_files
 from trialwatch._study.scheduling.scheduler import Plan, Scheduler, TrialStart
@@ -140,39 +138,47 @@ class RepeatedTrial:
         for key, value in (ended[0]["system_attrs"] | _worst_constraints(ended)).items():
             self._held.set_system_attr(key, value)
 
-        breaches: dict[str, str] = {}
-        for repeat in ended:
-            breaches = repeat["breaches"] | breaches
-        if decision.prunes:
-            append_to_log(self._folder, f"{decision.reason}: {decision.detail}\n")
-            return Outcome(
-                TrialState.PRUNED, decision.reason, detail=decision.detail, breaches=breaches
-            )
-        reasons = (repeat["user_attrs"].get("reason") for repeat in ended)  # such as "patience"
-        values = mean_values([repeat["values"] for repeat in ended])
+        together = mean_outcome(list(map(_outcome_of, ended)))
+        if not decision.prunes:
+            return together
+        append_to_log(self._folder, f"{decision.reason}: {decision.detail}\n")
         return Outcome(
-            TrialState.COMPLETE, next(filter(None, reasons), None), values, breaches=breaches
+            TrialState.PRUNED, decision.reason, detail=decision.detail, breaches=together.breaches
         )
 
     def _store_mean_figures(self) -> None:
-        """Set `best/<key>` and its like to their means over the repeats."""
-        rows = [Row(repeat["user_attrs"]) for repeat in self._ended]
-        for key, mean in mean_row(rows).items():
-            if key.startswith(keys.RESERVED_PREFIXES):
-                self._held.set_user_attr(key, mean)
+        """Replace the latest repeat's `best/<key>` and its like by the means over all."""
+        means = mean_figures([repeat["user_attrs"] for repeat in self._ended])
+        for key in list(self._held.trial.user_attrs):
+            if not key.startswith(keys.RESERVED_PREFIXES):
+                continue
+            if key in means:
+                self._held.set_user_attr(key, means[key])
+            else:
+                self._held.remove(user_attrs=[key])
 
     def _warn_if_repeats_change_nothing(self) -> None:
         """One trial's repeats may tie, as at an accuracy of 1. Not so those of two that differ."""
-        if len(set(repeat_values(self._held.trial))) > 1:
+        if len(_distinct_values(self._held.trial)) > 1:
             return
         complete = self._storage.cache.select([TrialState.COMPLETE])
-        values = [set(repeat_values(trial)) for trial in (*complete, self._held.trial)]
+        values = [_distinct_values(trial) for trial in (*complete, self._held.trial)]
         if all(len(each) == 1 for each in values) and len(set().union(*values)) > 1:
             message = (
                 "Each trial's repeats have all scored the same, so they only cost time. Seed the "
                 "training with run.seed or {seed}, or choose its fold by run.repeat or {repeat}."
             )
             warnings.warn(message, Notice, stacklevel=2)
+
+
+def mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
+    """The outcome of complete repeats together: their mean, and the first reason and breaches."""
+    values = mean_values([outcome.values or () for outcome in outcomes])
+    reason = next((outcome.reason for outcome in outcomes if outcome.reason), None)  # "patience"
+    breaches: dict[str, str] = {}
+    for outcome in outcomes:
+        breaches = dict(outcome.breaches) | breaches
+    return Outcome(TrialState.COMPLETE, reason, values, breaches=breaches)
 
 
 def in_repeat(outcome: Outcome, repeat: int) -> Outcome:
@@ -196,6 +202,16 @@ def discard_stale_repeats(held: HeldTrial, start: TrialStart, plan: Plan) -> Non
     held.remove(
         user_attrs=[keys.REPEATS], system_attrs=[keys.REPEATS_RECORD, keys.ANNOUNCED, *of_the_runs]
     )
+
+
+def _outcome_of(repeat: EndedRepeat) -> Outcome:
+    reason = repeat["user_attrs"].get("reason")
+    return Outcome(TrialState.COMPLETE, reason, repeat["values"], breaches=repeat["breaches"])
+
+
+def _distinct_values(trial: FrozenTrial) -> set[tuple[float, ...]]:
+    """What a trial's repeats have scored, each time in all the objectives."""
+    return {tuple(repeat["values"]) for repeat in ended_repeats(trial)}
 
 
 def _worst_constraints(ended: Sequence[EndedRepeat]) -> dict[str, float]:

@@ -62,9 +62,9 @@ class Objective(ABC):
         """Why `run.seed` cannot reach the training, and the mend. None if it may reach it."""
         return None
 
-    def may_read_repeat(self) -> bool:
-        """Whether the training can tell which of a trial's repeats it is."""
-        return True
+    def why_it_cannot_repeat(self) -> str | None:
+        """Why `repeats` would not give trainings of their own, and the mend. None if it may."""
+        return None
 
     def prepare_checkpoints(
         self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None

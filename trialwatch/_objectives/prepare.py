@@ -69,11 +69,8 @@ def prepare(study: StudyFile) -> Prepared:
     ignores_seed = loaded.objective.why_seed_is_ignored()
     if settings.confirm and ignores_seed:
         study.document.refuse(("confirm",), f"new seeds would change nothing: {ignores_seed}")
-    if settings.repeats > 1 and ignores_seed and not loaded.objective.may_read_repeat():
-        study.document.refuse(
-            ("repeats",),
-            f"they would all be the same: {ignores_seed} For folds, give the command {{repeat}}.",
-        )
+    if settings.repeats > 1 and (why := loaded.objective.why_it_cannot_repeat()):
+        study.document.refuse(("repeats",), why)
     definition = Definition(
         metrics=loaded.metrics,
         space=as_stored(space.written()),

@@ -39,8 +39,9 @@ class ReusedModelCheck:
             for parameter in _some_trainable_parameters(model):
                 checksum = checksum_of_tensor(parameter)
                 if _checksums_after_training().get(parameter) == checksum:
+                    earlier = "trial or repeat" if state.goal.repeats > 1 else "trial"
                     raise SearchError(
-                        f"'{name}' has the weights that an earlier trial trained, so the last "
+                        f"'{name}' has the weights that an earlier {earlier} trained, so the last "
                         "trial would win. Build the model and its optimizer inside the function."
                     )
                 self._first_checksums.append((parameter, checksum))

@@ -27,10 +27,14 @@ from trialwatch._core.errors import InputError
 from trialwatch._core.files import HISTORY
 from trialwatch._core.ownership import holds_weights, path_to_read
 from trialwatch._core.ranking import Ranking, is_excluded, is_feasible
-from trialwatch._core.repeats import record_of, repeat_folder, repeat_values, std_of_repeats
+from trialwatch._core.repeats import (
+    mean_figures,
+    record_of,
+    repeat_folder,
+    repeat_values,
+    std_of_repeats,
+)
 from trialwatch._run.metrics.history_file import read_cells, read_history
-from trialwatch._run.metrics.rows import Row
-from trialwatch._run.scored_epochs import mean_row
 from trialwatch._storage import reads
 from trialwatch._storage.database import Database, has_schema
 from trialwatch._storage.records import StoredStudy, StoredTrial
@@ -329,7 +333,9 @@ class Results:
 
     def mean_scored(self, trial: StoredTrial) -> dict[str, Any]:
         """The figures that go with a trial's value: `scored`, as a mean over any repeats."""
-        return dict(mean_row([Row(self.scored(run) or {}) for run in runs_of(trial)]))
+        if record_of(trial) is None:
+            return self.scored(trial) or {}
+        return mean_figures([self.scored(run) or {} for run in runs_of(trial)])
 
     def history(self, trial: StoredTrial) -> list[dict[str, Any]]:
         """The rows of a trial's `history.csv`. If that is not here, a row for each report.
@@ -338,7 +344,7 @@ class Results:
         """
         if record_of(trial):
             runs = enumerate(runs_of(trial))
-            return [row | {"repeat": repeat} for repeat, run in runs for row in self.history(run)]
+            return [_with_repeat(row, repeat) for repeat, run in runs for row in self.history(run)]
         directory = self.directory(trial)
         if directory is not None:
             with suppress(OSError):
@@ -396,6 +402,7 @@ class Results:
             "seed": run.system_attrs[keys.RUN_SEED],
             "epochs": run.epochs,
             **{key: entry[key] for key in ("value", "directory", "weights", "scored")},
+            "final": attrs_under(run, "final/"),
         }
 
     def _by_objective(self, figures: list[Any]) -> Any:
@@ -411,6 +418,12 @@ def directory_in(folder: Path, trial: StoredTrial) -> Path | None:
         return None
     repeat = repeat_of(trial)
     return folder / trial.uid if repeat is None else repeat_folder(folder / trial.uid, repeat)
+
+
+def _with_repeat(row: dict[str, Any], repeat: int) -> dict[str, Any]:
+    """A history's row with the key `repeat`. A logged key of that name is renamed, as on export."""
+    renamed = {"row/repeat" if key == "repeat" else key: cell for key, cell in row.items()}
+    return renamed | {"repeat": repeat}
 
 
 def searched_params(trial: StoredTrial) -> dict[str, Any]:

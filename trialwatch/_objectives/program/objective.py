@@ -34,7 +34,7 @@ from trialwatch._objectives.program.process import RunningProgram
 from trialwatch._objectives.program.reading.forms import forms_of
 from trialwatch._objectives.program.reading.reader import ReadingCallback
 from trialwatch._objectives.program.reading.rows import ProgramRow
-from trialwatch._objectives.program.seeding import gets_the_repeat, why_seed_is_ignored
+from trialwatch._objectives.program.seeding import why_it_cannot_repeat, why_seed_is_ignored
 from trialwatch._objectives.program.shadowing import refuse_shadowed_parameters
 from trialwatch._objectives.program.terminal import echo, program_environment
 from trialwatch._objectives.program.todays_values import todays_values
@@ -104,8 +104,8 @@ class ProgramObjective(Objective):
     def why_seed_is_ignored(self) -> str | None:
         return why_seed_is_ignored(self.command_line, self.space, self._code)
 
-    def may_read_repeat(self) -> bool:
-        return gets_the_repeat(self.command_line, self.space, self._code)
+    def why_it_cannot_repeat(self) -> str | None:
+        return why_it_cannot_repeat(self.command_line, self.space, self._code)
 
     def prepare_checkpoints(
         self, usual: Checkpoints, record: Record, ranks: Ranks, start_over: str | None

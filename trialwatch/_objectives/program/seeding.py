@@ -74,13 +74,22 @@ def why_seed_is_ignored(line: CommandLine, space: Space, code: LocalCode) -> str
     return None
 
 
-def gets_the_repeat(line: CommandLine, space: Space, code: LocalCode) -> bool:
-    """Whether the program is told which of a trial's repeats it is."""
-    return _is_passed("repeat", line, space, code)
+def why_it_cannot_repeat(line: CommandLine, space: Space, code: LocalCode) -> str | None:
+    """Why a trial's repeats would not be trainings of their own, and the mend. None if they may."""
+    if _is_passed("repeat", line, space, code):
+        return None
+    if ignores_seed := why_seed_is_ignored(line, space, code):
+        return f"they would all be the same: {ignores_seed} For folds, give the command {{repeat}}."
+    if _is_passed("uid", line, space, code):
+        return (
+            "a trial's repeats share its {uid}, so each could replace what the one before wrote "
+            "under that name, or resume from it. Write {uid}-{repeat}, or read TRIALWATCH_REPEAT."
+        )
+    return None
 
 
 def _is_passed(placeholder: str, line: CommandLine, space: Space, code: LocalCode) -> bool:
-    """Whether the program gets the trial's `seed` or `repeat`, in its words or its environment."""
+    """Whether the program gets a placeholder such as `seed`, in its words or its environment."""
     if code.mentions(f"TRIALWATCH_{placeholder.upper()}"):
         return True
     texts = [
