@@ -31,3 +31,12 @@ def test_the_override_that_widens_a_range(form, value, override):
     )
     hints = edge_hints(read_space({"x": form}, Document({}, "test")), winner)
     assert [hint.split()[-1] for hint in hints] == ([f"space.x.{override}"] if override else [])
+
+
+def test_no_hint_for_a_parameter_that_did_as_well_far_from_its_edge(project):
+    code = "def train(run, x, idle): return 1 - x"
+    points = [(9.0, 9.0), (8.9, 4.0), (5.0, 5.0), (2.0, 8.0), (1.0, 2.0)]
+    space = {name: {"low": 1.0, "high": 9.0} for name in ("x", "idle")}
+    enqueue = [{"x": x, "idle": idle} for x, idle in points]
+    printed = project.write(code, space=space, enqueue=enqueue, trials=5).run().stdout
+    assert "space.x.high" in printed and "space.idle" not in printed

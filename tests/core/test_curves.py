@@ -15,6 +15,9 @@ BEST, LAST, MEAN = ValueRule
         ([(3, [4, 1, 4]), (2, [1, 3])], {MEAN}),
         ([(3, [4, 1, 4]), (2.5, [1, 3])], set()),  # the first was a coincidence
         ([(0.10000000149, [0.3, 0.1, 0.2])], {BEST}),  # through float32
+        ([(0.123, [0.3, 0.12349, 0.2])], {BEST}),  # rounded
+        ([(0.062, [0.3, 0.0625, 0.2])], {BEST}),
+        ([(0.123, [0.3, 0.1236, 0.2])], set()),
     ],
 )
 def test_complete_trials_rule_out_what_does_not_give_their_value(trials, possible):

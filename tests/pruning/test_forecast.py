@@ -9,8 +9,14 @@ import sys
 import numpy as np
 import optuna
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
+from trialwatch._core import keys
+from trialwatch._core.errors import Notice
+from trialwatch._core.ranking import Ranking
 from trialwatch.pruning import ForecastPruner, ForecastSampler
+from trialwatch.pruning._evidence import TrialSummary
+from trialwatch.pruning._forecaster import Forecaster
 
 RANGE = {"low": 0.0, "high": 1.0}
 BOWL = """
@@ -107,10 +113,20 @@ def test_it_keeps_away_from_trouble(trouble):
 
 
 @pytest.mark.parametrize(
-    ("value", "modelled"), [(lambda reports: reports[-1], True), (np.mean, False)]
+    ("value", "modelled"),
+    [
+        (lambda reports: reports[-1], True),
+        (lambda reports: round(min(reports), 3), True),
+        (np.mean, False),
+    ],
+    ids=["last", "rounded", "mean"],
 )
-def test_a_value_that_is_not_the_best_report(value, modelled):
+def test_a_value_that_is_not_the_best_report(value, modelled, recwarn):
     study = searched(curve=lambda trial, at, step: at + abs(step - 6) / 10, value=value)
+    notices = [str(each.message) for each in recwarn if each.category is Notice]
+    assert ["neither its best report nor its last" in each for each in notices] == (
+        [] if modelled else [True]
+    )
     assert ("trialwatch:forecast" in study.trials[-1].system_attrs) == modelled
     assert sum(trial.state.name == "COMPLETE" for trial in study.trials) > 1
 
@@ -144,7 +160,7 @@ def test_with_no_reports_under_threads_and_after_pickling():
 
 
 def test_trials_that_run_at_once_do_not_crowd():
-    study = searched(trials=10)
+    study = searched(trials=5)  # later it knows the best spot, and rightly refines it
     points = []
     for trial in [study.ask() for _ in range(4)]:
         bowl(trial)
@@ -154,8 +170,10 @@ def test_trials_that_run_at_once_do_not_crowd():
 
 def test_several_objectives_and_many_parameters_are_handed_over():
     several = optuna.create_study(directions=["minimize"] * 2, sampler=ForecastSampler(seed=0))
-    several.optimize(lambda trial: (bowl(trial), trial.params["x"]), 12)
-    many = searched(lambda trial: sum(trial.suggest_float(f"{n}", 0, 1) for n in range(50)), 12)
+    with pytest.warns(Notice, match="TPE in place of its model, because .* several objectives"):
+        several.optimize(lambda trial: (bowl(trial), trial.params["x"]), 12)
+    with pytest.warns(Notice, match="more than 40 parameters"):
+        many = searched(lambda trial: sum(trial.suggest_float(f"{n}", 0, 1) for n in range(50)), 12)
     assert not [s for s in (several, many) if "trialwatch:forecast" in s.trials[-1].system_attrs]
 
 
@@ -170,7 +188,50 @@ def test_a_stopped_trial_tells_its_forecast(project):
             trial.user_attrs["detail"],
         )
         reached, middle, low, high, bar = map(float, numbers.groups())
-        assert low <= middle <= high <= reached and bar <= reached
+        assert low <= middle <= high <= reached
+        assert bar <= middle, "a trial that is expected to lead goes on"
+        assert trial.system_attrs[keys.FORECAST_RANGE] == pytest.approx([low, high], rel=1e-3)
+
+
+def test_points_have_few_digits():
+    values = [value for trial in searched().trials for value in trial.params.values()]
+    assert all(value == round(value, 4) for value in values)
+
+
+def test_the_model_uses_one_thread_and_gives_the_others_back(monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    while_proposing = set()
+    propose = Forecaster.propose
+
+    def watched(*arguments):
+        while_proposing.update(threads())
+        return propose(*arguments)
+
+    searched(trials=6)  # so that scipy's own library is loaded
+    monkeypatch.setattr(Forecaster, "propose", watched)
+    with threadpool_limits(2, user_api="blas"):
+        searched(trials=2)
+        assert while_proposing == {1} and threads() == {2}
+
+
+def test_under_repeats_the_model_stays_on_though_the_folds_differ(project):
+    code = """
+    def train(run, x, y):
+        for epoch in run.epochs(6):
+            bowl = (x - 0.2) ** 2 + (y - 0.7) ** 2
+            run.log("val", loss=bowl + 0.1 / (epoch + 1) + 0.01 * run.repeat)
+    """
+    project.write(code, space=dict.fromkeys("xy", RANGE), pruner=None, trials=16, repeats=3).run()
+    trials = project.trials()
+    assert keys.FORECAST in trials[-1].system_attrs
+    assert project.study().best_value < 0.1 / 6 + 0.01 + 0.005
+    cut_short = [trial for trial in trials if keys.FORECAST_RANGE in trial.system_attrs]
+    assert cut_short
+    for trial in cut_short:  # the value to beat is a mean, as the views show it
+        number, value = re.search(r"trial (\d+)'s (\S+)$", trial.user_attrs["detail"]).groups()
+        assert float(value) == pytest.approx(trials[int(number)].value, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -203,3 +264,27 @@ def test_it_imports_no_torch():
         "sys.exit('torch' in sys.modules or 'scipy' not in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_a_trial_that_is_stopped_between_repeats_is_no_failure(project):
+    code = "def train(run, x): return (x - 0.3) ** 2 + 0.001 * (run.seed % 7)"
+    project.write(code, pruner=None, trials=8, repeats=3).run()
+    stopped = [trial for trial in project.trials() if trial.state.name == "PRUNED"]
+    ranking = Ranking.of(project.study().directions)
+    assert stopped and not any(TrialSummary(trial, ranking).is_failure for trial in stopped)
+
+
+def test_no_point_is_trained_twice_on_a_plateau():
+    def level(trial):
+        trial.suggest_int("layers", 2, 2)
+        noise = np.random.default_rng(trial.number).normal(0, 0.01)
+        return max(0, math.log10(trial.suggest_float("lr", 1e-5, 0.1, log=True)) + 3) + noise
+
+    rates = [trial.params["lr"] for trial in searched(level, 25).trials]
+    assert len(set(rates)) == len(rates)
+
+
+def test_a_repeat_with_a_huge_value_is_stopped(project):
+    code = "def train(run, x): return 1e200 if x > 0.6 else x + 0.001 * run.repeat"
+    project.write(code, pruner=None, trials=2, repeats=3, enqueue=[{"x": 0.2}, {"x": 0.9}]).run()
+    assert project.states() == ["COMPLETE", "PRUNED"]

@@ -80,3 +80,22 @@ def test_a_database_of_several_studies_is_refused_with_advice_that_fits(earlier)
     assert "old, other. Choose with name=…." in earlier.run("best", "runs/old", status=2).stderr
     earlier.write(CODE, space=dict.fromkeys("xy", RANGE), warm_start="runs/old")
     assert "old, other. Name the study file of one." in earlier.run(status=2).stderr
+
+
+@pytest.mark.parametrize("warm_start", [[], ["runs/old"]], ids=["cold", "warm"])
+@pytest.mark.lengthy
+def test_a_launch_that_only_failed_uses_up_no_starting_point(earlier, warm_start):
+    settings = {"space": dict.fromkeys("xy", RANGE), "warm_start": warm_start, "trials": 4}
+    earlier.write(CODE.replace("run.log", "run.lgo"), **settings).run(status=1)
+    n_failed = len(earlier.trials())
+    earlier.write(CODE, **settings).run("study.yaml", "trials=1")
+    earlier.run()
+    failed, mended = earlier.trials()[:n_failed], earlier.trials()[n_failed:]
+    assert {trial.state.name for trial in failed} == {"FAIL"} and len(mended) == 4
+    if warm_start:
+        assert [trial.params for trial in mended[:2]] == [trial.params for trial in failed[:2]]
+        assert mended[0].params == pytest.approx({"x": 0.1, "y": 0.9}, abs=0.07)
+    else:
+        assert mended[0].params == pytest.approx({"x": 0.5, "y": 0.5}, abs=0.05)
+        thirds = sorted(int((trial.params["x"] - 0.25) * 6) for trial in mended[1:])
+        assert thirds == [0, 1, 2]

@@ -54,7 +54,8 @@ def mean_of(values: Sequence[float]) -> float:
 def is_same_value(returned: float, reported: float) -> bool:
     """Whether a returned value is a reported one, perhaps rounded, as by `round(x, 3)`."""
     last_digit = Decimal(repr(float(returned))).as_tuple().exponent
-    rounding = 0.5 * 10.0**last_digit if isinstance(last_digit, int) else 0.0  # NaN has no digits
+    # A little over half of that digit, as an exact half is itself off by a float's error.
+    rounding = 0.501 * 10.0**last_digit if isinstance(last_digit, int) else 0.0  # NaN has no digits
     return math.isclose(returned, reported, rel_tol=SAME_VALUE_TOLERANCE, abs_tol=rounding)
 
 

@@ -345,6 +345,15 @@ def first_number_since(sql: Sql, study_id: int, timestamp: str) -> int:
     return 0 if last_before is None else int(last_before) + 1
 
 
+def had_a_result_before(sql: Sql, study_id: int, timestamp: str) -> bool:
+    """Whether any trial had completed or been pruned before `timestamp`."""
+    query = (
+        "SELECT 1 FROM trials WHERE study_id = ? AND state IN ('COMPLETE', 'PRUNED') "
+        "AND datetime_complete < ? LIMIT 1"
+    )
+    return sql.value(query, study_id, timestamp) is not None
+
+
 def has_unfinished_curve(sql: Sql, study_id: int) -> bool:
     """Whether any running or waiting trial has reported, for one objective or for several."""
     is_unfinished = (

@@ -16,7 +16,6 @@ To set a study aside is to rename it to `<name>.1`. As that is part of the trans
 it done or not begun. No file moves: each trial's folder has a unique name, and stays where it is.
 """
 
-import math
 import os
 import secrets
 import socket
@@ -361,19 +360,21 @@ def first_trial_since_change(sql: Sql, stored: StoredStudy) -> int:
 
 
 def _first_trial_of_search(sql: Sql, stored: StoredStudy) -> int:
-    """The number of the first trial of the earliest launch in which not every trial has failed.
+    """The number of the first trial after any launches that had failures and no result.
 
-    A search starts there, so a typo does not use up its warm points and its initial design.
+    A search starts there, so a typo does not use up its warm points and its initial design. One
+    failure beside an interrupted trial is no such launch: that search goes on as it would have.
     """
-    not_failed = reads.numbers_in(sql, stored.id, *set(TrialState) - {TrialState.FAIL})
-    first_not_failed = min(not_failed, default=math.inf)
-    first_of_search = 0
-    for launch in stored.launches:
-        first_of_launch = reads.first_number_since(sql, stored.id, launch["started"])
-        if first_of_launch > first_not_failed:
+    first = 0
+    for launch in stored.launches[1:]:
+        if reads.had_a_result_before(sql, stored.id, launch["started"]):
             break
-        first_of_search = first_of_launch
-    return first_of_search
+        end = reads.first_number_since(sql, stored.id, launch["started"])
+        failed = reads.numbers_in(sql, stored.id, TrialState.FAIL)
+        n_failed = sum(first <= number < end for number in failed)
+        if n_failed > 1 or n_failed == end - first:
+            first = end
+    return first
 
 
 def _is_same_search(earlier: LaunchRecord, later: LaunchRecord) -> bool:

@@ -6,6 +6,7 @@ In logs, the acquisition of a point x is
 
 EI is the expected improvement: how far the final score of x is expected to fall below a target.
 The other two terms are `RiskAndCost`. A new point is also marked down near the edges of the cube.
+The search for the peak stays within `_bounds`.
 """
 
 import math
@@ -17,6 +18,7 @@ from optuna.trial import FrozenTrial
 
 from trialwatch._core.repeats import ended_repeats
 from trialwatch._core.unit_cube import UnitCube
+from trialwatch.pruning._bounds import bounds_for
 from trialwatch.pruning._evidence import TrialSummary
 from trialwatch.pruning._gaussian_process import Array, GaussianProcess, Prediction
 from trialwatch.pruning._model import Model
@@ -45,10 +47,7 @@ TARGET_WITHIN_STDS = 2.0
 # penalty is EDGE_WEIGHT · log(1 - EDGE_CURVATURE · (x - 1/2)²), which is 0 in the middle.
 EDGE_WEIGHT = 0.06
 EDGE_CURVATURE = 3.24  # under 4, so that an end is still possible
-# A proposal goes within this share of a range's end only if that is forecast to gain so much of a
-# score. Else it is drawn there by the model's ignorance alone, which is greatest at the corners.
-EDGE_BAND = 0.15
-LEAST_GAIN_OF_A_MOVE = 0.04
+SAME_COORDINATE = 5e-4  # about what rounding moves a point by
 REPEAT_PENALTY = 1e6  # a point that was tried wins only if no other is left
 
 
@@ -180,6 +179,7 @@ class Acquisition:
         risk_and_cost: RiskAndCost,
         score_to_beat: float,
         margin: float,
+        baseline: Array | None,
         random: np.random.Generator,
     ) -> None:
         self._model = model
@@ -187,7 +187,9 @@ class Acquisition:
         self._risk_and_cost = risk_and_cost
         self._random = random
         self._conditions = self._cube.infer_conditions(model.encoded_points)
-        self._candidates = self._first_candidates()
+        leaders = self._leaders()
+        self._bounds = bounds_for(model, self._weighted_forecast, leaders[0], baseline)
+        self._candidates = self._first_candidates(leaders)
 
         mean, std = model.process.predict(self._cube.as_trained(self._candidates, self._conditions))
         within_reach = min(mean - TARGET_WITHIN_STDS * std)
@@ -208,46 +210,28 @@ class Acquisition:
             best, log_acquisition = self._best_of(np.concatenate([best, nearby]))
         return NewPoint(best[0], log_acquisition)
 
-    def without_idle_moves(self, point: Array, home: Array) -> Array:
-        """The point, less each move that the model's ignorance alone has drawn it into.
-
-        Unless a coordinate is forecast to gain where it is, it leaves the EDGE_BAND. If the trials
-        also show little effect of its parameter, it goes back to `home`.
-        """
-        inside = point.clip(np.minimum(EDGE_BAND, home), np.maximum(1 - EDGE_BAND, home))
-        looks_idle = self._model.looks_idle()
-        for column, axis in enumerate(self._cube.axes.values()):
-            if axis.is_categorical or axis.has_few_values:
-                continue
-            point = self._moved_unless_worse(point, column, inside[column])
-            if looks_idle[column]:
-                point = self._moved_unless_worse(point, column, home[column])
-        return point
-
-    def _moved_unless_worse(self, point: Array, column: int, coordinate: float) -> Array:
-        if point[column] == coordinate:
-            return point
-        moved = point.copy()
-        moved[column] = coordinate
-        both = self._cube.as_trained(np.array([point, moved]), self._conditions)
-        as_it_is, as_moved = self._model.process.predict(both).mean
-        is_worse = as_moved - as_it_is >= LEAST_GAIN_OF_A_MOVE
-        return point if is_worse or self._is_tried(both)[1] else moved
-
-    def _first_candidates(self) -> Array:
+    def _leaders(self) -> Array:
+        """The points of the best feasible trials, or of the best if none is feasible."""
         tried = self._model.process.points
         feasible = [
             index
             for index, trial in enumerate(self._model.trials)  # the best come first
             if not any(excess > 0 for excess in trial.constraints.values())
         ]
-        leaders = tried[feasible[:N_LEADERS]] if feasible else tried[:N_LEADERS]
-        anywhere = self._random.random((N_RANDOM_CANDIDATES, len(self._cube.axes)))
+        return tried[feasible[:N_LEADERS]] if feasible else tried[:N_LEADERS]
+
+    def _weighted_forecast(self, points: Array) -> Array:
+        """The forecast score, raised by a point's risk and cost."""
+        mean = self._model.process.predict(points).mean
+        return np.asarray(mean - self._risk_and_cost.log_weight(points))
+
+    def _first_candidates(self, leaders: Array) -> Array:
+        anywhere = self._bounds.uniform(N_RANDOM_CANDIDATES, self._random)
         nearby = self._near(leaders, N_CANDIDATES_NEAR_LEADERS, STEP_FROM_LEADERS, fraction_moved=1)
         return np.concatenate([anywhere, nearby])
 
     def _near(self, centres: Array, count: int, step: float, fraction_moved: float) -> Array:
-        """Random points of the cube near the centres.
+        """Random points within the bounds, near the centres.
 
         An ordered coordinate moves by a normal step. A choice is drawn again, with `step` as the
         probability of that, and always if the centre had not drawn it.
@@ -257,8 +241,8 @@ class Acquisition:
         steps = random.normal(0, step, points.shape)
         is_moved = (random.random(points.shape) < fraction_moved) & ~is_categorical
         is_redrawn = is_categorical & ((random.random(points.shape) < step) | (points < 0))
-        moved = np.where(is_redrawn, random.random(points.shape), points + steps * is_moved)
-        return np.asarray(moved.clip(0, 1))
+        moved = self._bounds.step(points, steps * is_moved)
+        return np.where(is_redrawn, random.random(points.shape), moved)
 
     def _best_of(self, candidates: Array) -> tuple[Array, float]:
         """The N_KEPT best candidates in order, and the log acquisition of the first."""
@@ -278,4 +262,4 @@ class Acquisition:
 
     def _is_tried(self, points: Array) -> Array:
         gaps = np.abs(points[:, None] - self._model.process.points)
-        return np.asarray((gaps < 1e-9).all(axis=2).any(axis=1))
+        return np.asarray((gaps < SAME_COORDINATE).all(axis=2).any(axis=1))

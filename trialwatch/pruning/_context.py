@@ -29,6 +29,8 @@ class SearchContext:
     # The number of the first trial that counts as a start. Launches that only failed do not.
     first_trial_of_search: int = 0
     earlier_studies: Sequence[EarlierStudy] = ()
+    # How many of their best points are tried first.
+    n_warm_points: int = 0
     # How many whole trainings still fit in the budget, counting this trial's.
     trainings_left: float = math.inf
     # Whether the search will run out of trials before it runs out of epochs or time.
@@ -39,3 +41,7 @@ class SearchContext:
     cost_of: Callable[[FrozenTrial], float] | None = None
     # How many points were drawn for this trial already, and rejected as repeats.
     redraws: int = 0
+
+    def position_in_design(self, trial_number: int) -> int:
+        """A trial's place in the initial design, which starts at 0 after any warm points."""
+        return trial_number - self.first_trial_of_search - self.n_warm_points

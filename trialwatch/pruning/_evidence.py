@@ -124,7 +124,7 @@ class TrialSummary:
         self.can_lead = ranking.ranks(trial) and not self.is_failure
 
         # A bound on a score says nothing against a trial that was stopped before it could meet it.
-        was_cut_short = bool(self.curve.steps) and not self.is_complete
+        was_cut_short = bool(self.curve.steps) and not self.curve_has_ended
         self.constraints = {} if was_cut_short and not is_feasible(trial) else trial.constraints
 
     def _is_failure(self) -> bool:
@@ -136,7 +136,8 @@ class TrialSummary:
             return True
         if self.is_complete:
             return not math.isfinite(self.loss)
-        gave_up = trial.state == TrialState.PRUNED and not self.curve.steps and is_feasible(trial)
+        has_reported = bool(self.curve.steps or self.repeat_losses)
+        gave_up = trial.state == TrialState.PRUNED and not has_reported and is_feasible(trial)
         return gave_up or self.curve.diverged
 
     def pair_with(self, leader: "TrialSummary") -> None:

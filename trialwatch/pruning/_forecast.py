@@ -135,8 +135,8 @@ class ForecastSampler(BaseSampler):
                 return rounded(value, param_distribution, DIGITS_OF_A_BLIND_DRAW)
         axis = Axis(param_distribution)
         uniform = self._random(trial.number, param_name).random()
-        position = trial.number - self._context.first_trial_of_search
-        if not 0 <= position < INITIAL_DESIGN_SIZE or self._context.redraws:
+        position = self._context.position_in_design(trial.number)
+        if position >= INITIAL_DESIGN_SIZE or self._context.redraws:
             return rounded(axis.decode(uniform), param_distribution, DIGITS_OF_A_BLIND_DRAW)
         coordinate = initial_coordinate(position, axis, uniform, self._random(param_name))
         return rounded(axis.decode(coordinate), param_distribution)

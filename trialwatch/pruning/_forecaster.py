@@ -31,7 +31,7 @@ from trialwatch.pruning._gaussian_process import Array, Basis
 from trialwatch.pruning._initial_design import INITIAL_DESIGN_SIZE, WARM_INITIAL_DESIGN_SIZE
 from trialwatch.pruning._model import Model, warm_start_basis
 from trialwatch.pruning._objection import Objection, objection_from
-from trialwatch.pruning._pace import is_in_a_longer_warmup, is_level_with, may_be_a_slow_starter
+from trialwatch.pruning._pace import is_held_back_by_warmup, is_level_with, may_be_a_slow_starter
 from trialwatch.pruning._repeats import bar_for_a_first_repeat
 from trialwatch.pruning._rounding import rounded_point
 
@@ -111,7 +111,7 @@ class Forecaster:
         note = self._note_for(trial_number, running)
 
         # 1. Leave the first points to the initial design.
-        if self.is_in_initial_design(trial_number):
+        if self._is_in_initial_design(trial_number):
             return Proposal({}, note)
 
         # 2. Model the finished and the running trials.
@@ -132,13 +132,11 @@ class Forecaster:
         # 4. Maximize the acquisition.
         acquisition = self._acquisition(model, score_to_beat, note, random)
         point = acquisition.best_new_point(PROPOSAL_ROUNDS).point
-        point = acquisition.without_idle_moves(point, self._home())
         return Proposal(self._params_at(point, model.trials), note)
 
-    def is_in_initial_design(self, trial_number: int) -> bool:
-        is_warm = bool(self.context.earlier_studies)
-        size = WARM_INITIAL_DESIGN_SIZE if is_warm else INITIAL_DESIGN_SIZE
-        return trial_number < self.context.first_trial_of_search + size
+    def _is_in_initial_design(self, trial_number: int) -> bool:
+        size = WARM_INITIAL_DESIGN_SIZE if self.context.n_warm_points else INITIAL_DESIGN_SIZE
+        return self.context.position_in_design(trial_number) < size
 
     def _note_for(self, trial_number: int, running: list[TrialSummary]) -> ForecastNote:
         """A new trial's note, with the latest fit that an earlier trial's note holds."""
@@ -172,7 +170,7 @@ class Forecaster:
         one_will_complete = any(trial.protected_fraction == 1 for trial in running)
         if self.evidence.leader is None and not one_will_complete:
             return 1.0
-        if self.is_in_initial_design(trial_number):
+        if self._is_in_initial_design(trial_number):
             return 0.0
 
         usual_length = self.evidence.usual_length
@@ -246,7 +244,7 @@ class Forecaster:
         evidence, curve = self.evidence, trial.curve
         length = trial.length(evidence.usual_length)
         guide = (evidence.leader or rival).curve
-        if is_level_with(curve, guide) or is_in_a_longer_warmup(curve, guide, length):
+        if is_level_with(curve, guide) or is_held_back_by_warmup(curve, guide, length):
             return True
         if evidence.leader and may_be_a_slow_starter(curve, guide, length):
             return True
@@ -294,14 +292,12 @@ class Forecaster:
         self, model: Model, score_to_beat: float, note: ForecastNote, random: np.random.Generator
     ) -> Acquisition:
         risk_and_cost = RiskAndCost(self._fitted_risk(), self._fitted_cost(), note.cost_weight)
-        return Acquisition(model, risk_and_cost, score_to_beat, note.margin, random)
+        baseline = self._point_of_baseline()
+        return Acquisition(model, risk_and_cost, score_to_beat, note.margin, baseline, random)
 
-    def _home(self) -> Array:
-        """Where a parameter stays if it shows no effect: at the baseline, or in the middle."""
+    def _point_of_baseline(self) -> Array | None:
         cube, baseline = self.cube, self.evidence.baseline
-        if baseline is None:
-            return np.full(len(cube.axes), 0.5)
-        return cube.impute(cube.encode(baseline.number, baseline.params)).clip(0, 1)
+        return cube.impute(cube.encode(baseline.number, baseline.params)) if baseline else None
 
     def _fitted_risk(self) -> Risk:
         evidence, cube = self.evidence, self.cube

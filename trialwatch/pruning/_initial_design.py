@@ -11,8 +11,9 @@ from trialwatch._core.unit_cube import Axis
 
 # Few, since a search may have only ten trainings, and the model's prior can do with little.
 INITIAL_DESIGN_SIZE = 4
-# With a warm start, the earlier studies have already shown the model the space.
-WARM_INITIAL_DESIGN_SIZE = 3
+# After warm points only the middle is tried, in case they mislead. The earlier studies have already
+# shown the model the space.
+WARM_INITIAL_DESIGN_SIZE = 1
 
 # The central part of each range that is used. The ends of a range are seldom good.
 WIDTH_FOR_FIRST_TRIAL = 0.1
@@ -24,10 +25,12 @@ def initial_coordinate(
 ) -> float:
     """One parameter's coordinate at a position in the initial design.
 
+    A warm point has a position below 0, and gets the middle for a parameter that it lacks.
+
     `uniform` is a random number for this trial and parameter. `parameter_random` must be seeded by
     the parameter alone, so that all trials agree on its order without knowing of each other.
     """
-    if position == 0:
+    if position <= 0:
         return uniform if axis.is_categorical else _narrow(uniform, WIDTH_FOR_FIRST_TRIAL)
 
     order = parameter_random.permutation(INITIAL_DESIGN_SIZE - 1)

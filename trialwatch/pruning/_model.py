@@ -35,10 +35,6 @@ LEAST_PROGRESS = -0.5  # for the very first reports of a long training
 # A score is this much a rank, which ignores outliers, and otherwise a log, which keeps distances.
 RANK_WEIGHT = 0.6
 
-# A parameter looks idle once the log of its length scale is this far above its prior's, and above
-# that of the cube's width.
-IDLE_LOG_LENGTH = 0.2
-
 # An earlier study is fitted once, so it can have more steps than a refit. Two trials show nothing.
 EARLIER_STUDY_FIT_STEPS = 30
 LEAST_TRIALS_OF_AN_EARLIER_STUDY = 3
@@ -75,12 +71,10 @@ class Model:
     def fit(self, steps: int) -> None:
         self.process.fit(steps, self._beliefs.log_length_offsets)
 
-    def looks_idle(self) -> Array:
-        """For each parameter, whether the trials show it to matter less than was believed."""
-        means, _ = prior(len(self.cube.axes), self._beliefs.log_length_offsets)
-        prior_log_lengths, _ = split(means)
-        log_lengths, _ = split(self.process.theta)
-        return np.asarray(log_lengths > np.maximum(prior_log_lengths, 0) + IDLE_LOG_LENGTH)
+    def is_on_a_plateau(self) -> bool:
+        """Whether most trials tie for the best result, so that nothing shows which way to go."""
+        results = [trial.loss for trial in self.trials if trial.has_result]
+        return 2 * results.count(min(results)) > len(results)
 
     def stored_theta(self) -> StoredTheta:
         """The process's `theta`, as a trial's note keeps it."""

@@ -25,11 +25,13 @@ class Objection:
     high: float
     rival_number: int
     rivals_value: float
+    is_of_repeats: bool  # then `reached` is the first repeat's, and the rest are means of all
 
     def __str__(self) -> str:
         range_80 = f"{format_value(self.low)} to {format_value(self.high)}"
+        forecast = "the forecast of its mean" if self.is_of_repeats else "its forecast"
         return (
-            f"it has reached {format_value(self.reached)}, and its forecast is "
+            f"it has reached {format_value(self.reached)}, and {forecast} is "
             f"{format_value(self.forecast)} ({range_80}). A new point is likelier to beat "
             f"trial {self.rival_number}'s {format_value(self.rivals_value)}"
         )
@@ -57,4 +59,5 @@ def objection_from(
         high=high,
         rival_number=rival.number,
         rivals_value=sign * (rival.loss + to_mean_of_repeats),
+        is_of_repeats=bool(rival.repeat_losses),
     )

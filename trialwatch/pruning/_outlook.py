@@ -29,7 +29,7 @@ from trialwatch._core.text import format_value
 from trialwatch._core.unit_cube import to_unit
 from trialwatch.pruning._curves import Curve, losses_of_first_run
 from trialwatch.pruning._hindsight import Hindsight, HindsightSampler
-from trialwatch.pruning._pace import is_in_a_longer_warmup, is_past_its_peak, may_be_a_slow_starter
+from trialwatch.pruning._pace import is_held_back_by_warmup, is_past_its_peak, may_be_a_slow_starter
 from trialwatch.pruning._repeats import bar_for_a_first_repeat
 
 # A trial is judged from its second report, and from this fraction of its steps.
@@ -108,11 +108,12 @@ class _Rivals:
         self.ranking = ranking
         self.study_identity = study_identity
         self.longest_last_step = 0  # of any complete trial
+        self.has_repeats = False
         self._front: list[_Leader] = []  # with one objective, the best trial alone
         self._running: dict[int, Curve] = {}
         self._value_rules = ValueRules()
         self._most_reports = 0
-        self._others_may_end_worse = False  # through a constraint, or their later repeats
+        self._has_constraints = False
         self._unfinished_positions: set[int] = set()
         self._n_seen = 0
 
@@ -127,9 +128,10 @@ class _Rivals:
         self._n_seen = len(trials)
         for position in sorted(self._unfinished_positions):
             trial = trials[position]
-            has_constraints = keys.CONSTRAINED in trial.system_attrs or trial.constraints
-            if has_constraints or planned_repeats(trial) > 1:
-                self._others_may_end_worse = True
+            if keys.CONSTRAINED in trial.system_attrs or trial.constraints:
+                self._has_constraints = True
+            if planned_repeats(trial) > 1:
+                self.has_repeats = True
             self._value_rules.read_setting(trial)
             if trial.number == besides:
                 continue
@@ -163,7 +165,7 @@ class _Rivals:
         if len(self.ranking.maximize) > 1 or not self._value_rules.value_is_best:
             return complete
 
-        curves = [curve] if self._others_may_end_worse else self._running.values()
+        curves = [curve] if self._has_constraints or self.has_repeats else self._running.values()
         running = [
             _Comparison(each.trial_number, each.best_report, each, False)
             for each in sorted(curves, key=lambda each: each.trial_number)
@@ -221,16 +223,18 @@ def _objection(curve: Curve, rivals: _Rivals) -> str | None:
         outlook = _outlook(curve, rival, last_step)
         if weakly_dominates(rival.to_beat, outlook):
             best = "recent best" if curve.window else "best"
+            against = f"does not beat trial {rival.trial_number}'s {formatted(rival.to_beat)}"
+            if rivals.has_repeats:  # so the number is no trial's value
+                against = f"is behind all of trial {rival.trial_number}'s repeats"
             return (
                 f"its {best} is {formatted(curve.best_that_counts())} and its outlook "
-                f"{formatted(outlook)}, which does not beat trial {rival.trial_number}'s "
-                f"{formatted(rival.to_beat)}"
+                f"{formatted(outlook)}, which {against}"
             )
     return None
 
 
 def _may_only_be_slow(curve: Curve, rival: _Comparison, length: int) -> bool:
-    if is_in_a_longer_warmup(curve, rival.guide, length):
+    if is_held_back_by_warmup(curve, rival.guide, length):
         return True
     return rival.guide_is_complete and any(
         may_be_a_slow_starter(curve, rival.guide, length, objective)

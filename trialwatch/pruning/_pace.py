@@ -73,13 +73,20 @@ def had_time_to_spare(leader: Curve, objective: int = 0) -> bool:
     return step_of_best + 1 <= EARLY_PEAK_FRACTION * (leader.last_step + 1)
 
 
-def is_in_a_longer_warmup(curve: Curve, leader: Curve, length: int) -> bool:
-    """Whether a trial has a longer warm-up than the leader, and may not be out of it yet."""
+def is_held_back_by_warmup(curve: Curve, leader: Curve, length: int) -> bool:
+    """Whether a trial has a longer warm-up than the leader, which may be all that it trails by.
+
+    That is so while it gathers pace, and while it is within one report of the leader's curve.
+    """
     is_longer = any(
         _is_warmup(name) and _is_greater(value, leader.params.get(name))
         for name, value in curve.params.items()
     )
-    return is_longer and _is_gathering_pace(curve, _planned_reports(curve, length), objective=0)
+    if not is_longer or not leader.steps:
+        return False
+    if _is_gathering_pace(curve, _planned_reports(curve, length), objective=0):
+        return True
+    return curve.best_so_far[-1][0] < leader.best_at(curve.steps[-2], objective=0)
 
 
 def is_level_with(curve: Curve, leader: Curve) -> bool:

@@ -38,6 +38,7 @@ LEAST_POOLED_DEGREES = 2  # with fewer, the pool is too likely to be small by ch
 # A first repeat that is forecast within this many of the leader's standard deviations is not cut
 # short. They are many, since they must also cover the error of a forecast from a noisy curve.
 STDS_OF_AN_UNLUCKY_REPEAT = 5.0
+GREATEST_LOSS = 1e150
 
 Losses = list[float]  # of a trial's repeats, in order
 
@@ -71,7 +72,7 @@ def why_behind(trial: FrozenTrial, trials: Sequence[FrozenTrial], ranking: Ranki
     sign = -1 if ranking.maximize[0] else 1
 
     def losses_of(each: FrozenTrial) -> Losses:
-        return [sign * value for value in repeat_values(each)]
+        return [_squarable(sign * value) for value in repeat_values(each)]
 
     leader = complete[0]
     losses = losses_of(trial)
@@ -131,6 +132,11 @@ def _pooled_variance(leader: Losses, others: Sequence[Losses]) -> _Variance:
         return _Variance(squares / degrees, min(degrees, MOST_POOLED_DEGREES))
     # The leader's own spread includes that of the difficulties, so it errs towards going on.
     return _Variance(2 * variance(leader), min(len(leader) - 1, LEAST_POOLED_DEGREES))
+
+
+def _squarable(loss: float) -> float:
+    """A loss whose square is still a float, as that of an exploded perplexity is not."""
+    return min(max(loss, -GREATEST_LOSS), GREATEST_LOSS)
 
 
 def _differences(losses: Losses, leader: Losses) -> Losses:

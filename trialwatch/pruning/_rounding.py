@@ -26,7 +26,7 @@ def rounded(value: Any, distribution: BaseDistribution, digits: int = USUAL_DIGI
     size = min(value, value * math.log(high / low)) if distribution.log else high - low
     if not 0 < size < math.inf:
         return value
-    decimals = digits - 1 - math.floor(math.log10(size))
+    decimals = digits - math.ceil(math.log10(size))
     return min(max(round(value, decimals) + 0.0, low), high)  # adding 0.0 turns -0.0 into 0.0
 
 
@@ -36,10 +36,11 @@ def rounded_point(
     tried: Sequence[Mapping[str, Any]],
 ) -> dict[str, Any]:
     """The parameters with USUAL_DIGITS, or as many more as it takes to be none of `tried`."""
+    searched = [{name: other[name] for name in params if name in other} for other in tried]
     for digits in range(USUAL_DIGITS, MOST_DIGITS):
         point = {
             name: rounded(value, distributions[name], digits) for name, value in params.items()
         }
-        if not any(other.items() <= point.items() for other in tried):
+        if not any(other.items() <= point.items() for other in searched):
             return point
     return dict(params)

@@ -270,3 +270,10 @@ def test_a_trial_that_lost_a_row_with_a_kill_starts_over(forked):
     code = RESUMES.replace("2 * resumed", "5 * resumed")
     said = forked.write_script(code, trials=1, resume="--resume").launch().stderr
     assert "between epoch 3 and 5 was lost" in said and curve(forked) == [0, 1, 2, 3, 4, 5]
+
+
+def test_no_pruner_judges_what_is_printed_at_step_0(project):
+    script = 'echo "step 0: loss 9"; sleep 0.3; echo "step 40: loss 1"; echo "step 80: loss 1"'
+    settings = {"command": ["sh", "-c", script, "{x}"], "read": "step {step}: loss {val/loss}"}
+    project.write_script("", pruner={"name": "threshold", "upper": 5}, trials=1, **settings).run()
+    assert project.states() == ["COMPLETE"]

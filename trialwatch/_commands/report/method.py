@@ -1,6 +1,5 @@
 """The report's sections on how the search was made: its budget, its rules and its packages."""
 
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from trialwatch._commands.report.blocks import Facts, Section, Table
 from trialwatch._commands.report.source import Source
 from trialwatch._commands.report.trials import numbers_text
 from trialwatch._core import keys
-from trialwatch._core.curves import SAME_VALUE_TOLERANCE
+from trialwatch._core.curves import is_same_value
 from trialwatch._core.text import counted, format_duration
 from trialwatch._storage.records import LaunchRecord, StoredTrial
 from trialwatch._study.results import NoStudy, Results
@@ -165,7 +164,7 @@ def _has_returned_another_value(results: Results, trial: StoredTrial) -> bool:
     by_the_rule = values_so_far(trial, results.metrics[:1])
     if by_the_rule is None:
         return bool(trial.own_attrs) and not trial.intermediate_values
-    return not math.isclose(by_the_rule[0], trial.values[0], rel_tol=SAME_VALUE_TOLERANCE)
+    return not is_same_value(trial.values[0], by_the_rule[0])
 
 
 def _sampler_text(settings: Settings) -> str | None:

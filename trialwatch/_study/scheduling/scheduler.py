@@ -46,7 +46,7 @@ class Plan:
     failed_before: frozenset[int] = frozenset()
     # The number of the first trial that had today's space and code.
     first_trial_since_change: int = 0
-    # The number of the first trial after any launches in which every trial failed.
+    # The number of the first trial after any launches that had failures and no result.
     first_trial_of_search: int = 0
     former_names: frozenset[str] = frozenset()  # the parameters of the launch before
     budget: Budget | None = None

@@ -63,6 +63,7 @@ class SearchScheduler(Scheduler):
             first_trial_since_change=plan.first_trial_since_change,
             first_trial_of_search=plan.first_trial_of_search,
             earlier_studies=plan.earlier,
+            n_warm_points=len(self._warm_points),
         )
 
     def next(self, running: RunningTrials) -> FrozenTrial | Next:

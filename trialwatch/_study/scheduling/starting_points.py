@@ -134,6 +134,9 @@ class WarmPoints:
         ]
         self._points = points[: max(MOST_WARM_POINTS, len(earlier))]
 
+    def __len__(self) -> int:
+        return len(self._points)
+
     def value(self, trial: FrozenTrial, name: str, distribution: Any, proposal: Any) -> Any:
         """A parameter of this trial's warm point, or the proposal if there is none.
 
