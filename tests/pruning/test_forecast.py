@@ -287,4 +287,4 @@ def test_no_point_is_trained_twice_on_a_plateau():
 def test_a_repeat_with_a_huge_value_is_stopped(project):
     code = "def train(run, x): return 1e200 if x > 0.6 else x + 0.001 * run.repeat"
     project.write(code, pruner=None, trials=2, repeats=3, enqueue=[{"x": 0.2}, {"x": 0.9}]).run()
-    assert project.states() == ["COMPLETE", "PRUNED"]
+    assert project.states() == {"COMPLETE": 1, "PRUNED": 1}

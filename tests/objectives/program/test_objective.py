@@ -276,4 +276,4 @@ def test_no_pruner_judges_what_is_printed_at_step_0(project):
     script = 'echo "step 0: loss 9"; sleep 0.3; echo "step 40: loss 1"; echo "step 80: loss 1"'
     settings = {"command": ["sh", "-c", script, "{x}"], "read": "step {step}: loss {val/loss}"}
     project.write_script("", pruner={"name": "threshold", "upper": 5}, trials=1, **settings).run()
-    assert project.states() == ["COMPLETE"]
+    assert project.states() == {"COMPLETE": 1}
