@@ -23,8 +23,9 @@ class Stage(NamedTuple):
     least_gain: float  # of a score, over the APPROACH to it, for it to give way
 
 
-# From the inside out. The last asks for more than the model finds in noise.
-STAGES = (Stage(margin=0.25, least_gain=0.04), Stage(margin=0.12, least_gain=0.1))
+# From the inside out. They ask for little, since many a best value does lie at an end, as that of
+# a model's width does. Stricter ones cost the search a fifth of its epochs.
+STAGES = (Stage(margin=0.25, least_gain=0.0), Stage(margin=0.1, least_gain=0.06))
 APPROACH = 0.15  # of a range
 ROOM_AROUND_THE_LEADER = 0.05  # so that a weak but real gain can still be followed
 
