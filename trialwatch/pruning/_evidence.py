@@ -207,6 +207,7 @@ class Evidence:
         self.value_rules = ValueRules()
         self.distributions: dict[str, BaseDistribution] = {}  # of all that trials have drawn
         self.n_finished = 0
+        self.another_is_drawing = False  # a trial has begun, and its point is not known yet
         self._first_trial_since_change = first_trial_since_change
         self._last_usable_number = 0
         self._by_loss: list[TrialSummary] = []
@@ -220,6 +221,7 @@ class Evidence:
         self._unfinished_positions.update(range(self._n_seen, len(trials)))
         self._n_seen = len(trials)
         self._running = []
+        self.another_is_drawing = False
         for position in sorted(self._unfinished_positions):
             trial = trials[position]
             if keys.CONSTRAINED in trial.system_attrs or trial.constraints:
@@ -232,6 +234,8 @@ class Evidence:
                 self._add_finished(trial)
             elif trial.params and trial.number != besides:
                 self._running.append(trial)
+            elif trial.state == TrialState.RUNNING and trial.number != besides:
+                self.another_is_drawing = True
 
     @property
     def value_is_best(self) -> bool:

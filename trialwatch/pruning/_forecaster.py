@@ -33,7 +33,7 @@ from trialwatch.pruning._model import Model, warm_start_basis
 from trialwatch.pruning._objection import Objection, objection_from
 from trialwatch.pruning._pace import is_held_back_by_warmup, is_level_with, may_be_a_slow_starter
 from trialwatch.pruning._repeats import bar_for_a_first_repeat
-from trialwatch.pruning._rounding import rounded_point
+from trialwatch.pruning._rounding import USUAL_DIGITS, rounded_point
 
 MOST_PARAMETERS = 40  # a hundred trials cannot fit more length scales
 SMALL_SPACE = 50  # with so few points, a pruned one has no neighbour to take its place
@@ -63,6 +63,10 @@ REFIT_STEPS = 8
 
 PROPOSAL_ROUNDS = 2  # of local search. The pruner, which is asked more often, does with none.
 N_CANDIDATES_WITHOUT_A_MODEL = 100
+
+# What keeps apart the points of workers that draw at the same moment.
+MOST_JITTER = 0.02  # of a range
+DIGITS_WITH_JITTER = 6
 
 T = TypeVar("T")
 
@@ -132,7 +136,7 @@ class Forecaster:
         # 4. Maximize the acquisition.
         acquisition = self._acquisition(model, score_to_beat, note, random)
         point = acquisition.best_new_point(PROPOSAL_ROUNDS).point
-        return Proposal(self._params_at(point, model.trials), note)
+        return Proposal(self._params_at(point, model.trials, random), note)
 
     def _is_in_initial_design(self, trial_number: int) -> bool:
         size = WARM_INITIAL_DESIGN_SIZE if self.context.n_warm_points else INITIAL_DESIGN_SIZE
@@ -191,11 +195,21 @@ class Forecaster:
             return {}
         candidates = random.random((N_CANDIDATES_WITHOUT_A_MODEL, len(cube.axes)))
         success = risk.log_probability_of_success(cube.as_trained(candidates, conditions=()))
-        return self._params_at(candidates[success.argmax()], self.evidence.recent())
+        return self._params_at(candidates[success.argmax()], self.evidence.recent(), random)
 
-    def _params_at(self, point: Array, others: Sequence[TrialSummary]) -> dict[str, Any]:
+    def _params_at(
+        self, point: Array, others: Sequence[TrialSummary], random: np.random.Generator
+    ) -> dict[str, Any]:
+        """The rounded parameters at a point. They are not those of any other trial."""
+        cube = self.cube
+        digits = USUAL_DIGITS
+        if self.evidence.another_is_drawing:  # from the same evidence, so perhaps the same point
+            is_continuous = [axis.levels is None for axis in cube.axes.values()]
+            inwards = np.sign(0.5 - point) * MOST_JITTER * random.random(len(point))
+            point = np.where(is_continuous, point + inwards, point)
+            digits = DIGITS_WITH_JITTER
         tried = [other.params for other in others]
-        return rounded_point(self.cube.decode(point), self.cube.distributions, tried)
+        return rounded_point(cube.decode(point), cube.distributions, tried, digits)
 
     # The pruner's question.
 

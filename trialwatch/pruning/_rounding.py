@@ -34,10 +34,11 @@ def rounded_point(
     params: Mapping[str, Any],
     distributions: Mapping[str, BaseDistribution],
     tried: Sequence[Mapping[str, Any]],
+    least_digits: int = USUAL_DIGITS,
 ) -> dict[str, Any]:
-    """The parameters with USUAL_DIGITS, or as many more as it takes to be none of `tried`."""
+    """The parameters with `least_digits`, or as many more as it takes to be none of `tried`."""
     searched = [{name: other[name] for name in params if name in other} for other in tried]
-    for digits in range(USUAL_DIGITS, MOST_DIGITS):
+    for digits in range(least_digits, MOST_DIGITS):
         point = {
             name: rounded(value, distributions[name], digits) for name, value in params.items()
         }
