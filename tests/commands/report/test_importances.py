@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import optuna
 import pytest
@@ -16,8 +18,9 @@ from trialwatch._storage.records import StoredTrial
 RANGE = FloatDistribution(0, 1)
 
 
-def grade(tmp_path, name, trials, seed=0):
-    search(TUNING[name], trials, seed, tmp_path)
+def grade(tmp_path, name, trials, seed=0, **settings):
+    function = replace(TUNING[name], settings=TUNING[name].settings | settings)
+    search(function, trials, seed, tmp_path)
     return Answer(name, trials, seed, *estimate(tmp_path), *TUNING[name].truth()).grade
 
 
@@ -44,9 +47,10 @@ def random_trials(value, count=30, names="ab", distribution=RANGE):
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize(("name", "trials"), [("divergence", 20), ("one choice", 20)])
-def test_the_cause_is_found(tmp_path, name, trials):
-    assert grade(tmp_path, name, trials) == "right"
+@pytest.mark.parametrize(("name", "sampler"), [("divergence", "random"), ("one choice", "auto")])
+def test_the_cause_is_found(tmp_path, name, sampler):
+    """`auto` tries too few of the rates that diverge here for their share to be told."""
+    assert grade(tmp_path, name, 20, sampler=sampler) == "right"
 
 
 @pytest.mark.lengthy
