@@ -70,6 +70,11 @@ def test_a_longer_warmup_is_not_punished(lengths, name, long):
     assert lengths(leader, poor, warms_up, **{name: [0, 0, long]})[2] == 4
 
 
+def test_a_trial_that_is_ahead_of_the_leaders_curve_goes_on(lengths):
+    poor, leader = [0.69, 0.68, 0.675, 0.669], [0.666, 0.51, 0.589, 0.471]
+    assert lengths(poor, leader, [0.635, 0.362, 0.696, 0.608]) == [4, 4, 4]
+
+
 def test_no_verdict_on_a_reading_from_before_any_training(lengths):
     def from_scratch(start, end):
         return [end + (start - end) * 0.4**row for row in range(6)]

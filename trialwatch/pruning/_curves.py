@@ -137,8 +137,15 @@ class Curve:
 
     def best_at(self, step: float, objective: int) -> float:
         """The best loss up to `step`. Before the first report, it is that report's."""
-        index = max(0, bisect_right(self.steps, step) - 1)
-        return self.best_so_far[index][objective]
+        return self.best_so_far[self._index_at(step)][objective]
+
+    def standing_at(self, step: float) -> float:
+        """The first objective's loss, by the study's `value`, had the trial ended at `step`."""
+        losses = self.losses if self.window else self.best_so_far
+        return losses[self._index_at(step)][0]
+
+    def _index_at(self, step: float) -> int:
+        return max(0, bisect_right(self.steps, step) - 1)
 
     def gain_after(self, step: float, objective: int) -> float:
         """How much the best loss has improved since `step`."""

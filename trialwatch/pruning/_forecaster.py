@@ -12,7 +12,6 @@ is close to a standard normal. The constants were tuned on the tasks of `benchma
 """
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -20,18 +19,17 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from optuna.trial import FrozenTrial
 
-from trialwatch._core import keys
 from trialwatch._core.curves import ValueRule
 from trialwatch._core.ranking import Ranking
 from trialwatch._core.unit_cube import UnitCube, size_of
 from trialwatch.pruning._acquisition import Acquisition, Cost, Risk, RiskAndCost
 from trialwatch.pruning._context import SearchContext
-from trialwatch.pruning._evidence import Evidence, ForecastNote, TrialSummary, step_at
+from trialwatch.pruning._evidence import Evidence, ForecastNote, TrialSummary
 from trialwatch.pruning._gaussian_process import Array, Basis
 from trialwatch.pruning._initial_design import INITIAL_DESIGN_SIZE, WARM_INITIAL_DESIGN_SIZE
 from trialwatch.pruning._model import Model, warm_start_basis
 from trialwatch.pruning._objection import Objection, objection_from
-from trialwatch.pruning._pace import is_held_back_by_warmup, is_level_with, may_be_a_slow_starter
+from trialwatch.pruning._pace import is_held_back_by_warmup, keeps_up_with, may_be_a_slow_starter
 from trialwatch.pruning._repeats import bar_for_a_first_repeat
 from trialwatch.pruning._rounding import USUAL_DIGITS, rounded_point
 
@@ -258,26 +256,9 @@ class Forecaster:
         evidence, curve = self.evidence, trial.curve
         length = trial.length(evidence.usual_length)
         guide = (evidence.leader or rival).curve
-        if is_level_with(curve, guide) or is_held_back_by_warmup(curve, guide, length):
+        if keeps_up_with(curve, guide, length) or is_held_back_by_warmup(curve, guide, length):
             return True
-        if evidence.leader and may_be_a_slow_starter(curve, guide, length):
-            return True
-
-        # Until some trial has beaten the baseline, any gain is the answer that the user is after.
-        if not keys.is_baseline(rival.trial):
-            return False
-        fraction_trained = trial.fraction_trained(evidence.usual_length)
-        return self._loss_of_at(trial, fraction_trained) < self._loss_of_at(rival, fraction_trained)
-
-    def _loss_of_at(self, trial: TrialSummary, fraction: float) -> float:
-        """How a trial stood at this fraction of its length, by the study's rule for a value."""
-        curve = trial.curve
-        if not curve.steps:
-            return trial.loss
-        step = step_at(fraction, trial.length(self.evidence.usual_length))
-        index = min(bisect_left(curve.steps, step), len(curve.steps) - 1)
-        losses = curve.best_so_far if self.evidence.value_is_best else curve.losses
-        return losses[index][0]
+        return evidence.leader is not None and may_be_a_slow_starter(curve, guide, length)
 
     # What both need.
 

@@ -89,13 +89,16 @@ def is_held_back_by_warmup(curve: Curve, leader: Curve, length: int) -> bool:
     return curve.best_so_far[-1][0] < leader.best_at(curve.steps[-2], objective=0)
 
 
-def is_level_with(curve: Curve, leader: Curve) -> bool:
-    """Whether the latest report fails to tell a trial from the leader, as before any training."""
-    step = curve.steps[-1]
+def keeps_up_with(curve: Curve, leader: Curve, length: int) -> bool:
+    """Whether a trial is ahead of the leader's curve, or level with it, as before any training.
+
+    The two are compared at the same fraction of their lengths.
+    """
     if not leader.steps:
         return False
-    gap = curve.best_so_far[-1][0] - leader.best_at(step, objective=0)
-    return abs(gap) < LEVEL_SHARE * leader.gain_after(step, objective=0)
+    step = (curve.steps[-1] + 1) * (leader.last_step + 1) / length - 1
+    gap = curve.standing_at(curve.steps[-1]) - leader.standing_at(step)
+    return gap < LEVEL_SHARE * leader.gain_after(step, objective=0)
 
 
 def _planned_reports(curve: Curve, length: int) -> int:
