@@ -163,9 +163,9 @@ def edge_hints(
         if not isinstance(parameter, Range) or not parameter.spans(value):
             continue
         edge = _edge_at(parameter, value)
-        if edge is None or any(
-            _is_far(parameter, tie.params.get(name), value) for tie in near_ties
-        ):
+        if edge is None:
+            continue
+        if any(_is_far(parameter, tie.params.get(name), value) for tie in near_ties):
             continue
         bound = _wider_bound(parameter, edge)
         if bound == getattr(parameter, edge):

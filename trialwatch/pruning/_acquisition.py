@@ -130,8 +130,9 @@ class Cost:
             fraction = trial.fraction_trained(usual_length)
             if fraction and (cost := cost_of(trial.trial)) > 0:
                 known.append(trial)
-                n_runs = len(ended_repeats(trial.trial)) or fraction
-                costs.append(cost / n_runs)
+                n_repeats = len(ended_repeats(trial.trial))
+                trainings = n_repeats if n_repeats else fraction
+                costs.append(cost / trainings)
 
         log_costs = np.log(costs)
         if len(log_costs) >= LEAST_COSTS and log_costs.std() >= LEAST_LOG_COST_STD:

@@ -1,7 +1,7 @@
 """What the model believes of a search's parameters before any trial, by their names.
 
 The names are those of `known_parameters`. Each belief is a prior, which the study's own trials
-overrule, and a parameter with any other name is searched as well without one.
+overrule. A parameter with any other name gets the usual length scale, and no trend.
 """
 
 import numpy as np
@@ -16,13 +16,13 @@ USUAL_LENGTH_OFFSET = 0.4
 MINOR_LENGTH_OFFSET = 1.1
 MOST_WORTH_OF_A_MINOR_PARAMETER = 5
 
-# Too much of these does more harm than too little. For a batch, that is since it takes fewer steps.
+# Too much of these does more harm than too little. A larger batch takes fewer steps an epoch.
 WORSE_WHEN_HIGH = (
     *(known.WEIGHT_DECAY, known.DECOUPLED_WEIGHT_DECAY, known.L2_PENALTY),
     *(known.DROPOUT, known.LORA_DROPOUT, known.LABEL_SMOOTHING, known.BATCH_SIZE),
 )
-# The most by which such a parameter is believed to raise the score over its range. The model
-# expects half of it, and is as unsure as that.
+# The slope of such a parameter's basis function, in scores over its whole range. The process
+# weights a basis function by 0.5 ± 0.5, so it expects half of this slope.
 TREND = 1.0
 
 

@@ -72,9 +72,9 @@ def bounds_for(model: Model, forecast: Forecast, leader: Array, baseline: Array 
     kept_in = [leader - ROOM_AROUND_THE_LEADER, leader + ROOM_AROUND_THE_LEADER]
     if baseline is not None:
         kept_in.append(baseline)
-    return Bounds(
-        np.min([low, *kept_in], axis=0).clip(0), np.max([high, *kept_in], axis=0).clip(max=1)
-    )
+    low = np.min([low, *kept_in], axis=0)
+    high = np.max([high, *kept_in], axis=0)
+    return Bounds(low.clip(min=0), high.clip(max=1))
 
 
 def _gains(start: float, end: float, leader: Array, forecast: Forecast) -> Array:

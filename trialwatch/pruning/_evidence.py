@@ -110,11 +110,11 @@ class TrialSummary:
 
         sign = -1 if ranking.maximize[0] else 1
         self.repeat_losses = [sign * value for value in repeat_values(trial)]
-        # By which it is ranked. Infinite unless it is complete.
+        # The loss by which the study ranks the trial. Infinite unless it is complete.
         self.final_loss = ranking.losses(trial)[0] if self.is_complete else math.inf
         # What its curve has ended with, or has reached. Infinite if it has no result.
         self.loss = math.inf
-        if self.is_complete or self.repeat_losses:
+        if self.curve_has_ended:
             self.loss = losses_of_first_run(trial, ranking)[0]
         elif self.curve.steps:
             self.loss = self.curve.reached[0]
@@ -148,6 +148,7 @@ class TrialSummary:
 
     @property
     def curve_has_ended(self) -> bool:
+        """Whether the trial is complete, or has ended its first repeat."""
         return self.is_complete or bool(self.repeat_losses)
 
     @property

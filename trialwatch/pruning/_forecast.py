@@ -171,17 +171,20 @@ class ForecastPruner(OutlookPruner):
         if isinstance(sampler, ForecastSampler) and _can_be_forecast(trial):
             with sampler.forecaster(study, trial) as forecaster:
                 if forecaster is not None and not forecaster.has_small_space():
-                    if not _is_due(trial, forecaster.evidence.usual_length):
-                        return None
-                    objection = forecaster.objection(trial)
-                    if objection is None:
-                        return None
-                    range_80 = [objection.low, objection.high]
-                    optuna_private.set_system_attr_of_frozen(
-                        study, trial, keys.FORECAST_RANGE, range_80
-                    )
-                    return str(objection)
+                    return _judge(forecaster, study, trial)
         return super().explain(study, trial)
+
+
+def _judge(forecaster: Forecaster, study: Study, trial: FrozenTrial) -> str | None:
+    """Why the model stops the trial now, if it does. Its 80% range is then stored with it."""
+    if not _is_due(trial, forecaster.evidence.usual_length):
+        return None
+    objection = forecaster.objection(trial)
+    if objection is None:
+        return None
+    range_80 = [objection.low, objection.high]
+    optuna_private.set_system_attr_of_frozen(study, trial, keys.FORECAST_RANGE, range_80)
+    return str(objection)
 
 
 @cache

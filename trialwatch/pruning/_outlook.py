@@ -93,7 +93,7 @@ class _Leader(NamedTuple):
 
     curve: Curve
     value: Losses
-    bar: Losses  # the same, but under `repeats` what a first repeat is held to
+    bar: Losses  # its value, or under `repeats` its `bar_for_a_first_repeat`
 
     @property
     def to_beat(self) -> Losses:
@@ -159,7 +159,9 @@ class _Rivals:
         one objective, a value is the best report of one run, and no constraint can rule it out.
         """
         complete = [
-            _Comparison(leader.curve.trial_number, leader.to_beat, leader.curve, True)
+            _Comparison(
+                leader.curve.trial_number, leader.to_beat, leader.curve, guide_is_complete=True
+            )
             for leader in self._front
         ]
         if len(self.ranking.maximize) > 1 or not self._value_rules.value_is_best:
@@ -167,7 +169,7 @@ class _Rivals:
 
         curves = [curve] if self._has_constraints or self.has_repeats else self._running.values()
         running = [
-            _Comparison(each.trial_number, each.best_report, each, False)
+            _Comparison(each.trial_number, each.best_report, each, guide_is_complete=False)
             for each in sorted(curves, key=lambda each: each.trial_number)
             if each.steps and not each.diverged
         ]

@@ -38,7 +38,7 @@ def may_be_a_slow_starter(curve: Curve, leader: Curve, length: int, objective: i
 
     `length` is the number of steps that the trial would train.
     """
-    if not had_time_to_spare(leader, objective):
+    if not _had_time_to_spare(leader, objective):
         return False
     planned_reports = _planned_reports(curve, length)
     if _has_stalled(curve, planned_reports, objective):
@@ -58,14 +58,16 @@ def is_past_its_peak(curve: Curve, leader: Curve, length: int, objective: int) -
     It may instead be on a plateau that it will leave, as before a drop in the rate. So it must have
     come most of the way, and be past the step of the leader's own best.
     """
-    if not had_time_to_spare(leader, objective) or leader.gain_after(curve.steps[-1], objective):
+    if not _had_time_to_spare(leader, objective):
+        return False
+    if leader.gain_after(curve.steps[-1], objective) > 0:
         return False
     own_gain = curve.gain_after(step=-1, objective=objective)
     gap = curve.best_so_far[-1][objective] - leader.best_so_far[-1][objective]
     return gap < own_gain and _has_stalled(curve, _planned_reports(curve, length), objective)
 
 
-def had_time_to_spare(leader: Curve, objective: int = 0) -> bool:
+def _had_time_to_spare(leader: Curve, objective: int) -> bool:
     """Whether a complete trial reached its best well before its end. A constant shows nothing."""
     if not leader.steps or leader.is_constant(objective):
         return False

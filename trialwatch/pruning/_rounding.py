@@ -6,6 +6,8 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, FloatDistribution
 
+from trialwatch._core.unit_cube import size_of
+
 USUAL_DIGITS = 3
 MOST_DIGITS = 15  # that a float holds
 
@@ -16,18 +18,15 @@ def rounded(value: Any, distribution: BaseDistribution, digits: int = USUAL_DIGI
     On a log scale the digits are the value's own. On a linear one they are those of the range's
     width, so 0.0000382 in a range from 0 to 0.3 is 0.
     """
-    if (
-        not isinstance(distribution, FloatDistribution)
-        or distribution.step
-        or distribution.single()
-    ):
+    if not isinstance(distribution, FloatDistribution) or size_of(distribution) is not None:
         return value
     low, high = distribution.low, distribution.high
     size = min(value, value * math.log(high / low)) if distribution.log else high - low
     if not 0 < size < math.inf:
         return value
     decimals = digits - math.ceil(math.log10(size))
-    return min(max(round(value, decimals) + 0.0, low), high)  # adding 0.0 turns -0.0 into 0.0
+    plain = round(value, decimals) + 0.0  # adding 0.0 turns -0.0 into 0.0
+    return min(max(plain, low), high)
 
 
 def rounded_point(
