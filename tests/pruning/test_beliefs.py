@@ -31,6 +31,13 @@ def test_the_trials_overrule_a_belief():
     assert searched(loss_of, lr=(0, 1), dropout=(0, 0.5)).best_params["dropout"] > 0.47
 
 
+def test_a_parameter_that_does_nothing_is_tried_on_both_sides():
+    study = searched(lambda lr, idle: (lr - 0.4) ** 2, lr=(0, 1), idle=(0, 1))
+    tried = [trial.params["idle"] for trial in study.trials]
+    assert min(tried) < 0.25
+    assert max(tried) > 0.75
+
+
 @pytest.mark.lengthy
 def test_parameters_that_do_nothing_keep_away_from_their_ends_and_get_no_hint(project):
     code = """
@@ -47,4 +54,5 @@ def test_parameters_that_do_nothing_keep_away_from_their_ends_and_get_no_hint(pr
         ended = project.run("study.yaml", f"seed={seed}", f"name=s{seed}", "output=runs/study")
         assert "To widen it" not in ended.stdout
         idle += [trial.params[name] for trial in project.trials(f"s{seed}") for name in "abc"]
-    assert np.mean(abs(np.array(idle) - 1.5) > 0.45) < 0.05
+    # Random draws would put a tenth of them there, and a search with no limits a fifth.
+    assert np.mean(abs(np.array(idle) - 1.5) > 0.45) < 0.1

@@ -1,10 +1,12 @@
 """Narrows each range to the part in which a new point is worth proposing.
 
 A model is least sure at the ends of the ranges, so its ignorance alone would draw the search into
-corners that no person would try. So a parameter stays in the central part of its range, and near
-the baseline and the leader, until the forecast improves towards an end. Then its limit on that side
-moves out, in two stages. A parameter that does nothing stays central, and a best value at an end
-is still found.
+corners that no person would try. So each side of a range has two limits, and each holds until the
+forecast improves towards it. The inner one holds only once a trial has looked beyond it, since
+nothing is known of that side before. The baseline and the leader are always within the bounds.
+
+A parameter that does nothing is thus tried on both sides and then stays central, and a best value
+at an end is still found.
 """
 
 from collections.abc import Callable
@@ -16,16 +18,19 @@ from trialwatch.pruning._gaussian_process import Array
 from trialwatch.pruning._model import Model
 
 
-class Stage(NamedTuple):
-    """One limit, which holds on both sides of a range."""
+class Limit(NamedTuple):
+    """A limit, which is the same on both sides of a range."""
 
     margin: float  # the share of the range that lies beyond it
     least_gain: float  # of a score, over the APPROACH to it, for it to give way
 
 
-# From the inside out. They ask for little, since many a best value does lie at an end, as that of
-# a model's width does. Stricter ones cost the search a fifth of its epochs.
-STAGES = (Stage(margin=0.25, least_gain=0.0), Stage(margin=0.1, least_gain=0.06))
+# They ask for little, since many a best value does lie at an end, as that of a model's width does.
+# Stricter ones cost the search a fifth of its epochs.
+INNER_LIMIT = Limit(margin=0.25, least_gain=0.03)
+OUTER_LIMIT = Limit(margin=0.1, least_gain=0.06)
+# A trial this near to an end has looked at that side. The report's importances need such a trial.
+LOOKED_WITHIN = 0.22  # of a range
 APPROACH = 0.15  # of a range
 ROOM_AROUND_THE_LEADER = 0.05  # so that a weak but real gain can still be followed
 
@@ -56,18 +61,11 @@ class Bounds(NamedTuple):
 
 def bounds_for(model: Model, forecast: Forecast, leader: Array, baseline: Array | None) -> Bounds:
     """The box for a new point. Each limit is tested with the other parameters at the `leader`'s."""
-    low, high = np.zeros_like(leader), np.ones_like(leader)
     if model.is_on_a_plateau():
-        return Bounds(low, high)
+        return Bounds(np.zeros_like(leader), np.ones_like(leader))
 
-    is_limited = np.array(
-        [not (axis.is_categorical or axis.has_few_values) for axis in model.cube.axes.values()]
-    )
-    for margin, least_gain in reversed(STAGES):  # so that the innermost limit that holds is kept
-        holds_low = _gains(margin + APPROACH, margin, leader, forecast) < least_gain
-        holds_high = _gains(1 - margin - APPROACH, 1 - margin, leader, forecast) < least_gain
-        low = np.where(is_limited & holds_low, margin, low)
-        high = np.where(is_limited & holds_high, 1 - margin, high)
+    low = _margins(0, model, forecast, leader)
+    high = 1 - _margins(1, model, forecast, leader)
 
     kept_in = [leader - ROOM_AROUND_THE_LEADER, leader + ROOM_AROUND_THE_LEADER]
     if baseline is not None:
@@ -75,6 +73,24 @@ def bounds_for(model: Model, forecast: Forecast, leader: Array, baseline: Array 
     low = np.min([low, *kept_in], axis=0)
     high = np.max([high, *kept_in], axis=0)
     return Bounds(low.clip(min=0), high.clip(max=1))
+
+
+def _margins(end: int, model: Model, forecast: Forecast, leader: Array) -> Array:
+    """For each parameter, the share of its range that is left out at one end, which is 0 or 1."""
+
+    def holds(limit: Limit) -> Array:
+        at_limit = abs(end - limit.margin)
+        further_in = abs(end - (limit.margin + APPROACH))
+        return _gains(further_in, at_limit, leader, forecast) < limit.least_gain
+
+    has_looked = (abs(end - model.process.points) < LOOKED_WITHIN).any(axis=0)
+    is_limited = [
+        not (axis.is_categorical or axis.has_few_values) for axis in model.cube.axes.values()
+    ]
+    margins = np.zeros_like(leader)
+    margins[holds(OUTER_LIMIT)] = OUTER_LIMIT.margin
+    margins[holds(INNER_LIMIT) & has_looked] = INNER_LIMIT.margin
+    return np.where(is_limited, margins, 0)
 
 
 def _gains(start: float, end: float, leader: Array, forecast: Forecast) -> Array:

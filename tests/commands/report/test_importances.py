@@ -54,7 +54,7 @@ def test_the_cause_is_found(tmp_path, name, sampler):
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize(("name", "seed"), [("slow start", 0), ("a or b", 1)])
+@pytest.mark.parametrize(("name", "seed"), [("slow start", 0), ("a or b", 1), ("divergence", 0)])
 def test_what_misleads_gives_no_wrong_answer(tmp_path, name, seed):
     assert grade(tmp_path, name, 20, seed) != "wrong"
 
