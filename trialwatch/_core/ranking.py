@@ -97,6 +97,11 @@ def nearest_to_feasible(trials: Sequence[Trial]) -> Trial:
     return min(trials, key=total_violation)
 
 
+def as_loss(value: float, maximize: bool) -> float:
+    """A metric's value, with its sign turned if need be, so that lower is better."""
+    return -value if maximize else value
+
+
 def as_losses(values: Sequence[float], maximize: Sequence[bool]) -> Losses:
     """The values with those to be maximized negated, so that lower is better in each."""
     pairs = zip(values, maximize, strict=True)

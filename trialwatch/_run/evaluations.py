@@ -21,12 +21,12 @@ import numpy as np
 
 from trialwatch._core.errors import SearchError
 from trialwatch._core.libraries import is_users_class
+from trialwatch._core.ranking import as_loss
 from trialwatch._run.checkpoint.encoding import LostOnResuming
 from trialwatch._run.distributed import unwrapped
 from trialwatch._run.introspection import read_locals, user_frames
 from trialwatch._run.metrics.meters import Meters
 from trialwatch._run.metrics.rows import Row, bare_key, is_tensor
-from trialwatch._run.reporting import as_loss
 from trialwatch._run.state import RunState
 from trialwatch._run.stateful.best_weights import EVALUATED, find_averages
 from trialwatch._run.stateful.snapshot import (

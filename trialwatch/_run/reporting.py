@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from trialwatch._core.errors import Notice
+from trialwatch._core.ranking import as_loss
 from trialwatch._run.metrics.meters import Meter, Meters, Sums
 from trialwatch._run.metrics.rows import POSITION_KEYS, Row, bare_key, constant_in, is_nan
 from trialwatch._run.outcome import Decision
@@ -361,8 +362,3 @@ class StepReporter(Reporter):
             self._window.merge(window)
         if marked_epoch is not None:
             self._mark = _Mark(self._window.count, marked_epoch)
-
-
-def as_loss(value: float, maximize: bool) -> float:
-    """A metric's value, with its sign turned if need be, so that lower is better."""
-    return -value if maximize else value

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any
 import optuna
 
 from trialwatch._core import keys
+from trialwatch._core.ranking import as_loss
 from trialwatch._run.metrics.rows import Row, bare_key, is_nan
 from trialwatch._run.observer import ReportReader
 from trialwatch._run.outcome import GO_ON, Decision, prune, stop
-from trialwatch._run.reporting import Report, as_loss
+from trialwatch._run.reporting import Report
 from trialwatch._run.scored_epochs import kept_epoch, mean_row, scored_epochs, scored_value
 from trialwatch._run.sparing import is_spared, pass_over
 from trialwatch._run.state import Score

@@ -21,9 +21,10 @@ from optuna.trial import FrozenTrial, TrialState
 from trialwatch._core import keys
 from trialwatch._core.curves import ValueRules
 from trialwatch._core.ranking import Ranking, is_feasible
-from trialwatch._core.repeats import planned_repeats, repeat_values
+from trialwatch._core.repeats import planned_repeats
 from trialwatch.pruning._curves import Curve, losses_of_first_run
 from trialwatch.pruning._pace import LEVEL_SHARE
+from trialwatch.pruning._repeats import losses_of_repeats, paired_differences
 
 # The fractions of its length at which the model reads a curve, besides its latest report.
 # Reports before the first say too little.
@@ -108,8 +109,7 @@ class TrialSummary:
         # A trial that was enqueued, or drawn by another sampler, has no note.
         self.note = ForecastNote.from_json(stored_note) if stored_note else None
 
-        sign = -1 if ranking.maximize[0] else 1
-        self.repeat_losses = [sign * value for value in repeat_values(trial)]
+        self.repeat_losses = losses_of_repeats(trial, ranking)
         # The loss by which the study ranks the trial. Infinite unless it is complete.
         self.final_loss = ranking.losses(trial)[0] if self.is_complete else math.inf
         # What its curve has ended with, or has reached. Infinite if it has no result.
@@ -143,8 +143,8 @@ class TrialSummary:
     def pair_with(self, leader: "TrialSummary") -> None:
         """Set the loss by how the repeats that have ended compare to the leader's same ones."""
         if self.repeat_losses and leader.repeat_losses and not self.is_failure:
-            pairs = zip(self.repeat_losses, leader.repeat_losses, strict=False)
-            self.loss = leader.repeat_losses[0] + fmean(own - leaders for own, leaders in pairs)
+            differences = paired_differences(self.repeat_losses, leader.repeat_losses)
+            self.loss = leader.repeat_losses[0] + fmean(differences)
 
     @property
     def curve_has_ended(self) -> bool:

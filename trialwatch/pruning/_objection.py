@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trialwatch._core.ranking import as_loss
 from trialwatch._core.text import format_value
 from trialwatch.pruning._evidence import Evidence, TrialSummary
 from trialwatch.pruning._gaussian_process import Prediction
@@ -41,23 +42,25 @@ def objection_from(
     forecast: Prediction, model: Model, loss_so_far: float, rival: TrialSummary, evidence: Evidence
 ) -> Objection:
     """The objection to a trial with this forecast, which does not beat the rival."""
-    sign = -1 if evidence.ranking.maximize[0] else 1
     # The model knows the first repeat, and the user asks about the mean of all.
     to_mean_of_repeats = rival.final_loss - rival.loss if rival.repeat_losses else 0.0
+
+    def as_value(loss: float) -> float:
+        return as_loss(loss, evidence.ranking.maximize[0])  # the sign changes back
 
     def value_at(stds: float) -> float:
         loss = model.loss_of(forecast.mean[0] + stds * forecast.std[0])
         if evidence.value_is_best:
             loss = min(loss, loss_so_far)  # a best report cannot get worse
-        return sign * (loss + to_mean_of_repeats)
+        return as_value(loss + to_mean_of_repeats)
 
     low, high = sorted([value_at(-STDS_BELOW), value_at(STDS_ABOVE)])
     return Objection(
-        reached=sign * loss_so_far,
+        reached=as_value(loss_so_far),
         forecast=value_at(0),
         low=low,
         high=high,
         rival_number=rival.number,
-        rivals_value=sign * (rival.loss + to_mean_of_repeats),
+        rivals_value=as_value(rival.loss + to_mean_of_repeats),
         is_of_repeats=bool(rival.repeat_losses),
     )

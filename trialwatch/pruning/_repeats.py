@@ -26,7 +26,7 @@ from typing import NamedTuple
 
 from optuna.trial import FrozenTrial
 
-from trialwatch._core.ranking import Ranking, is_excluded
+from trialwatch._core.ranking import Ranking, as_loss, is_excluded
 from trialwatch._core.repeats import planned_repeats, repeat_values
 from trialwatch._core.text import format_value
 
@@ -50,6 +50,11 @@ class _Variance(NamedTuple):
     degrees: int  # of freedom
 
 
+def losses_of_repeats(trial: FrozenTrial, ranking: Ranking) -> Losses:
+    """The first objective's loss in each repeat that a trial has ended."""
+    return [as_loss(value, ranking.maximize[0]) for value in repeat_values(trial)]
+
+
 def bar_for_a_first_repeat(leaders_losses: Losses) -> float:
     """The loss that a first repeat must be sure to miss, for a pruner to cut its curve short.
 
@@ -69,15 +74,14 @@ def why_behind(trial: FrozenTrial, trials: Sequence[FrozenTrial], ranking: Ranki
     complete = [each for each in ranking.best_first(trials) if len(repeat_values(each)) == count]
     if not complete or len(ranking.maximize) > 1:
         return None
-    sign = -1 if ranking.maximize[0] else 1
 
     def losses_of(each: FrozenTrial) -> Losses:
-        return [_squarable(sign * value) for value in repeat_values(each)]
+        return [_squarable(loss) for loss in losses_of_repeats(each, ranking)]
 
     leader = complete[0]
     losses = losses_of(trial)
     best = [losses_of(each) for each in complete[:N_NEAREST]]
-    if fmean(_differences(losses, best[0])) <= 0:
+    if fmean(paired_differences(losses, best[0])) <= 0:
         return None
     others = [
         losses_of(each)
@@ -114,7 +118,7 @@ def chance_to_lead(losses: Losses, best: Sequence[Losses], others: Sequence[Loss
 
     pooled = _pooled_variance(leader, others)
     degrees = pooled.degrees + done - 1
-    own_squares = done * pvariance(_differences(losses, leader))
+    own_squares = done * pvariance(paired_differences(losses, leader))
     noise_variance = (pooled.degrees * pooled.value + own_squares) / degrees / 2
     std = math.sqrt(noise_variance * (1 + 1 / len(best)) * (count - done) / (count * done))
     if not std:
@@ -124,7 +128,7 @@ def chance_to_lead(losses: Losses, best: Sequence[Losses], others: Sequence[Loss
 
 def _pooled_variance(leader: Losses, others: Sequence[Losses]) -> _Variance:
     """The variance of the differences from the leader, within the trials that are nearest to it."""
-    with_a_spread = [_differences(each, leader) for each in others if len(each) > 1]
+    with_a_spread = [paired_differences(each, leader) for each in others if len(each) > 1]
     nearest = sorted(with_a_spread, key=fmean)[:N_NEAREST]
     degrees = sum(len(each) - 1 for each in nearest)
     squares = sum(len(each) * pvariance(each) for each in nearest)
@@ -139,6 +143,6 @@ def _squarable(loss: float) -> float:
     return min(max(loss, -GREATEST_LOSS), GREATEST_LOSS)
 
 
-def _differences(losses: Losses, leader: Losses) -> Losses:
+def paired_differences(losses: Losses, leader: Losses) -> Losses:
     """By how much each repeat is behind the leader's same one."""
     return [own - leaders for own, leaders in zip(losses, leader, strict=False)]
