@@ -6,7 +6,7 @@ forecast improves towards it. The inner one holds only once a trial has looked b
 nothing is known of that side before. The baseline and the leader are always within the bounds.
 
 A parameter that does nothing is thus tried on both sides and then stays central, and a best value
-at an end is still found.
+at an end is still found. On a plateau, where nothing shows which way to go, no limit holds.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,6 @@ class Limit(NamedTuple):
 
 
 # They ask for little, since many a best value does lie at an end, as that of a model's width does.
-# Stricter ones cost the search a fifth of its epochs.
 INNER_LIMIT = Limit(margin=0.25, least_gain=0.03)
 OUTER_LIMIT = Limit(margin=0.1, least_gain=0.06)
 # A trial this near to an end has looked at that side. The report's importances need such a trial.
@@ -79,18 +78,27 @@ def _margins(end: int, model: Model, forecast: Forecast, leader: Array) -> Array
     """For each parameter, the share of its range that is left out at one end, which is 0 or 1."""
 
     def holds(limit: Limit) -> Array:
-        at_limit = abs(end - limit.margin)
-        further_in = abs(end - (limit.margin + APPROACH))
+        at_limit = _from_the_end(end, limit.margin)
+        further_in = _from_the_end(end, limit.margin + APPROACH)
         return _gains(further_in, at_limit, leader, forecast) < limit.least_gain
 
-    has_looked = (abs(end - model.process.points) < LOOKED_WITHIN).any(axis=0)
+    inner_holds = holds(INNER_LIMIT)
+    # Past a bad trial the forecast returns to the mean, which alone would look like a gain.
+    outer_holds = holds(OUTER_LIMIT) | inner_holds
+    distances = abs(model.process.points - end)
+    has_looked = (distances < LOOKED_WITHIN).any(axis=0)
     is_limited = [
         not (axis.is_categorical or axis.has_few_values) for axis in model.cube.axes.values()
     ]
     margins = np.zeros_like(leader)
-    margins[holds(OUTER_LIMIT)] = OUTER_LIMIT.margin
-    margins[holds(INNER_LIMIT) & has_looked] = INNER_LIMIT.margin
+    margins[outer_holds] = OUTER_LIMIT.margin
+    margins[inner_holds & has_looked] = INNER_LIMIT.margin
     return np.where(is_limited, margins, 0)
+
+
+def _from_the_end(end: int, distance: float) -> float:
+    """The coordinate that is this far inside an end."""
+    return distance if end == 0 else 1 - distance
 
 
 def _gains(start: float, end: float, leader: Array, forecast: Forecast) -> Array:
