@@ -1,10 +1,14 @@
+import warnings
+
 import optuna
 import pytest
 import torch
 import transformers
+from transformers.trainer_utils import get_last_checkpoint
 
 import trialwatch
 from tests.support import interrupted_once, one_trial
+from trialwatch._core.errors import SearchError
 from trialwatch.integrations.transformers import WatchCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -216,6 +220,30 @@ def test_a_checkpoint_that_another_trial_replaced_is_not_resumed(tmp_path):
         trainer.train(resume_from_checkpoint=watch.checkpoint)
 
     assert interrupted_once(train, tmp_path)[1].began_at == 0
+
+
+def test_a_checkpoint_that_another_trial_saved_is_refused(tmp_path):
+    def train(run):
+        trainer, _ = trainer_for(run, tmp_path, save_strategy="epoch", num_train_epochs=1)
+        trainer.train(resume_from_checkpoint=get_last_checkpoint(tmp_path))
+
+    assert one_trial(train, metric="val/loss").user_attrs["epochs"] == 1
+    with pytest.raises(SearchError, match="which another trial or repeat saved"):
+        one_trial(train, metric="val/loss")
+
+
+@pytest.mark.parametrize("more", [{"repeats": 2}, {"confirm": 2, "baseline": {"x": 0.5}}])
+@pytest.mark.parametrize(("seed", "is_said"), [("42", True), ("run.seed", False)])
+def test_the_trainers_default_seed_is_named_where_seeds_should_differ(project, more, seed, is_said):
+    code = f"""
+    from tests.integrations.test_transformers import trainer_for
+    def train(run, x):
+        trainer_for(run, run.directory, seed={seed}, num_train_epochs=1)[0].train()
+        return x
+    """
+    with warnings.catch_warnings(action="default"):
+        said = project.write(code, trials=2, enqueue=[{"x": 0.1}], **more).run().stderr
+    assert ("Give TrainingArguments seed=run.seed" in said) == is_said
 
 
 def test_a_second_prediction_replaces_the_first(tmp_path):

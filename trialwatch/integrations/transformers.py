@@ -15,12 +15,14 @@ and `TrainerControl`.
 import hashlib
 import math
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from trialwatch._core.errors import SearchError, StartOver, optional_import
+from trialwatch._core import keys, optuna_private
+from trialwatch._core.errors import Notice, SearchError, StartOver, optional_import
 from trialwatch._run.checkpoint.checkpoints import FrameworkCheckpoint
 from trialwatch._run.checkpoint.unnamed_state import Scope
 from trialwatch._run.evaluations import Evaluated, refuse_a_second_data_set
@@ -39,6 +41,8 @@ _SPEED_SUFFIXES = ("_runtime", "_per_second", "_preparation_time")  # a row has 
 _ALREADY_IN_A_ROW = ("epoch", "step", "learning_rate")  # of the keys in the Trainer's logs
 # For data with no length, the Trainer plans `sys.maxsize` epochs. No real plan is near this number.
 _MOST_PLANNED_ROWS = 1e9
+_DEFAULT_SEED = 42  # of TrainingArguments
+_OWNER_FILE = "trialwatch-run.txt"  # in a checkpoint of the Trainer's, it names the run that saved
 
 
 class WatchCallback(TrainerCallback):
@@ -46,6 +50,7 @@ class WatchCallback(TrainerCallback):
 
     def __init__(self, run: Run) -> None:
         self._loop = FrameworkLoop(run)
+        self._run = run
         self._is_training = False
         self._is_row_due = False  # whether the open row is whole, and closes at the next chance
         self._latest_evaluations: dict[str, Evaluated] = {}  # by the key of their runtime
@@ -75,6 +80,8 @@ class WatchCallback(TrainerCallback):
     # The beginning and the end
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._refuse_another_runs_checkpoint(args, state)
+        self._warn_of_the_default_seed(args)
         self._start_over_unless_resumed(state)
         if self._is_training:  # again, with no end in between: auto_find_batch_size starts over
             self._roll_back()
@@ -96,6 +103,33 @@ class WatchCallback(TrainerCallback):
         self._logged_at = state.global_step
         self._resumed_at = state.global_step or None
         self._epoch_ended_at = None
+
+    def _refuse_another_runs_checkpoint(self, args: Any, state: Any) -> None:
+        """Raise `SearchError` if the Trainer has resumed what another run saved in `output_dir`."""
+        owner = _checkpoint_folder(args, state) / _OWNER_FILE
+        if self._run.trial is None or not state.global_step or not owner.exists():
+            return
+        if owner.read_text() != self._name_of_the_run():
+            raise SearchError(
+                f"The Trainer has resumed from {owner.parent}, which another trial or repeat "
+                'saved. Give each its own folder: TrainingArguments(run.directory / "trainer").'
+            )
+
+    def _name_of_the_run(self) -> str:
+        return f"{self._run.uid}, repeat {self._run.repeat}"
+
+    def _warn_of_the_default_seed(self, args: Any) -> None:
+        """Warn where runs should differ by their seeds. It is no error, as repeats may be folds."""
+        trial = self._run.trial
+        if trial is None or args.seed != _DEFAULT_SEED or args.seed == self._run.seed:
+            return
+        is_a_rerun = keys.RERUN in optuna_private.frozen(trial).system_attrs
+        if is_a_rerun or self._loop.state.goal.repeats > 1:
+            message = (
+                f"The Trainer seeds every run with {_DEFAULT_SEED}, so repeats and reruns have the "
+                "same order of data and the same dropout. Give TrainingArguments seed=run.seed."
+            )
+            warnings.warn(message, Notice, stacklevel=2)
 
     def _start_over_unless_resumed(self, state: Any) -> None:
         """Raise `StartOver` if the run has a checkpoint, and the Trainer is at another step."""
@@ -182,8 +216,10 @@ class WatchCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._close_row_if_due(control)
-        folder = Path(f"{args.output_dir}/checkpoint-{state.global_step}").absolute()
+        folder = _checkpoint_folder(args, state)
         digest = _digest_of_checkpoint(folder)
+        if digest and args.should_save and self._run.trial is not None:
+            (folder / _OWNER_FILE).write_text(self._name_of_the_run())
         directory = self._loop.state.directory
         if directory and folder.is_relative_to(directory):  # the study's folder may be moved
             folder = folder.relative_to(directory)
@@ -300,6 +336,11 @@ def _calling_trainer() -> Trainer | None:
         if isinstance(caller, Trainer):
             return caller
     return None
+
+
+def _checkpoint_folder(args: Any, state: Any) -> Path:
+    """Where the Trainer keeps the checkpoint of its present step."""
+    return Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()
 
 
 def _digest_of_checkpoint(folder: str | Path) -> str:

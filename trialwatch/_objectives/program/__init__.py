@@ -30,10 +30,11 @@ Those checks read the script's code with:
 
 The third runs it:
 
-    attempt     follows one run of the program, and decides how the trial ends
-    process     starts the program, hands over its output line by line, and kills its tree
-    terminal    makes it print as in a wide terminal, and shows its output in the user's
-    reading/    turns those lines, and the files that the program writes, into rows
-    epochs      closes an epoch of the trial's `Run` for each row, and keeps the rows for resuming
-    diagnosis   tells from the output why the program has ended
+    attempt            follows one run of the program, and decides how the trial ends
+    process            starts the program, hands over its output line by line, and kills its tree
+    terminal           makes it print as in a wide terminal, and shows its output in the user's
+    reading/           turns those lines, and the files that the program writes, into rows
+    epochs             closes an epoch of the trial's `Run` for each row, and keeps rows to resume
+    diagnosis          tells from the output why the program has ended
+    shared_checkpoint  refuses a run that has only resumed another's finished training
 """

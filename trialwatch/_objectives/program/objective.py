@@ -36,6 +36,7 @@ from trialwatch._objectives.program.reading.reader import ReadingCallback
 from trialwatch._objectives.program.reading.rows import ProgramRow
 from trialwatch._objectives.program.seeding import why_it_cannot_repeat, why_seed_is_ignored
 from trialwatch._objectives.program.shadowing import refuse_shadowed_parameters
+from trialwatch._objectives.program.shared_checkpoint import SharedCheckpointCheck
 from trialwatch._objectives.program.terminal import echo, program_environment
 from trialwatch._objectives.program.todays_values import todays_values
 from trialwatch._objectives.program.variables import quoted_for_a_shell
@@ -67,6 +68,7 @@ class ProgramObjective(Objective):
         self._variables_read = [name for name in VARIABLES if self._code.mentions(name)]
         self._may_change_folder = self._code.may_change_folder
         self._diagnosis = Diagnosis(self._forms)
+        self._shared_checkpoint = SharedCheckpointCheck()
         self._can_resume = bool(study.settings.resume)
         # `trialwatch try` sets this. The program then runs in the foreground, with the terminal.
         self.on_reading: ReadingCallback | None = None
@@ -150,6 +152,7 @@ class ProgramObjective(Objective):
             finally:
                 process.end()
                 self._remove_secrets(folder, log_file)
+        self._shared_checkpoint.check(loop_of(run).state)
 
     def _pass_on_reading(self, line: str, values: dict[str, float]) -> None:
         if self.on_reading:

@@ -1,0 +1,36 @@
+"""Notices a program that has resumed from the checkpoint of another trial or repeat.
+
+Many scripts go on from the last checkpoint in their output folder. If all runs share that folder,
+each later one finds its training done, and only evaluates the first one's weights.
+"""
+
+from trialwatch._core.errors import SearchError
+from trialwatch._run.metrics.rows import bare_key
+from trialwatch._run.state import RunState
+
+
+class SharedCheckpointCheck:
+    """Compares each run of a program that completes with the last that had a whole curve."""
+
+    def __init__(self) -> None:
+        self._last_count: dict[str, float] = {}  # the epoch and step at which that run ended
+        self._values: list[float] = []  # of its metric. It may have saved any of their weights.
+
+    def check(self, state: RunState) -> None:
+        """Raise `SearchError` if a run's only row is at that run's end, with one of its values."""
+        metric = state.goal.metric_of_epochs
+        if metric is None or not state.program_counts:
+            return
+        key = bare_key(metric)
+        values = [row[key] for row in state.history if key in row]
+        count = dict(state.program_counts[-1])
+        if len(values) > 1:
+            self._last_count = count
+            self._values = values
+        elif count and count == self._last_count and values and values[0] in self._values:
+            earlier = "trial or repeat" if state.goal.repeats > 1 else "trial"
+            raise SearchError(
+                f"The program gave only one row, at the end of an earlier {earlier} and with its "
+                f"{metric}. So it has resumed from that one's checkpoint, and trained nothing. "
+                "Give it {directory} as its output folder."
+            )
