@@ -234,6 +234,16 @@ def test_under_repeats_the_model_stays_on_though_the_folds_differ(project):
         assert float(value) == pytest.approx(trials[int(number)].value, rel=1e-3)
 
 
+def test_a_first_repeat_within_the_leaders_spread_is_not_cut_short(project):
+    code = """
+    def train(run, x):
+        for epoch in run.epochs(6):
+            run.log("val", loss=x * (1 + epoch) + 20 * run.repeat)
+    """
+    project.write(code, pruner=None, trials=14, repeats=2, value="last").run()
+    assert all(trial.user_attrs["repeats"] for trial in project.trials())
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"report_every": 2}, {"budget": "90 epochs", "trials": None}]
 )

@@ -225,7 +225,10 @@ class Forecaster:
             return None
         loss_so_far = trial.loss if evidence.value_is_best else trial.curve.losses[-1][0]
         rival = self._rival(running)
-        if rival is None or loss_so_far < rival.loss:
+        if rival is None:
+            return None
+        bar = bar_for_a_first_repeat(rival.repeat_losses) if rival.repeat_losses else rival.loss
+        if loss_so_far < bar:
             return None
 
         # 2. Nor one whose reports so far do not show that it is behind.
@@ -238,7 +241,6 @@ class Forecaster:
             return None
         index = len(model.trials) - 1
         forecast = model.process.predict_trial(index)
-        bar = bar_for_a_first_repeat(rival.repeat_losses) if rival.repeat_losses else rival.loss
         if forecast.mean[0] < model.score_of(bar):
             return None
 
