@@ -159,7 +159,7 @@ def _optuna_space(space: Space) -> dict[str, distributions.BaseDistribution]:
 
 
 def _priorband(problem: Problem, seed: int, baseline: Point | None) -> Iterator[Evaluation]:
-    """PriorBand with its defaults, and the baseline as its prior. With none, it is Hyperband."""
+    """PriorBand, with the baseline as its prior and its first point. With none, it is Hyperband."""
     import neps
 
     parameters: dict[str, Any] = {}
@@ -174,7 +174,9 @@ def _priorband(problem: Problem, seed: int, baseline: Point | None) -> Iterator[
     parameters[FIDELITY] = neps.HPOInteger(1, int(problem.epochs), is_fidelity=True)
 
     seed_everything(seed)  # NePS draws from the global generators
-    optimizer = neps.AskAndTell(neps.algorithms.priorband(neps.SearchSpace(parameters)))
+    first = "highest_fidelity" if baseline else False  # the others train it whole, too
+    algorithm = neps.algorithms.priorband(neps.SearchSpace(parameters), sample_prior_first=first)
+    optimizer = neps.AskAndTell(algorithm)
     paused: dict[str, tuple[Iterator[float], list[float]]] = {}  # each curve, and its values so far
     for number in itertools.count():
         trial = optimizer.ask()

@@ -137,6 +137,13 @@ def test_the_pruner_judges_only_the_first_repeat(project):
     assert "pruning saved 8 " in project.run("status", "study.yaml").stdout
 
 
+def test_status_says_which_repeat_a_best_is_of(project):
+    interrupt = "if (run.repeat, epoch) == (1, 2): raise Interrupted"
+    folds(project, interrupt, **points(0.0)).run(status=130)
+    project.study().ask()  # takes the waiting trial, which so is running
+    assert "1.5 in repeat 1" in project.run("status", "study.yaml").stdout
+
+
 def test_the_budget_counts_every_epoch(project):
     folds(project, trials=None, budget="20 epochs").run()
     assert project.states() == {"COMPLETE": 3}
@@ -467,3 +474,10 @@ def test_the_benchmark_spends_less_than_every_repeat():
     in_full, *others = [method(candidates) for method in benchmark.METHODS.values()]
     assert in_full == (0, 60)
     assert all(choice.winner == 0 and choice.epochs < 60 for choice in others)
+
+
+def test_the_benchmarks_search_is_judged_on_other_seeds(monkeypatch):
+    monkeypatch.setattr(benchmark, "N_CANDIDATES", 2)
+    space = {"x": {"low": 0.0, "high": 1.0}}
+    task = benchmark.RepeatedTask(space, lambda point, seed, repeat: [9.0, 1.0 + (seed != 7)])
+    assert benchmark.search(task, seed=7, pruner="none") == (2.0, 20)

@@ -31,6 +31,7 @@ from trialwatch._study.locate import locate
 from trialwatch._study.open import first_trial_since_change
 from trialwatch._study.results import Results, attrs_under, failure_cause
 from trialwatch._study.standing import standing_of
+from trialwatch._study.stored_runs import repeat_of, runs_of
 
 MAX_CAUSES = 10  # so that the status fits a screen
 
@@ -162,7 +163,10 @@ def _running_table(results: Results) -> str:
     metric = bare_key(results.metrics[0])
     rows = [["Running", "epochs", f"best {metric}", "host", "parameters"]]
     for trial in results.in_state(TrialState.RUNNING):
-        best = format_value(trial.own_attrs.get(f"best/{metric}", ""))
+        latest_run = runs_of(trial)[-1]
+        best = format_value(latest_run.own_attrs.get(f"best/{metric}", ""))
+        if best and repeat_of(latest_run) is not None:
+            best += f" in repeat {repeat_of(latest_run)}"
         host = "gone: the next launch goes on" if trial.id in abandoned_ids else _host_of(trial)
         epochs = ", ".join(filter(None, [trial_epochs_text(trial), repeats_text(trial)]))
         rows.append([trial_label(trial), epochs, best, host, params_text(trial)])
