@@ -40,3 +40,16 @@ def test_no_hint_for_a_parameter_that_did_as_well_far_from_its_edge(project):
     enqueue = [{"x": x, "idle": idle} for x, idle in points]
     printed = project.write(code, space=space, enqueue=enqueue, trials=5).run().stdout
     assert "space.x.high" in printed and "space.idle" not in printed
+
+
+def test_the_early_values_of_pruned_trials_make_no_near_tie(project):
+    code = """
+    def train(run, x, slow):
+        for epoch in run.epochs(3):
+            run.log("val", loss=9 if slow else (11 - x) / 100)
+    """
+    space = {"x": {"low": 1.0, "high": 9.0}, "slow": [False, True]}
+    enqueue = [{"x": x, "slow": x < 5} for x in (9.0, 5.0, 4.0, 3.0, 2.0)]
+    pruner = {"name": "threshold", "upper": 1}
+    project.write(code, space=space, enqueue=enqueue, trials=5, pruner=pruner)
+    assert "space.x.high" in project.run().stdout

@@ -206,7 +206,7 @@ def test_after_an_edit_the_code_that_it_ran_is_named_and_can_be_tried(project):
     said = project.run("show", "study.yaml", "0", "--command")
     assert "train.py has changed" in said.stderr and "runs/study/kept-code/1" in said.stderr
     said = project.run("try", "study.yaml", "--trial", "0")
-    exactly = shlex.split(said.stderr.split("To repeat it exactly: ")[1].splitlines()[0])
+    exactly = shlex.split(said.stderr.split("To train it exactly as it was: ")[1].splitlines()[0])
     assert project.run(*exactly[1:]).stdout.endswith("complete: 2.5; in the search it had 2.5\n")
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import subprocess
 from statistics import stdev
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import trialwatch
+from benchmarks.importances import estimate
 from tests.launch.test_repeats import COMMAND, SCRIPT, points
 from tests.support import Project
 
@@ -90,11 +92,26 @@ def test_the_tables_have_every_repeat(searched):
 
 def test_the_page_and_the_dashboard_have_the_curves(searched):
     searched.run("report", "study.yaml", "-o", "report.html")
-    assert "val/acc" in (searched.folder / "report.html").read_text()
+    assert '"val/acc":[0.0,0.0,0.0]' in (searched.folder / "report.html").read_text()
     attrs = searched.trials()[1].system_attrs
     metas = [json.loads(meta) for key, meta in attrs.items() if key.startswith("artifacts:")]
     histories = {f"repeat-{repeat}-history.csv" for repeat in range(3)}
     assert {meta["filename"] for meta in metas} == {"curves.svg", *histories}
+
+
+def test_the_report_allows_for_an_easy_first_fold(project):
+    code = "def train(run, x, idle): run.log('val', loss=x + run.repeat / 4)"
+    space = {name: {"low": 0.0, "high": 1.0} for name in ("x", "idle")}
+    enqueue = [{"x": x} for x in (0.9, 0.7, 0.5, 0.3, 0.1, 0.01)]
+    settings = {"repeats": 3, "trials": 20, "sampler": "random", "pruner": "auto"}
+    project.write(code, space=space, enqueue=enqueue, **settings).run()
+    project.run("report", "study.yaml", "-o", "report.html")
+    page = (project.folder / "report.html").read_text()
+    plotted = re.findall(r'"pruned":true,[^[]*"values":\[([^]]+)\]', page)
+    pruned = [trial for trial in project.trials() if trial.state.name == "PRUNED"]
+    assert len(pruned) > 5
+    assert list(map(float, plotted)) == pytest.approx([each.params["x"] + 0.25 for each in pruned])
+    assert estimate(project.location.parent)[0]["x"] > 0.9
 
 
 def test_replay_counts_the_first_repeats(searched):

@@ -30,6 +30,7 @@ from trialwatch._config.parameters import Range
 from trialwatch._config.space import Space
 from trialwatch._core.ranking import is_feasible
 from trialwatch._core.text import format_value, printable
+from trialwatch._core.unit_cube import to_unit
 from trialwatch._run.metrics.rows import bare_key
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.locate import locate
@@ -142,7 +143,10 @@ def _near_ties(results: Results) -> list[StoredTrial]:
     winner, *others = results.ranked()
     values = [trial.values[0] for trial in results.complete_and_pruned if trial.values]
     usual = median_low([value for value in values if math.isfinite(value)] or winner.values)
-    tolerance = NEAR_TIE_SHARE * abs(usual - winner.values[0])
+    lead = abs(usual - winner.values[0])
+    if others:  # a pruned trial's value is an early one, and may be far behind where it would end
+        lead = min(lead, abs(others[-1].values[0] - winner.values[0]))
+    tolerance = NEAR_TIE_SHARE * lead
     return [trial for trial in others if abs(trial.values[0] - winner.values[0]) <= tolerance]
 
 
@@ -184,9 +188,7 @@ def _is_far(parameter: Range, other: Any, value: float) -> bool:
 
 def _position(parameter: Range, value: float) -> float:
     """Where a value lies in its range, from 0 to 1, on the range's scale."""
-    scale = math.log if parameter.log else float
-    low = scale(parameter.low)
-    return (scale(value) - low) / (scale(parameter.high) - low)
+    return float(to_unit([value], parameter.distribution())[0])
 
 
 def _edge_at(parameter: Range, value: float) -> Edge | None:

@@ -197,7 +197,7 @@ def _finished_trial_text(results: Results, trial: StoredTrial, baseline: StoredT
         detail = trial.own_attrs.get("detail")
         reason = f"infeasible: {detail}" if detail else "infeasible"
     elif reason == "pruned" and is_between_repeats(trial):  # its mean so far may look the best
-        reason = "behind the leader on these"
+        reason = "behind the leader on the same repeats"
     if reason not in (None, "pruned"):
         parts.append(f"({reason})")
     if baseline is not None:

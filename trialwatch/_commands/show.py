@@ -169,7 +169,9 @@ def _facts(results: Results, trial: StoredTrial) -> dict[str, str]:
         facts |= _scored_facts(results, first_run(trial))
     elif not ended_repeats(trial):
         facts |= _best_so_far(trial)
-    return facts | {"final": "  ".join(finals)}
+    are_means = bool(finals) and is_complete and record_of(trial) is not None
+    which = "the mean of the repeats: " if are_means else ""
+    return facts | {"final": which + "  ".join(finals)}
 
 
 def _label_of_the_value(trial: StoredTrial) -> str:

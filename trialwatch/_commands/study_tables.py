@@ -111,7 +111,8 @@ def _std_cells(trial: StoredTrial, columns: list[str]) -> Row:
     return {column: std for column, std in stds.items() if std is not None}
 
 
-def _trial_row(trial: StoredTrial, identity: Row, values: list[str], marks: list[str]) -> Row:
+def _trial_row(trial: StoredTrial, identity: Row, values: list[str], ours: list[str]) -> Row:
+    """`values` and `ours` name columns. A user attribute with one of `ours` gets a prefix."""
     row = dict(identity)
     row.update(zip(values, trial.values, strict=False))
     if trial.started:
@@ -121,7 +122,7 @@ def _trial_row(trial: StoredTrial, identity: Row, values: list[str], marks: list
     for key, value in trial.user_attrs.items():
         if key == keys.EXCLUDED or (key == keys.BASELINE and keys.is_baseline(trial)):
             continue  # it is our own mark, which the row has
-        is_reserved = key in RESERVED_COLUMNS or key in marks or key.startswith(RESERVED_PREFIXES)
+        is_reserved = key in RESERVED_COLUMNS or key in ours or key.startswith(RESERVED_PREFIXES)
         column = keys.USERS_PREFIX + key if is_reserved else key
         row.setdefault(column, masked(value, key))
     return row

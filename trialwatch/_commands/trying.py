@@ -122,7 +122,7 @@ class _Retraining:
         words = [str(results.study.output)] if of_code else self._words
         if not of_code or kept_file_of(results, launch):
             line = trialwatch_command(results, self.trial, words)
-            print_note(f"To repeat it exactly: {line}")
+            print_note(f"To train it exactly as it was: {line}")
             if MASK in line:
                 print_note(f"{SECRETS_ARE_MASKED}.")
 

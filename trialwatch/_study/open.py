@@ -372,7 +372,8 @@ def _first_trial_of_search(sql: Sql, stored: StoredStudy) -> int:
         end = reads.first_number_since(sql, stored.id, launch["started"])
         failed = reads.numbers_in(sql, stored.id, TrialState.FAIL)
         n_failed = sum(first <= number < end for number in failed)
-        if n_failed > 1 or n_failed == end - first:
+        all_failed = n_failed == end - first
+        if n_failed > 1 or all_failed:
             first = end
     return first
 

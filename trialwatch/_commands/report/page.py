@@ -100,6 +100,8 @@ def _legend_html(source: Source) -> str:
 
 
 def _value_of_pruned_text(results: Results) -> str:
+    if results.repeats > 1 and results.winners():
+        return "the winner's value, plus their difference from it on the repeats that they trained"
     is_of_plain_optuna = not results.stored.launches  # which stores a pruned trial's last report
     if is_of_plain_optuna or results.settings.get("value", "best") != "best":
         return "the value that they had then"

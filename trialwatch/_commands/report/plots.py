@@ -11,7 +11,7 @@ from trialwatch._commands.report.importances import importances
 from trialwatch._commands.report.source import Source
 from trialwatch._core import keys
 from trialwatch._core.ranking import is_feasible
-from trialwatch._core.repeats import ended_repeats
+from trialwatch._core.repeats import ended_repeats, mean_values
 from trialwatch._core.text import printable, thinned
 from trialwatch._storage.records import StoredTrial, parse_distribution
 from trialwatch._study.results import Results, searched_params
@@ -210,10 +210,28 @@ def _plotted_trial(
 
 
 def _values_of(results: Results, trial: StoredTrial) -> list[float]:
-    """A complete trial's values, or what the study's `value` makes of a pruned one's curve."""
-    if trial.state == TrialState.COMPLETE or (ended_repeats(trial) and trial.values):
+    """A complete trial's values, or what a pruned one's ended repeats or its curve had reached."""
+    if trial.state == TrialState.COMPLETE:
         return trial.values
-    return values_so_far(trial, results.metrics) or trial.values
+    n_repeats = len(ended_repeats(trial))
+    if n_repeats and trial.values:
+        return _adjusted_for_ease(results, trial.values, n_repeats)
+    values = values_so_far(trial, results.metrics) or trial.values
+    return _adjusted_for_ease(results, values, n_repeats=1)
+
+
+def _adjusted_for_ease(results: Results, values: list[float], n_repeats: int) -> list[float]:
+    """The values of a trial's first repeats, less by how much those differ in the winner.
+
+    Otherwise a trial that was stopped after an easy fold would stand ahead of the winner.
+    """
+    winners = results.winners() if results.repeats > 1 else []
+    if not winners:
+        return values
+    same_repeats = ended_repeats(winners[0])[:n_repeats]
+    on_the_same = mean_values([repeat["values"] for repeat in same_repeats])
+    by_objective = zip(values, on_the_same, winners[0].values, strict=False)
+    return [value - partial + whole for value, partial, whole in by_objective]
 
 
 def _reports(trial: StoredTrial) -> Reports:

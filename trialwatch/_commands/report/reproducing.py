@@ -31,9 +31,10 @@ def recipe_section(source: Source) -> Section:
 
     launch = launch_of(results, winner)
     seeds = [run.system_attrs.get(keys.RUN_SEED) for run in runs_of(winner)]
+    label_of_seeds = "Seeds" if len(seeds) > 1 else "Seed"
     facts = {
         "Trial": trial_label(winner),
-        "Seeds" if seeds[1:] else "Seed": None if None in seeds else ", ".join(map(str, seeds)),
+        label_of_seeds: None if None in seeds else ", ".join(map(str, seeds)),
         "Function": launch.get("settings", {}).get("objective"),
         "Its code": _kept_code_text(results, launch),
         "Git commit": launch.get("git_commit"),

@@ -15,10 +15,11 @@ from optuna.trial import TrialState
 from trialwatch._commands.report.searched_space import Array
 from trialwatch._commands.report.value_model import Curves
 from trialwatch._config.settings import window_of
+from trialwatch._core.repeats import repeat_values
 from trialwatch._core.text import thinned
 from trialwatch._storage.records import StoredTrial
 
-MOST_PRUNING_STAGES = 4  # `pruner: auto` judges a trial four times
+MOST_PRUNING_STAGES = 4  # at which curves are read. Each adds an observation for every trial.
 MOST_OBSERVATIONS = 200  # a fit's time is cubic in them
 
 # A loss has exploded if it is this many times further from the best than an ordinary early one.
@@ -36,6 +37,10 @@ class TrialLosses:
         self._rule = rule
         self.is_complete = trial.state == TrialState.COMPLETE
         self.final = signs[objective] * trial.values[objective] if self.is_complete else math.nan
+        # The loss with which its curve ended. Under `repeats`, that is the first repeat's.
+        self.final_of_curve = self.final
+        if self.is_complete and (repeats := repeat_values(trial, objective)):
+            self.final_of_curve = signs[objective] * repeats[0]
 
         curve = trial.curve
         self.steps = [
@@ -96,7 +101,7 @@ def reports_foretell_values(complete: Sequence[TrialLosses]) -> bool:
         if trial.losses:
             low, high = min(trial.losses), max(trial.losses)
             margin = max(high - low, abs(low) / 10)
-            n_near += low - margin <= trial.final <= high + margin
+            n_near += low - margin <= trial.final_of_curve <= high + margin
     return n_near >= len(complete) / 2
 
 
