@@ -13,7 +13,7 @@ if saved.exists():
     print(f"epoch=3 val/loss={saved.read_text()}")
 else:
     for epoch in (1, 2, 3):
-        print(f"epoch={epoch} val/loss={args.x + 1 / epoch}")
+        print(f"epoch={epoch} val/loss={args.x + 1 / epoch:.4}")
     saved.write_text(json.dumps(args.x + 1 / 3))
 """
 

@@ -4,9 +4,13 @@ Many scripts go on from the last checkpoint in their output folder. If all runs 
 each later one finds its training done, and only evaluates the first one's weights.
 """
 
+import math
+
 from trialwatch._core.errors import SearchError
 from trialwatch._run.metrics.rows import bare_key
 from trialwatch._run.state import RunState
+
+SAME_WITHIN = 1e-3  # relative. A closing evaluation may be printed with more digits than a curve.
 
 
 class SharedCheckpointCheck:
@@ -27,10 +31,15 @@ class SharedCheckpointCheck:
         if len(values) > 1:
             self._last_count = count
             self._values = values
-        elif count and count == self._last_count and values and values[0] in self._values:
+        elif values and self._is_of_the_earlier_run(count, values[0]):
             earlier = "trial or repeat" if state.goal.repeats > 1 else "trial"
             raise SearchError(
                 f"The program gave only one row, at the end of an earlier {earlier} and with its "
                 f"{metric}. So it has resumed from that one's checkpoint, and trained nothing. "
                 "Give it {directory} as its output folder."
             )
+
+    def _is_of_the_earlier_run(self, count: dict[str, float], value: float) -> bool:
+        if not count or not count.items() <= self._last_count.items():
+            return False
+        return any(math.isclose(value, each, rel_tol=SAME_WITHIN) for each in self._values)
