@@ -8,6 +8,7 @@ it is the rank of the row's first hyperparameter.
 """
 
 import argparse
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +45,7 @@ def hypervolume(points: list[Objectives]) -> float:
 
 def new_study(method: str, seed: int) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
+    warnings.filterwarnings("ignore", "The default search uses TPE")  # each study would say so
     if method == "auto":
         sampler, pruner = ForecastSampler(seed=seed), ForecastPruner()
     else:

@@ -16,7 +16,7 @@ SEEDS = 3  # for the winner and for the baseline, in the confirmation
 # With fewer rows than this, pruning saves too little for a budget to buy more trials.
 FEWEST_ROWS_FOR_A_BUDGET = 3
 # About so many trials are started for each training of a budget, since most are pruned early.
-TRIALS_PER_TRAINING = 2.5
+TRIALS_PER_TRAINING = 2
 MOST_UNKNOWN_PARAMETERS = 6  # that are listed where none is known
 
 # Seeds, lengths, sizes of data, and how the work is done.
