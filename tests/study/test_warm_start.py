@@ -43,11 +43,20 @@ def test_the_best_point_is_tried_first_and_nothing_is_copied(earlier, source, sa
     assert file.read_bytes() == before
 
 
-def test_the_sampler_learns_from_the_rest(earlier):
-    earlier.write(CODE, space=dict.fromkeys("xy", RANGE), warm_start="runs/old", trials=7).run()
-    earlier.run("study.yaml", "name=cold", "output=runs/study", "warm_start=[]")
-    warm, cold = (sum(t.value for t in earlier.trials(name)[3:]) for name in ("study", "cold"))
-    assert warm < 0.75 * cold
+def test_the_sampler_learns_from_the_rest(project):
+    """The warm points lie in the first bowl. Only the earlier study's others show the second."""
+    code = """
+    import math
+    def train(run, x, y, floor):
+        first = math.dist((x, y), (0.2, 0.8)) + floor
+        second = math.dist((x, y), (0.8, 0.25)) + 0.1
+        run.log("val", loss=min(first, second))
+    """
+    space = dict.fromkeys("xy", RANGE)
+    project.write(code, space=space | {"floor": 0.0}, name="old", trials=60, sampler="random").run()
+    project.write(code, space=space | {"floor": 0.2}, warm_start="runs/old", trials=7).run()
+    values = [trial.value for trial in project.trials()]
+    assert min(values[:2]) > 0.2 > min(values)
 
 
 @pytest.mark.lengthy
