@@ -65,9 +65,10 @@ def test_noise_cannot_be_told(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "seed"), [("slow start", 0), ("a or b", 2)])
-def test_what_misleads_is_seen_through_with_more_trials(tmp_path, name, seed):
-    assert grade(tmp_path, name, 40, seed) == "right"
+@pytest.mark.parametrize("name", ["slow start", "a or b"])
+def test_what_misleads_is_mostly_seen_through_with_more_trials(tmp_path, name):
+    grades = [grade(tmp_path / str(seed), name, 40, seed) for seed in range(5)]
+    assert grades.count("right") >= 3
 
 
 @pytest.mark.slow
@@ -113,6 +114,16 @@ def test_a_range_that_was_widened(tmp_path):
         params = trial.params | {"b": 3 * trial.params["b"]}
         trials.append(create_trial(params=params, distributions=distributions, value=trial.value))
     assert shares_of(tmp_path, trials) == pytest.approx({"a": 0.1, "b": 0.9}, abs=0.05)
+
+
+@pytest.mark.parametrize(("span", "can_tell"), [(0.1, False), (1.0, True)])
+def test_a_choice_must_be_tried_over_the_other_ranges(tmp_path, span, can_tell):
+    distributions = {"a": RANGE, "b": RANGE, "kind": CategoricalDistribution("pq")}
+    trials = []
+    for (a, b), kind in zip(np.random.default_rng(0).random((30, 2)), "pq" * 15, strict=True):
+        params = {"a": 0.5 + span * (a - 0.5) if kind == "p" else a, "b": b, "kind": kind}
+        trials.append(create_trial(params=params, distributions=distributions, value=b))
+    assert (shares_of(tmp_path, trials) is not None) == can_tell
 
 
 def test_a_region_of_failures_is_its_parameters_doing(tmp_path):

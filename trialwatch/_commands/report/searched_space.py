@@ -29,7 +29,10 @@ N_LEVELS_OF_A_RANGE = 1000
 # The parts of a range that may be left untried. No model foresees that trainings break near an end,
 # and mostly it is the upper one.
 MOST_UNTRIED_BELOW, MOST_UNTRIED_ABOVE = 0.3, 0.24
-LEAST_POINTS_OF_A_CHOICE = 4  # with fewer, other parameters may act differently under it unseen
+# With fewer points, or ones that span less of some range, other parameters may act differently
+# under a choice unseen.
+LEAST_POINTS_OF_A_CHOICE = 4
+LEAST_SPAN_UNDER_A_CHOICE = 0.3
 
 
 class Dimension:
@@ -64,12 +67,12 @@ class Dimension:
         above = self.probabilities[levels.max() + 1 :].sum()
         return bool(below < MOST_UNTRIED_BELOW and above < MOST_UNTRIED_ABOVE)
 
-    def rarely_tried(self, levels: Array) -> float:
-        """The part of the choices that few of these levels are. It is 0 for a range."""
-        if not self.is_categorical:
-            return 0.0
-        counts = np.bincount(levels[levels != INACTIVE], minlength=len(self.coordinates))
-        return float(self.probabilities[counts < LEAST_POINTS_OF_A_CHOICE].sum())
+    def is_hardly_varied(self, levels: Array) -> bool:
+        """Whether these levels lie in one small part of a range. Never if none is active."""
+        levels = levels[levels != INACTIVE]
+        if self.is_categorical or not len(levels):
+            return False
+        return bool(np.ptp(self.coordinates[levels]) < LEAST_SPAN_UNDER_A_CHOICE)
 
 
 class _Condition(NamedTuple):
@@ -119,9 +122,23 @@ class SearchedSpace:
         return np.array([dimension.is_covered_by(levels) for dimension, levels in pairs])
 
     def rare_choices(self, points: Array) -> Array:
-        """For each parameter, the part of its choices that few distinct points have."""
-        pairs = zip(self.dimensions, np.unique(points, axis=0).T, strict=True)
-        return np.array([dimension.rarely_tried(levels) for dimension, levels in pairs])
+        """For each parameter, the part of its choices that were hardly tried. A range has none."""
+        points = np.unique(points, axis=0)
+        shares = np.zeros(len(self.dimensions))
+        for column, dimension in enumerate(self.dimensions):
+            if not dimension.is_categorical:
+                continue
+            for choice, probability in enumerate(dimension.probabilities):
+                if self._show_little(points[points[:, column] == choice]):
+                    shares[column] += probability
+        return shares
+
+    def _show_little(self, points: Array) -> bool:
+        """Whether the points of one choice are too few or too alike to show what the others do."""
+        if len(points) < LEAST_POINTS_OF_A_CHOICE:
+            return True
+        pairs = zip(self.dimensions, points.T, strict=True)
+        return any(dimension.is_hardly_varied(levels) for dimension, levels in pairs)
 
     def draw(self, count: int, random: np.random.Generator) -> Array:
         """A Latin hypercube, with a level for every parameter, be it active or not."""
