@@ -50,7 +50,6 @@ REPEATS = 5
 N_POINTS = 60  # in a task's pool
 N_CANDIDATES = 20  # of a study
 N_SETS = 12  # of repeats for the studies. The true values come from as many others.
-WILCOXON_THRESHOLDS = (0.1, 0.3)  # its default, and one that can stop a trial after two repeats
 
 Point = dict[str, float]
 Curve = list[float]  # lower is better
@@ -152,7 +151,7 @@ def launch(candidates: Candidates, **settings: Any) -> Choice:
             run.log("val", error=curve[epoch])
 
     points = {"enqueue": candidates.points, "trials": len(candidates.points)}
-    winner, epochs = _launch(replay, space=candidates.space, seed=0, **points | settings)
+    winner, epochs = _launch(replay, space=candidates.space, seed=0, **points, **settings)
     return Choice(winner.number, epochs)
 
 
@@ -213,10 +212,9 @@ METHODS: dict[str, Callable[[Candidates], Choice]] = {
     "Every repeat (`pruner: none`)": partial(launch, pruner="none"),
     "The default": launch,
     "`prune_after` one repeat": launch_sparing_the_first_repeat,
-    **{
-        f"`WilcoxonPruner(p_threshold={threshold})`": partial(wilcoxon, p_threshold=threshold)
-        for threshold in WILCOXON_THRESHOLDS
-    },
+    # Its default threshold, and one at which it can stop a trial after two repeats.
+    "`WilcoxonPruner(p_threshold=0.1)`": partial(wilcoxon, p_threshold=0.1),
+    "`WilcoxonPruner(p_threshold=0.3)`": partial(wilcoxon, p_threshold=0.3),
 }
 
 

@@ -141,13 +141,15 @@ def hints_on_the_winner(results: Results) -> list[str]:
 def _near_ties(results: Results) -> list[StoredTrial]:
     """The other complete trials that did about as well as the winner."""
     winner, *others = results.ranked()
+    if not others:
+        return []
+    best = winner.values[0]
     values = [trial.values[0] for trial in results.complete_and_pruned if trial.values]
-    usual = median_low([value for value in values if math.isfinite(value)] or winner.values)
-    lead = abs(usual - winner.values[0])
-    if others:  # a pruned trial's value is an early one, and may be far behind where it would end
-        lead = min(lead, abs(others[-1].values[0] - winner.values[0]))
-    tolerance = NEAR_TIE_SHARE * lead
-    return [trial for trial in others if abs(trial.values[0] - winner.values[0]) <= tolerance]
+    usual = median_low([value for value in values if math.isfinite(value)] or [best])
+    # A pruned trial's value is an early one, and may be far behind where it would have ended.
+    worst_complete = others[-1].values[0]
+    lead = min(abs(usual - best), abs(worst_complete - best))
+    return [trial for trial in others if abs(trial.values[0] - best) <= NEAR_TIE_SHARE * lead]
 
 
 def edge_hints(

@@ -57,10 +57,6 @@ class PhaseTrials:
         return f"{name}: reruns under {seeds}, of {noun} {', '.join(originals)}"
 
 
-def is_rerun(trial: StoredTrial) -> bool:
-    return keys.RERUN in trial.system_attrs
-
-
 def seed_number(rerun: StoredTrial) -> int:
     """Which of the new seeds a rerun has, counted from 1."""
     return int(rerun.system_attrs[keys.RERUN]["repeat"]) + 1
@@ -69,7 +65,7 @@ def seed_number(rerun: StoredTrial) -> int:
 def number_label(trial: StoredTrial) -> str:
     """A trial's number, or for a rerun its original's, as `7` or `0 (baseline)`."""
     number = trial.number
-    if is_rerun(trial):
+    if keys.is_rerun(trial):
         original_uid = trial.system_attrs[keys.RERUN]["uid"]
         number = int(original_uid.partition("-")[0])  # a uid starts with the trial's number
     return f"{number} (baseline)" if keys.is_baseline(trial) else str(number)
@@ -78,7 +74,7 @@ def number_label(trial: StoredTrial) -> str:
 def short_label(trial: StoredTrial) -> str:
     """A trial in a narrow column, as `7`; or a rerun, as `7, seed 2`."""
     label = number_label(trial)
-    return f"{label}, seed {seed_number(trial)}" if is_rerun(trial) else label
+    return f"{label}, seed {seed_number(trial)}" if keys.is_rerun(trial) else label
 
 
 def rerun_of_text(rerun: StoredTrial) -> str:

@@ -25,10 +25,11 @@ from trialwatch._commands.formatting import (
     trial_label,
     trial_values_text,
 )
-from trialwatch._commands.phase_trials import PhaseTrials, is_rerun, rerun_of_text
+from trialwatch._commands.phase_trials import PhaseTrials, rerun_of_text
 from trialwatch._commands.status import stale_leader_warning
 from trialwatch._commands.verdict import gain_text
 from trialwatch._config.study_file import StudyFile
+from trialwatch._core import keys
 from trialwatch._core.errors import DatabaseError
 from trialwatch._core.files import LOG
 from trialwatch._core.ranking import is_feasible
@@ -183,7 +184,7 @@ class LineProgress(ProgressView):
 def _finished_trial_text(results: Results, trial: StoredTrial, baseline: StoredTrial | None) -> str:
     """A trial's name, state, values, epochs and parameters, and anything unusual in its end."""
     parts = [
-        f"{trial.uid}  {rerun_of_text(trial)}" if is_rerun(trial) else trial_label(trial),
+        f"{trial.uid}  {rerun_of_text(trial)}" if keys.is_rerun(trial) else trial_label(trial),
         f"{STATE_NAMES[trial.state]:8}",
         trial_values_text(results, trial),
         repeats_text(trial),

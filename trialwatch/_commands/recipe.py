@@ -106,7 +106,7 @@ def is_of_a_program(results: Results, trial: StoredTrial) -> bool:
 
 def new_folder_name(trial: StoredTrial, parent: Path) -> str:
     """A name such as `trial-7` that nothing in `parent` has."""
-    kind = "rerun" if keys.RERUN in trial.system_attrs else "trial"
+    kind = "rerun" if keys.is_rerun(trial) else "trial"
     endings = (f"-{copy}" if copy > 1 else "" for copy in count(1))
     repeat = repeat_of(trial)
     stem = f"{kind}-{trial.number}" if repeat is None else f"{kind}-{trial.number}-repeat-{repeat}"

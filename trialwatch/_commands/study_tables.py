@@ -111,8 +111,8 @@ def _std_cells(trial: StoredTrial, columns: list[str]) -> Row:
     return {column: std for column, std in stds.items() if std is not None}
 
 
-def _trial_row(trial: StoredTrial, identity: Row, values: list[str], ours: list[str]) -> Row:
-    """`values` and `ours` name columns. A user attribute with one of `ours` gets a prefix."""
+def _trial_row(trial: StoredTrial, identity: Row, values: list[str], own_columns: list[str]) -> Row:
+    """One trial's cells. A user attribute that is named like one of `own_columns` gets a prefix."""
     row = dict(identity)
     row.update(zip(values, trial.values, strict=False))
     if trial.started:
@@ -122,7 +122,8 @@ def _trial_row(trial: StoredTrial, identity: Row, values: list[str], ours: list[
     for key, value in trial.user_attrs.items():
         if key == keys.EXCLUDED or (key == keys.BASELINE and keys.is_baseline(trial)):
             continue  # it is our own mark, which the row has
-        is_reserved = key in RESERVED_COLUMNS or key in ours or key.startswith(RESERVED_PREFIXES)
+        is_a_column = key in RESERVED_COLUMNS or key in own_columns
+        is_reserved = is_a_column or key.startswith(RESERVED_PREFIXES)
         column = keys.USERS_PREFIX + key if is_reserved else key
         row.setdefault(column, masked(value, key))
     return row

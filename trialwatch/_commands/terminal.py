@@ -17,12 +17,13 @@ from rich.live import Live
 from rich.text import Text
 
 from trialwatch._commands.formatting import trial_label
-from trialwatch._commands.phase_trials import PhaseTrials, is_rerun, rerun_of_text
+from trialwatch._commands.phase_trials import PhaseTrials, rerun_of_text
 from trialwatch._commands.picture import ASCII, UNICODE, picture
 from trialwatch._commands.progress import ProgressView
 from trialwatch._commands.scoreboard import Scoreboard
 from trialwatch._commands.tables import render_lines
 from trialwatch._config.study_file import StudyFile
+from trialwatch._core import keys
 from trialwatch._storage.records import StoredTrial
 from trialwatch._study.results import failure_cause
 
@@ -109,7 +110,7 @@ class TerminalProgress(LiveProgress):
         if self.scoreboard is not None:
             for trial in self.scoreboard.failures:
                 name = trial_label(trial)
-                if is_rerun(trial):
+                if keys.is_rerun(trial):
                     name = f"{trial.uid}, the {rerun_of_text(trial)},"
                 self.note(f"Trial {name} failed: {failure_cause(trial)}")
 

@@ -232,6 +232,11 @@ def is_baseline(trial: ranking.AnyTrial) -> bool:
     return BASELINE_POINT in trial.system_attrs and BASELINE in trial.user_attrs
 
 
+def is_rerun(trial: ranking.AnyTrial) -> bool:
+    """Whether a trial trains another trial's point again, under a new seed."""
+    return RERUN in trial.system_attrs
+
+
 def is_reserved(key: str) -> bool:
     """Whether trialwatch itself writes a trial's user attribute of this name."""
     return key in RESERVED or str(key).startswith(RESERVED_PREFIXES)

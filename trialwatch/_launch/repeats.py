@@ -123,7 +123,7 @@ class RepeatedTrial:
         trial = self._held.trial
         if self._storage.is_told_to_stop(self._held):
             return STOPPED_BY_HAND
-        if keys.is_baseline(trial) or keys.RERUN in trial.system_attrs:
+        if keys.is_baseline(trial) or keys.is_rerun(trial):
             return GO_ON  # the user wants to know its value
         if not is_feasible(trial):
             return prune("infeasible", f"in repeat {len(self._ended) - 1}")

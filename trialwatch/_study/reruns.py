@@ -170,10 +170,10 @@ def _settle_code_change(sql: Sql, search: StoredStudy, current: CurrentSetup) ->
 def _read_reruns(sql: Sql, study_id: int, name: str, study: StudyFile) -> list[StoredTrial]:
     """The stored reruns. Refuses a study that only has the reruns' name."""
     trials = reads.TrialFeed(study_id, reports=()).read(sql)
-    others = [trial for trial in trials if keys.RERUN not in trial.system_attrs]
+    others = [trial for trial in trials if not keys.is_rerun(trial)]
     if any(trial.state != TrialState.FAIL for trial in others):
         study.document.refuse(("name",), f"reruns go into '{name}', which is another study.")
-    return [trial for trial in trials if keys.RERUN in trial.system_attrs]
+    return [trial for trial in trials if keys.is_rerun(trial)]
 
 
 def _copy_study_attrs(sql: Sql, search: StoredStudy, study_id: int) -> None:

@@ -129,7 +129,7 @@ class Results:
 
     def _default_folder(self) -> Path:
         first = next(iter(self.by_number.values()), None)
-        if first is not None and keys.RERUN in first.system_attrs:
+        if first is not None and keys.is_rerun(first):
             return self.study.reruns_folder
         return self.study.trials_folder
 
@@ -209,7 +209,7 @@ class Results:
     @property
     def baseline(self) -> StoredTrial | None:
         """The trial of the study's present baseline, in whatever state, if it has one."""
-        of_the_search = (trial for trial in self.trials if keys.RERUN not in trial.system_attrs)
+        of_the_search = (trial for trial in self.trials if not keys.is_rerun(trial))
         return next(filter(keys.is_baseline, of_the_search), None)
 
     def in_state(self, state: TrialState) -> list[StoredTrial]:

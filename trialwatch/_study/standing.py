@@ -293,7 +293,7 @@ def read_looks_and_reruns(results: Results) -> tuple[list[LookRecord], list[Stor
         if reruns_id is None:
             return [], []
         trials = reads.TrialFeed(reruns_id, reports=()).read(sql)
-        reruns = [trial for trial in trials if keys.RERUN in trial.system_attrs]
+        reruns = [trial for trial in trials if keys.is_rerun(trial)]
         return looks_of(reads.read_study(sql, results.stored.id)), reruns
 
     return results.database.read(read)

@@ -42,7 +42,8 @@ _ALREADY_IN_A_ROW = ("epoch", "step", "learning_rate")  # of the keys in the Tra
 # For data with no length, the Trainer plans `sys.maxsize` epochs. No real plan is near this number.
 _MOST_PLANNED_ROWS = 1e9
 _DEFAULT_SEED = 42  # of TrainingArguments
-_OWNER_FILE = "trialwatch-run.txt"  # in a checkpoint of the Trainer's, it names the run that saved
+# This file is added to each of the Trainer's checkpoints, and names the run that saved it.
+_OWNER_FILE = "trialwatch-run.txt"
 
 
 class WatchCallback(TrainerCallback):
@@ -119,12 +120,14 @@ class WatchCallback(TrainerCallback):
         return f"{self._run.uid}, repeat {self._run.repeat}"
 
     def _warn_of_the_default_seed(self, args: Any) -> None:
-        """Warn where runs should differ by their seeds. It is no error, as repeats may be folds."""
+        """Warn if a repeat or a rerun has the Trainer's default seed in place of its own.
+
+        That is no error, since repeats may differ by their folds.
+        """
         trial = self._run.trial
         if trial is None or args.seed != _DEFAULT_SEED or args.seed == self._run.seed:
             return
-        is_a_rerun = keys.RERUN in optuna_private.frozen(trial).system_attrs
-        if is_a_rerun or self._loop.state.goal.repeats > 1:
+        if keys.is_rerun(optuna_private.frozen(trial)) or self._loop.state.goal.repeats > 1:
             message = (
                 f"The Trainer seeds every run with {_DEFAULT_SEED}, so repeats and reruns have the "
                 "same order of data and the same dropout. Give TrainingArguments seed=run.seed."

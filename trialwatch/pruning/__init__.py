@@ -10,8 +10,8 @@ curves. From the top down:
     _objection          a stopped trial's forecast and its 80% range, as the user reads them
     _initial_design     the first points, which are drawn before there is a model
     _acquisition        how good a point is to train next, and the search for the best one
-    _rounding           gives a point the few digits that a person would type
     _bounds             keeps that search from the ends of a range, unless they promise a gain
+    _rounding           gives a point the few digits that a person would type
     _model              turns trials into the Gaussian process's data, and its answers into losses
     _beliefs            what it believes of a parameter by its name, before any trial
     _gaussian_process   the equations

@@ -22,15 +22,15 @@ class Limit(NamedTuple):
     """A limit, which is the same on both sides of a range."""
 
     margin: float  # the share of the range that lies beyond it
-    least_gain: float  # of a score, over the APPROACH to it, for it to give way
+    least_gain: float  # the limit is lifted if the forecast improves this much over the APPROACH
 
 
-# They ask for little, since many a best value does lie at an end, as that of a model's width does.
+# The gains are small, since a best value often does lie at an end, as a model's width may.
 INNER_LIMIT = Limit(margin=0.25, least_gain=0.03)
 OUTER_LIMIT = Limit(margin=0.1, least_gain=0.06)
 # A trial this near to an end has looked at that side. The report's importances need such a trial.
 LOOKED_WITHIN = 0.22  # of a range
-APPROACH = 0.15  # of a range
+APPROACH = 0.15  # the share of a range, just inside a limit, over which a gain is measured
 ROOM_AROUND_THE_LEADER = 0.05  # so that a weak but real gain can still be followed
 
 Forecast = Callable[[Array], Array]  # for each point, a score: lower is better
@@ -101,9 +101,9 @@ def _from_the_end(end: int, distance: float) -> float:
     return distance if end == 0 else 1 - distance
 
 
-def _gains(start: float, end: float, leader: Array, forecast: Forecast) -> Array:
-    """For each parameter, by how much the forecast improves as it goes from `start` to `end`."""
+def _gains(start: float, stop: float, leader: Array, forecast: Forecast) -> Array:
+    """For each parameter, by how much the forecast improves as it goes from `start` to `stop`."""
     is_varied = np.eye(len(leader), dtype=bool)  # a row for each parameter
-    points = np.concatenate([np.where(is_varied, start, leader), np.where(is_varied, end, leader)])
-    at_start, at_end = np.split(forecast(points), 2)
-    return np.asarray(at_start - at_end)
+    points = np.concatenate([np.where(is_varied, start, leader), np.where(is_varied, stop, leader)])
+    at_start, at_stop = np.split(forecast(points), 2)
+    return np.asarray(at_start - at_stop)

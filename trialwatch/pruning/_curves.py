@@ -139,7 +139,7 @@ class Curve:
         """The best loss up to `step`. Before the first report, it is that report's."""
         return self.best_so_far[self._index_at(step)][objective]
 
-    def standing_at(self, step: float) -> float:
+    def loss_at(self, step: float) -> float:
         """The first objective's loss, by the study's `value`, had the trial ended at `step`."""
         losses = self.losses if self.window else self.best_so_far
         return losses[self._index_at(step)][0]

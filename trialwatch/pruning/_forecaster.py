@@ -198,10 +198,14 @@ class Forecaster:
     def _params_at(
         self, point: Array, others: Sequence[TrialSummary], random: np.random.Generator
     ) -> dict[str, Any]:
-        """The rounded parameters at a point. They are not those of any other trial."""
+        """The parameters at a point, rounded, and unlike those of the `others`.
+
+        A worker that draws at the same moment has the same evidence, and may find the same point.
+        So the point is then moved a little, at random, towards the middle.
+        """
         cube = self.cube
         digits = USUAL_DIGITS
-        if self.evidence.another_is_drawing:  # from the same evidence, so perhaps the same point
+        if self.evidence.another_is_drawing:
             is_continuous = [axis.levels is None for axis in cube.axes.values()]
             inwards = np.sign(0.5 - point) * MOST_JITTER * random.random(len(point))
             point = np.where(is_continuous, point + inwards, point)

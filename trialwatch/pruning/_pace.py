@@ -98,9 +98,10 @@ def keeps_up_with(curve: Curve, leader: Curve, length: int) -> bool:
     """
     if not leader.steps:
         return False
-    step = (curve.steps[-1] + 1) * (leader.last_step + 1) / length - 1
-    gap = curve.standing_at(curve.steps[-1]) - leader.standing_at(step)
-    return gap < LEVEL_SHARE * leader.gain_after(step, objective=0)
+    step = curve.steps[-1]
+    leaders_step = (step + 1) * (leader.last_step + 1) / length - 1
+    gap = curve.loss_at(step) - leader.loss_at(leaders_step)
+    return gap < LEVEL_SHARE * leader.gain_after(leaders_step, objective=0)
 
 
 def _planned_reports(curve: Curve, length: int) -> int:

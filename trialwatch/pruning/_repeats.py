@@ -38,7 +38,7 @@ LEAST_POOLED_DEGREES = 2  # with fewer, the pool is too likely to be small by ch
 # A first repeat that is forecast within this many of the leader's standard deviations is not cut
 # short. They are many, since they must also cover the error of a forecast from a noisy curve.
 STDS_OF_AN_UNLUCKY_REPEAT = 5.0
-GREATEST_LOSS = 1e150
+GREATEST_LOSS = 1e150  # a variance squares the losses, and a float ends near 1e308
 
 Losses = list[float]  # of a trial's repeats, in order
 
@@ -139,7 +139,7 @@ def _pooled_variance(leader: Losses, others: Sequence[Losses]) -> _Variance:
 
 
 def _squarable(loss: float) -> float:
-    """A loss whose square is still a float, as that of an exploded perplexity is not."""
+    """Clip a huge loss, such as an exploded perplexity, so that its square cannot overflow."""
     return min(max(loss, -GREATEST_LOSS), GREATEST_LOSS)
 
 

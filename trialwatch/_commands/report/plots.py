@@ -215,23 +215,24 @@ def _values_of(results: Results, trial: StoredTrial) -> list[float]:
         return trial.values
     n_repeats = len(ended_repeats(trial))
     if n_repeats and trial.values:
-        return _adjusted_for_ease(results, trial.values, n_repeats)
+        return _estimated_means(results, trial.values, n_repeats)
     values = values_so_far(trial, results.metrics) or trial.values
-    return _adjusted_for_ease(results, values, n_repeats=1)
+    return _estimated_means(results, values, n_repeats=1)
 
 
-def _adjusted_for_ease(results: Results, values: list[float], n_repeats: int) -> list[float]:
-    """The values of a trial's first repeats, less by how much those differ in the winner.
+def _estimated_means(results: Results, values: list[float], n_repeats: int) -> list[float]:
+    """Estimate a trial's means over all its repeats, from its `values` over the first few.
 
-    Otherwise a trial that was stopped after an easy fold would stand ahead of the winner.
+    Each value moves by as much as the winner's mean did after those repeats. Otherwise a trial that
+    was stopped after an easy fold would stand ahead of the winner.
     """
     winners = results.winners() if results.repeats > 1 else []
     if not winners:
         return values
     same_repeats = ended_repeats(winners[0])[:n_repeats]
-    on_the_same = mean_values([repeat["values"] for repeat in same_repeats])
-    by_objective = zip(values, on_the_same, winners[0].values, strict=False)
-    return [value - partial + whole for value, partial, whole in by_objective]
+    early_means = mean_values([repeat["values"] for repeat in same_repeats])
+    by_objective = zip(values, early_means, winners[0].values, strict=False)
+    return [value - early_mean + full_mean for value, early_mean, full_mean in by_objective]
 
 
 def _reports(trial: StoredTrial) -> Reports:

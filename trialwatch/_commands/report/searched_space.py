@@ -129,12 +129,12 @@ class SearchedSpace:
             if not dimension.is_categorical:
                 continue
             for choice, probability in enumerate(dimension.probabilities):
-                if self._show_little(points[points[:, column] == choice]):
+                if self._is_hardly_tried(points[points[:, column] == choice]):
                     shares[column] += probability
         return shares
 
-    def _show_little(self, points: Array) -> bool:
-        """Whether the points of one choice are too few or too alike to show what the others do."""
+    def _is_hardly_tried(self, points: Array) -> bool:
+        """Whether one choice's points are too few, or too alike in some range."""
         if len(points) < LEAST_POINTS_OF_A_CHOICE:
             return True
         pairs = zip(self.dimensions, points.T, strict=True)

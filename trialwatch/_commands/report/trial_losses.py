@@ -15,9 +15,9 @@ from optuna.trial import TrialState
 from trialwatch._commands.report.searched_space import Array
 from trialwatch._commands.report.value_model import Curves
 from trialwatch._config.settings import window_of
-from trialwatch._core.repeats import repeat_values
 from trialwatch._core.text import thinned
 from trialwatch._storage.records import StoredTrial
+from trialwatch._study.stored_runs import first_run
 
 MOST_PRUNING_STAGES = 4  # at which curves are read. Each adds an observation for every trial.
 MOST_OBSERVATIONS = 200  # a fit's time is cubic in them
@@ -38,9 +38,9 @@ class TrialLosses:
         self.is_complete = trial.state == TrialState.COMPLETE
         self.final = signs[objective] * trial.values[objective] if self.is_complete else math.nan
         # The loss with which its curve ended. Under `repeats`, that is the first repeat's.
-        self.final_of_curve = self.final
-        if self.is_complete and (repeats := repeat_values(trial, objective)):
-            self.final_of_curve = signs[objective] * repeats[0]
+        self.final_of_curve = math.nan
+        if self.is_complete:
+            self.final_of_curve = signs[objective] * first_run(trial).values[objective]
 
         curve = trial.curve
         self.steps = [

@@ -14,14 +14,17 @@ SAME_WITHIN = 1e-3  # relative. A closing evaluation may be printed with more di
 
 
 class SharedCheckpointCheck:
-    """Compares each run of a program that completes with the last that had a whole curve."""
+    """Remembers the latest run that had a whole curve, and compares later runs with it."""
 
     def __init__(self) -> None:
-        self._last_count: dict[str, float] = {}  # the epoch and step at which that run ended
-        self._values: list[float] = []  # of its metric. It may have saved any of their weights.
+        self._last_count: dict[str, float] = {}  # the epoch and step at which the curve ended
+        self._values: list[float] = []  # the whole curve, as a checkpoint may hold any epoch
 
     def check(self, state: RunState) -> None:
-        """Raise `SearchError` if a run's only row is at that run's end, with one of its values."""
+        """Raise `SearchError` if a complete run has only evaluated the remembered run's weights.
+
+        Such a run has one row, at the epoch or step where that curve ended, with a value from it.
+        """
         metric = state.goal.metric_of_epochs
         if metric is None or not state.program_counts:
             return
@@ -40,6 +43,7 @@ class SharedCheckpointCheck:
             )
 
     def _is_of_the_earlier_run(self, count: dict[str, float], value: float) -> bool:
-        if not count or not count.items() <= self._last_count.items():
+        is_at_the_end = bool(count) and count.items() <= self._last_count.items()
+        if not is_at_the_end:
             return False
         return any(math.isclose(value, each, rel_tol=SAME_WITHIN) for each in self._values)

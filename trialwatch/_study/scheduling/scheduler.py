@@ -145,7 +145,7 @@ class Scheduler(ABC):
         It is stored, since the study's seed may change before the trial resumes.
         """
         attrs = held.trial.system_attrs
-        if self._plan.repeats > 1 and keys.RERUN not in attrs:
+        if self._plan.repeats > 1 and not keys.is_rerun(held.trial):
             held.set_system_attr(keys.RUN_SEED, self._seed_of_all_trials)
         elif keys.RUN_SEED not in attrs:
             held.set_system_attr(keys.RUN_SEED, derive_seed(self._plan.seed, which))
